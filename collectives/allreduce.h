@@ -1,0 +1,40 @@
+#pragma once
+
+#include "collectives/method.h"
+#include "ops/base.h"
+#include "ops/random.h"
+
+namespace lockstep {
+
+// One pass of one vector. Every rank takes part in every pass, with or without a shard.
+struct Reduction {
+  Method method;
+  Floats input;   // Left unchanged, unless it is also the output.
+  Floats output;  // May be the input if there is only one pass.
+  Key key;
+  Index first_block = 0;  // Makes the rotations of vectors that share a key differ.
+  int pass = 0;
+};
+
+// Sums vectors over a group of ranks, on one stream. All ranks start the same reductions in the
+// same order, and leave their memory alone until `finish` returns.
+class Allreduce {
+ public:
+  virtual ~Allreduce() = default;
+
+  virtual void start(const Reduction& reduction) = 0;
+
+  // Does what can be done without waiting. Says whether anything moved.
+  virtual bool progress() = 0;
+
+  // Returns once later work on the stream may use every output.
+  virtual void finish() = 0;
+
+  // What this rank sends for a vector, over all passes.
+  virtual Index bytes_to_send(const Method& method, Index length) = 0;
+
+  // What this rank has sent so far.
+  virtual Index bytes_sent() const = 0;
+};
+
+}  // namespace lockstep

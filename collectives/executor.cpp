@@ -1,0 +1,171 @@
+#include "collectives/executor.h"
+
+#include <set>
+
+#include "collectives/watchdog.h"
+#include "ops/error.h"
+
+namespace lockstep {
+
+// Algorithms that give each rank a chunk need longer segments on more ranks, or messages shrink.
+Index Pipeline::segment_for(const Method& method, int ranks) const {
+  constexpr int kMostGrowth = 16;
+  const bool chunked = method.algorithm != Algorithm::kTree || sums_in_shard_order(method, ranks);
+  return segment * (chunked ? std::clamp(ranks / 4, 1, kMostGrowth) : 1);
+}
+
+Executor::Executor(Group group, Device& device, Stream& stream,
+                   std::unique_ptr<Transport> transport, Pipeline pipeline)
+    : group_(std::move(group)),
+      device_(device),
+      stream_(stream),
+      pipeline_(pipeline),
+      lanes_(pipeline.lanes),
+      transport_(std::move(transport)) {}
+
+const Schedule& Executor::schedule_for(const Method& method, Index length, int pass) {
+  const auto [entry, is_new] = schedules_.try_emplace({method, length, pass});
+  if (is_new) entry->second = make_schedule(method, group_.topology, group_.rank, length, pass);
+  return entry->second;
+}
+
+void Executor::start(const Reduction& reduction) {
+  const Index length = std::ssize(reduction.output);
+  const Index segment = pipeline_.segment_for(reduction.method, group_.topology.ranks());
+  for (Index begin = 0; begin < length; begin += segment) {
+    const Range range{begin, std::min(length, begin + segment)};
+    Reduction part = reduction;
+    part.input = slice(reduction.input, range);
+    part.output = slice(reduction.output, range);
+    part.first_block += begin / kBlock;
+    lanes_[segments_started_++ % lanes_.size()].queue.push_back(
+        {part, &schedule_for(part.method, range.size(), part.pass)});
+  }
+  while (progress()) {
+  }
+}
+
+// One round on each lane in turn. Over a transport that never makes us wait, all ranks therefore
+// post their exchanges in the same order.
+bool Executor::progress() {
+  bool moved = false;
+  const size_t used = std::min(segments_started_, lanes_.size());
+  for (size_t lane = 0; lane < used; ++lane) moved |= advance(static_cast<int>(lane));
+  return moved;
+}
+
+bool Executor::advance(int number) {
+  Lane& lane = lanes_[number];
+  if (lane.idle() || (lane.exchanging && !transport_->complete(number))) return false;
+  const Schedule& schedule = *lane.queue[lane.current].schedule;
+  if (lane.scratch.size() < schedule.scratch_bytes) {
+    stream_.synchronize();
+    lane.scratch = Buffer<std::byte>(device_, schedule.scratch_bytes);
+  }
+  const Round& round = schedule.rounds[lane.next_round];
+  for (const Action& action : round.actions) run(lane, action);
+  lane.exchanging = !round.sends.empty() || !round.receives.empty();
+  if (lane.exchanging) exchange(number, round);
+  if (++lane.next_round == schedule.rounds.size()) {  // The last round has only actions.
+    lane.next_round = 0;
+    ++lane.current;
+    ++segments_done_;
+  }
+  return true;
+}
+
+Bytes Executor::bytes_of(const Lane& lane, int slot, Range range) {
+  const auto& [reduction, schedule] = lane.queue[lane.current];
+  if (slot < 0) {
+    return std::as_writable_bytes(
+        slice(slot == kInputSlot ? reduction.input : reduction.output, range));
+  }
+  const Slot& place = schedule->slots[slot];
+  return lane.scratch.span().subspan(
+      place.offset + encoded_bytes(place.codec, range.begin - place.range.begin),
+      encoded_bytes(place.codec, range.size()));
+}
+
+void Executor::run(const Lane& lane, const Action& action) {
+  const Reduction& reduction = lane.queue[lane.current].reduction;
+  const Schedule& schedule = *lane.queue[lane.current].schedule;
+  const auto key_of = [&](int slot) {
+    return slot < 0 ? Key() : reduction.key.with(schedule.slots[slot].origin);
+  };
+  const Floats output = slice(reduction.output, action.range);
+  const Floats plain = action.plain == kInputSlot    ? slice(reduction.input, action.range)
+                       : action.plain == kOutputSlot ? output
+                                                     : Floats();
+  const int first = action.slots.front();
+  const Codec codec = schedule.codec_of(first);
+  const Index first_block = reduction.first_block + action.range.begin / kBlock;
+  if (action.kind == Action::Kind::kEncode) {
+    stream_.run(
+        ops::Encode{codec, plain, bytes_of(lane, first, action.range), key_of(first), first_block});
+    return;
+  }
+  ops::DecodeSum sum{.codec = codec, .addend = plain, .sum = output, .first_block = first_block};
+  for (const int slot : action.slots) {
+    sum.terms[sum.term_count++] = {bytes_of(lane, slot, action.range).data(), key_of(slot)};
+  }
+  const bool onto_itself =
+      plain.empty() && sum.term_count == 1 && sum.terms[0].wire == std::as_bytes(output).data();
+  if (!onto_itself) stream_.run(sum);
+}
+
+void Executor::exchange(int number, const Round& round) {
+  const auto resolve = [&](const std::vector<Transfer>& transfers, std::vector<Message>& messages) {
+    messages.clear();
+    for (const Transfer& transfer : transfers) {
+      messages.push_back({transfer.peer, bytes_of(lanes_[number], transfer.slot, transfer.range)});
+    }
+  };
+  resolve(round.sends, sends_);
+  resolve(round.receives, receives_);
+  for (const Message& send : sends_) bytes_sent_ += std::ssize(send.bytes);
+  transport_->post(number, sends_, receives_);
+}
+
+void Executor::finish() {
+  for (Watchdog watchdog(group_.timeout); segments_done_ < segments_started_;) {
+    if (progress()) {
+      watchdog.moved();
+    } else {
+      watchdog.idle([this] { return awaited(); });
+    }
+  }
+  // Starting again from the first lane lets every step find its scratch memory large enough.
+  segments_started_ = segments_done_ = 0;
+  for (Lane& lane : lanes_) {
+    lane.queue.clear();
+    lane.current = 0;
+  }
+}
+
+std::string Executor::awaited() const {
+  std::set<int> peers;
+  for (const Lane& lane : lanes_) {
+    if (lane.idle() || !lane.exchanging) continue;
+    const Round& round = lane.queue[lane.current].schedule->rounds[lane.next_round - 1];
+    for (const Transfer& transfer : round.receives.empty() ? round.sends : round.receives) {
+      peers.insert(transfer.peer);
+    }
+  }
+  std::vector<std::string> names;
+  names.reserve(peers.size());
+  for (const int peer : peers) names.push_back(std::to_string(peer));
+  return fmt::format("an allreduce with rank {}", printable(join(names, ", ")));
+}
+
+Index Executor::bytes_to_send(const Method& method, Index length) {
+  const int ranks = group_.topology.ranks();
+  const Index segment = pipeline_.segment_for(method, ranks);
+  Index bytes = 0;
+  for (int pass = 0; pass < method.passes(ranks); ++pass) {
+    bytes += length / segment * schedule_for(method, segment, pass).bytes_sent() +
+             schedule_for(method, length % segment, pass).bytes_sent();
+  }
+  return bytes;
+}
+
+}  // namespace lockstep

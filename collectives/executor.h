@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "collectives/allreduce.h"
+#include "collectives/schedule.h"
+#include "collectives/transport.h"
+#include "ops/buffer.h"
+
+namespace lockstep {
+
+// A vector is cut into segments, and several are under way at once, each on its own lane with its
+// own scratch memory. That pipelines every algorithm and bounds the memory.
+struct Pipeline {
+  Index segment = Index{1} << 18;  // Values, for a few ranks; a multiple of kBlock.
+  int lanes = 8;
+
+  Index segment_for(const Method& method, int ranks) const;
+};
+
+struct Group {
+  Topology topology;
+  int rank = 0;
+  double timeout = 0;
+};
+
+// Runs schedules with a codec over a transport. It allocates only when it meets a new shape.
+class Executor : public Allreduce {
+ public:
+  Executor(Group group, Device& device, Stream& stream, std::unique_ptr<Transport> transport,
+           Pipeline pipeline = {});
+
+  void start(const Reduction& reduction) override;
+  bool progress() override;
+  void finish() override;
+  Index bytes_to_send(const Method& method, Index length) override;
+  Index bytes_sent() const override { return bytes_sent_; }
+
+ private:
+  struct Segment {
+    Reduction reduction;
+    const Schedule* schedule;
+  };
+
+  struct Lane {
+    std::vector<Segment> queue;
+    size_t current = 0;
+    size_t next_round = 0;
+    bool exchanging = false;
+    Buffer<std::byte> scratch;
+
+    bool idle() const { return current == queue.size(); }
+  };
+
+  const Schedule& schedule_for(const Method& method, Index length, int pass);
+  bool advance(int number);
+  void run(const Lane& lane, const Action& action);
+  void exchange(int number, const Round& round);
+  static Bytes bytes_of(const Lane& lane, int slot, Range range);
+  std::string awaited() const;
+
+  Group group_;
+  Device& device_;
+  Stream& stream_;
+  Pipeline pipeline_;
+  std::map<std::tuple<Method, Index, int>, Schedule> schedules_;
+  std::vector<Lane> lanes_;
+  std::unique_ptr<Transport> transport_;
+  size_t segments_started_ = 0;
+  size_t segments_done_ = 0;
+  std::vector<Message> sends_;
+  std::vector<Message> receives_;
+  Index bytes_sent_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "collectives/topology.h"
+#include "ops/codec_ops.h"
+#include "ops/text.h"
+
+namespace lockstep {
+
+enum class Algorithm { kAuto, kRing, kTree, kDirect, kNative };
+
+inline constexpr std::array kAlgorithms{
+    Named<Algorithm>{"auto", Algorithm::kAuto},     Named<Algorithm>{"ring", Algorithm::kRing},
+    Named<Algorithm>{"tree", Algorithm::kTree},     Named<Algorithm>{"direct", Algorithm::kDirect},
+    Named<Algorithm>{"native", Algorithm::kNative},
+};
+
+inline constexpr std::array kCodecs{
+    Named<Codec>{"fp32", Codec::kFp32},
+    Named<Codec>{"fp16", Codec::kFp16},
+    Named<Codec>{"bf16", Codec::kBf16},
+    Named<Codec>{"1bit", Codec::kOneBit},
+};
+
+// How a vector is summed. Shard s is worked by rank s % ranks, in pass s / ranks.
+struct Method {
+  Algorithm algorithm = Algorithm::kDirect;
+  Codec codec = Codec::kFp32;
+  int fixed_shards = 0;  // 0: one shard for each rank, and the bits may depend on their number.
+
+  int shards(int ranks) const { return fixed_shards > 0 ? fixed_shards : ranks; }
+  int passes(int ranks) const { return static_cast<int>(ceil_div(shards(ranks), ranks)); }
+  auto operator<=>(const Method&) const = default;
+};
+
+// The power of the noise that one encoding adds, as a share of the input's.
+double codec_noise(Codec codec);
+
+// Whether every shard is encoded once and added in shard order, so that the result does not depend
+// on the algorithm or on the number of ranks.
+bool sums_in_shard_order(const Method& method, int ranks);
+
+// Whether ranks swap whole vectors, so that the sum is not encoded again.
+bool takes_one_hop(const Method& method, int ranks);
+
+constexpr bool takes_shards(Algorithm algorithm) { return algorithm != Algorithm::kNative; }
+
+// Refuses an algorithm that cannot serve the codec or the shards, with the reason.
+void check_method(const Method& method);
+
+struct Choice {
+  Algorithm algorithm;
+  std::string reason;
+};
+
+// What `auto` stands for. It is a rule and never a timing, which would change bits between runs.
+Choice choose_algorithm(const Method& method, const Topology& topology, Index length);
+
+}  // namespace lockstep

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "collectives/schedule.h"
+
+namespace lockstep::schedules {
+
+// Writes the part of a schedule in which some ranks, its *members*, work on one range with one
+// codec. Empty ranges are dropped, and fp32 values travel straight from and to the caller's memory.
+class Stage {
+ public:
+  Stage(Schedule& schedule, std::vector<int> members, int me, Range range, Codec codec,
+        int source = kInputSlot, int first_round = 0);
+
+  int size() const { return static_cast<int>(members_.size()); }
+  int me() const { return me_; }
+  Range range() const { return range_; }
+  int source() const { return source_; }
+  bool exact() const { return codec_ == Codec::kFp32; }
+
+  // The same members and codec, on part of the range, from the current round on.
+  Stage narrowed(Range range) const;
+
+  int round() const { return round_; }
+  void next_round(int count = 1);
+
+  int new_slot(Range range, int origin);
+  // A slot that holds `range` of the input or output, ready to send.
+  int encoded(int plain, Range range, int origin);
+  // Where the finished sum of the whole range is collected.
+  int result_slot();
+
+  void encode(int plain, Range range, int slot);
+  void sum(Range range, int addend, const std::vector<int>& terms);
+  // Puts the decoded form of a slot in the output.
+  void replace(Range range, int slot);
+  void send(int member, int slot, Range range);
+  void receive(int member, int slot, Range range);
+
+ private:
+  Round& current() { return schedule_.rounds[round_]; }
+
+  Schedule& schedule_;
+  std::vector<int> members_;
+  int me_;
+  Range range_;
+  Codec codec_;
+  int source_;
+  int round_;
+};
+
+// The range for which each member takes the sum.
+using Owners = std::function<Range(int member)>;
+
+// Even chunks of whole blocks, in the order of the members.
+Owners even_owners(const Stage& stage);
+
+// Which members have a shard to add in this pass: the first `count`.
+struct Contributors {
+  int count;
+  int first_shard = 0;
+};
+
+// Each owner adds its chunk of every contribution to its output, in the order of the members.
+void reduce_direct(Stage& stage, const Owners& owners, Contributors contributors);
+void distribute_direct(Stage& stage, const Owners& owners);
+
+void reduce_ring(Stage& stage);
+void distribute_ring(Stage& stage);
+
+// Two binary trees each carry one half. A rank that is inside one tree is a leaf of the other.
+constexpr int kTrees = 2;
+Range tree_half(Range whole, int tree);
+void allreduce_tree(Stage& stage, int tree);
+Owners tree_owners(const Stage& stage, int tree);
+void distribute_tree(Stage& stage, int tree);
+
+}  // namespace lockstep::schedules

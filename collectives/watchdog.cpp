@@ -1,0 +1,31 @@
+#include "collectives/watchdog.h"
+
+#include <thread>
+
+#include "ops/error.h"
+#include "ops/text.h"
+
+namespace lockstep {
+
+// Spin while an answer may be microseconds away. Then give the core to whoever has work: first by
+// yielding, and by sleeping once the wait is long enough for a late wake-up not to matter.
+bool Watchdog::rest() {
+  constexpr long kSpins = 16;
+  constexpr double kYieldSeconds = 0.005;
+  if (++polls_ < kSpins) return true;
+  if (polls_ == kSpins) idle_since_ = now();
+  const double waited = now() - idle_since_;
+  if (waited < kYieldSeconds) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::chrono::microseconds(waited < 1 ? 20 : 1000));
+  }
+  return waited < timeout_;
+}
+
+void Watchdog::give_up(const std::string& awaited) const {
+  fail("gave up after waiting {} for {}. If that is only slow, raise --timeout.",
+       format_duration(timeout_), awaited);
+}
+
+}  // namespace lockstep

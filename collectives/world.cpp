@@ -1,0 +1,149 @@
+#include "collectives/world.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+
+#include "collectives/transports/mpi_calls.h"
+#include "ops/machine.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kStartUpTimeout = 600;
+constexpr const char* kOthers = "the other ranks";
+
+// MPI finds its peers through these too, so without them it could only make a world of one.
+bool started_by_launcher() {
+  constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_FD",
+                              "ALPS_APP_PE"};
+  return std::any_of(kSigns.begin(), kSigns.end(),
+                     [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+}  // namespace
+
+struct World::Pending {
+  MPI_Request request = MPI_REQUEST_NULL;
+};
+
+World::~World() = default;
+
+World::World()
+    : uses_mpi_(started_by_launcher()),
+      group_{Topology::one_node(1), 0, kStartUpTimeout},
+      hosts_{host_name()},
+      gather_(std::make_unique<Pending>()) {
+  if (!uses_mpi_) {
+    const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+    if (tasks != nullptr && std::strtol(tasks, nullptr, 10) > 1) {
+      refuse("srun started {} tasks that cannot find each other. Use srun --mpi=pmix.", tasks);
+    }
+    return;
+  }
+  int provided = 0;
+  mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
+  if (provided < MPI_THREAD_FUNNELED) fail("this MPI library does not allow threads.");
+  mpi::check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  int ranks = 0;
+  mpi::check(MPI_Comm_size(MPI_COMM_WORLD, &ranks), "MPI_Comm_size");
+  mpi::check(MPI_Comm_rank(MPI_COMM_WORLD, &group_.rank), "MPI_Comm_rank");
+  group_.topology = Topology::one_node(ranks);
+  find_nodes();
+}
+
+void World::find_nodes() {
+  MPI_Comm machine = MPI_COMM_NULL;
+  mpi::check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine),
+             "MPI_Comm_split_type");
+  int count = 0;
+  mpi::check(MPI_Comm_size(machine, &count), "MPI_Comm_size");
+  neighbours_.resize(count);
+  mpi::check(MPI_Allgather(&group_.rank, 1, MPI_INT, neighbours_.data(), 1, MPI_INT, machine),
+             "MPI_Allgather");
+  MPI_Comm_free(&machine);
+
+  hosts_ = gather(host_name());
+  const std::vector<int> first_on_machine = gather(neighbours_.front());
+  std::map<int, int> numbers;
+  for (int other = 0; other < size(); ++other) {
+    const int next = static_cast<int>(numbers.size());
+    group_.topology.node_of[other] =
+        numbers.try_emplace(first_on_machine[other], next).first->second;
+  }
+}
+
+void World::leave() {
+  if (!uses_mpi_) return;
+  // mpirun ends the job at the first non-zero exit, perhaps before the leader has had its say.
+  std::fflush(nullptr);
+  barrier();
+  uses_mpi_ = false;
+  MPI_Finalize();
+}
+
+void World::abort(ExitStatus status) const {
+  std::fflush(nullptr);
+  if (uses_mpi_) MPI_Abort(MPI_COMM_WORLD, static_cast<int>(status));
+  std::_Exit(static_cast<int>(status));
+}
+
+void World::start_gather(ConstBytes mine, Bytes all) const {
+  if (size() == 1) {
+    std::copy(mine.begin(), mine.end(), all.begin());
+    return;
+  }
+  if (std::ssize(mine) > mpi::kLargestCount) fail("{} bytes are too many to gather.", mine.size());
+  const int count = static_cast<int>(mine.size());
+  mpi::check(MPI_Iallgather(mine.data(), count, MPI_BYTE, all.data(), count, MPI_BYTE,
+                            MPI_COMM_WORLD, &gather_->request),
+             "MPI_Iallgather");
+}
+
+void World::finish_gather() const {
+  if (size() > 1) mpi::wait({&gather_->request, 1}, group_.timeout, kOthers);
+}
+
+void World::gather_bytes(ConstBytes mine, Bytes all) const {
+  start_gather(mine, all);
+  finish_gather();
+}
+
+void World::broadcast_bytes(Bytes bytes, int root) const {
+  if (size() == 1) return;
+  mpi::for_each_piece(bytes, [&](std::byte* piece, int count) {
+    std::array<MPI_Request, 1> request{};
+    mpi::check(MPI_Ibcast(piece, count, MPI_BYTE, root, MPI_COMM_WORLD, request.data()),
+               "MPI_Ibcast");
+    mpi::wait(request, group_.timeout, kOthers);
+  });
+}
+
+void World::barrier() const {
+  if (size() == 1) return;
+  std::array<MPI_Request, 1> request{};
+  mpi::check(MPI_Ibarrier(MPI_COMM_WORLD, request.data()), "MPI_Ibarrier");
+  mpi::wait(request, group_.timeout, kOthers);
+}
+
+std::vector<std::string> World::gather(const std::string& mine) const {
+  const std::vector<size_t> lengths = gather(mine.size());
+  const size_t longest = *std::max_element(lengths.begin(), lengths.end());
+  std::string padded = mine;
+  padded.resize(longest);
+  std::string all(longest * size(), '\0');
+  gather_bytes(std::as_bytes(std::span(padded)), std::as_writable_bytes(std::span(all)));
+  std::vector<std::string> texts(size());
+  for (size_t i = 0; i < texts.size(); ++i) texts[i] = all.substr(i * longest, lengths[i]);
+  return texts;
+}
+
+void World::broadcast(std::string& text, int root) const {
+  size_t length = text.size();
+  broadcast(length, root);
+  text.resize(length);
+  broadcast_bytes(std::as_writable_bytes(std::span(text)), root);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,24 @@
+#include "io/digest.h"
+
+#include <xxhash.h>
+
+#include "ops/error.h"
+
+namespace lockstep::io {
+
+Digest::Digest() : state_(XXH3_createState(), XXH3_freeState) {
+  if (!state_) throw std::bad_alloc();
+  XXH3_128bits_reset(state_.get());
+}
+
+Digest& Digest::add(ConstBytes bytes) {
+  if (!bytes.empty()) XXH3_128bits_update(state_.get(), bytes.data(), bytes.size());
+  return *this;
+}
+
+std::string Digest::hex() const {
+  const XXH128_hash_t hash = XXH3_128bits_digest(state_.get());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+}  // namespace lockstep::io

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "ops/base.h"
+
+namespace lockstep::io {
+
+using Path = std::filesystem::path;
+
+// Closes a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  ~Descriptor();
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+// Pages that cost nothing until they are touched: a file's, or fresh ones.
+class Mapping {
+ public:
+  Mapping() = default;
+  // Refuses what is missing, unreadable, empty or not a regular file.
+  static Mapping of_file(const Path& path);
+  static Mapping anonymous(Index bytes);
+
+  Bytes bytes() const { return {pages_.get(), pages_ ? pages_.get_deleter().size : 0}; }
+  std::string_view text() const {
+    return {reinterpret_cast<const char*>(pages_.get()), bytes().size()};
+  }
+
+ private:
+  struct Unmap {
+    size_t size;
+    void operator()(std::byte* pages) const;
+  };
+
+  Mapping(void* pages, size_t size) : pages_(static_cast<std::byte*>(pages), Unmap{size}) {}
+
+  std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
+};
+
+// A file that appears under its name whole, and on the disk, or not at all.
+class PendingFile {
+ public:
+  explicit PendingFile(Path destination);
+  ~PendingFile();
+  PendingFile(const PendingFile&) = delete;
+  PendingFile& operator=(const PendingFile&) = delete;
+
+  const Path& temporary() const { return temporary_; }
+  void commit();
+
+ private:
+  Path destination_;
+  Path temporary_;
+};
+
+// Tries it. On failure errno has the cause.
+bool can_write_in(const Path& folder);
+
+void write_all(const Descriptor& file, std::string_view text, const Path& name);
+void replace_file(const Path& path, std::string_view text);
+
+// Gives a file a second name, by a hard link or else by a copy.
+void replace_with_link(const Path& path, const Path& existing);
+
+}  // namespace lockstep::io

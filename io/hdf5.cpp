@@ -1,0 +1,223 @@
+#include "io/hdf5.h"
+
+#include <hdf5.h>
+
+#include <cerrno>
+
+#include "ops/text.h"
+
+namespace lockstep::io::hdf5 {
+namespace {
+
+// The innermost message, or the system's own if the disk is at fault.
+std::string last_hdf5_error() {
+  const int system_error = errno;
+  if (system_error == ENOSPC || system_error == EDQUOT || system_error == EFBIG ||
+      system_error == EIO || system_error == EACCES || system_error == EROFS) {
+    return last_system_error();
+  }
+  std::string text;
+  H5Ewalk2(
+      H5E_DEFAULT, H5E_WALK_UPWARD,
+      [](unsigned /*depth*/, const H5E_error2_t* error, void* out) -> herr_t {
+        auto& found = *static_cast<std::string*>(out);
+        if (found.empty() && error->desc != nullptr) found = printable(error->desc);
+        return 0;
+      },
+      &text);
+  return text.empty() ? "HDF5 gave no reason" : text;
+}
+
+template <class Status>
+Status checked(Status status) {
+  if (status < 0) throw Failure(last_hdf5_error());
+  return status;
+}
+
+void require(bool holds, const std::string& otherwise) {
+  if (!holds) throw Failure(otherwise);
+}
+
+Handle file_access() {
+  H5dont_atexit();  // Its exit handler crashes on a file that could not be closed.
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  H5PLset_loading_state(0);
+  errno = 0;
+  Handle access(H5Pcreate(H5P_FILE_ACCESS));
+  checked(H5Pset_file_locking(access.id(), false, true));  // Locks fail on some Lustre and NFS.
+  return access;
+}
+
+Handle timeless(hid_t list_class) {
+  Handle list(H5Pcreate(list_class));
+  checked(H5Pset_obj_track_times(list.id(), false));
+  return list;
+}
+
+Handle text_type(const std::string& text) {
+  Handle type(H5Tcopy(H5T_C_S1));
+  checked(H5Tset_size(type.id(), std::max<size_t>(1, text.size())));
+  checked(H5Tset_strpad(type.id(), H5T_STR_NULLPAD));
+  checked(H5Tset_cset(type.id(), H5T_CSET_UTF8));
+  return type;
+}
+
+Handle create_dataset(const Handle& file, const std::string& path, hid_t type,
+                      const Handle& space) {
+  for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
+    const std::string group = path.substr(0, end);
+    if (checked(H5Lexists(file.id(), group.c_str(), H5P_DEFAULT)) > 0) continue;
+    Handle(H5Gcreate2(file.id(), group.c_str(), H5P_DEFAULT, timeless(H5P_GROUP_CREATE).id(),
+                      H5P_DEFAULT))
+        .close();
+  }
+  return Handle(H5Dcreate2(file.id(), path.c_str(), type, space.id(), H5P_DEFAULT,
+                           timeless(H5P_DATASET_CREATE).id(), H5P_DEFAULT));
+}
+
+void write_scalar_attribute(const Handle& object, const char* name, hid_t type, const void* value) {
+  const Handle space(H5Screate(H5S_SCALAR));
+  const Handle attribute(H5Acreate2(object.id(), name, type, space.id(), H5P_DEFAULT, H5P_DEFAULT));
+  checked(H5Awrite(attribute.id(), type, value));
+}
+
+Handle open_scalar_attribute(const Handle& object, const char* name) {
+  require(has_attribute(object, name), std::string("the attribute ") + name + " is missing");
+  Handle attribute(H5Aopen(object.id(), name, H5P_DEFAULT));
+  require(H5Sget_simple_extent_npoints(Handle(H5Aget_space(attribute.id())).id()) == 1,
+          std::string("the attribute ") + name + " is not a single value");
+  return attribute;
+}
+
+// `read` fills a buffer of the given type. h5py writes text of variable length.
+template <class Read>
+std::string read_string(const Handle& type, const Read& read) {
+  require(H5Tget_class(type.id()) == H5T_STRING, "something that should be text is not");
+  if (checked(H5Tis_variable_str(type.id())) > 0) {
+    char* letters = nullptr;
+    checked(read(static_cast<void*>(&letters)));
+    std::string text = letters != nullptr ? letters : "";
+    H5free_memory(letters);
+    return text;
+  }
+  std::string text(H5Tget_size(type.id()), '\0');
+  checked(read(text.data()));
+  return text.substr(0, text.find('\0'));
+}
+
+}  // namespace
+
+Handle::Handle(std::int64_t id) : id_(checked(id)) {}
+
+Handle::~Handle() {
+  if (id_ >= 0) H5Idec_ref(id_);
+}
+
+void Handle::close() { checked(H5Idec_ref(std::exchange(id_, -1))); }
+
+Handle create_file(const Path& path) {
+  const Handle access = file_access();
+  checked(H5Pset_libver_bounds(access.id(), H5F_LIBVER_V18, H5F_LIBVER_V18));
+  return Handle(H5Fcreate(path.c_str(), H5F_ACC_EXCL, timeless(H5P_FILE_CREATE).id(), access.id()));
+}
+
+Handle write_floats(const Handle& file, const std::string& path, std::span<const Index> shape,
+                    ConstFloats values) {
+  const std::vector<hsize_t> extents(shape.begin(), shape.end());
+  const Handle space(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr));
+  Handle dataset = create_dataset(file, path, H5T_IEEE_F32LE, space);
+  if (!values.empty()) {
+    checked(H5Dwrite(dataset.id(), H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
+  }
+  return dataset;
+}
+
+Handle write_text(const Handle& file, const std::string& path, const std::string& text) {
+  const Handle type = text_type(text);
+  Handle dataset = create_dataset(file, path, type.id(), Handle(H5Screate(H5S_SCALAR)));
+  checked(H5Dwrite(dataset.id(), type.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT, text.c_str()));
+  return dataset;
+}
+
+void write_attribute(const Handle& object, const char* name, const std::string& text) {
+  write_scalar_attribute(object, name, text_type(text).id(), text.c_str());
+}
+
+void write_attribute(const Handle& object, const char* name, Index number) {
+  write_scalar_attribute(object, name, H5T_NATIVE_INT64, &number);
+}
+
+Handle open_file(const Path& path) {
+  return Handle(H5Fopen(path.c_str(), H5F_ACC_RDONLY, file_access().id()));
+}
+
+bool has_attribute(const Handle& object, const char* name) {
+  return checked(H5Aexists(object.id(), name)) > 0;
+}
+
+std::string text_attribute(const Handle& object, const char* name) {
+  const Handle attribute = open_scalar_attribute(object, name);
+  const Handle type(H5Aget_type(attribute.id()));
+  return read_string(type,
+                     [&](void* buffer) { return H5Aread(attribute.id(), type.id(), buffer); });
+}
+
+Index number_attribute(const Handle& object, const char* name) {
+  Index number = 0;
+  checked(H5Aread(open_scalar_attribute(object, name).id(), H5T_NATIVE_INT64, &number));
+  return number;
+}
+
+Handle open_dataset(const Handle& file, const std::string& path) {
+  const std::string shown = "/" + printable(path);
+  std::string reached;
+  for (const std::string& part : split(path, '/')) {
+    reached.append("/").append(part);
+    require(checked(H5Lexists(file.id(), reached.c_str(), H5P_DEFAULT)) > 0, shown + " is missing");
+    H5L_info_t link;
+    checked(H5Lget_info(file.id(), reached.c_str(), &link, H5P_DEFAULT));
+    require(link.type == H5L_TYPE_HARD, shown + " is a link to somewhere else");
+  }
+  Handle dataset(H5Dopen2(file.id(), path.c_str(), H5P_DEFAULT));
+  const Handle creation(H5Dget_create_plist(dataset.id()));
+  require(H5Pget_nfilters(creation.id()) == 0, shown + " needs a filter");
+  require(
+      H5Pget_layout(creation.id()) == H5D_CONTIGUOUS && H5Pget_external_count(creation.id()) == 0,
+      shown + " is not stored plainly in this file");
+
+  hsize_t file_bytes = 0;
+  checked(H5Fget_filesize(file.id(), &file_bytes));
+  auto bytes = static_cast<double>(H5Tget_size(Handle(H5Dget_type(dataset.id())).id()));
+  for (const Index extent : shape_of(dataset))
+    bytes *= static_cast<double>(static_cast<hsize_t>(extent));
+  require(bytes <= static_cast<double>(file_bytes), shown + " claims more than the file holds");
+  return dataset;
+}
+
+std::vector<Index> shape_of(const Handle& dataset) {
+  const Handle space(H5Dget_space(dataset.id()));
+  std::vector<hsize_t> extents(checked(H5Sget_simple_extent_ndims(space.id())));
+  checked(H5Sget_simple_extent_dims(space.id(), extents.data(), nullptr));
+  return {extents.begin(), extents.end()};
+}
+
+std::vector<float> read_floats(const Handle& dataset) {
+  require(H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_IEEE_F32LE) > 0,
+          "an array is not fp32");
+  std::vector<float> values(
+      checked(H5Sget_simple_extent_npoints(Handle(H5Dget_space(dataset.id())).id())));
+  if (!values.empty()) {
+    checked(H5Dread(dataset.id(), H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
+  }
+  return values;
+}
+
+std::string read_text(const Handle& dataset) {
+  require(shape_of(dataset).empty(), "something that should be one text is an array");
+  const Handle type(H5Dget_type(dataset.id()));
+  return read_string(type, [&](void* buffer) {
+    return H5Dread(dataset.id(), type.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT, buffer);
+  });
+}
+
+}  // namespace lockstep::io::hdf5

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "io/file.h"
+
+// The little of HDF5 that checkpoints need. Failures are thrown as hdf5::Failure.
+namespace lockstep::io::hdf5 {
+
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Owns any HDF5 identifier.
+class Handle {
+ public:
+  explicit Handle(std::int64_t id);
+  Handle(Handle&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
+  Handle& operator=(Handle&& other) noexcept {
+    std::swap(id_, other.id_);
+    return *this;
+  }
+  ~Handle();
+  std::int64_t id() const { return id_; }
+  // Unlike the destructor, reports what could not be written.
+  void close();
+
+ private:
+  std::int64_t id_;
+};
+
+// Files carry no times and no locks, and all their metadata has checksums.
+Handle create_file(const Path& path);
+Handle write_floats(const Handle& file, const std::string& path, std::span<const Index> shape,
+                    ConstFloats values);
+Handle write_text(const Handle& file, const std::string& path, const std::string& text);
+void write_attribute(const Handle& object, const char* name, const std::string& text);
+void write_attribute(const Handle& object, const char* name, Index number);
+
+Handle open_file(const Path& path);
+bool has_attribute(const Handle& object, const char* name);
+std::string text_attribute(const Handle& object, const char* name);
+Index number_attribute(const Handle& object, const char* name);
+
+// Accepts only a plain data set that lies whole inside this file, reached by hard links. Anything
+// else could make HDF5 open other files or run filter code.
+Handle open_dataset(const Handle& file, const std::string& path);
+std::vector<Index> shape_of(const Handle& dataset);
+std::vector<float> read_floats(const Handle& dataset);
+std::string read_text(const Handle& dataset);
+
+}  // namespace lockstep::io::hdf5

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "ops/base.h"
+
+namespace lockstep::ops {
+
+struct Zero {
+  Bytes bytes;
+};
+
+// Either side may be host memory. Unless that is a HostBuffer, the copy may block.
+struct Copy {
+  ConstBytes from;
+  Bytes to;
+};
+
+enum class Summand { kValue, kSquare };
+
+// *total += the sum, taken in an order that depends on the length alone.
+struct AddUp {
+  Summand summand = Summand::kValue;
+  ConstFloats values;
+  double* total = nullptr;
+};
+
+}  // namespace lockstep::ops

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+// Marks a function that kernels on either device may call.
+#ifdef __CUDACC__
+#define LOCKSTEP_PORTABLE __host__ __device__ inline
+#else
+#define LOCKSTEP_PORTABLE inline
+#endif
+
+namespace lockstep {
+
+using Index = std::int64_t;
+
+// Views of memory on any device. Only kernels, and host code that owns a HostBuffer, look inside.
+using Floats = std::span<float>;
+using ConstFloats = std::span<const float>;
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
+
+struct Range {
+  Index begin = 0;
+  Index end = 0;
+
+  constexpr Index size() const { return end - begin; }
+  constexpr bool empty() const { return end <= begin; }
+  bool operator==(const Range&) const = default;
+};
+
+template <class T>
+std::span<T> slice(std::span<T> values, Range range) {
+  return values.subspan(range.begin, range.size());
+}
+
+// Piece `part` of `whole` when it is cut into `parts` pieces, as evenly as multiples of `unit`
+// allow.
+constexpr Range piece_of(Range whole, Index part, Index parts, Index unit = 1) {
+  const Index units = ceil_div(whole.size(), unit);
+  const auto edge = [&](Index i) {
+    const Index at =
+        whole.begin + (units / parts * i + (i < units % parts ? i : units % parts)) * unit;
+    return at < whole.end ? at : whole.end;
+  };
+  return {edge(part), edge(part + 1)};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "ops/device.h"
+
+namespace lockstep {
+
+// Owns an array on a device, which must outlive it.
+template <class T, Memory kMemory = Memory::kDevice>
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Device& device, Index size)
+      : values_(size > 0 ? static_cast<T*>(device.allocate(size * sizeof(T), kMemory)) : nullptr,
+                Release{&device}),
+        size_(size) {}
+
+  Index size() const { return values_ ? size_ : 0; }
+  std::span<T> span() const { return {values_.get(), static_cast<size_t>(size())}; }
+  std::span<T> first(Index count) const { return span().first(count); }
+  std::span<T> operator[](Range range) const { return slice(span(), range); }
+
+ private:
+  struct Release {
+    Device* device;
+    void operator()(T* pointer) const { device->release(pointer, kMemory); }
+  };
+
+  std::unique_ptr<T, Release> values_{nullptr, Release{nullptr}};
+  Index size_ = 0;
+};
+
+template <class T>
+using HostBuffer = Buffer<T, Memory::kHost>;
+
+}  // namespace lockstep

@@ -1,0 +1,104 @@
+// Walks the codecs over the blocks of a vector.
+#include "ops/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/codecs.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu/half_codecs-inl.h"
+#include "ops/cpu/rotated_codecs-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::ops::cpu::HWY_NAMESPACE {
+namespace {
+
+using Block = std::array<float, kBlock>;
+
+// The block at `begin`, copied into `spare` and completed with zeros if it is short.
+const float* whole_block(ConstFloats values, Index begin, Block& spare) {
+  if (begin + kBlock <= std::ssize(values)) return &values[begin];
+  std::fill(std::copy(values.begin() + begin, values.end(), spare.begin()), spare.end(), 0.0F);
+  return spare.data();
+}
+
+void encode_range(const Encode op, Range range) {
+  if (op.codec == Codec::kFp32) {
+    std::memcpy(&op.wire[4 * range.begin], &op.values[range.begin], 4 * range.size());
+    return;
+  }
+  Block spare;
+  for (Index block = range.begin / kBlock; block * kBlock < range.end; ++block) {
+    const float* values = whole_block(op.values, block * kBlock, spare);
+    std::byte* wire = &op.wire[block * block_bytes(op.codec)];
+    switch (op.codec) {
+      case Codec::kFp32: break;
+      case Codec::kFp16: encode_fp16(values, wire); break;
+      case Codec::kBf16: encode_bf16(values, wire); break;
+      case Codec::kOneBit: encode_one_bit(values, op.key, op.first_block + block, wire); break;
+    }
+  }
+}
+
+void sum_exact(const DecodeSum op, Range range) {
+  const auto term = [&](int i) { return reinterpret_cast<const float*>(op.terms[i].wire); };
+  for_lanes(range, [&](auto at) HWY_ATTR {
+    Real sum = at.load(term(0));
+    if (!op.addend.empty()) sum = at.load(op.addend.data()) + sum;
+    for (int i = 1; i < op.term_count; ++i) sum = sum + at.load(term(i));
+    at.store(op.sum.data(), sum);
+  });
+}
+
+// sum = addend + the block of one term. The addend may be null.
+void add_block(const DecodeSum& op, const Encoded& term, Index block, const float* addend,
+               float* sum) {
+  const auto sink = [&](Whole at, Real value) HWY_ATTR {
+    at.store(sum, addend == nullptr ? value : at.load(addend) + value);
+  };
+  const std::byte* wire = term.wire + block * block_bytes(op.codec);
+  switch (op.codec) {
+    case Codec::kFp32: break;
+    case Codec::kFp16: decode_fp16(wire, sink); break;
+    case Codec::kBf16: decode_bf16(wire, sink); break;
+    case Codec::kOneBit: decode_one_bit(wire, term.key, op.first_block + block, sink); break;
+  }
+}
+
+void sum_range(const DecodeSum& op, Range range) {
+  if (op.codec == Codec::kFp32) return sum_exact(op, range);
+  Block spare;
+  for (Index begin = range.begin; begin < range.end; begin += kBlock) {
+    const bool whole = begin + kBlock <= range.end;
+    const float* addend = op.addend.empty() ? nullptr : whole_block(op.addend, begin, spare);
+    float* sum = whole ? &op.sum[begin] : spare.data();
+    for (int i = 0; i < op.term_count; ++i) {
+      add_block(op, op.terms[i], begin / kBlock, i == 0 ? addend : sum, sum);
+    }
+    if (!whole) std::copy_n(sum, range.end - begin, &op.sum[begin]);
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::ops::cpu {
+
+HWY_EXPORT(encode_range);
+HWY_EXPORT(sum_range);
+
+void run(ThreadPool& pool, const Encode& op) {
+  pool.for_tiles(std::ssize(op.values), kTaskValues, [&](Range range) {
+    HWY_DYNAMIC_DISPATCH(encode_range)(op, range);
+  });
+}
+
+void run(ThreadPool& pool, const DecodeSum& op) {
+  pool.for_tiles(std::ssize(op.sum), kTaskValues, [&](Range range) {
+    HWY_DYNAMIC_DISPATCH(sum_range)(op, range);
+  });
+}
+
+}  // namespace lockstep::ops::cpu
+#endif

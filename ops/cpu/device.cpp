@@ -1,0 +1,87 @@
+#include "ops/device.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "ops/cpu/kernels.h"
+#include "ops/error.h"
+#include "ops/machine.h"
+#include "ops/text.h"
+
+namespace lockstep::ops::cpu {
+
+void run(ThreadPool& /*pool*/, const Zero& op) {
+  if (!op.bytes.empty()) std::memset(op.bytes.data(), 0, op.bytes.size());
+}
+
+void run(ThreadPool& /*pool*/, const Copy& op) {
+  if (!op.from.empty()) std::memcpy(op.to.data(), op.from.data(), op.from.size());
+}
+
+namespace {
+
+// An op is complete when `run` returns, so there is never anything to wait for.
+class CpuEvent : public Event {
+ public:
+  bool reached() override { return true; }
+  void synchronize() override {}
+};
+
+class CpuStream : public Stream {
+ public:
+  explicit CpuStream(ThreadPool& pool) : pool_(pool) {}
+  void run(const Op& op) override {
+    std::visit([this](const auto& chosen) { cpu::run(pool_, chosen); }, op);
+  }
+  void record(Event& /*event*/) override {}
+  void wait(Event& /*event*/) override {}
+  void synchronize() override {}
+
+ private:
+  ThreadPool& pool_;
+};
+
+class CpuDevice : public Device {
+ public:
+  explicit CpuDevice(int threads) : pool_(threads) {}
+
+  std::string kind() const override { return "cpu"; }
+  std::string model() const override {
+    return fmt::format("{} ({})", processor_name(), vector_target());
+  }
+  std::string description() const override {
+    return fmt::format("{}, {}", model(), count_of(pool_.threads(), "thread"));
+  }
+  bool is_host() const override { return true; }
+  Index available_bytes() const override { return available_host_bytes(); }
+
+  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CpuStream>(pool_); }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(); }
+
+  void* allocate(Index bytes, Memory /*memory*/) override {
+    // A matrix product walks down columns, which with small pages misses the TLB at every row.
+    constexpr Index kHugePage = Index{2} << 20;
+    constexpr Index kCacheLine = 64;
+    const bool huge = bytes >= kHugePage;
+    void* pointer = nullptr;
+    if (posix_memalign(&pointer, huge ? kHugePage : kCacheLine, bytes) != 0) {
+      fail("out of memory: {} more is needed. Use a smaller model, --batch or --micro-batch.",
+           format_bytes(static_cast<double>(bytes)));
+    }
+    if (huge) madvise(pointer, bytes, MADV_HUGEPAGE);
+    return pointer;
+  }
+  void release(void* pointer, Memory /*memory*/) noexcept override { std::free(pointer); }
+
+ private:
+  ThreadPool pool_;
+};
+
+}  // namespace
+}  // namespace lockstep::ops::cpu
+
+std::unique_ptr<lockstep::Device> lockstep::make_cpu_device(int threads) {
+  return std::make_unique<ops::cpu::CpuDevice>(threads);
+}

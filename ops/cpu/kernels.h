@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include "ops/cpu/thread_pool.h"
+#include "ops/op.h"
+
+namespace lockstep::ops::cpu {
+
+// Values in one task of a memory-bound op: enough to hide the cost of handing it out.
+constexpr Index kTaskValues = Index{1} << 15;
+
+void run(ThreadPool& pool, const Zero& op);
+void run(ThreadPool& pool, const Copy& op);
+void run(ThreadPool& pool, const AddUp& op);
+void run(ThreadPool& pool, const Matmul& op);
+void run(ThreadPool& pool, const Activate& op);
+void run(ThreadPool& pool, const ActivateBackward& op);
+void run(ThreadPool& pool, const Dropout& op);
+void run(ThreadPool& pool, const ColumnSums& op);
+void run(ThreadPool& pool, const SoftmaxLoss& op);
+void run(ThreadPool& pool, const DistanceLoss& op);
+void run(ThreadPool& pool, const Update& op);
+void run(ThreadPool& pool, const Encode& op);
+void run(ThreadPool& pool, const DecodeSum& op);
+
+// The instruction set that the vector kernels dispatch to.
+std::string vector_target();
+
+}  // namespace lockstep::ops::cpu

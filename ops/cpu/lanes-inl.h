@@ -1,0 +1,141 @@
+// The vector types that ops/math/ is written in. Highway includes this once for each target.
+#if defined(LOCKSTEP_CPU_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOCKSTEP_CPU_LANES_INL_H
+#undef LOCKSTEP_CPU_LANES_INL_H
+#else
+#define LOCKSTEP_CPU_LANES_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <array>
+#include <cstring>
+
+#include "ops/base.h"
+
+#undef LOCKSTEP_LANES
+#define LOCKSTEP_LANES HWY_INLINE HWY_MAYBE_UNUSED
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::ops::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr Index kWidest = 16;
+using FloatTag = hn::CappedTag<float, kWidest>;
+using WordTag = hn::RebindToUnsigned<FloatTag>;
+using FloatVector = hn::Vec<FloatTag>;
+using FloatMask = hn::Mask<FloatTag>;
+constexpr FloatTag kFloats;
+constexpr WordTag kWords;
+constexpr Index kLanes = hn::MaxLanes(kFloats);
+
+struct Real {
+  HWY_INLINE Real() : v(hn::Zero(kFloats)) {}
+  HWY_INLINE Real(FloatVector vector) : v(vector) {}
+  HWY_INLINE Real(float value) : v(hn::Set(kFloats, value)) {}
+  FloatVector v;
+};
+
+struct Word {
+  HWY_INLINE Word(hn::Vec<WordTag> vector) : v(vector) {}
+  HWY_INLINE Word(std::uint32_t value) : v(hn::Set(kWords, value)) {}
+  hn::Vec<WordTag> v;
+};
+
+LOCKSTEP_LANES Real operator+(Real a, Real b) { return hn::Add(a.v, b.v); }
+LOCKSTEP_LANES Real operator-(Real a, Real b) { return hn::Sub(a.v, b.v); }
+LOCKSTEP_LANES Real operator*(Real a, Real b) { return hn::Mul(a.v, b.v); }
+LOCKSTEP_LANES Real operator/(Real a, Real b) { return hn::Div(a.v, b.v); }
+LOCKSTEP_LANES Real operator-(Real a) { return hn::Neg(a.v); }
+LOCKSTEP_LANES FloatMask operator<(Real a, Real b) { return hn::Lt(a.v, b.v); }
+LOCKSTEP_LANES Real select(FloatMask mask, Real a, Real b) {
+  return hn::IfThenElse(mask, a.v, b.v);
+}
+LOCKSTEP_LANES Real abs(Real a) { return hn::Abs(a.v); }
+LOCKSTEP_LANES Real sqrt(Real a) { return hn::Sqrt(a.v); }
+LOCKSTEP_LANES Real exp(Real a) { return hn::Exp(kFloats, select(a < -104.0F, -104.0F, a).v); }
+LOCKSTEP_LANES Real log1p(Real a) { return hn::Log1p(kFloats, a.v); }
+LOCKSTEP_LANES Real tanh(Real a) { return hn::Tanh(kFloats, a.v); }
+
+LOCKSTEP_LANES Word operator^(Word a, Word b) { return hn::Xor(a.v, b.v); }
+LOCKSTEP_LANES Word operator*(Word a, Word b) { return hn::Mul(a.v, b.v); }
+LOCKSTEP_LANES Word operator>>(Word a, int bits) { return hn::ShiftRightSame(a.v, bits); }
+LOCKSTEP_LANES Real to_real(Word a) {
+  return hn::ConvertTo(kFloats, hn::BitCast(hn::RebindToSigned<FloatTag>(), a.v));
+}
+
+// A whole vector at an offset.
+struct Whole {
+  HWY_INLINE Real load(const float* base) const { return hn::LoadU(kFloats, base + offset); }
+  HWY_INLINE void store(float* base, Real value) const {
+    hn::StoreU(value.v, kFloats, base + offset);
+  }
+  HWY_INLINE Word indices() const { return hn::Iota(kWords, static_cast<std::uint32_t>(offset)); }
+  static HWY_INLINE Real inside(Real value, Real /*outside*/ = {}) { return value; }
+  Index offset;
+};
+
+// The end of an array. It goes through the same vector code, so a value's bits do not depend on
+// where an array is cut.
+struct Tail {
+  HWY_INLINE Real load(const float* base) const {
+    std::array<float, kLanes> lanes{};
+    std::memcpy(lanes.data(), base + offset, count * sizeof(float));
+    return hn::LoadU(kFloats, lanes.data());
+  }
+  HWY_INLINE void store(float* base, Real value) const {
+    std::array<float, kLanes> lanes;
+    hn::StoreU(value.v, kFloats, lanes.data());
+    std::memcpy(base + offset, lanes.data(), count * sizeof(float));
+  }
+  HWY_INLINE Word indices() const { return Whole{offset}.indices(); }
+  HWY_INLINE Real inside(Real value, Real outside = {}) const {
+    return select(hn::FirstN(kFloats, count), value, outside);
+  }
+  Index offset;
+  Index count;
+};
+
+template <class Body>
+HWY_INLINE void for_lanes(Range range, const Body& body) {
+  Index i = range.begin;
+  for (; i + kLanes <= range.end; i += kLanes) body(Whole{i});
+  if (i < range.end) body(Tail{i, range.end - i});
+}
+
+LOCKSTEP_LANES float sum_of_lanes(Real value) {
+  return hn::GetLane(hn::SumOfLanes(kFloats, value.v));
+}
+
+// A sum that keeps 64 running totals on every target, so that all targets get the same bits.
+class WideSum {
+ public:
+  static constexpr Index kWidth = 64;
+
+  HWY_INLINE WideSum() {}  // NOLINT(modernize-use-equals-default): that would lose the target.
+
+  // Adds the values at `offset`, which is below kWidth.
+  HWY_INLINE void add(Index offset, Real value) {
+    totals_[offset / kLanes] = totals_[offset / kLanes] + value;
+  }
+
+  HWY_INLINE float total() const {
+    std::array<float, kWidth> totals;
+    for (Index i = 0; i < kWidth; i += kLanes) Whole{i}.store(totals.data(), totals_[i / kLanes]);
+#pragma GCC unroll 6
+    for (Index half = kWidth / 2; half > 0; half /= 2) {
+      for (Index i = 0; i < half; ++i) totals[i] += totals[i + half];
+    }
+    return totals[0];
+  }
+
+ private:
+  Real totals_[kWidth / kLanes];  // NOLINT(*-avoid-c-arrays): as above, for std::array's members.
+};
+
+}  // namespace lockstep::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

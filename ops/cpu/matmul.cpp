@@ -1,0 +1,45 @@
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include "ops/cpu/kernels.h"
+#include "ops/error.h"
+
+namespace lockstep::ops::cpu {
+namespace {
+
+// oneDNN's own threading splits sums by the number of threads. Tiles of a fixed size, each on one
+// thread and over the whole depth, give the same bits on any number.
+constexpr Index kTileRows = 256;
+constexpr Index kTileColumns = 256;
+
+dnnl_status_t multiply_tile(const Matmul& op, Range rows, Range columns) {
+  omp_set_num_threads(1);
+  const bool flip_left = op.left.transposed;
+  const bool flip_right = op.right.transposed;
+  return dnnl_sgemm(flip_left ? 'T' : 'N', flip_right ? 'T' : 'N', rows.size(), columns.size(),
+                    op.depth, 1, &op.left.values[rows.begin * (flip_left ? 1 : op.depth)],
+                    flip_left ? op.rows : op.depth,
+                    &op.right.values[columns.begin * (flip_right ? op.depth : 1)],
+                    flip_right ? op.depth : op.columns, op.accumulate ? 1 : 0,
+                    &op.out[rows.begin * op.columns + columns.begin], op.columns);
+}
+
+}  // namespace
+
+void run(ThreadPool& pool, const Matmul& op) {
+  const Index down = ceil_div(op.rows, kTileRows);
+  const Index across = ceil_div(op.columns, kTileColumns);
+  std::atomic<dnnl_status_t> failure = dnnl_success;
+  pool.for_each(down * across, [&](Index tile) {
+    const dnnl_status_t status =
+        multiply_tile(op, piece_of({0, op.rows}, tile / across, down, 16),
+                      piece_of({0, op.columns}, tile % across, across, 16));
+    if (status != dnnl_success) failure = status;
+  });
+  if (failure != dnnl_success) {
+    fail("oneDNN could not multiply [{}, {}] by [{}, {}] (status {}).", op.rows, op.depth, op.depth,
+         op.columns, static_cast<int>(failure.load()));
+  }
+}
+
+}  // namespace lockstep::ops::cpu

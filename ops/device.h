@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <type_traits>
+
+#include "ops/base.h"
+#include "ops/op.h"
+
+namespace lockstep {
+
+// A point in a stream's work. One that was never recorded counts as reached.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual bool reached() = 0;
+  virtual void synchronize() = 0;
+};
+
+// Runs ops in order, perhaps long after `run` has returned. Work on different streams is ordered
+// only by events.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+  virtual void run(const Op& op) = 0;
+  virtual void record(Event& event) = 0;
+  // Later work on this stream starts after the event's latest record.
+  virtual void wait(Event& event) = 0;
+  virtual void synchronize() = 0;
+
+  template <class T>
+  void copy(std::span<const std::type_identity_t<T>> from, std::span<T> to) {
+    run(ops::Copy{std::as_bytes(from), std::as_writable_bytes(to.first(from.size()))});
+  }
+
+  template <class T>
+  void zero(std::span<T> values) {
+    run(ops::Zero{std::as_writable_bytes(values)});
+  }
+};
+
+enum class Memory {
+  kDevice,  // Only ops may touch it.
+  kHost,    // Host code may touch it, and streams copy it without blocking.
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual std::string kind() const = 0;   // As --device spells it.
+  virtual std::string model() const = 0;  // Equal models give equal bits.
+  virtual std::string description() const = 0;
+  // Whether its memory is the host's, and its ops are complete when `run` returns.
+  virtual bool is_host() const = 0;
+  virtual Index available_bytes() const = 0;
+
+  virtual std::unique_ptr<Stream> make_stream() = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+
+  // Use Buffer in place of these. The contents of new memory are undefined.
+  virtual void* allocate(Index bytes, Memory memory) = 0;
+  virtual void release(void* pointer, Memory memory) noexcept = 0;
+};
+
+std::unique_ptr<Device> make_cpu_device(int threads);
+
+}  // namespace lockstep

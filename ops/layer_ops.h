@@ -1,0 +1,67 @@
+#pragma once
+
+#include "ops/base.h"
+#include "ops/random.h"
+
+// The work of layers. Matrices are row-major and dense; an output may be the same memory as an
+// input of the same shape, except in Matmul.
+namespace lockstep::ops {
+
+struct Operand {
+  ConstFloats values;
+  bool transposed = false;
+};
+
+// out[rows, columns] = left[rows, depth] * right[depth, columns], plus out if `accumulate`.
+struct Matmul {
+  Operand left;
+  Operand right;
+  Floats out;
+  Index rows = 0;
+  Index columns = 0;
+  Index depth = 0;
+  bool accumulate = false;
+};
+
+enum class Activation { kIdentity, kRelu, kTanh, kSigmoid, kGelu, kGeluTanh };
+
+// Whether the slope follows from the output alone, so that the input need not be kept.
+constexpr bool slope_from_output(Activation kind) {
+  return kind != Activation::kGelu && kind != Activation::kGeluTanh;
+}
+
+// out = activation(in + bias). `bias` has one value for each column, or none.
+struct Activate {
+  Activation kind = Activation::kIdentity;
+  ConstFloats in;
+  ConstFloats bias;
+  Floats out;
+  Index columns = 0;
+};
+
+// gradient *= slope. `saved` is the activation's output if slope_from_output, else its input.
+struct ActivateBackward {
+  Activation kind = Activation::kIdentity;
+  ConstFloats saved;
+  Floats gradient;
+};
+
+// Zeroes values with probability `rate` and scales up the rest. The mask of a row depends only on
+// the key and on first_row + row, so it is also the backward pass, and is never stored.
+struct Dropout {
+  ConstFloats in;
+  Floats out;
+  Index columns = 0;
+  float rate = 0;
+  Key key;
+  Index first_row = 0;
+};
+
+// sums[column] = the sum over rows, plus what was there if `accumulate`.
+struct ColumnSums {
+  ConstFloats matrix;
+  Floats sums;
+  bool accumulate = false;
+};
+
+}  // namespace lockstep::ops

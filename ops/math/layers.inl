@@ -1,0 +1,82 @@
+// Activations and dropout. See README.md.
+
+LOCKSTEP_LANES Real sigmoid(Real x) {
+  const Real small = exp(-abs(x));  // Cannot overflow.
+  return select(x < 0.0F, small, select(0.0F < x, 1.0F, x + 1.0F)) / (1.0F + small);
+}
+
+// The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 7.1.26).
+LOCKSTEP_LANES Real normal_cdf(Real x) {
+  const Real t = 1.0F / (1.0F + 0.23164189F * abs(x));
+  const Real series =
+      0.254829592F +
+      t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
+  const Real tail = 0.5F * t * series * exp(-0.5F * x * x);
+  return select(x < 0.0F, tail, 1.0F - tail);
+}
+
+// The tanh form of GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.5957691216F;
+constexpr float kGeluCubic = kGeluLinear * 0.044715F;
+
+LOCKSTEP_LANES Real gelu_gate(Real x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
+
+// Each keeps a NaN, so that the trainer sees it.
+LOCKSTEP_LANES Real activation(Activation kind, Real x) {
+  switch (kind) {
+    case Activation::kIdentity: break;
+    case Activation::kRelu: return select(x < 0.0F, 0.0F, x);
+    case Activation::kTanh:
+      return select(abs(x) < 10.0F, tanh(x), select(0.0F < x, 1.0F, select(x < 0.0F, -1.0F, x)));
+    case Activation::kSigmoid: return sigmoid(x);
+    case Activation::kGelu: return x * normal_cdf(x);
+    case Activation::kGeluTanh: return x * gelu_gate(x);
+  }
+  return x;
+}
+
+LOCKSTEP_LANES Real slope(Activation kind, Real saved) {
+  switch (kind) {
+    case Activation::kIdentity: break;
+    case Activation::kRelu: return select(0.0F < saved, 1.0F, 0.0F);
+    case Activation::kTanh: return 1.0F - saved * saved;
+    case Activation::kSigmoid: return saved * (1.0F - saved);
+    case Activation::kGelu:
+      return normal_cdf(saved) + 0.3989422804F * saved * exp(-0.5F * saved * saved);
+    case Activation::kGeluTanh: {
+      const Real gate = gelu_gate(saved);
+      return gate + saved * gate * (1.0F - gate) * (kGeluLinear + 3 * kGeluCubic * saved * saved);
+    }
+  }
+  return 1.0F;
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Activate& op, Index row, At at) {
+  Real x = at.load(op.in.data() + row * op.columns);
+  if (!op.bias.empty()) x = x + at.load(op.bias.data());
+  at.store(op.out.data() + row * op.columns, activation(op.kind, x));
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const ActivateBackward& op, Index /*row*/, At at) {
+  at.store(op.gradient.data(),
+           at.load(op.gradient.data()) * slope(op.kind, at.load(op.saved.data())));
+}
+
+// A 32-bit mixer with the constants that Chris Wellons found; 64-bit products are slow in vectors.
+LOCKSTEP_LANES Word scramble(Word x) {
+  x = (x ^ (x >> 16)) * 0x7feb352dU;
+  x = (x ^ (x >> 15)) * 0x846ca68bU;
+  return x ^ (x >> 16);
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Dropout& op, Index row, At at) {
+  const std::uint64_t row_key = op.key.bits(op.first_row + row);
+  const Word random = scramble(scramble(at.indices() ^ static_cast<std::uint32_t>(row_key)) ^
+                               static_cast<std::uint32_t>(row_key >> 32));
+  const Real kept = at.load(op.in.data() + row * op.columns) * (1.0F / (1.0F - op.rate));
+  at.store(op.out.data() + row * op.columns,
+           select(to_real(random >> 8) < op.rate * 0x1p24F, 0.0F, kept));
+}

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <variant>
+
+#include "ops/array_ops.h"
+#include "ops/codec_ops.h"
+#include "ops/layer_ops.h"
+#include "ops/loss_ops.h"
+#include "ops/optimizer_ops.h"
+
+namespace lockstep {
+
+// Everything that a stream can run. Each back end visits this type, so one that lacks an op does
+// not compile.
+using Op = std::variant<ops::Zero, ops::Copy, ops::AddUp, ops::Matmul, ops::Activate,
+                        ops::ActivateBackward, ops::Dropout, ops::ColumnSums, ops::SoftmaxLoss,
+                        ops::DistanceLoss, ops::Update, ops::Encode, ops::DecodeSum>;
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/base.h"
+
+namespace lockstep::ops {
+
+enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad };
+
+// Clipping by a norm that is still on the device. The codec's noise is taken out first:
+// squared norm = max(0, coded_weight * squares[0] - coded_noise) + squares[1].
+struct NormClip {
+  float limit = 0;                  // 0: no clipping.
+  const double* squares = nullptr;  // Of the decoded gradient, and of the part sent in fp32.
+  double coded_weight = 1;
+  double coded_noise = 0;
+};
+
+// One fused pass: scale, clip by norm, clip by value, decay, update.
+struct Update {
+  UpdateRule rule = UpdateRule::kSgd;
+  Floats weights;
+  ConstFloats gradient;
+  Floats first;   // Momentum, Adam's mean or Adagrad's history. Empty for plain SGD.
+  Floats second;  // Adam's mean square.
+  float rate = 0;
+  float beta1 = 0;
+  float beta2 = 0;
+  float epsilon = 0;
+  float decay = 0;
+  float first_correction = 1;  // Adam's 1 / (1 - beta^t).
+  float second_correction = 1;
+  float gradient_scale = 1;
+  float clip_value = 0;  // 0: no clipping.
+  NormClip clip;
+};
+
+// What the raw gradient is multiplied by.
+LOCKSTEP_PORTABLE float gradient_factor(const Update& op) {
+  if (op.clip.limit == 0) return op.gradient_scale;
+  const double coded = op.clip.coded_weight * op.clip.squares[0] - op.clip.coded_noise;
+  const double norm = op.gradient_scale * sqrt((coded > 0 ? coded : 0) + op.clip.squares[1]);
+  return norm > op.clip.limit ? static_cast<float>(op.gradient_scale * op.clip.limit / norm)
+                              : op.gradient_scale;
+}
+
+}  // namespace lockstep::ops

@@ -1,0 +1,21 @@
+add_library(lockstep_src STATIC
+  evaluation.cpp hardware.cpp replica.cpp share_checkpoint.cpp together.cpp version.cpp
+  cli/flags.cpp cli/value.cpp
+  commands/command.cpp commands/eval.cpp commands/inspect.cpp commands/train.cpp
+  data/dataset.cpp data/loader.cpp
+  model/loss.cpp model/model.cpp model/parameters.cpp model/spec.cpp
+  model/layers/activation.cpp model/layers/dense.cpp model/layers/dropout.cpp model/layers/view.cpp
+  output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
+  output/summary.cpp
+  training/exchange_plan.cpp training/optimizer.cpp training/rate_schedule.cpp training/reducer.cpp
+  training/resume.cpp training/run.cpp training/saved_run.cpp training/settings.cpp
+  training/setup.cpp training/stepper.cpp training/train_data.cpp)
+target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep_src
+  PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json
+  PRIVATE Boost::program_options)
+
+add_executable(lockstep main.cpp)
+target_link_libraries(lockstep PRIVATE lockstep_src)
+target_link_options(lockstep PRIVATE LINKER:--build-id)
+set_target_properties(lockstep PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

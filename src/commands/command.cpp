@@ -1,0 +1,73 @@
+#include "src/commands/command.h"
+
+#include "src/together.h"
+#include "src/version.h"
+
+namespace lockstep {
+namespace {
+
+struct Entry {
+  std::string_view name;
+  std::unique_ptr<Command> (*value)();
+  std::string_view purpose;
+};
+
+constexpr std::array kCommands{
+    Entry{"train", make_train_command, "Train a model, or resume a run."},
+    Entry{"eval", make_eval_command, "Score a checkpoint on labelled samples."},
+    Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
+};
+
+std::string overview() {
+  std::string text =
+      "Lockstep trains a neural network on one rank or many, and gives the same bits every "
+      "time.\n\n"
+      "Usage: [mpirun -np N] lockstep COMMAND [FLAGS]\n\nCommands:\n";
+  for (const Entry& entry : kCommands)
+    text += fmt::format("  {:<10}{}\n", entry.name, entry.purpose);
+  return text +
+         "\nExamples:\n"
+         "  mpirun -np 2 lockstep train --config examples/mlp.ini --out runs/mlp\n"
+         "  lockstep inspect runs/mlp/latest.h5\n"
+         "  lockstep train --help\n"
+         "  lockstep --version\n\n"
+         "Exit status: 0 done, 1 failed while running, 2 bad flags or input.\n";
+}
+
+bool asks_for_help(const std::string& argument) {
+  return argument == "--help" || argument == "-h" || argument == "help";
+}
+
+ExitStatus answer(const World& world, const std::string& text) {
+  if (world.is_leader()) fmt::print("{}", text);
+  return ExitStatus::kDone;
+}
+
+}  // namespace
+
+ExitStatus run_command(World& world, cli::Arguments arguments) {
+  if (arguments.empty()) {
+    say(world, overview());
+    throw SharedError(ExitStatus::kBadInput, "a command is needed.");
+  }
+  if (arguments.front() == "--version")
+    return answer(world, fmt::format("lockstep {} (build {})\n", version(), build_digest()));
+  if (asks_for_help(arguments.front())) return answer(world, overview());
+
+  std::unique_ptr<Command> command;
+  cli::Flags flags;
+  together(world, [&] {
+    command = value_in(kCommands, arguments.front())();
+    command->add_flags(flags);
+  });
+  if (std::any_of(arguments.begin(), arguments.end(), [](const std::string& argument) {
+        return argument.starts_with('-') && asks_for_help(argument);
+      })) {
+    return answer(world, fmt::format("Usage: {}\n{}\nExamples:\n{}", command->usage(), flags.help(),
+                                     command->examples()));
+  }
+  together(world, [&] { flags.parse(arguments.subspan(1)); });
+  return command->run(world, flags);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "collectives/world.h"
+#include "src/cli/flags.h"
+
+namespace lockstep {
+
+// A subcommand. Its flags fill its own members.
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  virtual void add_flags(cli::Flags& flags) = 0;
+  // What --help prints before the flags and after them.
+  virtual std::string_view usage() const = 0;
+  virtual std::string_view examples() const = 0;
+
+  // Every rank calls it, after the flags are parsed.
+  virtual ExitStatus run(World& world, const cli::Flags& flags) = 0;
+};
+
+std::unique_ptr<Command> make_eval_command();
+std::unique_ptr<Command> make_inspect_command();
+std::unique_ptr<Command> make_train_command();
+
+// Runs the subcommand that the first argument names.
+ExitStatus run_command(World& world, cli::Arguments arguments);
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+#include "src/commands/command.h"
+#include "src/together.h"
+#include "src/training/run.h"
+
+namespace lockstep {
+namespace {
+
+class TrainCommand : public Command {
+ public:
+  void add_flags(cli::Flags& flags) override { add_train_flags(flags, settings_); }
+
+  std::string_view usage() const override {
+    return "lockstep train --train FILE --train-labels FILE --model LAYERS --out DIR [FLAGS]\n\n"
+           "Trains a model. Running the same command again resumes the run.";
+  }
+
+  std::string_view examples() const override {
+    return R"help(  mpirun -np 2 lockstep train --train images.gz --train-labels labels.gz --valid-split 0.1 \
+    --model "flatten dense(1024) relu dense(outputs)" --lr 0.1 --momentum 0.9 \
+    --schedule cosine --epochs 8 --codec 1bit --out runs/mlp
+  lockstep train --train x.npy --train-labels y.npy --loss mse --optimizer adam \
+    --model "dense(64) tanh dense(outputs)" --out runs/regression
+  lockstep train --config examples/mlp.ini --shards 4 --out runs/same-on-1-to-4-ranks
+)help";
+  }
+
+  ExitStatus run(World& world, const cli::Flags& flags) override {
+    together(world, [&] { check_train_flags(flags, settings_); });
+    Setup setup(world, flags, settings_);
+    Run run(world, settings_, setup);
+    return abort_on_lone_failure(world, [&] { return run.train(); });
+  }
+
+ private:
+  TrainSettings settings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_train_command() { return std::make_unique<TrainCommand>(); }
+
+}  // namespace lockstep

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "io/array.h"
+#include "src/model/loss.h"
+#include "src/model/parameters.h"
+
+namespace lockstep {
+
+// What a model takes and gives. With it a checkpoint can read new data.
+struct Task {
+  LossKind loss = LossKind::kSoftmax;
+  Shape input;
+  Index outputs = 0;
+};
+
+// Samples with their labels or targets. Copies and subsets share the files.
+class Dataset {
+ public:
+  // Refuses labels that do not match the samples or do not suit the loss.
+  Dataset(const io::Path& inputs, const io::Path& labels, LossKind loss);
+
+  Index size() const { return part_.size(); }
+  const io::Array& inputs() const { return files_->inputs; }
+  const io::Array& labels() const { return files_->labels; }
+
+  // The least that a model must be able to do for these files.
+  const Task& task() const { return task_; }
+  // Refuses files that a model for `task` cannot take.
+  void check_fits(const Task& task) const;
+
+  // Part of a keyed random order of all samples.
+  Dataset shuffled_part(Key key, Range part) const;
+
+  void read_input(Index sample, Floats out) const;
+  void read_targets(Index sample, Floats out) const;
+  Index label(Index sample) const;
+
+ private:
+  struct Files {
+    io::Array inputs;
+    io::Array labels;
+  };
+
+  Index in_file(Index sample) const { return order_ ? (*order_)[part_.begin + sample] : sample; }
+  void check_labels(Index classes) const;
+  void check_probabilities() const;
+
+  std::shared_ptr<const Files> files_;
+  Task task_;
+  std::optional<Permutation> order_;
+  Range part_;
+};
+
+}  // namespace lockstep

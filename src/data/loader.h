@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+
+#include "src/data/dataset.h"
+
+namespace lockstep {
+
+// Some consecutive places in an order of a data set's samples.
+struct Selection {
+  const Dataset* data = nullptr;
+  std::optional<Key> shuffle;
+  Range places;
+
+  bool operator==(const Selection&) const = default;
+};
+
+// Makes batches in host memory and copies them to the device on a stream of its own. There are two
+// sets of buffers, so that one fills while the other is in use.
+class Loader {
+ public:
+  Loader(Device& device, Stream& compute, const Task& task, Index most_samples);
+
+  static double bytes_needed(const Task& task, Index most_samples);
+
+  // Starts on a batch that is likely to be fetched next.
+  void prefetch(const Selection& selection);
+
+  // The batch serves work given to the compute stream before the next fetch.
+  Batch fetch(const Selection& selection);
+
+ private:
+  template <class T>
+  struct Staged {
+    Staged() = default;
+    Staged(Device& device, Index size);
+    std::span<const T> first(Index count) const;
+    void upload(Stream& stream, Index count) const;
+
+    HostBuffer<T> host;
+    Buffer<T> on_device;  // Empty where the device is the host.
+  };
+
+  struct Slot {
+    Selection holds;
+    Staged<float> inputs;
+    Staged<Index> labels;
+    Staged<float> targets;
+    std::unique_ptr<Event> uploaded;
+    std::unique_ptr<Event> consumed;
+  };
+
+  Stream& compute_;
+  std::unique_ptr<Stream> uploads_;
+  Index input_size_;
+  Index label_size_;  // Either this or target_size_ is 0.
+  Index target_size_;
+  std::array<Slot, 2> slots_;
+  size_t in_use_ = 0;
+};
+
+}  // namespace lockstep

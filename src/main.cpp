@@ -1,0 +1,34 @@
+#include <csignal>
+
+#include "src/commands/command.h"
+#include "src/together.h"
+
+namespace lockstep {
+namespace {
+
+ExitStatus run_job(cli::Arguments arguments) {
+  World world;
+  ExitStatus status = ExitStatus::kDone;
+  try {
+    status = abort_on_lone_failure(world, [&] { return run_command(world, arguments); });
+  } catch (const SharedError& error) {
+    if (world.is_leader()) print_error(error.what());
+    status = error.status();
+  }
+  world.leave();
+  return status;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int count, char** words) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past the size limit then fails, and is reported.
+  try {
+    return static_cast<int>(lockstep::run_job(std::vector<std::string>(words + 1, words + count)));
+  } catch (const std::exception&) {
+    const lockstep::Error error = lockstep::current_error();
+    lockstep::print_error(error.what());
+    return static_cast<int>(error.status());
+  }
+}

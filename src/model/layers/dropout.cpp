@@ -1,0 +1,38 @@
+#include "src/model/layer.h"
+
+namespace lockstep {
+namespace {
+
+class DropoutLayer : public Layer {
+ public:
+  explicit DropoutLayer(const LayerSetup& setup)
+      : Layer(setup.input),
+        rate_(static_cast<float>(setup.arguments.number("rate", cli::kBelowOne))),
+        number_(setup.number) {}
+
+  ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
+    return pass.training ? drop(pass, in, out) : in;
+  }
+
+  Floats backward(const Pass& pass, Floats gradient, Floats /*spare*/) override {
+    return drop(pass, gradient, gradient);
+  }
+
+ private:
+  Floats drop(const Pass& pass, ConstFloats in, Floats out) const {
+    pass.stream.run(ops::Dropout{in, out, size_of(output_shape()), rate_, pass.key.with(number_),
+                                 pass.first_sample});
+    return out;
+  }
+
+  float rate_;
+  Index number_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> make_dropout(const LayerSetup& setup, Layer* /*previous*/) {
+  return std::make_unique<DropoutLayer>(setup);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+
+#include "ops/buffer.h"
+#include "ops/text.h"
+
+namespace lockstep {
+
+enum class LossKind { kSoftmax, kSquared, kAbsolute, kLogistic };
+
+inline constexpr std::array<Named<LossKind>, 4> kLosses{{{"softmax", LossKind::kSoftmax},
+                                                         {"mse", LossKind::kSquared},
+                                                         {"mae", LossKind::kAbsolute},
+                                                         {"logistic", LossKind::kLogistic}}};
+
+constexpr bool is_regression(LossKind kind) {
+  return kind == LossKind::kSquared || kind == LossKind::kAbsolute;
+}
+
+// Samples on the device. Softmax takes `labels`, and the other losses `targets`.
+struct Batch {
+  Index samples = 0;
+  ConstFloats inputs;
+  std::span<const Index> labels;
+  ConstFloats targets;
+};
+
+// Sums over samples. A score is the share that is right, or for regression the mean squared error.
+struct LossTotals {
+  double loss = 0;
+  double score = 0;
+
+  void operator+=(const LossTotals& other) {
+    loss += other.loss;
+    score += other.score;
+  }
+};
+
+class Loss {
+ public:
+  Loss(LossKind kind, Device& device, Index most_samples);
+
+  // Adds to `totals`, which is on the device. Unless `gradient` is empty, it gets that of each
+  // sample's loss, times `gradient_scale`.
+  void add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTotals* totals,
+           Floats gradient = {}, float gradient_scale = 1) const;
+
+ private:
+  LossKind kind_;
+  Buffer<float> losses_;
+  Buffer<float> scores_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,119 @@
+#include "src/model/model.h"
+
+#include <map>
+
+#include "ops/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<Named<LayerFactory>, 7> kLayers{{
+    {"dense", make_dense},
+    {"dropout", make_dropout},
+    {"flatten", make_flatten},
+    {"gelu", make_gelu},
+    {"relu", make_relu},
+    {"sigmoid", make_sigmoid},
+    {"tanh", make_tanh},
+}};
+
+// Keeps every later product of sizes inside 64 bits.
+void check_size(const Shape& shape) {
+  constexpr double kLargest = 0x1p40;
+  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) > kLargest) {
+    refuse("an array of shape {} does not fit in memory.", format_shape(shape));
+  }
+}
+
+}  // namespace
+
+Model::Model(std::string_view text, const Shape& input, Index outputs) {
+  std::map<std::string, int> counts;
+  std::vector<Parameter*> parameters;
+  for (const LayerSpec& spec : parse_model(text)) {
+    Layer* previous = stages_.empty() ? nullptr : stages_.back().layer.get();
+    const Shape& shape = previous == nullptr ? input : previous->output_shape();
+    Stage stage{.name = fmt::format("{}_{}", spec.kind, ++counts[spec.kind]),
+                .input_size = size_of(shape)};
+    try {
+      LayerArguments arguments(spec, outputs);
+      stage.layer = value_in(kLayers, spec.kind)(
+          {arguments, shape, stage.name, std::ssize(stages_)}, previous);
+      stage.spelled = arguments.finish();
+      check_size(stage.layer->output_shape());
+      for (Parameter* parameter : stage.layer->parameters()) {
+        check_size(parameter->shape);
+        if (parameters.empty()) first_trained_ = stages_.size();
+        parameters.push_back(parameter);
+      }
+    } catch (const Error& error) {
+      refuse("--model: layer {}, {}: {}", stages_.size() + 1, printable(spec.text), error.what());
+    }
+    stages_.push_back(std::move(stage));
+  }
+  if (parameters.empty()) refuse("--model has nothing to train. End it with dense(outputs).");
+  parameters_ = Parameters(std::move(parameters));
+}
+
+std::string Model::spelled_out() const {
+  std::vector<std::string> layers;
+  layers.reserve(stages_.size());
+  for (const Stage& stage : stages_) layers.push_back(stage.spelled);
+  return join(layers, " ");
+}
+
+Index Model::widest_gradient() const {
+  Index widest = 0;
+  for (size_t i = first_trained_; i < stages_.size(); ++i) {
+    widest = std::max(widest, size_of(stages_[i].layer->output_shape()));
+  }
+  return widest;
+}
+
+double Model::activation_bytes(Index samples, bool training) const {
+  Index values = training ? std::ssize(gradients_) * widest_gradient() : 0;
+  for (const Stage& stage : stages_) {
+    if (stage.layer->needs_output()) values += size_of(stage.layer->output_shape());
+  }
+  return sizeof(float) * static_cast<double>(values) * static_cast<double>(samples);
+}
+
+void Model::allocate(Device& device, Stream& stream, Index samples, bool training) {
+  parameters_.allocate(device, stream, training);
+  for (Stage& stage : stages_) {
+    if (!stage.layer->needs_output()) continue;
+    stage.output = Buffer<float>(device, samples * size_of(stage.layer->output_shape()));
+  }
+  for (Buffer<float>& gradient : gradients_) {
+    gradient = Buffer<float>(device, training ? samples * widest_gradient() : 0);
+  }
+}
+
+ConstFloats Model::forward(const Pass& pass, ConstFloats inputs) {
+  ConstFloats values = inputs;
+  for (Stage& stage : stages_) {
+    const Index size = stage.layer->needs_output() ? size_of(stage.layer->output_shape()) : 0;
+    values = stage.layer->forward(pass, values, stage.output.first(pass.samples * size));
+  }
+  return values;
+}
+
+Floats Model::output_gradient(Index samples) const {
+  return gradients_[0].first(samples * size_of(output_shape()));
+}
+
+void Model::announce_gradients(const GradientReady& ready) const {
+  for (size_t i = stages_.size(); i-- > first_trained_;)
+    stages_[i].layer->announce_gradients(ready);
+}
+
+void Model::backward(const Pass& pass) {
+  Floats gradient = output_gradient(pass.samples);
+  for (size_t i = stages_.size(); i-- > first_trained_;) {
+    const Buffer<float>& spare = gradients_[gradient.data() == gradients_[0].span().data() ? 1 : 0];
+    const Index size = i == first_trained_ ? 0 : pass.samples * stages_[i].input_size;
+    gradient = stages_[i].layer->backward(pass, gradient, spare.first(size));
+  }
+}
+
+}  // namespace lockstep

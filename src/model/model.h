@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+
+#include "src/model/layer.h"
+
+namespace lockstep {
+
+class Model {
+ public:
+  struct Stage {
+    std::string name;     // dense_1
+    std::string spelled;  // dense(10, bias=true)
+    std::unique_ptr<Layer> layer;
+    Index input_size = 0;
+    Buffer<float> output;
+  };
+
+  // Works out shapes and takes no memory. `outputs` is what that word stands for.
+  Model(std::string_view text, const Shape& input, Index outputs);
+
+  const std::vector<Stage>& stages() const { return stages_; }
+  const Shape& output_shape() const { return stages_.back().layer->output_shape(); }
+  std::string spelled_out() const;
+  const Parameters& parameters() const { return parameters_; }
+
+  double activation_bytes(Index samples, bool training) const;
+  // For passes of up to `samples`.
+  void allocate(Device& device, Stream& stream, Index samples, bool training);
+
+  ConstFloats forward(const Pass& pass, ConstFloats inputs);
+  // Where the loss leaves the gradient of the outputs for `backward`.
+  Floats output_gradient(Index samples) const;
+  void backward(const Pass& pass);
+  void announce_gradients(const GradientReady& ready) const;
+
+ private:
+  Index widest_gradient() const;
+
+  std::vector<Stage> stages_;
+  size_t first_trained_ = 0;  // No gradient is needed before this stage.
+  Parameters parameters_;
+  std::array<Buffer<float>, 2> gradients_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/cli/value.h"
+
+// The model language: layers, each a word with optional arguments, as in dense(10, bias=false).
+namespace lockstep {
+
+struct LayerSpec {
+  struct Argument {
+    std::string name;  // Empty if it was given by position.
+    std::string value;
+  };
+
+  std::string kind;
+  std::vector<Argument> arguments;
+  std::string text;  // As the user wrote it.
+};
+
+std::vector<LayerSpec> parse_model(std::string_view text);
+
+// Hands a layer its arguments, in the order in which they may be given without names, and keeps
+// what they came to.
+class LayerArguments {
+ public:
+  LayerArguments(const LayerSpec& spec, Index outputs) : spec_(spec), outputs_(outputs) {}
+
+  Index size(const std::string& name);  // A positive number, or the word `outputs`.
+  double number(const std::string& name, cli::Bounds bounds);
+  bool boolean(const std::string& name, bool fallback);
+
+  // Refuses arguments that nothing asked for. Returns the layer with every default spelled out.
+  std::string finish() const;
+
+ private:
+  std::optional<std::string> take(const std::string& name);
+  std::string require(const std::string& name);
+
+  const LayerSpec& spec_;
+  Index outputs_;
+  std::vector<std::string> names_;
+  std::vector<std::string> spelled_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "io/file.h"
+#include "src/evaluation.h"
+
+namespace lockstep {
+
+struct StepReport {
+  Index step = 0;
+  Index epoch = 0;  // Counts from 1.
+  double rate = 0;
+  double seconds = 0;  // That the step took.
+  Index bytes_sent = 0;
+  bool skipped = false;
+  Scores train;
+  std::optional<Scores> valid;
+};
+
+// metrics.jsonl: one line for each step.
+class MetricsLog {
+ public:
+  // Drops the lines of steps after `steps_done`, which the run is about to take again.
+  MetricsLog(const io::Path& path, Index steps_done);
+
+  void add(const StepReport& report);
+  // Call before a checkpoint is written, so that the log is never behind one.
+  void sync();
+
+  double seconds() const;         // Of training, over all starts.
+  double median_step_ms() const;  // Of the latest steps.
+  Index bytes_sent_per_step() const { return bytes_sent_; }
+
+ private:
+  Index read_kept_lines(Index steps_done);
+  void remember(double step_ms);
+  void flush();
+
+  io::Path path_;
+  double started_ = 0;
+  double flushed_ = 0;
+  std::vector<double> recent_ms_;
+  size_t remembered_ = 0;
+  Index bytes_sent_ = 0;
+  std::string pending_;
+  std::optional<io::Descriptor> file_;
+};
+
+}  // namespace lockstep

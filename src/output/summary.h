@@ -1,0 +1,24 @@
+#pragma once
+
+#include "src/output/metrics_log.h"
+#include "src/training/saved_run.h"
+
+namespace lockstep {
+
+// How a start of `train` ended.
+struct Outcome {
+  std::string status;
+  bool stopped_early = false;
+  std::string weights_digest;
+  std::optional<Scores> valid;
+  std::optional<Scores> test;
+};
+
+// Writes summary.json. If this start took no step, the figures of the last one that did are kept.
+void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun& run,
+                   const MetricsLog& metrics, bool took_steps);
+
+// On standard output.
+void print_outcome(const Outcome& outcome, Index steps);
+
+}  // namespace lockstep

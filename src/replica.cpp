@@ -1,0 +1,32 @@
+#include "src/replica.h"
+
+namespace lockstep {
+
+Replica::Replica(Device& on, Model built, const Task& for_task, Index most_samples, bool training)
+    : device(on),
+      task(for_task),
+      stream(device.make_stream()),
+      model(std::move(built)),
+      loss(task.loss, device, most_samples),
+      loader(device, *stream, task, most_samples) {
+  model.allocate(device, *stream, most_samples, training);
+}
+
+void check_replica_fits(const World& world, const Device& device, const Model& model,
+                        const Task& task, Index most_samples, int copies) {
+  const double weights =
+      sizeof(float) * static_cast<double>(model.parameters().flat_size()) * copies;
+  const double activations =
+      model.activation_bytes(most_samples, copies > 1) + Loader::bytes_needed(task, most_samples);
+  const double sharing = device.is_host() ? static_cast<double>(world.neighbours().size()) : 1;
+  const double available = static_cast<double>(device.available_bytes()) / sharing;
+  if (weights + activations <= available) return;
+  refuse(
+      "the model does not fit in memory: each rank has {}, and needs {} for {} and {} for the "
+      "activations of {}. Use a smaller {}.",
+      format_bytes(available), format_bytes(weights),
+      count_of(model.parameters().count(), "parameter"), format_bytes(activations),
+      count_of(most_samples, "sample"), weights < available ? "--micro-batch" : "--model");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "collectives/world.h"
+#include "src/data/loader.h"
+#include "src/model/model.h"
+
+namespace lockstep {
+
+// One rank's copy of the model, with all it needs to run on that rank's device.
+struct Replica {
+  Replica(Device& on, Model built, const Task& for_task, Index most_samples, bool training);
+
+  Device& device;
+  Task task;
+  std::unique_ptr<Stream> stream;
+  Model model;
+  Loss loss;
+  Loader loader;
+};
+
+// Refuses a replica that would not fit. `copies` counts the buffers of the parameters' size.
+void check_replica_fits(const World& world, const Device& device, const Model& model,
+                        const Task& task, Index most_samples, int copies);
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#include "src/share_checkpoint.h"
+
+namespace lockstep {
+namespace {
+
+template <class T>
+void share_length(const World& world, std::vector<T>& values) {
+  size_t length = values.size();
+  world.broadcast(length);
+  values.resize(length);
+}
+
+template <class T>
+void share_values(const World& world, std::vector<T>& values) {
+  share_length(world, values);
+  world.broadcast_bytes(std::as_writable_bytes(std::span(values)));
+}
+
+}  // namespace
+
+void share_checkpoint(const World& world, io::Checkpoint& checkpoint) {
+  world.broadcast(checkpoint.kind);
+  world.broadcast(checkpoint.name);
+  std::vector<std::pair<std::string, std::string>> texts(checkpoint.texts.begin(),
+                                                         checkpoint.texts.end());
+  share_length(world, texts);
+  for (auto& [name, text] : texts) {
+    world.broadcast(name);
+    world.broadcast(text);
+    checkpoint.texts[name] = text;
+  }
+  share_length(world, checkpoint.arrays);
+  for (io::NamedArray& array : checkpoint.arrays) {
+    world.broadcast(array.path);
+    share_values(world, array.shape);
+    share_values(world, array.values);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#include "src/training/exchange_plan.h"
+
+namespace lockstep {
+
+bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
+  if (shards() != other.shards() || exchanges() != other.exchanges()) return false;
+  const auto alike = [&](const Method& mine, const Method& theirs) {
+    if (sums_in_shard_order(mine, ranks()) && sums_in_shard_order(theirs, other.ranks()))
+      return true;
+    return mine == theirs && ranks() == other.ranks();
+  };
+  return alike(coded, other.coded) && alike(exact, other.exact);
+}
+
+ExchangePlan plan_exchange(const ExchangeSettings& settings, const Topology& topology,
+                           const Parameters& parameters) {
+  const int shards = static_cast<int>(settings.shards);
+  if (shards > 0 && shards < topology.ranks()) {
+    refuse("--shards {} is fewer than the {} ranks. Use more shards or fewer ranks.", shards,
+           topology.ranks());
+  }
+  ExchangePlan plan{topology,
+                    {settings.algorithm, settings.codec, shards},
+                    {settings.algorithm, Codec::kFp32, shards}};
+  check_method(plan.coded);
+  const Choice choice = choose_algorithm(plan.coded, topology, parameters.coded().size());
+  plan.coded.algorithm = choice.algorithm;
+  plan.reason = choice.reason;
+  plan.exact.algorithm =
+      choose_algorithm(plan.exact, topology, parameters.exact().size()).algorithm;
+  return plan;
+}
+
+ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
+                               const Topology& topology, const Parameters& parameters) {
+  const int ranks = topology.ranks();
+  if (ranks == saved.ranks()) {
+    return {topology, saved.coded, saved.exact,
+            settings.algorithm == Algorithm::kAuto ? "as in the checkpoint" : "as asked"};
+  }
+  if (settings.shards > 0 || (ranks < saved.shards() && takes_shards(settings.algorithm))) {
+    settings.shards = std::max(ranks, saved.shards());
+  }
+  return plan_exchange(settings, topology, parameters);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "src/training/settings.h"
+
+namespace lockstep {
+
+// What --shards, --allreduce and their defaults came to. Checkpoints keep it.
+struct ExchangePlan {
+  Topology topology;
+  Method coded;  // For the large matrices.
+  Method exact;  // For everything else.
+  std::string reason;
+
+  int ranks() const { return topology.ranks(); }
+  int shards() const { return coded.shards(ranks()); }
+  int passes() const { return coded.passes(ranks()); }
+  // One rank that was not asked for shards has nothing to send, and skips the codec.
+  bool exchanges() const { return ranks() > 1 || coded.fixed_shards > 0; }
+
+  bool gives_same_bits_as(const ExchangePlan& other) const;
+};
+
+ExchangePlan plan_exchange(const ExchangeSettings& settings, const Topology& topology,
+                           const Parameters& parameters);
+
+// Keeps to the plan of a run so far as nearly as these ranks allow.
+ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
+                               const Topology& topology, const Parameters& parameters);
+
+}  // namespace lockstep

@@ -1,0 +1,120 @@
+#include "src/training/optimizer.h"
+
+#include <cmath>
+
+namespace lockstep {
+namespace {
+
+using ops::UpdateRule;
+
+OptimizerSettings defaults_of(UpdateRule rule) {
+  switch (rule) {
+    case UpdateRule::kSgd: return {.rate = 0.01, .momentum = 0, .decay = 0};
+    case UpdateRule::kAdam:
+      return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0};
+    case UpdateRule::kAdamW:
+      return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0.01};
+    case UpdateRule::kAdagrad: return {.rate = 0.01, .epsilon = 1e-7, .decay = 0};
+  }
+  return {};
+}
+
+float single(std::optional<double> value) { return static_cast<float>(value.value_or(0)); }
+
+float bias_correction(float beta, Index updates) {
+  return static_cast<float>(
+      1 / (1 - std::pow(static_cast<double>(beta), static_cast<double>(updates))));
+}
+
+}  // namespace
+
+std::vector<std::string> OptimizerSettings::resolve() {
+  using Field = std::optional<double> OptimizerSettings::*;
+  constexpr std::array<Named<Field>, 6> kFields{{{"lr", &OptimizerSettings::rate},
+                                                 {"momentum", &OptimizerSettings::momentum},
+                                                 {"beta1", &OptimizerSettings::beta1},
+                                                 {"beta2", &OptimizerSettings::beta2},
+                                                 {"epsilon", &OptimizerSettings::epsilon},
+                                                 {"weight-decay", &OptimizerSettings::decay}}};
+  const OptimizerSettings defaults = defaults_of(rule);
+  std::vector<std::string> dropped;
+  for (const auto& [flag, field] : kFields) {
+    if (this->*field && !(defaults.*field)) dropped.emplace_back(flag);
+    if (!(this->*field) || !(defaults.*field)) this->*field = defaults.*field;
+  }
+  return dropped;
+}
+
+std::vector<std::string> OptimizerSettings::state_names() const {
+  switch (rule) {
+    case UpdateRule::kSgd: break;
+    case UpdateRule::kAdam:
+    case UpdateRule::kAdamW: return {"mean", "mean_square"};
+    case UpdateRule::kAdagrad: return {"history"};
+  }
+  if (momentum > 0) return {"momentum"};
+  return {};
+}
+
+Optimizer::Optimizer(const OptimizerSettings& settings, const Parameters& parameters,
+                     Device& device, Stream& stream)
+    : settings_(settings),
+      parameters_(parameters),
+      stream_(stream),
+      state_(settings.state_names().size()) {
+  for (Buffer<float>& buffer : state_) {
+    buffer = Buffer<float>(device, parameters.flat_size());
+    stream.zero(buffer.span());
+  }
+}
+
+void Optimizer::step(const SummedGradient& gradient, double rate, Index updates) {
+  ops::Update update{.rule = settings_.rule,
+                     .rate = single(rate),
+                     .beta1 = single(settings_.momentum ? settings_.momentum : settings_.beta1),
+                     .beta2 = single(settings_.beta2),
+                     .epsilon = single(settings_.epsilon),
+                     .gradient_scale = gradient.scale,
+                     .clip_value = single(settings_.clip_value),
+                     .clip = gradient.norm};
+  update.first_correction = bias_correction(update.beta1, updates);
+  update.second_correction = bias_correction(update.beta2, updates);
+  update.clip.limit = single(settings_.clip_norm);
+
+  const auto apply = [&](Range range, float decay) {
+    update.weights = slice(parameters_.values(), range);
+    update.gradient = slice(gradient.values, range);
+    if (!state_.empty()) update.first = state_[0][range];
+    if (state_.size() > 1) update.second = state_[1][range];
+    update.decay = decay;
+    if (!range.empty()) stream_.run(update);
+  };
+  const Index decaying = settings_.decay > 0 ? parameters_.decaying().end : 0;
+  apply({0, decaying}, single(settings_.decay));
+  apply({decaying, parameters_.flat_size()}, 0);
+}
+
+void Optimizer::save(io::Checkpoint& checkpoint) const {
+  const std::vector<std::string> names = settings_.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    parameters_.save(stream_, state_[i].span(), "optimizer/" + names[i], checkpoint);
+  }
+}
+
+bool Optimizer::has_state_in(const io::Checkpoint& checkpoint) const {
+  const std::vector<std::string> names = settings_.state_names();
+  return names.empty() ||
+         std::any_of(checkpoint.arrays.begin(), checkpoint.arrays.end(),
+                     [&](const io::NamedArray& array) {
+                       return array.path.starts_with("optimizer/" + names.front() + "/");
+                     });
+}
+
+void Optimizer::load(const io::Checkpoint& checkpoint) {
+  const std::vector<std::string> names = settings_.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    parameters_.load(stream_, checkpoint, "optimizer/" + names[i], state_[i].span());
+  }
+}
+
+}  // namespace lockstep

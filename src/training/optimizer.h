@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "ops/text.h"
+#include "src/model/parameters.h"
+
+namespace lockstep {
+
+struct OptimizerSettings {
+  ops::UpdateRule rule = ops::UpdateRule::kSgd;
+  // Each rule has its own defaults, and leaves empty what it does not use.
+  std::optional<double> rate;
+  std::optional<double> momentum;
+  std::optional<double> beta1;
+  std::optional<double> beta2;
+  std::optional<double> epsilon;
+  std::optional<double> decay;
+  double clip_norm = 0;
+  double clip_value = 0;
+
+  // Fills in the defaults. Returns the flags of the values that it dropped.
+  std::vector<std::string> resolve();
+  std::vector<std::string> state_names() const;
+};
+
+inline constexpr std::array<Named<ops::UpdateRule>, 4> kOptimizers{
+    {{"sgd", ops::UpdateRule::kSgd},
+     {"adam", ops::UpdateRule::kAdam},
+     {"adamw", ops::UpdateRule::kAdamW},
+     {"adagrad", ops::UpdateRule::kAdagrad}}};
+
+// A gradient summed over all shards, in the layout of the parameters.
+struct SummedGradient {
+  ConstFloats values;
+  float scale = 1;
+  ops::NormClip norm;  // All but its limit.
+};
+
+class Optimizer {
+ public:
+  Optimizer(const OptimizerSettings& settings, const Parameters& parameters, Device& device,
+            Stream& stream);
+
+  // `updates` counts the steps that the state has seen, this one included.
+  void step(const SummedGradient& gradient, double rate, Index updates);
+
+  void save(io::Checkpoint& checkpoint) const;
+  bool has_state_in(const io::Checkpoint& checkpoint) const;
+  void load(const io::Checkpoint& checkpoint);
+
+ private:
+  OptimizerSettings settings_;
+  const Parameters& parameters_;
+  Stream& stream_;
+  std::vector<Buffer<float>> state_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "collectives/connect.h"
+#include "src/replica.h"
+#include "src/training/exchange_plan.h"
+
+namespace lockstep {
+
+// Squared norms of the two regions of a gradient.
+struct GradientSquares {
+  double coded = 0;
+  double exact = 0;
+};
+
+// Sums the shards' gradients in buckets, each of which leaves as soon as the backward pass has
+// finished it. The exchange has a stream of its own.
+class Reducer {
+ public:
+  Reducer(const World& world, Replica& replica, const ExchangePlan& plan);
+
+  // A pass carries one shard from each rank. Its norms are added to `squares`, on the device.
+  void begin_pass(int pass, Key step_key, GradientSquares* squares);
+  // The flat gradient is final up to `end`.
+  void add(Index end);
+  // All of it is final.
+  void add_rest();
+  // After this, work on the replica's stream may read the sum and overwrite the gradient.
+  void finish_pass();
+
+  // `coded_squares` is the sum of what all shards found in that region.
+  SummedGradient sum(double coded_squares, bool with_norm);
+
+  const std::string& transport() const { return connection_.transport; }
+  Index bytes_sent() const { return connection_.allreduce->bytes_sent(); }
+  Index bytes_per_step(Codec codec) const;
+
+ private:
+  void send(const Method& method, Range bucket, double* squares);
+  Floats output() const {
+    return separate_sum_.size() > 0 ? separate_sum_.span() : parameters_.gradient();
+  }
+
+  ExchangePlan plan_;
+  const Parameters& parameters_;
+  Stream& compute_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Event> bucket_ready_;
+  std::unique_ptr<Event> summed_;
+  Buffer<float> separate_sum_;  // With several passes, the gradient cannot hold the sum.
+  Buffer<double> sum_squares_;
+  Connection connection_;
+
+  int pass_ = 0;
+  Key key_;
+  GradientSquares* squares_ = nullptr;
+  Index sent_end_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,172 @@
+#include "src/training/run.h"
+
+#include <cmath>
+
+#include "ops/clock.h"
+#include "src/output/summary.h"
+#include "src/together.h"
+#include "src/training/resume.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Index kMostSkippedInARow = 5;
+
+void check_finite(const io::Checkpoint& checkpoint, Index step) {
+  for (const io::NamedArray& array : checkpoint.arrays) {
+    if (std::all_of(array.values.begin(), array.values.end(),
+                    [](float value) { return std::isfinite(value); }))
+      continue;
+    fail("training diverged: /{} is not finite after step {}, and was not saved. Lower --lr.",
+         array.path, step);
+  }
+}
+
+}  // namespace
+
+Run::Run(World& world, const TrainSettings& settings, Setup& setup)
+    : world_(world),
+      settings_(settings),
+      setup_(setup),
+      position_(setup.run().position),
+      total_steps_(total_steps(settings.epochs, settings.steps, settings.batch,
+                               setup.data().train.size(), position_)),
+      saved_at_(now()) {
+  by_leader(world, [&] {
+    metrics_ = std::make_unique<MetricsLog>(setup.folder() / "metrics.jsonl", position_.step);
+    progress_ = std::make_unique<Progress>(position_.step, total_steps_);
+  });
+}
+
+bool Run::out_of_patience() const {
+  return settings_.patience > 0 && position_.validations_since_best >= settings_.patience;
+}
+
+bool Run::finished() const { return position_.step >= total_steps_ || out_of_patience(); }
+
+bool Run::paused() const {
+  return settings_.stop_after >= 0 && position_.step >= settings_.stop_after;
+}
+
+ExitStatus Run::train() {
+  const std::string folder = settings_.output.folder.string();
+  const Index first_step = position_.step;
+  setup_.print_summary();
+  if (finished()) {
+    say(world_, fmt::format("the run in {} is already finished.", folder));
+  } else if (setup_.resumed() && paused()) {
+    say(world_,
+        fmt::format("the run in {} has already reached --stop-after. Leave that out to go on.",
+                    folder));
+  } else if (setup_.resumed()) {
+    say(world_, fmt::format("resuming the run in {} from step {}.", folder, first_step));
+  } else if (paused()) {
+    save();
+  }
+  while (!finished() && !paused()) take_step();
+  conclude(position_.step > first_step);
+  return ExitStatus::kDone;
+}
+
+void Run::take_step() {
+  Stepper& stepper = setup_.stepper();
+  StepReport report{.epoch = position_.epochs_done + 1};
+  report.rate = settings_.schedule.rate(settings_.optimizer.rate.value_or(0), position_.step,
+                                        total_steps_, report.epoch);
+  const double started = now();
+  const Index sent_before = stepper.reducer().bytes_sent();
+  const bool overdue =
+      world_.is_leader() && started - saved_at_ > settings_.output.checkpoint_interval;
+
+  const StepResult result =
+      stepper.step(position_, report.rate, overdue ? kSaveRequest : kNoRequest);
+  report.step = position_.step;
+  report.seconds = now() - started;
+  report.bytes_sent = stepper.reducer().bytes_sent() - sent_before;
+  report.skipped = result.bad_shard >= 0;
+  report.train = Scores::of(settings_.loss, result.totals, result.samples);
+  if (report.skipped) handle_skipped_step(result);
+
+  current_valid_.reset();
+  if (setup_.data().valid && (is_due(settings_.valid_every) || finished()))
+    current_valid_ = validate();
+  report.valid = current_valid_;
+  if (world_.is_leader()) {
+    metrics_->add(report);
+    progress_->add(report, position_.offset == 0);
+  }
+  const bool wanted =
+      is_due(settings_.output.checkpoint_every) || (result.requests & kSaveRequest) != 0;
+  // A step that was skipped may follow one that went astray, so keep the checkpoints from before.
+  if ((wanted && !report.skipped) || position_.is_best() || finished() || paused()) save();
+}
+
+bool Run::is_due(Index every) const {
+  return every > 0 ? position_.step % every == 0 : position_.offset == 0;
+}
+
+void Run::handle_skipped_step(const StepResult& result) {
+  if (world_.is_leader()) progress_->erase_bar();
+  const std::string cause = fmt::format("the loss or the gradient on {} is not finite",
+                                        rank_name(world_, result.bad_shard % world_.size()));
+  if (position_.skipped_in_a_row < kMostSkippedInARow && !finished()) {
+    return note(world_, fmt::format("step {} was skipped: {}.", position_.step, cause));
+  }
+  throw SharedError(
+      ExitStatus::kFailed,
+      fmt::format("training diverged: at step {}, {}. Lower --lr, or use --clip-norm or --warmup.",
+                  position_.step, cause));
+}
+
+Scores Run::score(const Dataset& data) {
+  return evaluate(world_, setup_.replica(), data, setup_.run().evaluation_block);
+}
+
+Scores Run::validate() {
+  const Scores scores = score(*setup_.data().valid);
+  if (std::isfinite(scores.loss) &&
+      (position_.best_step == 0 || scores.loss < position_.best_loss)) {
+    position_.best_step = position_.step;
+    position_.best_loss = scores.loss;
+    position_.validations_since_best = 0;
+  } else {
+    ++position_.validations_since_best;
+  }
+  return scores;
+}
+
+io::Checkpoint Run::snapshot(bool with_optimizer) {
+  io::Checkpoint checkpoint;
+  const Parameters& parameters = setup_.replica().model.parameters();
+  parameters.save(*setup_.replica().stream, parameters.values(), "model", checkpoint);
+  if (with_optimizer) setup_.stepper().optimizer().save(checkpoint);
+  setup_.run().write_to(checkpoint);
+  return checkpoint;
+}
+
+void Run::save() {
+  by_leader(world_, [&] {
+    const io::Checkpoint checkpoint = snapshot(true);
+    check_finite(checkpoint, position_.step);
+    metrics_->sync();
+    setup_.folder().save(checkpoint, position_.step, position_.is_best());
+  });
+  saved_at_ = now();
+}
+
+void Run::conclude(bool took_steps) {
+  const TrainData& data = setup_.data();
+  Outcome outcome{.status = finished() ? "finished" : "paused",
+                  .stopped_early = out_of_patience(),
+                  .valid = current_valid_};
+  if (data.valid && !outcome.valid) outcome.valid = score(*data.valid);
+  if (data.test && finished()) outcome.test = score(*data.test);
+  by_leader(world_, [&] {
+    progress_->erase_bar();
+    outcome.weights_digest = snapshot(false).weights_digest();
+    write_summary(setup_.folder() / "summary.json", outcome, setup_.run(), *metrics_, took_steps);
+    print_outcome(outcome, position_.step);
+  });
+}
+
+}  // namespace lockstep

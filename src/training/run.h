@@ -1,0 +1,41 @@
+#pragma once
+
+#include "src/output/progress.h"
+#include "src/training/setup.h"
+
+namespace lockstep {
+
+// The training loop: steps, with validation and checkpoints between them.
+class Run {
+ public:
+  Run(World& world, const TrainSettings& settings, Setup& setup);
+
+  ExitStatus train();
+
+ private:
+  bool out_of_patience() const;
+  bool finished() const;
+  bool paused() const;
+
+  void take_step();
+  void handle_skipped_step(const StepResult& result);
+  Scores validate();
+  Scores score(const Dataset& data);
+  bool is_due(Index every) const;
+  io::Checkpoint snapshot(bool with_optimizer);
+  void save();
+  void conclude(bool took_steps);
+
+  World& world_;
+  const TrainSettings& settings_;
+  Setup& setup_;
+  Position& position_;
+  Index total_steps_;
+  double saved_at_;
+  std::optional<Scores> current_valid_;  // Of the weights as they are now.
+  // On the leader.
+  std::unique_ptr<MetricsLog> metrics_;
+  std::unique_ptr<Progress> progress_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,172 @@
+#include "src/training/settings.h"
+
+#include "ops/error.h"
+
+namespace lockstep {
+namespace {
+
+using cli::Role;
+
+void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
+  DataSettings& data = settings.data;
+  flags.topic("Data");
+  flags.add("train", cli::path(data.train.inputs), "",
+            "Training samples: IDX or .npy, gzipped or not.");
+  flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
+  flags.add("valid", cli::path(data.valid.inputs), "", "Validation samples.");
+  flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
+  flags.add("test", cli::path(data.test.inputs), "",
+            "Samples to score once, with the final weights.");
+  flags.add("test-labels", cli::path(data.test.labels), "", "Their classes or targets.");
+  flags.topic("Data", Role::kDefines);
+  flags.add("valid-split", cli::number(data.valid_split, cli::kBelowOne), "",
+            "Hold out this share of the training samples for validation.");
+  flags.add("valid-size", cli::whole(data.valid_size, 1), "",
+            "Validate on at most N samples. Alone, it holds out N training samples.");
+  flags.add("valid-every", cli::steps(settings.valid_every, 1), "",
+            "How often to validate. Default: after each epoch.");
+}
+
+void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
+  flags.topic("Model", Role::kDefines);
+  flags.add(
+      "model", cli::text(settings.model, "LAYERS"), "",
+      "A list of dense(N, bias=true), relu, tanh, sigmoid, gelu(approx=false), dropout(P) and "
+      "flatten. N may be the word outputs: the number of classes or targets.");
+  flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
+  flags.add("seed", cli::whole(settings.seed, 0, std::numeric_limits<Index>::max()), "0",
+            "Decides every random number.");
+}
+
+void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
+  OptimizerSettings& optimizer = settings.optimizer;
+  RateSchedule& schedule = settings.schedule;
+  flags.topic("Optimizer", Role::kDefines);
+  flags.add("optimizer", cli::choice(optimizer.rule, kOptimizers), "sgd", "The update rule.");
+  flags.add("lr", cli::number(optimizer.rate, cli::kNotNegative), "",
+            "The learning rate. Default: 0.01, or 0.001 for adam and adamw.");
+  flags.add("momentum", cli::number(optimizer.momentum, cli::kBelowOne), "",
+            "For sgd. Default: 0.");
+  flags.add("beta1", cli::number(optimizer.beta1, cli::kBelowOne), "",
+            "For adam and adamw. Default: 0.9.");
+  flags.add("beta2", cli::number(optimizer.beta2, cli::kBelowOne), "",
+            "For adam and adamw. Default: 0.999.");
+  flags.add("epsilon", cli::number(optimizer.epsilon, cli::kPositive), "",
+            "Default: 1e-8 for adam and adamw, 1e-7 for adagrad.");
+  flags.add("weight-decay", cli::number(optimizer.decay, cli::kNotNegative), "",
+            "On weights, not biases. Default: 0, or 0.01 for adamw.");
+  flags.add("clip-norm", cli::number(optimizer.clip_norm, cli::kNotNegative), "",
+            "Limit the norm of the batch's gradient, not counting the codec's noise.");
+  flags.add("clip-value", cli::number(optimizer.clip_value, cli::kNotNegative), "",
+            "Then limit each of its values.");
+  flags.add("schedule",
+            {"constant|cosine|EPOCH:LR,...", [&](const std::string& text) { schedule.parse(text); },
+             [&] { return schedule.show(); }},
+            "constant",
+            "How the rate moves. A listed rate holds from its epoch on; the first epoch is 1.");
+  flags.add("warmup", cli::steps(schedule.warmup), "0",
+            "Raise the rate linearly over these steps.");
+}
+
+void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
+  flags.topic("Length", Role::kDefines);
+  flags.add("batch", cli::whole(settings.batch, 1), "256", "Samples in a step, over all ranks.");
+  flags.add("micro-batch", cli::whole(settings.micro_batch, 1), "",
+            "Work through a shard in pieces of N samples, to save memory.");
+  flags.add("epochs", cli::whole(settings.epochs, 1, Index{1} << 24), "",
+            "Passes over the training samples. Default: 10.");
+  flags.add("steps", cli::whole(settings.steps, 1), "",
+            "The length in steps, in place of --epochs.");
+  flags.add("patience", cli::whole(settings.patience, 1), "",
+            "Finish after N validations in a row without a better loss.");
+  flags.topic("Length");
+  flags.add("stop-after", cli::whole(settings.stop_after, 0, cli::kLargestCount, "STEP"), "",
+            "Pause after this step. The schedule is unchanged.");
+}
+
+void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
+  flags.topic("Ranks", Role::kDefines);
+  flags.add("codec", cli::choice(exchange.codec, kCodecs), "fp16", "How gradients travel.");
+  flags.add("allreduce", cli::choice(exchange.algorithm, kAlgorithms), "auto",
+            "How they are summed.");
+  flags.add("shards", cli::whole(exchange.shards, 1, Index{1} << 16), "",
+            "Cut each batch into N shards, and get the same bits on 1 to N ranks. Default: one for "
+            "each rank.");
+}
+
+void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
+  OutputSettings& output = settings.output;
+  flags.topic("Output");
+  flags.add("out", cli::path(output.folder, "DIR"), "",
+            "The folder for checkpoints and metrics. If it holds a run, that run is resumed.");
+  flags.add("checkpoint-every", cli::steps(output.checkpoint_every, 1), "",
+            "How often to save. Default: after each epoch.");
+  flags.add("checkpoint-interval", cli::duration(output.checkpoint_interval), "15m",
+            "Also save when the last checkpoint is this old.");
+  flags.add("keep", cli::whole(output.keep, 1), "3", "How many numbered checkpoints to keep.");
+  flags.add("allow-change", cli::list(settings.allow_change, "KEY"), "",
+            "Resume although this flag differs from the checkpoint's. May be repeated.");
+}
+
+void check_pair(const DataFiles& files, std::string_view flag) {
+  if (files.inputs.empty() && !files.labels.empty()) refuse("--{0}-labels needs --{0}.", flag);
+  if (!files.inputs.empty() && files.labels.empty()) refuse("--{0} needs --{0}-labels.", flag);
+}
+
+}  // namespace
+
+void add_train_flags(cli::Flags& flags, TrainSettings& settings) {
+  add_data_flags(flags, settings);
+  add_model_flags(flags, settings);
+  add_optimizer_flags(flags, settings);
+  add_length_flags(flags, settings);
+  add_exchange_flags(flags, settings.exchange);
+  add_hardware_flags(flags, settings.hardware);
+  add_output_flags(flags, settings);
+}
+
+void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
+  for (const char* name : {"train", "out"}) {
+    if (!flags.given(name)) refuse("--{} is needed. See lockstep train --help.", name);
+  }
+  check_pair(settings.data.train, "train");
+  check_pair(settings.data.valid, "valid");
+  check_pair(settings.data.test, "test");
+  if (flags.given("epochs") && flags.given("steps")) refuse("give --epochs or --steps, not both.");
+  if (flags.given("valid") && settings.data.valid_split > 0)
+    refuse("give --valid or --valid-split, not both.");
+  std::vector<std::string> names;
+  for (const cli::Flag& flag : flags.all()) names.push_back(flag.name);
+  for (const std::string& key : settings.allow_change) {
+    if (std::count(names.begin(), names.end(), key) > 0) continue;
+    refuse(R"(--allow-change: "{}" is not a flag. Did you mean {}?)", printable(key),
+           nearest_name(key, names));
+  }
+}
+
+std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings& settings) {
+  constexpr Index kDefaultEpochs = 10;
+  if (settings.model.empty()) refuse("--model is needed. See lockstep train --help.");
+  if (flags.given("steps")) settings.epochs = 0;
+  if (flags.given("epochs")) settings.steps = 0;
+  if (settings.steps == 0 && settings.epochs == 0) settings.epochs = kDefaultEpochs;
+  if (settings.exchange.algorithm == Algorithm::kNative && flags.given("allreduce") &&
+      !flags.given("codec")) {
+    settings.exchange.codec = Codec::kFp32;
+  }
+  const DataSettings& data = settings.data;
+  const bool validates = !data.valid.inputs.empty() || data.valid_split > 0 || data.valid_size > 0;
+  if (!validates && (settings.patience > 0 || flags.given("valid-every"))) {
+    refuse("--{} needs --valid, --valid-split or --valid-size.",
+           settings.patience > 0 ? "patience" : "valid-every");
+  }
+  std::vector<std::string> notes;
+  for (const std::string& flag : settings.optimizer.resolve()) {
+    if (!flags.given(flag)) continue;
+    notes.push_back(fmt::format("--{} has no effect with --optimizer {}.", flag,
+                                name_in(kOptimizers, settings.optimizer.rule)));
+  }
+  return notes;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,162 @@
+#include "src/training/setup.h"
+
+#include "src/output/layer_table.h"
+#include "src/share_checkpoint.h"
+#include "src/together.h"
+#include "src/training/resume.h"
+#include "src/version.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Index kLargestEvaluationBlock = 256;
+
+std::string describe_data(const TrainData& data, const TrainSettings& settings) {
+  const bool classes = data.task.loss == LossKind::kSoftmax;
+  std::string text = fmt::format("data: {} to train on", count_of(data.train.size(), "sample"));
+  if (data.valid) text += fmt::format(", {} to validate", with_commas(data.valid->size()));
+  if (data.test) text += fmt::format(", {} to test", with_commas(data.test->size()));
+  return text + fmt::format("; {} {}; batch {}", with_commas(data.task.outputs),
+                            classes                  ? "classes"
+                            : data.task.outputs == 1 ? "target"
+                                                     : "targets",
+                            settings.batch);
+}
+
+std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer) {
+  if (!plan.exchanges()) return "gradients: one rank, so 0 bytes a step and no codec";
+  const auto bytes = [&](Codec codec) {
+    return format_bytes(static_cast<double>(reducer.bytes_per_step(codec)));
+  };
+  return fmt::format("gradients: {} in {}, by {} ({}) over {}\n  rank 0 sends {} a step{}",
+                     name_in(kCodecs, plan.coded.codec), count_of(plan.shards(), "shard"),
+                     name_in(kAlgorithms, plan.coded.algorithm), plan.reason, reducer.transport(),
+                     bytes(plan.coded.codec),
+                     plan.coded.codec == Codec::kFp32
+                         ? ""
+                         : fmt::format(", against {} in fp32", bytes(Codec::kFp32)));
+}
+
+}  // namespace
+
+Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
+    : world_(world), settings_(settings) {
+  device_ = open_device(world, settings.hardware);
+  find_checkpoint();
+  std::unique_ptr<Model> model;
+  together(world, [&] { model = std::make_unique<Model>(define_run(flags)); });
+  allocate(std::move(*model));
+  together(world, [&] { load_state(); });
+  by_leader(world, [&] {
+    if (checkpoint_) folder_->restore_links(checkpoint_->name, run_.position.is_best());
+  });
+  checkpoint_.reset();
+}
+
+void Setup::add_notes(const std::vector<std::string>& notes) {
+  notes_.insert(notes_.end(), notes.begin(), notes.end());
+}
+
+void Setup::find_checkpoint() {
+  by_leader(world_, [&] {
+    folder_ = std::make_unique<OutFolder>(settings_.output);
+    checkpoint_ = folder_->newest(notes_);
+  });
+  bool found = checkpoint_.has_value();
+  world_.broadcast(found);
+  if (!found) return;
+  if (!checkpoint_) checkpoint_.emplace();
+  share_checkpoint(world_, *checkpoint_);
+  saved_ = SavedRun::read_from(*checkpoint_);
+}
+
+Model Setup::define_run(const cli::Flags& flags) {
+  if (saved_) add_notes(inherit_settings(*saved_, flags));
+  add_notes(resolve_settings(flags, settings_));
+  parse_model(settings_.model);  // Finds a slip before the data has taken its time to load.
+  data_ = std::make_unique<TrainData>(settings_);
+  Model model(settings_.model, data_->task.input, data_->task.outputs);
+  data_->fit_to(model.output_shape());
+  settings_.model = model.spelled_out();
+
+  const Index piece = settings_.micro_batch > 0 ? std::min(settings_.micro_batch, settings_.batch)
+                                                : settings_.batch;
+  run_ = {.settings = defining_settings(flags),
+          .digests = data_->digests,
+          .task = data_->task,
+          .train_samples = data_->train.size(),
+          .evaluation_block = std::min(kLargestEvaluationBlock, piece),
+          .origin = {version(), build_digest(), device_->model()}};
+  if (saved_) {
+    continue_saved_run(model.parameters());
+  } else {
+    run_.plan = plan_exchange(settings_.exchange, world_.topology(), model.parameters());
+  }
+  return model;
+}
+
+void Setup::continue_saved_run(const Parameters& parameters) {
+  const SavedRun& saved = *saved_;
+  const auto all_kept = [&](std::initializer_list<const char*> flags) {
+    return std::all_of(flags.begin(), flags.end(),
+                       [&](const char* flag) { return unchanged(saved, run_, flag); });
+  };
+  run_.plan = all_kept({"shards", "allreduce", "codec"})
+                  ? continue_exchange(saved.plan, settings_.exchange, world_.topology(), parameters)
+                  : plan_exchange(settings_.exchange, world_.topology(), parameters);
+  Position& position = run_.position = saved.position;
+  if (position.offset >= run_.train_samples) {  // The user has swapped in fewer samples.
+    position.offset = 0;
+    ++position.epochs_done;
+  }
+  add_notes(check_changes(saved, run_, settings_));
+  if (!all_kept({"valid", "valid-labels", "valid-split", "valid-size", "loss"})) {
+    position.best_step = position.validations_since_best = 0;
+  }
+}
+
+Index Setup::most_samples() const {
+  const Index scored =
+      std::max(data_->valid ? data_->valid->size() : 0, data_->test ? data_->test->size() : 0);
+  return std::max(Stepper::piece_size(settings_, run_.plan, data_->train),
+                  std::min(scored, run_.evaluation_block));
+}
+
+void Setup::allocate(Model model) {
+  const int state = static_cast<int>(settings_.optimizer.state_names().size());
+  const int snapshot = device_->is_host() ? 1 + state : 0;
+  const int copies = 2 + state + snapshot + (run_.plan.passes() > 1 ? 1 : 0);
+  together(world_,
+           [&] { check_replica_fits(world_, *device_, model, run_.task, most_samples(), copies); });
+  together(world_, [&] {
+    replica_ =
+        std::make_unique<Replica>(*device_, std::move(model), run_.task, most_samples(), true);
+  });
+  stepper_ = std::make_unique<Stepper>(world_, settings_, run_.plan, *replica_, data_->train);
+}
+
+void Setup::load_state() {
+  const Parameters& parameters = replica_->model.parameters();
+  if (!checkpoint_)
+    return parameters.initialize(*replica_->stream, settings_.key(Purpose::kWeights));
+  parameters.load(*replica_->stream, *checkpoint_, "model", parameters.values());
+  if (stepper_->optimizer().has_state_in(*checkpoint_) ||
+      (unchanged(*saved_, run_, "optimizer") && unchanged(*saved_, run_, "momentum"))) {
+    stepper_->optimizer().load(*checkpoint_);
+  } else {
+    run_.position.updates = 0;
+    notes_.emplace_back("the optimizer's state starts from zero.");
+  }
+}
+
+void Setup::print_summary() const {
+  say(world_, fmt::format("lockstep {}: {} on {}", version(), count_of(world_.size(), "rank"),
+                          count_of(world_.topology().nodes(), "node")));
+  print_ranks(world_, *device_);
+  say(world_, describe_data(*data_, settings_));
+  say(world_, layer_table(replica_->model, run_.task.input));
+  say(world_, describe_exchange(run_.plan, stepper_->reducer()));
+  for (const std::string& text : notes_) note(world_, text);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,139 @@
+#include "src/training/stepper.h"
+
+#include <cmath>
+
+namespace lockstep {
+namespace {
+
+// The codecs square a rotated block's values in fp32, which would overflow not far above this.
+constexpr double kLargestSquares = 1e24;
+
+}  // namespace
+
+Stepper::Stepper(const World& world, const TrainSettings& settings, const ExchangePlan& plan,
+                 Replica& replica, const Dataset& data)
+    : world_(world),
+      settings_(settings),
+      plan_(plan),
+      replica_(replica),
+      data_(data),
+      piece_(piece_size(settings, plan, data)),
+      optimizer_(settings.optimizer, replica.model.parameters(), replica.device, *replica.stream),
+      reducer_(world, replica, plan),
+      records_(replica.device, plan.passes()),
+      my_records_(replica.device, plan.passes()),
+      records_copied_(replica.device.make_event()),
+      all_records_(static_cast<size_t>(plan.passes()) * plan.ranks()) {}
+
+Index Stepper::piece_size(const TrainSettings& settings, const ExchangePlan& plan,
+                          const Dataset& data) {
+  const Index shard = ceil_div(std::min(settings.batch, data.size()), plan.shards());
+  return settings.micro_batch > 0 ? std::min(shard, settings.micro_batch) : shard;
+}
+
+StepResult Stepper::step(Position& position, double rate, unsigned requests) {
+  Stream& stream = *replica_.stream;
+  stream.zero(records_.span());
+  for (int pass = 0; pass < plan_.passes(); ++pass) {
+    if (pass > 0) reducer_.finish_pass();
+    Record* record = &records_.span()[pass];
+    reducer_.begin_pass(pass, settings_.key(Purpose::kCodec).with(position.step), &record->squares);
+    work_on_shard(position, pass, record);
+    reducer_.add_rest();
+  }
+  stream.copy(records_.span(), my_records_.span());
+  stream.record(*records_copied_);
+  const Index samples = batch_at(position).size();
+  position = after_batch(position);
+  prefetch(position);
+
+  records_copied_->synchronize();
+  my_records_.span().front().requests = requests;
+  world_.start_gather(std::as_bytes(my_records_.span()),
+                      std::as_writable_bytes(std::span(all_records_)));
+  reducer_.finish_pass();
+  world_.finish_gather();
+
+  double coded_squares = 0;
+  StepResult result = merge_records(coded_squares);
+  result.samples = samples;
+  if (result.bad_shard < 0) {
+    position.skipped_in_a_row = 0;
+    optimizer_.step(reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0), rate,
+                    ++position.updates);
+  } else {
+    ++position.skipped;
+    ++position.skipped_in_a_row;
+  }
+  return result;
+}
+
+void Stepper::work_on_shard(const Position& position, int pass, Record* record) {
+  Model& model = replica_.model;
+  const Range batch = batch_at(position);
+  const Range shard = shard_of(batch, pass);
+  Pass trip{.stream = *replica_.stream,
+            .training = true,
+            .key = settings_.key(Purpose::kDropout).with(position.step)};
+  const auto announce = [this](Index end) { reducer_.add(end); };
+  if (shard.empty()) {
+    trip.stream.zero(model.parameters().gradient());
+    model.announce_gradients(announce);  // Every rank must cut the same buckets.
+  }
+  for (Index begin = shard.begin; begin < shard.end; begin += piece_) {
+    const Range places{begin, std::min(begin + piece_, shard.end)};
+    const Batch samples = replica_.loader.fetch(selection(position, places));
+    trip.samples = samples.samples;
+    trip.first_sample = begin - batch.begin;
+    trip.accumulate = begin > shard.begin;
+    if (places.end == shard.end) trip.gradient_ready = announce;
+    const ConstFloats outputs = model.forward(trip, samples.inputs);
+    replica_.loss.add(trip.stream, samples, outputs, &record->totals,
+                      model.output_gradient(trip.samples), 1 / static_cast<float>(batch.size()));
+    model.backward(trip);
+  }
+}
+
+StepResult Stepper::merge_records(double& coded_squares) const {
+  StepResult result;
+  for (int shard = 0; shard < plan_.shards(); ++shard) {
+    const Record& record =
+        all_records_[shard % plan_.ranks() * plan_.passes() + shard / plan_.ranks()];
+    result.totals += record.totals;
+    result.requests |= record.requests;
+    coded_squares += record.squares.coded;
+    const bool finite = std::isfinite(record.totals.loss) &&
+                        record.squares.coded + record.squares.exact < kLargestSquares;
+    if (!finite && result.bad_shard < 0) result.bad_shard = shard;
+  }
+  return result;
+}
+
+void Stepper::prefetch(const Position& position) {
+  const Range shard = shard_of(batch_at(position), 0);
+  if (shard.empty()) return;
+  replica_.loader.prefetch(
+      selection(position, {shard.begin, std::min(shard.begin + piece_, shard.end)}));
+}
+
+Range Stepper::batch_at(const Position& position) const {
+  return {position.offset, std::min(position.offset + settings_.batch, data_.size())};
+}
+
+Position Stepper::after_batch(Position position) const {
+  ++position.step;
+  position.offset = batch_at(position).end % data_.size();
+  if (position.offset == 0) ++position.epochs_done;
+  return position;
+}
+
+Range Stepper::shard_of(Range batch, int pass) const {
+  const int shard = pass * plan_.ranks() + world_.rank();
+  return shard < plan_.shards() ? piece_of(batch, shard, plan_.shards()) : Range{};
+}
+
+Selection Stepper::selection(const Position& position, Range places) const {
+  return {&data_, settings_.key(Purpose::kOrder).with(position.epochs_done), places};
+}
+
+}  // namespace lockstep

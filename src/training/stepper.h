@@ -1,0 +1,64 @@
+#pragma once
+
+#include "src/training/position.h"
+#include "src/training/reducer.h"
+
+namespace lockstep {
+
+// Asks all ranks to act after the same step.
+enum Request : unsigned { kNoRequest = 0, kSaveRequest = 1 };
+
+struct StepResult {
+  LossTotals totals;
+  Index samples = 0;
+  int bad_shard = -1;  // The first whose loss or gradient was not finite. Then nothing changed.
+  unsigned requests = kNoRequest;  // Of all ranks together.
+};
+
+// Takes one step of training, on all ranks together.
+class Stepper {
+ public:
+  Stepper(const World& world, const TrainSettings& settings, const ExchangePlan& plan,
+          Replica& replica, const Dataset& data);
+
+  // The most samples that go through the model at once.
+  static Index piece_size(const TrainSettings& settings, const ExchangePlan& plan,
+                          const Dataset& data);
+
+  // Moves `position` past the step.
+  StepResult step(Position& position, double rate, unsigned requests);
+
+  Optimizer& optimizer() { return optimizer_; }
+  const Reducer& reducer() const { return reducer_; }
+
+ private:
+  // What a shard tells all ranks with each step.
+  struct Record {
+    LossTotals totals;
+    GradientSquares squares;
+    std::uint64_t requests = kNoRequest;
+  };
+
+  Range batch_at(const Position& position) const;
+  Position after_batch(Position position) const;
+  Range shard_of(Range batch, int pass) const;
+  Selection selection(const Position& position, Range places) const;
+  void work_on_shard(const Position& position, int pass, Record* record);
+  void prefetch(const Position& position);
+  StepResult merge_records(double& coded_squares) const;
+
+  const World& world_;
+  const TrainSettings& settings_;
+  const ExchangePlan& plan_;
+  Replica& replica_;
+  const Dataset& data_;
+  Index piece_;
+  Optimizer optimizer_;
+  Reducer reducer_;
+  Buffer<Record> records_;  // One for each pass.
+  HostBuffer<Record> my_records_;
+  std::unique_ptr<Event> records_copied_;
+  std::vector<Record> all_records_;
+};
+
+}  // namespace lockstep
