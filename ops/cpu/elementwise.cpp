@@ -58,14 +58,18 @@ HWY_EXPORT(target_name);
 
 void run(ThreadPool& pool, const Activate& op) {
   pool.for_tiles(std::ssize(op.out) / op.columns, ceil_div(kTaskValues, op.columns),
-                 [&](Range rows) { HWY_DYNAMIC_DISPATCH(activate)
-                                   (op, rows); });
+                 [&](Range rows) {
+                   HWY_DYNAMIC_DISPATCH(activate)
+                   (op, rows);
+                 });
 }
 
 void run(ThreadPool& pool, const Dropout& op) {
   pool.for_tiles(std::ssize(op.out) / op.columns, ceil_div(kTaskValues, op.columns),
-                 [&](Range rows) { HWY_DYNAMIC_DISPATCH(drop_out)
-                                   (op, rows); });
+                 [&](Range rows) {
+                   HWY_DYNAMIC_DISPATCH(drop_out)
+                   (op, rows);
+                 });
 }
 
 void run(ThreadPool& pool, const ActivateBackward& op) {
