@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# What the scripts beside this file share. They source it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=${LOCKSTEP_BUILD:-$root/build}
+
+build_packages=(g++ cmake ninja-build ccache pkg-config libopenmpi-dev openmpi-bin libhdf5-dev
+  libdnnl-dev libhwy-dev libboost-program-options-dev libfmt-dev nlohmann-json3-dev zlib1g-dev
+  libxxhash-dev)
+
+# Open MPI refuses root unless told twice, and in a container everyone is root.
+if ((EUID == 0)); then
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+fi
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Installs the build's packages and the given ones, if any is missing. Where that cannot be done it
+# says what is needed and goes on, since the libraries may come from modules or from conda.
+install_packages() {
+  local package missing=()
+  if ! command -v apt-get >/dev/null; then
+    echo "This system has no apt. Install what these Debian packages hold, if you have not:" >&2
+    echo "  ${build_packages[*]} $*" >&2
+    return
+  fi
+  for package in "${build_packages[@]}" "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ! as_root true 2>/dev/null; then
+    echo "Without root or sudo these cannot be installed. If the build fails, ask for:" >&2
+    echo "  apt-get install ${missing[*]}" >&2
+    return
+  fi
+  echo "Installing ${missing[*]}" >&2
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Builds one target. Further arguments go to CMake.
+build_target() {
+  local target=$1 generator=()
+  shift
+  if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then
+    generator=(-G Ninja)
+  fi
+  cmake -S "$root" -B "$build" --log-level=WARNING "${generator[@]}" "$@"
+  cmake --build "$build" --parallel "$(nproc)" --target "$target"
+}

@@ -1,0 +1,33 @@
+find_package(GTest REQUIRED)
+
+add_library(lockstep_unit_tests OBJECT
+  collectives/executor_test.cpp collectives/schedule_test.cpp
+  io/readers_test.cpp
+  ops/codecs_test.cpp ops/layers_test.cpp ops/losses_test.cpp ops/random_test.cpp
+  src/model_test.cpp src/optimizer_test.cpp
+  support/backends.cpp)
+target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src GTest::gmock_main PkgConfig::Highway)
+
+add_executable(unit_tests)
+target_link_libraries(unit_tests PRIVATE lockstep_unit_tests)
+add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
+set_tests_properties(unit PROPERTIES LABELS unit TIMEOUT 900)
+
+# The program is tested from outside, with NumPy and h5py as independent writers and readers.
+function(has_test_modules result candidate)
+  execute_process(COMMAND "${candidate}" -c "import pytest, numpy, h5py, xxhash"
+                  RESULT_VARIABLE status ERROR_QUIET)
+  if(NOT status EQUAL 0)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_program(LOCKSTEP_PYTHON python3 VALIDATOR has_test_modules REQUIRED)
+
+file(GLOB program_tests CONFIGURE_DEPENDS program/test_*.py)
+foreach(file IN LISTS program_tests)
+  cmake_path(GET file STEM name)
+  string(REPLACE test_ "" name ${name})
+  add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTHON}" -B -m pytest -q -p no:cacheprovider "${file}")
+  set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 900 ENVIRONMENT
+    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};LOCKSTEP_MPIRUN=${MPIEXEC_EXECUTABLE}")
+endforeach()

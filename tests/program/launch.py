@@ -1,0 +1,129 @@
+"""Runs the built program as a user would."""
+
+import itertools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import h5py
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
+PROGRAM = BUILD / "lockstep"
+MPIRUN = os.environ.get("LOCKSTEP_MPIRUN", "mpirun")
+ENVIRONMENT = os.environ | {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    # Not probing for network cards keeps the traffic on this host and the start-up short.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",
+}
+CODECS = ["fp32", "fp16", "bf16", "1bit"]
+DEFAULTS = {
+    "train": "train.npy",
+    "train_labels": "train-labels.npy",
+    "valid": "valid.npy",
+    "valid_labels": "valid-labels.npy",
+    "model": "flatten dense(200) relu dropout(0.2) dense(64) tanh dense(outputs)",
+    "lr": 0.05,
+    "momentum": 0.9,
+    "batch": 61,
+    "epochs": 3,
+    "seed": 1,
+    "device": "cpu",
+}
+
+
+def launcher(ranks):
+    return [MPIRUN, "--oversubscribe", "--bind-to", "none", "-np", str(ranks)] if ranks > 1 else []
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        if value is not None:
+            words += ["--" + name.replace("_", "-"), str(value)]
+    return words
+
+
+class Run:
+    def __init__(self, result, folder):
+        self.status, self.log, self.folder = result.returncode, result.stderr, folder
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def digest(self):
+        return self.summary["weights_digest"]
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").open()]
+
+    @property
+    def losses(self):
+        return [line["loss"] for line in self.metrics]
+
+    def weights(self, name="latest.h5"):
+        with h5py.File(self.folder / name) as file:
+            layers = file["model"].items()
+            return {f"{a}/{b}": array[()] for a, layer in layers for b, array in layer.items()}
+
+    def error(self, status=2):
+        """The one message of a run that was meant to fail."""
+        assert self.status == status, self.log
+        assert self.log.count("lockstep: error:") == 1, self.log
+        return self.log.split("lockstep: error:")[1]
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.program = PROGRAM
+        self.defaults = dict(DEFAULTS)
+        self.environment = dict(ENVIRONMENT)
+        self.names = (f"run-{number}" for number in itertools.count())
+
+    def start(self, *words):
+        return subprocess.Popen(
+            [str(word) for word in words],
+            cwd=self.folder,
+            env=self.environment,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    def wait(self, process, timeout=240):
+        try:
+            out, log = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # mpirun passes this on; it could not pass on a kill.
+            raise
+        return subprocess.CompletedProcess(process.args, process.returncode, out, log)
+
+    def call(self, *words, ranks=1):
+        return self.wait(self.start(*launcher(ranks), self.program, *words))
+
+    def json(self, *words, ranks=1):
+        result = self.call(*words, "--json", ranks=ranks)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def train_words(self, **settings):
+        return ["train", *flags(self.defaults | settings)]
+
+    def attempt(self, ranks=1, out=None, **settings):
+        out = out or next(self.names)
+        result = self.call(*self.train_words(out=out, **settings), ranks=ranks)
+        return Run(result, self.folder / out)
+
+    def train(self, ranks=1, **settings):
+        run = self.attempt(ranks, **settings)
+        assert run.status == 0, run.log
+        return run
