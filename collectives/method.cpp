@@ -6,7 +6,15 @@
 
 namespace lockstep {
 
-double codec_noise(Codec codec) { return codec == Codec::kOneBit ? std::numbers::pi / 2 - 1 : 0; }
+// A quantiser that loses a share D of the power, scaled up to have no bias, adds D / (1 - D).
+double codec_noise(Codec codec) {
+  switch (codec) {
+    case Codec::kOneBit: return std::numbers::pi / 2 - 1;
+    case Codec::kTwoBit: return 0.1175 / (1 - 0.1175);
+    case Codec::kFourBit: return 0.0095 / (1 - 0.0095);
+    default: return 0;
+  }
+}
 
 bool sums_in_shard_order(const Method& method, int ranks) {
   if (method.algorithm == Algorithm::kNative) return ranks == 1;

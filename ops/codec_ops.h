@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-enum class Codec { kFp32, kFp16, kBf16, kOneBit };
+enum class Codec { kFp32, kFp16, kBf16, kOneBit, kTwoBit, kFourBit };
 
 // Codecs work on blocks of this many values. A short last block is completed with zeros.
 constexpr Index kBlock = 512;
@@ -16,7 +16,7 @@ constexpr Index kBlock = 512;
 // A block on the wire:
 //   fp16  a float scale, 12 zero bytes that keep the rest aligned, 512 halves
 //   bf16  512 halves
-//   1bit  a float scale, then a plane: bit i of 16 words is set where rotated value i is negative
+//   1bit, 2bit, 4bit  a float scale, then that many planes of 16 words, with bit i for value i
 constexpr Index kFp16Header = 16;
 constexpr Index kPlaneWords = kBlock / 32;
 
@@ -26,6 +26,8 @@ constexpr Index block_bytes(Codec codec) {
     case Codec::kFp16: return kFp16Header + 2 * kBlock;
     case Codec::kBf16: return 2 * kBlock;
     case Codec::kOneBit: return 4 + 4 * kPlaneWords;
+    case Codec::kTwoBit: return 4 + 2 * 4 * kPlaneWords;
+    case Codec::kFourBit: return 4 + 4 * 4 * kPlaneWords;
   }
   return 0;
 }

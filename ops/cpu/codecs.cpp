@@ -34,7 +34,9 @@ void encode_range(const Encode op, Range range) {
       case Codec::kFp32: break;
       case Codec::kFp16: encode_fp16(values, wire); break;
       case Codec::kBf16: encode_bf16(values, wire); break;
-      case Codec::kOneBit: encode_one_bit(values, op.key, op.first_block + block, wire); break;
+      case Codec::kOneBit: encode_rotated<1>(values, op.key, op.first_block + block, wire); break;
+      case Codec::kTwoBit: encode_rotated<2>(values, op.key, op.first_block + block, wire); break;
+      case Codec::kFourBit: encode_rotated<4>(values, op.key, op.first_block + block, wire); break;
     }
   }
 }
@@ -60,7 +62,9 @@ void add_block(const DecodeSum& op, const Encoded& term, Index block, const floa
     case Codec::kFp32: break;
     case Codec::kFp16: decode_fp16(wire, sink); break;
     case Codec::kBf16: decode_bf16(wire, sink); break;
-    case Codec::kOneBit: decode_one_bit(wire, term.key, op.first_block + block, sink); break;
+    case Codec::kOneBit: decode_rotated<1>(wire, term.key, op.first_block + block, sink); break;
+    case Codec::kTwoBit: decode_rotated<2>(wire, term.key, op.first_block + block, sink); break;
+    case Codec::kFourBit: decode_rotated<4>(wire, term.key, op.first_block + block, sink); break;
   }
 }
 

@@ -16,6 +16,8 @@
 
 #undef LOCKSTEP_LANES
 #define LOCKSTEP_LANES HWY_INLINE HWY_MAYBE_UNUSED
+#undef LOCKSTEP_LAMBDA
+#define LOCKSTEP_LAMBDA HWY_ATTR
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::ops::cpu::HWY_NAMESPACE {
@@ -60,6 +62,7 @@ LOCKSTEP_LANES Real log1p(Real a) { return hn::Log1p(kFloats, a.v); }
 LOCKSTEP_LANES Real tanh(Real a) { return hn::Tanh(kFloats, a.v); }
 
 LOCKSTEP_LANES Word operator^(Word a, Word b) { return hn::Xor(a.v, b.v); }
+LOCKSTEP_LANES Word operator&(Word a, Word b) { return hn::And(a.v, b.v); }
 LOCKSTEP_LANES Word operator*(Word a, Word b) { return hn::Mul(a.v, b.v); }
 LOCKSTEP_LANES Word operator>>(Word a, int bits) { return hn::ShiftRightSame(a.v, bits); }
 LOCKSTEP_LANES Real to_real(Word a) {

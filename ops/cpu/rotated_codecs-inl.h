@@ -1,4 +1,4 @@
-// One block of the 1-bit codec. Highway includes this once for each target.
+// One block of the codecs of 1, 2 and 4 bits. Highway includes this once for each target.
 #if defined(LOCKSTEP_CPU_ROTATED_CODECS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOCKSTEP_CPU_ROTATED_CODECS_INL_H
 #undef LOCKSTEP_CPU_ROTATED_CODECS_INL_H
@@ -6,11 +6,15 @@
 #define LOCKSTEP_CPU_ROTATED_CODECS_INL_H
 #endif
 
+#include <cmath>
+
 #include "ops/codec_ops.h"
 #include "ops/cpu/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::ops::cpu::HWY_NAMESPACE {
+
+#include "ops/math/levels.inl"
 
 // One bit for each value of a block.
 class Plane {
@@ -119,38 +123,49 @@ HWY_INLINE void hadamard_twice(const Source& source, const Plane& flips, const S
   hadamard([&](Whole at) HWY_ATTR { return at.load(scratch.data()); }, scratch.data(), sink);
 }
 
-HWY_INLINE void encode_one_bit(const float* values, Key key, Index block, std::byte* wire) {
+template <int kBits>
+HWY_INLINE void encode_rotated(const float* values, Key key, Index block, std::byte* wire) {
   const Plane flips(key, block, 0);
   HWY_ALIGN std::array<float, kBlock> rotated;
   hadamard_twice([&](Whole at) HWY_ATTR { return flips.flip(at.offset, at.load(values)); },
                  Plane(key, block, 1),
                  [&](Whole at, Real value) HWY_ATTR { at.store(rotated.data(), value); });
-  Plane signs;
-  WideSum squares;
-  WideSum magnitudes;
-  for (Index group = 0; group < kBlock; group += WideSum::kWidth) {
+  const auto sum_of = [&](const auto& term) HWY_ATTR {
+    WideSum sum;
+    for (Index group = 0; group < kBlock; group += WideSum::kWidth) {
 #pragma GCC unroll 8
-    for (Index i = 0; i < WideSum::kWidth; i += kLanes) {
-      const Real value = Whole{group + i}.load(rotated.data());
-      signs.put(group + i, value < 0.0F);
-      squares.add(i, value * value);
-      magnitudes.add(i, abs(value));
+      for (Index i = 0; i < WideSum::kWidth; i += kLanes) {
+        sum.add(i, term(group, Whole{i}, Whole{group + i}.load(rotated.data())));
+      }
     }
-  }
-  const float scale = rotated_scale(squares.total(), magnitudes.total());
+    return sum.total();
+  };
+  const float squares =
+      sum_of([](Index /*group*/, Whole /*at*/, Real value) HWY_ATTR { return value * value; });
+  const float deviation = std::sqrt(squares / kBlock);
+  Plane planes[kBits];  // NOLINT(*-avoid-c-arrays)
+  const float times_levels = sum_of([&](Index group, Whole at, Real value) HWY_ATTR {
+    return value * quantize<kBits>(value - dither(at.indices(), deviation), deviation,
+                                   [&](int plane, FloatMask bits)
+                                       HWY_ATTR { planes[plane].put(group + at.offset, bits); });
+  });
+  const float scale = rotated_scale(squares, times_levels);
   std::memcpy(wire, &scale, sizeof(scale));
-  signs.write(wire + sizeof(scale));
+  for (int i = 0; i < kBits; ++i) planes[i].write(wire + sizeof(scale) + i * Plane::kBytes);
 }
 
-// Until the scale is applied every value is a small integer, so the transforms are exact.
-template <class Sink>
-HWY_INLINE void decode_one_bit(const std::byte* wire, Key key, Index block, const Sink& sink) {
+template <int kBits, class Sink>
+HWY_INLINE void decode_rotated(const std::byte* wire, Key key, Index block, const Sink& sink) {
   float scale = 0;
   std::memcpy(&scale, wire, sizeof(scale));
-  const Plane signs(wire + sizeof(scale));
+  Plane planes[kBits];  // NOLINT(*-avoid-c-arrays)
+  for (int i = 0; i < kBits; ++i) planes[i] = Plane(wire + sizeof(scale) + i * Plane::kBytes);
   const Plane flips(key, block, 0);
   hadamard_twice(
-      [&](Whole at) HWY_ATTR { return signs.flip(at.offset, 1.0F); }, Plane(key, block, 1),
+      [&](Whole at) HWY_ATTR {
+        return level_of<kBits>([&](int plane) HWY_ATTR { return planes[plane].get(at.offset); });
+      },
+      Plane(key, block, 1),
       [&](Whole at, Real value) HWY_ATTR { sink(at, value * flips.flip(at.offset, scale)); });
 }
 

@@ -37,7 +37,10 @@ OutFolder::OutFolder(const OutputSettings& settings) : settings_(settings) {
 
 std::map<Index, io::Path> OutFolder::numbered() const {
   std::map<Index, io::Path> found;
-  for (const fs::directory_entry& entry : fs::directory_iterator(settings_.folder)) {
+  std::error_code error;
+  const fs::directory_iterator entries(settings_.folder, error);
+  if (error) fail("cannot list {}/: {}.", settings_.folder.string(), error.message());
+  for (const fs::directory_entry& entry : entries) {
     const std::string name = entry.path().filename();
     Index step = 0;
     if (name.starts_with(kPrefix)) std::from_chars(&name[kPrefix.size()], &name[name.size()], step);

@@ -32,6 +32,8 @@ double noise_allowed(Codec codec) {
     case Codec::kFp32: return 1e-14;
     case Codec::kFp16: return 1e-7;
     case Codec::kBf16: return 6e-6;
+    case Codec::kFourBit: return 0.01;
+    case Codec::kTwoBit: return 0.14;
     case Codec::kOneBit: return 0.6;
   }
   return 0;
@@ -87,7 +89,7 @@ void check_sum(const Backend& backend, const Method& method, const Topology& top
   // A few values say little about a mean square, and may cancel.
   const double slack = sum.size() < 100 ? 100 : 1;
   const double each = noise_allowed(method.codec);
-  const double encodings = method.codec == Codec::kOneBit ? 2.8 : topology.ranks() + 1;
+  const double encodings = codec_noise(method.codec) > 0 ? 2.8 : topology.ranks() + 1;
   EXPECT_LE(noise_in(sum, expected), slack * each * encodings);
   if (sum.size() < 1000) return;
   double projection = 0;
@@ -115,7 +117,8 @@ TEST_P(Allreduces, Fp16SumsLargeAndTinyBlocks) {
   std::fill(values.begin() + kBlock, values.end(), 1e-8F);
   const std::vector<Vector> shards(5, values);
   for (const Algorithm algorithm : kOwnAlgorithms) {
-    const Vector sum = allreduce(GetParam(), {algorithm, Codec::kFp16}, Topology::one_node(5), shards).sum;
+    const Vector sum =
+        allreduce(GetParam(), {algorithm, Codec::kFp16}, Topology::one_node(5), shards).sum;
     EXPECT_TRUE(close(sum, sum_of(shards), 2e-3, 0));
   }
 }
@@ -124,11 +127,13 @@ TEST_P(Allreduces, FixedShardsGiveTheSameBitsOnAnyRanksAlgorithmAndPipeline) {
   for (const int count : {2, 5, 11}) {
     const std::vector<Vector> shards = random_shards(count, 9001);
     for (const auto& [name, codec] : kCodecs) {
-      const Vector alone =
-          allreduce(GetParam(), {Algorithm::kDirect, codec, count}, Topology::one_node(1), shards, {}).sum;
+      const Vector alone = allreduce(GetParam(), {Algorithm::kDirect, codec, count},
+                                     Topology::one_node(1), shards, {})
+                               .sum;
       for (const Algorithm algorithm : kOwnAlgorithms) {
         for (const int ranks : {2, std::min(3, count), count}) {
-          const Outcome outcome = allreduce(GetParam(), {algorithm, codec, count}, Topology::one_node(ranks), shards);
+          const Outcome outcome =
+              allreduce(GetParam(), {algorithm, codec, count}, Topology::one_node(ranks), shards);
           EXPECT_TRUE(same_bits(outcome.sum, alone)) << name << " on " << ranks << " of " << count;
         }
       }
@@ -162,10 +167,12 @@ TEST(Executor, SendsWhatARingMustAndAThirtiethOfThatWithOneBit) {
 TEST(Executor, NamesThePeerThatNeverAnswers) {
   Bench bench({});
   Fabric fabric(bench);
-  Executor executor({Topology::one_node(2), 0, 0.05}, bench.device(), bench.stream(), fabric.transport(0));
+  Executor executor({Topology::one_node(2), 0, 0.05}, bench.device(), bench.stream(),
+                    fabric.transport(0));
   const Floats values = bench.upload(Vector(10));
   executor.start({{}, values, values});
-  EXPECT_THAT(message_of([&] { executor.finish(); }, ExitStatus::kFailed), testing::HasSubstr("rank 1"));
+  EXPECT_THAT(message_of([&] { executor.finish(); }, ExitStatus::kFailed),
+              testing::HasSubstr("rank 1"));
 }
 
 }  // namespace

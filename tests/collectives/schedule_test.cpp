@@ -2,6 +2,7 @@
 // it, so a shard that is lost or counted twice shows.
 #include "collectives/schedule.h"
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <deque>
@@ -19,18 +20,22 @@ Symbol symbol_of(int shard, Index block) { return Key(shard).with(block).bits(0)
 
 class SymbolicRank {
  public:
-  SymbolicRank(Index blocks, bool in_place) : input_(blocks), output_(blocks), in_place_(in_place) {}
+  SymbolicRank(Index blocks, bool in_place)
+      : input_(blocks), output_(blocks), in_place_(in_place) {}
 
   void begin(Schedule schedule, int shard) {
     schedule_ = std::move(schedule);
-    for (size_t block = 0; block < input_.size(); ++block) input_[block] = symbol_of(shard, static_cast<Index>(block));
+    for (size_t block = 0; block < input_.size(); ++block)
+      input_[block] = symbol_of(shard, static_cast<Index>(block));
     slots_.clear();
-    for (const Slot& slot : schedule_.slots) slots_.emplace_back(ceil_div(slot.range.size(), kBlock), 1);
+    for (const Slot& slot : schedule_.slots)
+      slots_.emplace_back(ceil_div(slot.range.size(), kBlock), 1);
   }
 
   std::span<Symbol> at(int slot, Range range) {
     Symbols& all = slot >= 0 ? slots_[slot] : slot == kInputSlot || in_place_ ? input_ : output_;
-    const Index first = (range.begin - (slot >= 0 ? schedule_.slots[slot].range.begin : 0)) / kBlock;
+    const Index first =
+        (range.begin - (slot >= 0 ? schedule_.slots[slot].range.begin : 0)) / kBlock;
     const Index count = ceil_div(range.size(), kBlock);
     if (range.begin % kBlock != 0 || first < 0 || first + count > std::ssize(all)) {
       throw std::out_of_range("a range is not whole blocks inside its slot");
@@ -73,7 +78,8 @@ void play_round(std::vector<SymbolicRank>& ranks, size_t number) {
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     for (const Transfer& receive : ranks[rank].rounds()[number].receives) {
       auto& queue = in_flight[{receive.peer, rank}];
-      ASSERT_TRUE(!queue.empty() && queue.front().first == receive.range) << "a receive has no send";
+      ASSERT_TRUE(!queue.empty() && queue.front().first == receive.range)
+          << "a receive has no send";
       std::ranges::copy(queue.front().second, ranks[rank].at(receive.slot, receive.range).begin());
       queue.pop_front();
     }
@@ -83,8 +89,9 @@ void play_round(std::vector<SymbolicRank>& ranks, size_t number) {
 
 void check_schedules(const Method& method, const Topology& topology, Index length) {
   const int size = topology.ranks();
-  SCOPED_TRACE(fmt::format("{} {}, {} shards on {} ranks, length {}", name_in(kAlgorithms, method.algorithm),
-                           name_in(kCodecs, method.codec), method.shards(size), size, length));
+  SCOPED_TRACE(fmt::format("{} {}, {} shards on {} ranks, length {}",
+                           name_in(kAlgorithms, method.algorithm), name_in(kCodecs, method.codec),
+                           method.shards(size), size, length));
   Symbols expected(ceil_div(length, kBlock));
   std::vector<SymbolicRank> ranks(size, {std::ssize(expected), method.passes(size) == 1});
   for (int pass = 0; pass < method.passes(size); ++pass) {
@@ -97,7 +104,8 @@ void check_schedules(const Method& method, const Topology& topology, Index lengt
     }
   }
   for (Index block = 0; block < std::ssize(expected); ++block) {
-    for (int shard = 0; shard < method.shards(size); ++shard) expected[block] += symbol_of(shard, block);
+    for (int shard = 0; shard < method.shards(size); ++shard)
+      expected[block] += symbol_of(shard, block);
   }
   for (SymbolicRank& rank : ranks) {
     ASSERT_TRUE(std::ranges::equal(rank.at(kOutputSlot, {0, length}), expected));
@@ -122,13 +130,17 @@ TEST_P(Schedules, AddEveryShardOnceOnAThousandRanks) {
   check_schedules({GetParam(), Codec::kOneBit}, Topology::one_node(1000), 100 * kBlock + 9);
 }
 
-INSTANTIATE_TEST_SUITE_P(Of, Schedules, testing::Values(Algorithm::kRing, Algorithm::kTree, Algorithm::kDirect),
-                         [](const auto& chosen) { return std::string(name_in(kAlgorithms, chosen.param)); });
+INSTANTIATE_TEST_SUITE_P(Of, Schedules,
+                         testing::Values(Algorithm::kRing, Algorithm::kTree, Algorithm::kDirect),
+                         [](const auto& chosen) {
+                           return std::string(name_in(kAlgorithms, chosen.param));
+                         });
 
 TEST(TreeSchedule, HasLogarithmicDepthAndLoadsNoRankMoreThanTwice) {
   constexpr Index kLength = 64 * kBlock;
   for (int rank = 0; rank < 1024; ++rank) {
-    const Schedule schedule = make_schedule({Algorithm::kTree}, Topology::one_node(1024), rank, kLength);
+    const Schedule schedule =
+        make_schedule({Algorithm::kTree}, Topology::one_node(1024), rank, kLength);
     ASSERT_LE(schedule.rounds.size(), 2 * 10 + 1);
     ASSERT_LE(schedule.bytes_sent(), 2 * 4 * kLength);
   }

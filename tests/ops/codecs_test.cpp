@@ -1,5 +1,4 @@
 #include <limits>
-#include <numbers>
 
 #include "tests/support/backends.h"
 #include "tests/support/numbers.h"
@@ -7,7 +6,11 @@
 namespace lockstep::test {
 namespace {
 
-constexpr std::array kEveryCodec{Codec::kFp32, Codec::kFp16, Codec::kBf16, Codec::kOneBit};
+constexpr std::array kEveryCodec{Codec::kFp32,   Codec::kFp16,   Codec::kBf16,
+                                 Codec::kOneBit, Codec::kTwoBit, Codec::kFourBit};
+// With the noise that follows from the distortions in Max (1960).
+constexpr std::array<std::pair<Codec, double>, 3> kRotated{
+    {{Codec::kOneBit, 0.571}, {Codec::kTwoBit, 0.133}, {Codec::kFourBit, 0.0096}}};
 
 // IEEE 754's definition, which shares nothing with the bit tricks under test.
 double value_of_half(int half) {
@@ -111,12 +114,14 @@ TEST_P(Codecs, Bf16RoundsToEightBits) {
   EXPECT_TRUE(close(round_trip(Codec::kBf16, values), expected, 0));
 }
 
-TEST_P(Codecs, OneBitAddsTheNoiseThatTheoryGives) {
+TEST_P(Codecs, RotatedCodecsAddTheNoiseThatTheoryGives) {
   const Vector values = normal_values(200 * kBlock, 5);
-  EXPECT_NEAR(noise_in(round_trip(Codec::kOneBit, values), values), std::numbers::pi / 2 - 1, 0.02);
+  for (const auto& [codec, noise] : kRotated) {
+    EXPECT_NEAR(noise_in(round_trip(codec, values), values), noise, 0.04 * noise);
+  }
 }
 
-TEST_P(Codecs, OneBitIsRightOnAverage) {
+TEST_P(Codecs, RotatedCodecsAreRightOnAverage) {
   constexpr Index kTrials = 1500;
   Vector sparse(kBlock);
   sparse[0] = 1;
@@ -124,8 +129,11 @@ TEST_P(Codecs, OneBitIsRightOnAverage) {
   Vector outlier = normal_values(kBlock, 6, 0.01F);
   outlier[77] = 100;
   for (const Vector& block : {normal_values(kBlock, 7), sparse, outlier, Vector(kBlock, 3)}) {
-    // Without bias the noise falls as 0.57 / trials. One round would leave 0.25 on `sparse`.
-    EXPECT_LT(noise_in(mean_of_trials(Codec::kOneBit, block, kTrials), block), 1.0 / kTrials);
+    // Without bias the noise falls with the trials. With one bit, a single round would leave 0.25
+    // on `sparse`, and no dither 0.001 on `outlier`.
+    for (const auto& [codec, noise] : kRotated) {
+      EXPECT_LT(noise_in(mean_of_trials(codec, block, kTrials), block), 1.5 * noise / kTrials);
+    }
   }
 }
 

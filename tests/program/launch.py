@@ -20,7 +20,7 @@ ENVIRONMENT = os.environ | {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
 }
-CODECS = ["fp32", "fp16", "bf16", "1bit"]
+CODECS = ["fp32", "fp16", "bf16", "4bit", "2bit", "1bit"]
 DEFAULTS = {
     "train": "train.npy",
     "train_labels": "train-labels.npy",

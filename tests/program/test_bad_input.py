@@ -42,7 +42,7 @@ def test_bad_labels(project, name, labels, cause):
     ("settings", "causes"),
     [
         ({"train": "missing.npy"}, ["missing.npy", "No such file"]),
-        ({"train": "."}, ["--train", "folder"]),
+        ({"train": "."}, [". is a folder"]),
         ({"model": "dense(outputs)"}, ["does not fit the data"]),
         ({"model": "flatten dense(900000) dense(900000) dense(5)"}, ["does not fit in memory"]),
         ({"model": "flatten dense(9) rellu dense(5)"}, ["layer 3", "relu"]),

@@ -65,7 +65,10 @@ def test_a_changed_setting_is_refused_by_name(project, name, value):
 
 def test_other_data_is_refused(project):
     project.train(out="run", stop_after=10)
-    assert "--train" in project.attempt(out="run", train="valid.npy", train_labels="valid-labels.npy").error()
+    assert (
+        "--train"
+        in project.attempt(out="run", train="valid.npy", train_labels="valid-labels.npy").error()
+    )
 
 
 def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(project):
@@ -98,6 +101,8 @@ def test_a_newer_format_is_refused(project):
 
 
 def test_a_diverging_run_stops_and_saves_nothing_bad(project):
-    run = project.attempt(2, lr=1e9, model="flatten dense(99) relu dense(outputs)", checkpoint_every=1)
+    run = project.attempt(
+        2, lr=1e9, model="flatten dense(99) relu dense(outputs)", checkpoint_every=1
+    )
     assert "diverged" in run.error(status=1)
     assert all(abs(values).max() < float("inf") for values in run.weights().values())

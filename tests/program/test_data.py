@@ -6,7 +6,9 @@ import pytest
 
 
 def idx(values, code):
-    return struct.pack(f">HBB{values.ndim}I", 0, code, values.ndim, *values.shape) + values.tobytes()
+    return (
+        struct.pack(f">HBB{values.ndim}I", 0, code, values.ndim, *values.shape) + values.tobytes()
+    )
 
 
 @pytest.fixture

@@ -63,7 +63,14 @@ def test_every_sample_counts_once(project):
     loss = reference.loss(run.weights(), samples, labels)
     expected = pytest.approx({"loss": loss, "accuracy": right.mean(), "samples": 301}, rel=1e-6)
     assert run.summary["valid"] == expected
-    words = ["eval", run.folder / "latest.h5", "--data", "valid.npy", "--labels", "valid-labels.npy"]
+    words = [
+        "eval",
+        run.folder / "latest.h5",
+        "--data",
+        "valid.npy",
+        "--labels",
+        "valid-labels.npy",
+    ]
     assert project.json(*words, ranks=4) == expected
     seen = sum(line["loss"] * line["samples"] for line in run.metrics) / 503
     assert seen == pytest.approx(reference.loss(run.weights(), *load(project, "train")), rel=1e-6)
