@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
+option(LOCKSTEP_CUDA "Build the CUDA back end if there is a toolkit" ON)
 option(LOCKSTEP_TESTS "Build the tests" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -20,6 +21,7 @@ if(CCACHE)
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 add_library(lockstep_options INTERFACE)
 target_include_directories(lockstep_options INTERFACE "${PROJECT_SOURCE_DIR}")

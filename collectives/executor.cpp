@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "collectives/watchdog.h"
 #include "ops/error.h"
+#include "ops/watchdog.h"
 
 namespace lockstep {
 

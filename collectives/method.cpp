@@ -11,7 +11,7 @@ double codec_noise(Codec codec) {
   switch (codec) {
     case Codec::kOneBit: return std::numbers::pi / 2 - 1;
     case Codec::kTwoBit: return 0.1175 / (1 - 0.1175);
-    case Codec::kFourBit: return 0.0095 / (1 - 0.0095);
+    case Codec::kFourBit: return 0.0101 / (1 - 0.0101);  // With the dither, which shows only here.
     default: return 0;
   }
 }

@@ -1,6 +1,7 @@
 set(vector_sources cpu/codecs.cpp cpu/elementwise.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
-  machine.cpp text.cpp cpu/device.cpp cpu/matmul.cpp cpu/thread_pool.cpp ${vector_sources})
+  deadline.cpp machine.cpp shared_library.cpp text.cpp watchdog.cpp
+  cpu/device.cpp cpu/matmul.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # ops/math/ wraps vectors in structs, which vectors of unknown size do not allow.
@@ -8,4 +9,20 @@ target_compile_definitions(lockstep_ops PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 target_link_libraries(lockstep_ops
   PUBLIC lockstep_options fmt::fmt
-  PRIVATE PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads)
+  PRIVATE PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+
+# Programs link this, or the simulated GPU of the tests, which compiles the same kernels with g++.
+add_library(lockstep_gpu INTERFACE)
+if(NOT LOCKSTEP_HAS_CUDA)
+  target_sources(lockstep_ops PRIVATE no_gpu.cpp)
+  return()
+endif()
+
+target_sources(lockstep_ops PRIVATE cuda/blas.cpp cuda/device.cpp cuda/discovery.cpp)
+target_link_libraries(lockstep_ops PRIVATE lockstep_cuda_headers)
+add_library(lockstep_kernels OBJECT cuda/codecs.cu cuda/elementwise.cu cuda/reductions.cu)
+target_link_libraries(lockstep_kernels PRIVATE lockstep_options)
+target_compile_options(lockstep_kernels PRIVATE
+  --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills
+  "$<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
+target_link_libraries(lockstep_gpu INTERFACE $<TARGET_OBJECTS:lockstep_kernels> CUDA::cudart_static)

@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-enum class Codec { kFp32, kFp16, kBf16, kOneBit, kTwoBit, kFourBit };
+// kBareFp16 has no scale. It serves libraries that do their own arithmetic on halves.
+enum class Codec { kFp32, kFp16, kBf16, kBareFp16, kOneBit, kTwoBit, kFourBit, kVote };
 
 // Codecs work on blocks of this many values. A short last block is completed with zeros.
 constexpr Index kBlock = 512;
@@ -17,6 +18,7 @@ constexpr Index kBlock = 512;
 //   fp16  a float scale, 12 zero bytes that keep the rest aligned, 512 halves
 //   bf16  512 halves
 //   1bit, 2bit, 4bit  a float scale, then that many planes of 16 words, with bit i for value i
+//   vote  a float that is 1, or 0 for a block of zeros, which abstains; then a plane of signs
 constexpr Index kFp16Header = 16;
 constexpr Index kPlaneWords = kBlock / 32;
 
@@ -24,7 +26,9 @@ constexpr Index block_bytes(Codec codec) {
   switch (codec) {
     case Codec::kFp32: return 4 * kBlock;
     case Codec::kFp16: return kFp16Header + 2 * kBlock;
-    case Codec::kBf16: return 2 * kBlock;
+    case Codec::kBf16:
+    case Codec::kBareFp16: return 2 * kBlock;
+    case Codec::kVote:
     case Codec::kOneBit: return 4 + 4 * kPlaneWords;
     case Codec::kTwoBit: return 4 + 2 * 4 * kPlaneWords;
     case Codec::kFourBit: return 4 + 4 * 4 * kPlaneWords;
@@ -79,6 +83,7 @@ LOCKSTEP_PORTABLE Fp16Scale fp16_scale(std::uint32_t largest_magnitude_bits) {
 }
 
 // The random signs of values 64 * word to 64 * word + 63 in one of a block's two rounds.
+// A vote takes those of round 0 as the signs of its zeros.
 constexpr std::uint64_t rotation_flips(Key key, Index block, int round, int word) {
   return key.bits((block * 2 + round) * (kBlock / 64) + word);
 }

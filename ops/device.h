@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -44,6 +45,9 @@ enum class Memory {
   kHost,    // Host code may touch it, and streams copy it without blocking.
 };
 
+// Where streams compete for the device, urgent ones go first.
+enum class Urgency { kNormal, kHigh };
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -54,8 +58,11 @@ class Device {
   virtual bool is_host() const = 0;
   virtual Index available_bytes() const = 0;
 
-  virtual std::unique_ptr<Stream> make_stream() = 0;
+  virtual std::unique_ptr<Stream> make_stream(Urgency urgency = Urgency::kNormal) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
+
+  // While the host waits for the device it calls `check`, which may throw. Empty: nothing.
+  virtual void check_while_waiting(const std::function<void()>& /*check*/) {}
 
   // Use Buffer in place of these. The contents of new memory are undefined.
   virtual void* allocate(Index bytes, Memory memory) = 0;
@@ -63,5 +70,14 @@ class Device {
 };
 
 std::unique_ptr<Device> make_cpu_device(int threads);
+
+// While one exists, all CPU devices use their plainest kernels: a reference for the fast ones.
+class PlainCpuKernels {
+ public:
+  PlainCpuKernels();
+  ~PlainCpuKernels();
+  PlainCpuKernels(const PlainCpuKernels&) = delete;
+  PlainCpuKernels& operator=(const PlainCpuKernels&) = delete;
+};
 
 }  // namespace lockstep

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "ops/base.h"
+#include "ops/codec_ops.h"
 #include "ops/random.h"
 
 // The work of layers. Matrices are row-major and dense; an output may be the same memory as an
@@ -12,6 +15,16 @@ struct Operand {
   bool transposed = false;
 };
 
+// What the operands of a product are rounded to. Sums and results are always fp32. A CPU has no
+// tf32, and takes fp32 for it.
+enum class Precision { kFp32, kTf32, kBf16, kFp16 };
+
+constexpr std::optional<Codec> codec_of(Precision precision) {
+  if (precision == Precision::kBf16) return Codec::kBf16;
+  if (precision == Precision::kFp16) return Codec::kBareFp16;
+  return std::nullopt;
+}
+
 // out[rows, columns] = left[rows, depth] * right[depth, columns], plus out if `accumulate`.
 struct Matmul {
   Operand left;
@@ -21,6 +34,7 @@ struct Matmul {
   Index columns = 0;
   Index depth = 0;
   bool accumulate = false;
+  Precision precision = Precision::kFp32;
 };
 
 enum class Activation { kIdentity, kRelu, kTanh, kSigmoid, kGelu, kGeluTanh };

@@ -14,6 +14,6 @@ namespace lockstep {
 // not compile.
 using Op = std::variant<ops::Zero, ops::Copy, ops::AddUp, ops::Matmul, ops::Activate,
                         ops::ActivateBackward, ops::Dropout, ops::ColumnSums, ops::SoftmaxLoss,
-                        ops::DistanceLoss, ops::Update, ops::Encode, ops::DecodeSum>;
+                        ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum>;
 
 }  // namespace lockstep

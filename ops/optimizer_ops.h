@@ -6,7 +6,7 @@
 
 namespace lockstep::ops {
 
-enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad };
+enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad, kSignum, kLion };
 
 // Clipping by a norm that is still on the device. The codec's noise is taken out first:
 // squared norm = max(0, coded_weight * squares[0] - coded_noise) + squares[1].
@@ -22,7 +22,7 @@ struct Update {
   UpdateRule rule = UpdateRule::kSgd;
   Floats weights;
   ConstFloats gradient;
-  Floats first;   // Momentum, Adam's mean or Adagrad's history. Empty for plain SGD.
+  Floats first;   // Momentum, Adam's mean or Adagrad's history. Empty for no momentum.
   Floats second;  // Adam's mean square.
   float rate = 0;
   float beta1 = 0;
@@ -36,8 +36,22 @@ struct Update {
   NormClip clip;
 };
 
-// What the raw gradient is multiplied by.
-LOCKSTEP_PORTABLE float gradient_factor(const Update& op) {
+// One shard's half of Signum or Lion under a vote. It replaces the gradient by the direction whose
+// signs are sent. The momentum's next value goes elsewhere, since the step may yet be skipped.
+struct Ballot {
+  Floats gradient;
+  ConstFloats momentum;
+  Floats next_momentum;
+  float beta1 = 0;
+  float beta2 = 0;
+  float gradient_scale = 1;
+  float clip_value = 0;
+  NormClip clip;
+};
+
+// What the raw gradient of an Update or a Ballot is multiplied by.
+template <class Op>
+LOCKSTEP_PORTABLE float gradient_factor(const Op& op) {
   if (op.clip.limit == 0) return op.gradient_scale;
   const double coded = op.clip.coded_weight * op.clip.squares[0] - op.clip.coded_noise;
   const double norm = op.gradient_scale * sqrt((coded > 0 ? coded : 0) + op.clip.squares[1]);

@@ -16,6 +16,6 @@ target_link_libraries(lockstep_src
   PRIVATE Boost::program_options)
 
 add_executable(lockstep main.cpp)
-target_link_libraries(lockstep PRIVATE lockstep_src)
+target_link_libraries(lockstep PRIVATE lockstep_src lockstep_gpu)
 target_link_options(lockstep PRIVATE LINKER:--build-id)
 set_target_properties(lockstep PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

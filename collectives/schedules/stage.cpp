@@ -11,8 +11,7 @@ Stage::Stage(Schedule& schedule, std::vector<int> members, int me, Range range, 
       me_(me),
       range_(range),
       codec_(codec),
-      source_(source),
-      round_(0) {
+      source_(source) {
   next_round(first_round);
 }
 

@@ -48,7 +48,7 @@ class Stage {
   Range range_;
   Codec codec_;
   int source_;
-  int round_;
+  int round_ = 0;
 };
 
 // The range for which each member takes the sum.

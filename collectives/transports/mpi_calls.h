@@ -5,9 +5,9 @@
 #include <array>
 #include <span>
 
-#include "collectives/watchdog.h"
 #include "ops/base.h"
 #include "ops/error.h"
+#include "ops/watchdog.h"
 
 // For the files that wrap MPI.
 namespace lockstep::mpi {

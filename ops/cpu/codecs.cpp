@@ -7,6 +7,7 @@
 
 #include "ops/cpu/half_codecs-inl.h"
 #include "ops/cpu/rotated_codecs-inl.h"
+#include "ops/cpu/vote_codec-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::ops::cpu::HWY_NAMESPACE {
@@ -34,6 +35,8 @@ void encode_range(const Encode op, Range range) {
       case Codec::kFp32: break;
       case Codec::kFp16: encode_fp16(values, wire); break;
       case Codec::kBf16: encode_bf16(values, wire); break;
+      case Codec::kBareFp16: encode_halves(values, 1, wire); break;
+      case Codec::kVote: encode_vote(values, op.key, op.first_block + block, wire); break;
       case Codec::kOneBit: encode_rotated<1>(values, op.key, op.first_block + block, wire); break;
       case Codec::kTwoBit: encode_rotated<2>(values, op.key, op.first_block + block, wire); break;
       case Codec::kFourBit: encode_rotated<4>(values, op.key, op.first_block + block, wire); break;
@@ -60,6 +63,8 @@ void add_block(const DecodeSum& op, const Encoded& term, Index block, const floa
   const std::byte* wire = term.wire + block * block_bytes(op.codec);
   switch (op.codec) {
     case Codec::kFp32: break;
+    case Codec::kVote: count_votes(op, block, sink); break;
+    case Codec::kBareFp16: decode_halves(wire, 1, sink); break;
     case Codec::kFp16: decode_fp16(wire, sink); break;
     case Codec::kBf16: decode_bf16(wire, sink); break;
     case Codec::kOneBit: decode_rotated<1>(wire, term.key, op.first_block + block, sink); break;
@@ -75,7 +80,8 @@ void sum_range(const DecodeSum& op, Range range) {
     const bool whole = begin + kBlock <= range.end;
     const float* addend = op.addend.empty() ? nullptr : whole_block(op.addend, begin, spare);
     float* sum = whole ? &op.sum[begin] : spare.data();
-    for (int i = 0; i < op.term_count; ++i) {
+    const int turns = op.codec == Codec::kVote ? 1 : op.term_count;  // Votes are counted at once.
+    for (int i = 0; i < turns; ++i) {
       add_block(op, op.terms[i], begin / kBlock, i == 0 ? addend : sum, sum);
     }
     if (!whole) std::copy_n(sum, range.end - begin, &op.sum[begin]);
@@ -93,15 +99,11 @@ HWY_EXPORT(encode_range);
 HWY_EXPORT(sum_range);
 
 void run(ThreadPool& pool, const Encode& op) {
-  pool.for_tiles(std::ssize(op.values), kTaskValues, [&](Range range) {
-    HWY_DYNAMIC_DISPATCH(encode_range)(op, range);
-  });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(encode_range), op, std::ssize(op.values));
 }
 
 void run(ThreadPool& pool, const DecodeSum& op) {
-  pool.for_tiles(std::ssize(op.sum), kTaskValues, [&](Range range) {
-    HWY_DYNAMIC_DISPATCH(sum_range)(op, range);
-  });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(sum_range), op, std::ssize(op.sum));
 }
 
 }  // namespace lockstep::ops::cpu

@@ -1,5 +1,6 @@
 #include "ops/device.h"
 
+#include <hwy/targets.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -33,14 +34,39 @@ class CpuStream : public Stream {
  public:
   explicit CpuStream(ThreadPool& pool) : pool_(pool) {}
   void run(const Op& op) override {
-    std::visit([this](const auto& chosen) { cpu::run(pool_, chosen); }, op);
+    std::visit([this](const auto& chosen) { this->execute(chosen); }, op);
   }
   void record(Event& /*event*/) override {}
   void wait(Event& /*event*/) override {}
   void synchronize() override {}
 
  private:
+  template <class Chosen>
+  void execute(const Chosen& op) {
+    cpu::run(pool_, op);
+  }
+
+  // Rounding the operands gives what a GPU's tensor cores give, though no faster than fp32.
+  void execute(Matmul op) {
+    if (const std::optional<Codec> codec = codec_of(op.precision)) {
+      op.left.values = rounded(op.left.values, *codec, operands_[0]);
+      op.right.values = rounded(op.right.values, *codec, operands_[1]);
+    }
+    cpu::run(pool_, op);
+  }
+
+  ConstFloats rounded(ConstFloats values, Codec codec, std::vector<float>& result) {
+    halves_.resize(std::max<size_t>(halves_.size(), encoded_bytes(codec, std::ssize(values))));
+    result.resize(std::max(result.size(), values.size()));
+    const Floats out(result.data(), values.size());
+    cpu::run(pool_, Encode{codec, values, halves_});
+    cpu::run(pool_, DecodeSum{codec, {}, {{{halves_.data()}}}, 1, out});
+    return out;
+  }
+
   ThreadPool& pool_;
+  std::vector<std::byte> halves_;
+  std::array<std::vector<float>, 2> operands_;
 };
 
 class CpuDevice : public Device {
@@ -57,7 +83,9 @@ class CpuDevice : public Device {
   bool is_host() const override { return true; }
   Index available_bytes() const override { return available_host_bytes(); }
 
-  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CpuStream>(pool_); }
+  std::unique_ptr<Stream> make_stream(Urgency /*urgency*/) override {
+    return std::make_unique<CpuStream>(pool_);
+  }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(); }
 
   void* allocate(Index bytes, Memory /*memory*/) override {
@@ -85,3 +113,8 @@ class CpuDevice : public Device {
 std::unique_ptr<lockstep::Device> lockstep::make_cpu_device(int threads) {
   return std::make_unique<ops::cpu::CpuDevice>(threads);
 }
+
+lockstep::PlainCpuKernels::PlainCpuKernels() {
+  hwy::SetSupportedTargetsForTest(HWY_SCALAR | HWY_EMU128);
+}
+lockstep::PlainCpuKernels::~PlainCpuKernels() { hwy::SetSupportedTargetsForTest(0); }

@@ -35,10 +35,14 @@ void sum_columns(const ColumnSums op, Range columns) {
   }
 }
 
-void update_values(const Update op, Range values) {
+template <class Rule>
+HWY_INLINE void update_with(const Rule op, Range values) {
   const float factor = gradient_factor(op);
   for_lanes(values, [&](auto at) HWY_ATTR { update(op, factor, at); });
 }
+
+void update_values(const Update& op, Range values) { update_with(op, values); }
+void cast_ballots(const Ballot& op, Range values) { update_with(op, values); }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
@@ -54,41 +58,34 @@ HWY_EXPORT(drop_out);
 HWY_EXPORT(activate_backward);
 HWY_EXPORT(sum_columns);
 HWY_EXPORT(update_values);
+HWY_EXPORT(cast_ballots);
 HWY_EXPORT(target_name);
 
 void run(ThreadPool& pool, const Activate& op) {
-  pool.for_tiles(std::ssize(op.out) / op.columns, ceil_div(kTaskValues, op.columns),
-                 [&](Range rows) {
-                   HWY_DYNAMIC_DISPATCH(activate)
-                   (op, rows);
-                 });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(activate), op, std::ssize(op.out) / op.columns,
+            ceil_div(kTaskValues, op.columns));
 }
 
 void run(ThreadPool& pool, const Dropout& op) {
-  pool.for_tiles(std::ssize(op.out) / op.columns, ceil_div(kTaskValues, op.columns),
-                 [&](Range rows) {
-                   HWY_DYNAMIC_DISPATCH(drop_out)
-                   (op, rows);
-                 });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(drop_out), op, std::ssize(op.out) / op.columns,
+            ceil_div(kTaskValues, op.columns));
 }
 
 void run(ThreadPool& pool, const ActivateBackward& op) {
-  pool.for_tiles(std::ssize(op.gradient), kTaskValues, [&](Range values) {
-    HWY_DYNAMIC_DISPATCH(activate_backward)(op, values);
-  });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(activate_backward), op, std::ssize(op.gradient));
 }
 
 void run(ThreadPool& pool, const ColumnSums& op) {
   constexpr Index kTaskColumns = 512;
-  pool.for_tiles(std::ssize(op.sums), kTaskColumns, [&](Range columns) {
-    HWY_DYNAMIC_DISPATCH(sum_columns)(op, columns);
-  });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(sum_columns), op, std::ssize(op.sums), kTaskColumns);
 }
 
 void run(ThreadPool& pool, const Update& op) {
-  pool.for_tiles(std::ssize(op.weights), kTaskValues, [&](Range values) {
-    HWY_DYNAMIC_DISPATCH(update_values)(op, values);
-  });
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(update_values), op, std::ssize(op.weights));
+}
+
+void run(ThreadPool& pool, const Ballot& op) {
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(cast_ballots), op, std::ssize(op.gradient));
 }
 
 std::string vector_target() { return HWY_DYNAMIC_DISPATCH(target_name)(); }

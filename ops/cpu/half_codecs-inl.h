@@ -38,6 +38,11 @@ HWY_INLINE Real load_fp16(const std::uint16_t* halves) {
 }
 #endif
 
+HWY_INLINE void encode_halves(const float* values, float scale, std::byte* wire) {
+  auto* halves = reinterpret_cast<std::uint16_t*>(wire);
+  for (Index i = 0; i < kBlock; i += kLanes) store_fp16(Whole{i}.load(values) * scale, halves + i);
+}
+
 HWY_INLINE void encode_fp16(const float* values, std::byte* wire) {
   auto largest = hn::Zero(kInts);
   for (Index i = 0; i < kBlock; i += kLanes) {
@@ -46,19 +51,21 @@ HWY_INLINE void encode_fp16(const float* values, std::byte* wire) {
   const Fp16Scale scale = fp16_scale(hn::GetLane(hn::MaxOfLanes(kInts, largest)));
   const std::array<float, 4> header{scale.decode};
   std::memcpy(wire, header.data(), kFp16Header);
-  auto* halves = reinterpret_cast<std::uint16_t*>(wire + kFp16Header);
-  for (Index i = 0; i < kBlock; i += kLanes) {
-    store_fp16(Whole{i}.load(values) * scale.encode, halves + i);
-  }
+  encode_halves(values, scale.encode, wire + kFp16Header);
 }
 
 // Decoders hand each vector of the block to sink(at, value).
 template <class Sink>
+HWY_INLINE void decode_halves(const std::byte* wire, float scale, const Sink& sink) {
+  const auto* halves = reinterpret_cast<const std::uint16_t*>(wire);
+  for (Index i = 0; i < kBlock; i += kLanes) sink(Whole{i}, load_fp16(halves + i) * scale);
+}
+
+template <class Sink>
 HWY_INLINE void decode_fp16(const std::byte* wire, const Sink& sink) {
   float scale = 0;
   std::memcpy(&scale, wire, sizeof(scale));
-  const auto* halves = reinterpret_cast<const std::uint16_t*>(wire + kFp16Header);
-  for (Index i = 0; i < kBlock; i += kLanes) sink(Whole{i}, load_fp16(halves + i) * scale);
+  decode_halves(wire + kFp16Header, scale, sink);
 }
 
 // to_bf16 in vectors: Highway 1.0's own conversion truncates.

@@ -10,10 +10,17 @@ namespace lockstep::ops::cpu {
 // Values in one task of a memory-bound op: enough to hide the cost of handing it out.
 constexpr Index kTaskValues = Index{1} << 15;
 
+// Calls kernel(op, range) for the tiles of 0 .. length-1.
+template <class Kernel, class Chosen>
+void run_tiles(ThreadPool& pool, Kernel* kernel, const Chosen& op, Index length,
+               Index tile = kTaskValues) {
+  pool.for_tiles(length, tile, [&](Range range) { kernel(op, range); });
+}
+
 void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
 void run(ThreadPool& pool, const AddUp& op);
-void run(ThreadPool& pool, const Matmul& op);
+void run(ThreadPool& pool, const Matmul& op);  // In fp32, whatever its precision.
 void run(ThreadPool& pool, const Activate& op);
 void run(ThreadPool& pool, const ActivateBackward& op);
 void run(ThreadPool& pool, const Dropout& op);
@@ -21,6 +28,7 @@ void run(ThreadPool& pool, const ColumnSums& op);
 void run(ThreadPool& pool, const SoftmaxLoss& op);
 void run(ThreadPool& pool, const DistanceLoss& op);
 void run(ThreadPool& pool, const Update& op);
+void run(ThreadPool& pool, const Ballot& op);
 void run(ThreadPool& pool, const Encode& op);
 void run(ThreadPool& pool, const DecodeSum& op);
 

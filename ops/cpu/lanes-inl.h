@@ -135,7 +135,7 @@ class WideSum {
   }
 
  private:
-  Real totals_[kWidth / kLanes];  // NOLINT(*-avoid-c-arrays): as above, for std::array's members.
+  Real totals_[kWidth / kLanes];  // as above, for std::array's members.
 };
 
 }  // namespace lockstep::ops::cpu::HWY_NAMESPACE

@@ -83,7 +83,7 @@ HWY_INLINE void hadamard(const Source& source, float* scratch, const Sink& sink)
   constexpr bool kLast = kStride * kRadix == kBlock;
   for (Index group = 0; group < kBlock; group += kStride * kRadix) {
     for (Index first = group; first < group + kStride; first += kLanes) {
-      Real values[kRadix];  // NOLINT(*-avoid-c-arrays): std::array's members lack the target.
+      Real values[kRadix];  // std::array's members lack the target.
 #pragma GCC unroll 8
       for (Index i = 0; i < kRadix; ++i) {
         const Whole at{first + i * kStride};
@@ -143,7 +143,7 @@ HWY_INLINE void encode_rotated(const float* values, Key key, Index block, std::b
   const float squares =
       sum_of([](Index /*group*/, Whole /*at*/, Real value) HWY_ATTR { return value * value; });
   const float deviation = std::sqrt(squares / kBlock);
-  Plane planes[kBits];  // NOLINT(*-avoid-c-arrays)
+  Plane planes[kBits];
   const float times_levels = sum_of([&](Index group, Whole at, Real value) HWY_ATTR {
     return value * quantize<kBits>(value - dither(at.indices(), deviation), deviation,
                                    [&](int plane, FloatMask bits)
@@ -158,7 +158,7 @@ template <int kBits, class Sink>
 HWY_INLINE void decode_rotated(const std::byte* wire, Key key, Index block, const Sink& sink) {
   float scale = 0;
   std::memcpy(&scale, wire, sizeof(scale));
-  Plane planes[kBits];  // NOLINT(*-avoid-c-arrays)
+  Plane planes[kBits];
   for (int i = 0; i < kBits; ++i) planes[i] = Plane(wire + sizeof(scale) + i * Plane::kBytes);
   const Plane flips(key, block, 0);
   hadamard_twice(

@@ -45,6 +45,6 @@ LOCKSTEP_LANES Real quantize(Real dithered, float deviation, const Put& put) {
     put(2, middle);
     put(3, low);
   }
-  const decltype(high) bits[] = {sign, high, middle, low};  // NOLINT(*-avoid-c-arrays)
+  const decltype(high) bits[] = {sign, high, middle, low};
   return level_of<kBits>([&](int plane) LOCKSTEP_LAMBDA { return bits[plane]; });
 }

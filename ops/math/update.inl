@@ -8,16 +8,39 @@ LOCKSTEP_LANES Real blend(At at, Floats state, float decay, Real fresh) {
   return blended;
 }
 
+// Keeps a zero and a NaN.
+LOCKSTEP_LANES Real sign_of(Real x) { return select(x < 0.0F, -1.0F, select(0.0F < x, 1.0F, x)); }
+
 // `factor` is gradient_factor(op).
+template <class Op, class At>
+LOCKSTEP_LANES Real clipped_gradient(const Op& op, float factor, At at) {
+  const Real gradient = at.load(op.gradient.data()) * factor;
+  if (op.clip_value == 0) return gradient;
+  return select(gradient < -op.clip_value, -op.clip_value,
+                select(op.clip_value < gradient, op.clip_value, gradient));
+}
+
+// Lion's direction, whose sign is the step. With equal betas it is Signum's.
+template <class Op, class At>
+LOCKSTEP_LANES Real direction(const Op& op, Real gradient, const float* momentum, float* next,
+                              At at) {
+  const Real old = at.load(momentum);
+  at.store(next, op.beta2 * old + (1.0F - op.beta2) * gradient);
+  return op.beta1 * old + (1.0F - op.beta1) * gradient;
+}
+
+template <class At>
+LOCKSTEP_LANES void update(const Ballot& op, float factor, At at) {
+  at.store(op.gradient.data(), direction(op, clipped_gradient(op, factor, at), op.momentum.data(),
+                                         op.next_momentum.data(), at));
+}
+
 template <class At>
 LOCKSTEP_LANES void update(const Update& op, float factor, At at) {
   Real weight = at.load(op.weights.data());
-  Real gradient = at.load(op.gradient.data()) * factor;
-  if (op.clip_value > 0) {
-    gradient = select(gradient < -op.clip_value, -op.clip_value,
-                      select(op.clip_value < gradient, op.clip_value, gradient));
-  }
-  if (op.rule == UpdateRule::kAdamW) {
+  Real gradient = clipped_gradient(op, factor, at);
+  if (op.rule == UpdateRule::kAdamW || op.rule == UpdateRule::kSignum ||
+      op.rule == UpdateRule::kLion) {
     weight = weight * (1.0F - op.rate * op.decay);
   } else if (op.decay != 0) {
     gradient = gradient + op.decay * weight;
@@ -37,6 +60,11 @@ LOCKSTEP_LANES void update(const Update& op, float factor, At at) {
     }
     case UpdateRule::kAdagrad:
       step = gradient / sqrt(blend(at, op.first, 1.0F, gradient * gradient) + op.epsilon);
+      break;
+    case UpdateRule::kSignum:
+    case UpdateRule::kLion:
+      if (!op.first.empty()) step = direction(op, gradient, op.first.data(), op.first.data(), at);
+      step = sign_of(step);
       break;
   }
   at.store(op.weights.data(), weight - op.rate * step);

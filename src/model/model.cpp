@@ -20,7 +20,7 @@ constexpr std::array<Named<LayerFactory>, 7> kLayers{{
 // Keeps every later product of sizes inside 64 bits.
 void check_size(const Shape& shape) {
   constexpr double kLargest = 0x1p40;
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) > kLargest) {
+  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>()) > kLargest) {
     refuse("an array of shape {} does not fit in memory.", format_shape(shape));
   }
 }

@@ -15,6 +15,8 @@ OptimizerSettings defaults_of(UpdateRule rule) {
     case UpdateRule::kAdamW:
       return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0.01};
     case UpdateRule::kAdagrad: return {.rate = 0.01, .epsilon = 1e-7, .decay = 0};
+    case UpdateRule::kSignum: return {.rate = 0.0003, .momentum = 0.9, .decay = 0};
+    case UpdateRule::kLion: return {.rate = 0.0001, .beta1 = 0.9, .beta2 = 0.99, .decay = 0};
   }
   return {};
 }
@@ -47,7 +49,9 @@ std::vector<std::string> OptimizerSettings::resolve() {
 
 std::vector<std::string> OptimizerSettings::state_names() const {
   switch (rule) {
-    case UpdateRule::kSgd: break;
+    case UpdateRule::kSgd:
+    case UpdateRule::kSignum: break;
+    case UpdateRule::kLion: return {"momentum"};
     case UpdateRule::kAdam:
     case UpdateRule::kAdamW: return {"mean", "mean_square"};
     case UpdateRule::kAdagrad: return {"history"};
@@ -72,7 +76,7 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
   ops::Update update{.rule = settings_.rule,
                      .rate = single(rate),
                      .beta1 = single(settings_.momentum ? settings_.momentum : settings_.beta1),
-                     .beta2 = single(settings_.beta2),
+                     .beta2 = single(settings_.momentum ? settings_.momentum : settings_.beta2),
                      .epsilon = single(settings_.epsilon),
                      .gradient_scale = gradient.scale,
                      .clip_value = single(settings_.clip_value),

@@ -12,7 +12,7 @@ Reducer::Reducer(const World& world, Replica& replica, const ExchangePlan& plan)
     : plan_(plan),
       parameters_(replica.model.parameters()),
       compute_(*replica.stream),
-      stream_(replica.device.make_stream()),
+      stream_(replica.device.make_stream(Urgency::kHigh)),
       bucket_ready_(replica.device.make_event()),
       summed_(replica.device.make_event()),
       separate_sum_(replica.device, plan.passes() > 1 ? parameters_.flat_size() : 0),

@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr std::array<Named<Index Position::*>, 8> kCounters{{
     {"step", &Position::step},

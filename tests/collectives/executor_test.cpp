@@ -32,7 +32,7 @@ double noise_allowed(Codec codec) {
     case Codec::kFp32: return 1e-14;
     case Codec::kFp16: return 1e-7;
     case Codec::kBf16: return 6e-6;
-    case Codec::kFourBit: return 0.01;
+    case Codec::kFourBit: return 0.011;
     case Codec::kTwoBit: return 0.14;
     case Codec::kOneBit: return 0.6;
   }

@@ -8,9 +8,9 @@ namespace {
 
 constexpr std::array kEveryCodec{Codec::kFp32,   Codec::kFp16,   Codec::kBf16,
                                  Codec::kOneBit, Codec::kTwoBit, Codec::kFourBit};
-// With the noise that follows from the distortions in Max (1960).
+// With the noise that follows from the distortions in Max (1960), and from the dither.
 constexpr std::array<std::pair<Codec, double>, 3> kRotated{
-    {{Codec::kOneBit, 0.571}, {Codec::kTwoBit, 0.133}, {Codec::kFourBit, 0.0096}}};
+    {{Codec::kOneBit, 0.571}, {Codec::kTwoBit, 0.133}, {Codec::kFourBit, 0.0102}}};
 
 // IEEE 754's definition, which shares nothing with the bit tricks under test.
 double value_of_half(int half) {

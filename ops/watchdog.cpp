@@ -1,4 +1,4 @@
-#include "collectives/watchdog.h"
+#include "ops/watchdog.h"
 
 #include <thread>
 

@@ -1,0 +1,44 @@
+# Sets LOCKSTEP_HAS_CUDA and LOCKSTEP_HAS_NCCL. Only CUDA's runtime is linked, and that statically:
+# cuBLAS and NCCL are loaded when they are needed.
+set(LOCKSTEP_HAS_CUDA FALSE)
+set(LOCKSTEP_HAS_NCCL FALSE)
+if(LOCKSTEP_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+if(NOT LOCKSTEP_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  message(STATUS "Building for the CPU alone")
+  return()
+endif()
+set(LOCKSTEP_HAS_CUDA TRUE)
+
+# Code for the first architecture of a generation runs on the rest of it. The newest also gets PTX.
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" --list-gpu-code
+                  OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "[0-9]+" known "${known}")
+  list(SORT known COMPARE NATURAL)
+  list(POP_BACK known newest)
+  list(FILTER known INCLUDE REGEX "^(70|75|[89]0|1[0-9]0)$")
+  list(TRANSFORM known APPEND -real)
+  set(CMAKE_CUDA_ARCHITECTURES ${known} ${newest} CACHE STRING "GPU architectures to build for")
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+set(CMAKE_CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+enable_language(CUDA)
+
+add_library(lockstep_cuda_headers INTERFACE)
+target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(lockstep_cuda_headers INTERFACE
+  LOCKSTEP_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+if(NCCL_INCLUDE_DIR)
+  set(LOCKSTEP_HAS_NCCL TRUE)
+  target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE "${NCCL_INCLUDE_DIR}")
+else()
+  message(STATUS "Building without NCCL; set NCCL_HOME if you have it")
+endif()

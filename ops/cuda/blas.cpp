@@ -1,0 +1,118 @@
+#include "ops/cuda/blas.h"
+
+#include <cublas_v2.h>
+
+#include <limits>
+
+#include "ops/error.h"
+#include "ops/shared_library.h"
+
+namespace lockstep::ops::cuda {
+namespace {
+
+constexpr Index kWorkspaceBytes = Index{32} << 20;  // What NVIDIA advises from Hopper on.
+
+// The header also has an overload for old callers, so decltype cannot name this one.
+using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
+                              const void*, const void*, cudaDataType, int, const void*,
+                              cudaDataType, int, const void*, void*, cudaDataType, int,
+                              cublasComputeType_t, cublasGemmAlgo_t);
+
+int dimension(Index size) {
+  if (size > std::numeric_limits<int>::max()) {
+    fail("cuBLAS cannot take a matrix with a side of {}. Use a smaller --micro-batch.", size);
+  }
+  return static_cast<int>(size);
+}
+
+}  // namespace
+
+struct Blas::Library {
+  SharedLibrary file{fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR), LOCKSTEP_CUDA_LIBRARIES};
+  LOCKSTEP_IMPORT(file, cublasCreate);
+  LOCKSTEP_IMPORT(file, cublasDestroy);
+  LOCKSTEP_IMPORT(file, cublasGetProperty);
+  LOCKSTEP_IMPORT(file, cublasGetStatusString);
+  LOCKSTEP_IMPORT(file, cublasSetAtomicsMode);
+  LOCKSTEP_IMPORT(file, cublasSetMathMode);
+  LOCKSTEP_IMPORT(file, cublasSetStream);
+  LOCKSTEP_IMPORT(file, cublasSetWorkspace);
+  GemmEx* gemm = file.find<GemmEx>("cublasGemmEx");
+  cublasHandle_t handle = nullptr;
+
+  void check(cublasStatus_t status, const char* call) const {
+    if (status != CUBLAS_STATUS_SUCCESS)
+      fail("{} failed: {}.", call, cublasGetStatusString(status));
+  }
+};
+
+std::string Blas::version() {
+  const Library library;
+  const auto part = [&](libraryPropertyType which) {
+    int value = 0;
+    library.check(library.cublasGetProperty(which, &value), "cublasGetProperty");
+    return value;
+  };
+  return fmt::format("cuBLAS {}.{}.{}", part(MAJOR_VERSION), part(MINOR_VERSION),
+                     part(PATCH_LEVEL));
+}
+
+Blas::Blas(Device& device, Stream& stream, const Queue& queue)
+    : device_(device),
+      stream_(stream),
+      workspace_(device, kWorkspaceBytes),
+      library_(std::make_unique<Library>()) {
+  Library& blas = *library_;
+  blas.check(blas.cublasCreate(&blas.handle), "cublasCreate");
+  // In this order: setting the stream discards the workspace.
+  blas.check(blas.cublasSetStream(blas.handle, queue.stream), "cublasSetStream");
+  blas.check(blas.cublasSetWorkspace(blas.handle, workspace_.span().data(), kWorkspaceBytes),
+             "cublasSetWorkspace");
+  blas.check(blas.cublasSetAtomicsMode(blas.handle, CUBLAS_ATOMICS_NOT_ALLOWED),
+             "cublasSetAtomicsMode");
+  blas.check(blas.cublasSetMathMode(blas.handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+             "cublasSetMathMode");
+}
+
+Blas::~Blas() { library_->cublasDestroy(library_->handle); }
+
+const void* Blas::narrowed(ConstFloats values, Codec codec, Buffer<std::byte>& halves) {
+  const Index bytes = encoded_bytes(codec, std::ssize(values));
+  if (halves.size() < bytes) {  // Only in the first step.
+    stream_.synchronize();
+    halves = {};
+    halves = Buffer<std::byte>(device_, bytes);
+  }
+  stream_.run(Encode{codec, values, halves.span()});
+  return halves.span().data();
+}
+
+void Blas::multiply(const Matmul& op) {
+  if (op.out.empty()) return;
+  const void* left = op.left.values.data();
+  const void* right = op.right.values.data();
+  cudaDataType type = CUDA_R_32F;
+  if (const std::optional<Codec> codec = codec_of(op.precision)) {
+    left = narrowed(op.left.values, *codec, halves_[0]);
+    right = narrowed(op.right.values, *codec, halves_[1]);
+    type = op.precision == Precision::kBf16 ? CUDA_R_16BF : CUDA_R_16F;
+  }
+  const int rows = dimension(op.rows);
+  const int columns = dimension(op.columns);
+  const int depth = dimension(op.depth);
+  const float one = 1;
+  const float keep = op.accumulate ? 1 : 0;
+  // cuBLAS is column-major, so it sees every matrix transposed: out' = right' * left'.
+  library_->check(
+      library_->gemm(
+          library_->handle, op.right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+          op.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, columns, rows, depth, &one, right, type,
+          op.right.transposed ? depth : columns, left, type, op.left.transposed ? rows : depth,
+          &keep, op.out.data(), CUDA_R_32F, columns,
+          op.precision == Precision::kTf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+          CUBLAS_GEMM_DEFAULT),
+      op.precision == Precision::kBf16 ? "cublasGemmEx with --precision bf16, which needs sm_80,"
+                                       : "cublasGemmEx");
+}
+
+}  // namespace lockstep::ops::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "ops/buffer.h"
+#include "ops/cuda/kernels.h"
+
+namespace lockstep::ops::cuda {
+
+// The matrix products of one stream. A handle and a workspace of its own make cuBLAS repeat.
+class Blas {
+ public:
+  Blas(Device& device, Stream& stream, const Queue& queue);
+  ~Blas();
+  Blas(const Blas&) = delete;
+  Blas& operator=(const Blas&) = delete;
+
+  // Fails if cuBLAS cannot be loaded. Otherwise returns its version, which decides the bits.
+  static std::string version();
+
+  void multiply(const Matmul& op);
+
+ private:
+  struct Library;
+
+  const void* narrowed(ConstFloats values, Codec codec, Buffer<std::byte>& halves);
+
+  Device& device_;
+  Stream& stream_;
+  Buffer<std::byte> workspace_;
+  std::array<Buffer<std::byte>, 2> halves_;
+  std::unique_ptr<Library> library_;
+};
+
+}  // namespace lockstep::ops::cuda

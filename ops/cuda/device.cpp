@@ -1,0 +1,198 @@
+#include "ops/cuda/blas.h"
+#include "ops/deadline.h"
+#include "ops/error.h"
+#include "ops/gpu.h"
+#include "ops/text.h"
+#include "ops/watchdog.h"
+
+namespace lockstep::ops::cuda {
+
+void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  fail("{} failed: {} ({}).", call, cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+namespace {
+
+bool is_done(cudaError_t status) {
+  if (status != cudaErrorNotReady) check(status, "work on the GPU");
+  return status == cudaSuccess;
+}
+
+// CUDA's own waits never return if a collective has failed, so all waits poll.
+struct Waiter {
+  template <class Done>
+  void until(const Done& done) const {
+    for (Watchdog watchdog(timeout); !done();) {
+      if (check) check();
+      watchdog.idle([] { return "the GPU"; });
+    }
+  }
+
+  double timeout;
+  std::function<void()> check;
+};
+
+class CudaEvent : public Event {
+ public:
+  explicit CudaEvent(const Waiter& waiter) : waiter_(waiter) {
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  }
+  ~CudaEvent() override { cudaEventDestroy(event_); }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+
+  static cudaEvent_t of(Event& event) { return static_cast<CudaEvent&>(event).event_; }
+  bool reached() override { return is_done(cudaEventQuery(event_)); }
+  void synchronize() override {
+    waiter_.until([this] { return reached(); });
+  }
+
+ private:
+  const Waiter& waiter_;
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudaStream : public Stream {
+ public:
+  CudaStream(Device& device, const Waiter& waiter, Urgency urgency)
+      : device_(device), waiter_(waiter), partials_(device, kPartialBytes) {
+    int least = 0;
+    int greatest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
+    check(cudaStreamCreateWithPriority(&queue_.stream, cudaStreamNonBlocking,
+                                       urgency == Urgency::kHigh ? greatest : least),
+          "cudaStreamCreateWithPriority");
+    queue_.partials = partials_.span().data();
+  }
+  ~CudaStream() override {
+    blas_.reset();
+    cudaStreamDestroy(queue_.stream);
+  }
+  CudaStream(const CudaStream&) = delete;
+  CudaStream& operator=(const CudaStream&) = delete;
+
+  cudaStream_t handle() const { return queue_.stream; }
+
+  void run(const Op& op) override {
+    std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
+  }
+  void record(Event& event) override {
+    check(cudaEventRecord(CudaEvent::of(event), handle()), "cudaEventRecord");
+  }
+  void wait(Event& event) override {
+    check(cudaStreamWaitEvent(handle(), CudaEvent::of(event), 0), "cudaStreamWaitEvent");
+  }
+  void synchronize() override {
+    waiter_.until([this] { return is_done(cudaStreamQuery(handle())); });
+  }
+
+ private:
+  template <class Chosen>
+  void enqueue(const Chosen& op) {
+    cuda::run(queue_, op);
+  }
+
+  void enqueue(const Zero& op) const {
+    if (op.bytes.empty()) return;
+    check(cudaMemsetAsync(op.bytes.data(), 0, op.bytes.size(), handle()), "cudaMemsetAsync");
+  }
+
+  void enqueue(const Copy& op) {
+    if (op.from.empty()) return;
+    // A copy from or to pageable memory may wait for the stream, where nothing could interrupt it.
+    if (is_pageable(op.from.data()) || is_pageable(op.to.data())) synchronize();
+    check(
+        cudaMemcpyAsync(op.to.data(), op.from.data(), op.from.size(), cudaMemcpyDefault, handle()),
+        "cudaMemcpyAsync");
+  }
+
+  void enqueue(const Matmul& op) {
+    if (!blas_) blas_ = std::make_unique<Blas>(device_, *this, queue_);
+    blas_->multiply(op);
+  }
+
+  static bool is_pageable(const void* pointer) {
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, pointer), "cudaPointerGetAttributes");
+    return attributes.type == cudaMemoryTypeUnregistered;
+  }
+
+  Device& device_;
+  const Waiter& waiter_;
+  Buffer<std::byte> partials_;
+  Queue queue_;
+  std::unique_ptr<Blas> blas_;
+};
+
+class CudaDevice : public Device {
+ public:
+  CudaDevice(const Gpu& gpu, double timeout)
+      : gpu_(gpu), waiter_{timeout}, deadline_(timeout), blas_version_(Blas::version()) {
+    check(cudaSetDevice(gpu.ordinal), "cudaSetDevice");
+  }
+
+  std::string kind() const override { return "cuda"; }
+  std::string model() const override { return fmt::format("{} ({})", gpu_.name, blas_version_); }
+  std::string description() const override { return fmt::format("{}, {}", model(), gpu_.uuid); }
+  bool is_host() const override { return false; }
+
+  Index available_bytes() const override {
+    size_t available = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&available, &total), "cudaMemGetInfo");
+    return static_cast<Index>(available);
+  }
+
+  std::unique_ptr<Stream> make_stream(Urgency urgency) override {
+    return std::make_unique<CudaStream>(*this, waiter_, urgency);
+  }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(waiter_); }
+  void check_while_waiting(const std::function<void()>& check) override { waiter_.check = check; }
+
+  // Allocating and freeing may wait for all work on the device.
+  void* allocate(Index bytes, Memory memory) override {
+    const bool pinned = memory == Memory::kHost;
+    const char* call = pinned ? "cudaMallocHost" : "cudaMalloc";
+    void* pointer = nullptr;
+    const cudaError_t status = deadline_.guard(call, [&] {
+      return pinned ? cudaMallocHost(&pointer, bytes) : cudaMalloc(&pointer, bytes);
+    });
+    if (status == cudaErrorMemoryAllocation) {
+      fail(
+          "out of {} memory: {} more is needed{}. Use a smaller --micro-batch or model, and see "
+          "that no other job uses {}.",
+          pinned ? "pinned host" : "GPU", format_bytes(static_cast<double>(bytes)),
+          pinned ? ""
+                 : fmt::format(", and {} is free",
+                               format_bytes(static_cast<double>(available_bytes()))),
+          gpu_.uuid);
+    }
+    check(status, call);
+    return pointer;
+  }
+
+  // A failure here repeats an earlier one, which a checked call has reported.
+  void release(void* pointer, Memory memory) noexcept override {
+    deadline_.guard("cudaFree", [&] {
+      return memory == Memory::kHost ? cudaFreeHost(pointer) : cudaFree(pointer);
+    });
+  }
+
+ private:
+  Gpu gpu_;
+  Waiter waiter_;
+  Deadline deadline_;
+  std::string blas_version_;
+};
+
+}  // namespace
+}  // namespace lockstep::ops::cuda
+
+std::unique_ptr<lockstep::Device> lockstep::make_cuda_device(const Gpu& gpu, double timeout) {
+  return std::make_unique<ops::cuda::CudaDevice>(gpu, timeout);
+}
+
+void* lockstep::native_handle(Stream& stream) {
+  return dynamic_cast<ops::cuda::CudaStream&>(stream).handle();
+}

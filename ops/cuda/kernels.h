@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "ops/op.h"
+
+namespace lockstep::ops::cuda {
+
+// Sums that take two launches keep their partial results here.
+constexpr Index kPartialBytes = Index{1} << 20;
+
+struct Queue {
+  cudaStream_t stream = nullptr;
+  void* partials = nullptr;
+};
+
+void check(cudaError_t status, const char* call);
+
+void run(const Queue& queue, const AddUp& op);
+void run(const Queue& queue, const Activate& op);
+void run(const Queue& queue, const ActivateBackward& op);
+void run(const Queue& queue, const Dropout& op);
+void run(const Queue& queue, const ColumnSums& op);
+void run(const Queue& queue, const SoftmaxLoss& op);
+void run(const Queue& queue, const DistanceLoss& op);
+void run(const Queue& queue, const Update& op);
+void run(const Queue& queue, const Ballot& op);
+void run(const Queue& queue, const Encode& op);
+void run(const Queue& queue, const DecodeSum& op);
+
+}  // namespace lockstep::ops::cuda

@@ -1,0 +1,109 @@
+// The types that ops/math/ is written in. A thread holds four neighbouring values, so that it reads
+// and writes 16 bytes at a time.
+#pragma once
+
+#include "ops/cuda/launch.cuh"
+
+namespace lockstep::ops::cuda {
+
+constexpr int kLanes = 4;
+
+template <class T>
+struct Four {
+  Four() = default;
+  LOCKSTEP_LANES Four(T all) : v{all, all, all, all} {}
+  LOCKSTEP_LANES Four(T a, T b, T c, T d) : v{a, b, c, d} {}
+  T v[kLanes];
+};
+
+using Real = Four<float>;
+using Word = Four<std::uint32_t>;
+using Mask = Four<bool>;
+
+template <class Each>
+LOCKSTEP_LANES auto four(const Each& each) {
+  return Four<decltype(each(0))>(each(0), each(1), each(2), each(3));
+}
+
+#define LOCKSTEP_EACH(expression)                   \
+  {                                                 \
+    return four([&](int i) { return expression; }); \
+  }
+LOCKSTEP_LANES Real operator+(Real a, Real b) LOCKSTEP_EACH(a.v[i] + b.v[i]);
+LOCKSTEP_LANES Real operator-(Real a, Real b) LOCKSTEP_EACH(a.v[i] - b.v[i]);
+LOCKSTEP_LANES Real operator*(Real a, Real b) LOCKSTEP_EACH(a.v[i] * b.v[i]);
+LOCKSTEP_LANES Real operator/(Real a, Real b) LOCKSTEP_EACH(a.v[i] / b.v[i]);
+LOCKSTEP_LANES Real operator-(Real a) LOCKSTEP_EACH(-a.v[i]);
+LOCKSTEP_LANES Mask operator<(Real a, Real b) LOCKSTEP_EACH(a.v[i] < b.v[i]);
+LOCKSTEP_LANES Real select(Mask mask, Real a, Real b) LOCKSTEP_EACH(mask.v[i] ? a.v[i] : b.v[i]);
+LOCKSTEP_LANES Real abs(Real a) LOCKSTEP_EACH(fabsf(a.v[i]));
+LOCKSTEP_LANES Real sqrt(Real a) LOCKSTEP_EACH(sqrtf(a.v[i]));
+LOCKSTEP_LANES Real exp(Real a) LOCKSTEP_EACH(expf(a.v[i]));
+LOCKSTEP_LANES Real log1p(Real a) LOCKSTEP_EACH(log1pf(a.v[i]));
+LOCKSTEP_LANES Real tanh(Real a) LOCKSTEP_EACH(tanhf(a.v[i]));
+LOCKSTEP_LANES Word operator^(Word a, Word b) LOCKSTEP_EACH(a.v[i] ^ b.v[i]);
+LOCKSTEP_LANES Word operator&(Word a, Word b) LOCKSTEP_EACH(a.v[i] & b.v[i]);
+LOCKSTEP_LANES Word operator*(Word a, Word b) LOCKSTEP_EACH(a.v[i] * b.v[i]);
+LOCKSTEP_LANES Word operator>>(Word a, int bits) LOCKSTEP_EACH(a.v[i] >> bits);
+LOCKSTEP_LANES Real to_real(Word a) LOCKSTEP_EACH(static_cast<float>(a.v[i]));
+// The values of the lane whose number differs from this one's in the bits of `distance`.
+LOCKSTEP_LANES Real swap_lanes(Real a, int distance)
+    LOCKSTEP_EACH(__shfl_xor_sync(kAllLanes, a.v[i], distance));
+#undef LOCKSTEP_EACH
+
+LOCKSTEP_LANES float sum_of_lanes(Real a) { return (a.v[0] + a.v[2]) + (a.v[1] + a.v[3]); }
+
+// Four places from `offset` on, of which those below `end` exist. The others read as zero.
+struct Quad {
+  LOCKSTEP_LANES Real load(const float* base) const {
+    if (is_whole(base)) {
+      const float4 values = *reinterpret_cast<const float4*>(base + offset);
+      return {values.x, values.y, values.z, values.w};
+    }
+    return four([&](int i) { return offset + i < end ? base[offset + i] : 0.0F; });
+  }
+
+  LOCKSTEP_LANES void store(float* base, Real value) const {
+    if (is_whole(base)) {
+      *reinterpret_cast<float4*>(base + offset) = {value.v[0], value.v[1], value.v[2], value.v[3]};
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (offset + i < end) base[offset + i] = value.v[i];
+    }
+  }
+
+  LOCKSTEP_LANES Word indices() const {
+    return four([&](int i) { return static_cast<std::uint32_t>(offset + i); });
+  }
+
+  LOCKSTEP_LANES Real inside(Real value, float outside = 0) const {
+    return four([&](int i) { return offset + i < end ? value.v[i] : outside; });
+  }
+
+  LOCKSTEP_LANES bool is_whole(const float* base) const {
+    return offset + kLanes <= end && reinterpret_cast<std::uintptr_t>(base) % sizeof(float4) == 0;
+  }
+
+  Index offset;  // A multiple of four.
+  Index end;
+};
+
+constexpr Index quads_in(Index values) { return ceil_div(values, kLanes); }
+
+// Spreads an array over the whole grid.
+template <class Body>
+LOCKSTEP_LANES void for_each_quad(Index length, const Body& body) {
+  for_each_item(quads_in(length), [&](Index quad) { body(Quad{quad * kLanes, length}); });
+}
+
+// Spreads a row over a team.
+template <int kTeam, class Body>
+LOCKSTEP_LANES void for_team_quads(Index length, const Body& body) {
+  for (Index offset = threadIdx.x % kTeam * kLanes; offset < length; offset += kTeam * kLanes) {
+    body(Quad{offset, length});
+  }
+}
+
+}  // namespace lockstep::ops::cuda

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+namespace lockstep {
+
+// Guards calls into libraries that may block for ever and cannot be interrupted. If one outlasts
+// the time-out, a sleeping thread says so and ends the process, and the launcher ends the job.
+class Deadline {
+ public:
+  explicit Deadline(double timeout);
+  ~Deadline();
+  Deadline(const Deadline&) = delete;
+  Deadline& operator=(const Deadline&) = delete;
+
+  // `name` must outlive the call.
+  template <class Call>
+  auto guard(const char* name, const Call& call) {
+    const Watch watch(*this, name);
+    return call();
+  }
+
+ private:
+  struct Watch {
+    Watch(Deadline& owner, const char* name) : deadline(owner) { deadline.watch(name); }
+    ~Watch() { deadline.watch(nullptr); }
+    Deadline& deadline;
+  };
+
+  void watch(const char* name);
+  void patrol();
+
+  double timeout_;
+  std::mutex mutex_;
+  std::condition_variable closing_;
+  bool closed_ = false;
+  const char* watched_ = nullptr;
+  double since_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace lockstep

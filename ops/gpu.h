@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ops/device.h"
+
+// Finds and opens GPUs. A build without CUDA finds none.
+namespace lockstep {
+
+struct Gpu {
+  int ordinal = 0;
+  std::string name;
+  std::string uuid;
+  std::string bus_id;
+};
+
+struct VisibleGpus {
+  std::vector<Gpu> gpus;
+  std::string why_none;
+};
+
+VisibleGpus find_gpus();
+
+// Whether any of its NVLinks is up. False where the driver will not say.
+bool has_nvlink(const Gpu& gpu);
+
+// A wait for the device fails after `timeout` seconds.
+std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, double timeout);
+
+// The cudaStream_t of a stream of a CUDA device, for libraries that queue work on it.
+void* native_handle(Stream& stream);
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+// Takes the place of ops/cuda/ in a build without CUDA.
+#include "ops/error.h"
+#include "ops/gpu.h"
+
+namespace lockstep {
+
+VisibleGpus find_gpus() { return {{}, "this build has no CUDA"}; }
+
+bool has_nvlink(const Gpu& /*gpu*/) { return false; }
+
+std::unique_ptr<Device> make_cuda_device(const Gpu& /*gpu*/, double /*timeout*/) {
+  fail("{}.", find_gpus().why_none);
+}
+
+}  // namespace lockstep
