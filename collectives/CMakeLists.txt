@@ -1,5 +1,12 @@
 add_library(lockstep_collectives STATIC
   connect.cpp executor.cpp method.cpp schedule.cpp world.cpp
-  schedules/direct.cpp schedules/ring.cpp schedules/stage.cpp schedules/tree.cpp
-  transports/mpi.cpp)
+  schedules/direct.cpp schedules/hierarchical.cpp schedules/ring.cpp schedules/stage.cpp
+  schedules/tree.cpp
+  transports/mpi.cpp transports/staged.cpp)
 target_link_libraries(lockstep_collectives PUBLIC lockstep_ops PRIVATE MPI::MPI_CXX)
+if(LOCKSTEP_HAS_NCCL)
+  target_sources(lockstep_collectives PRIVATE transports/nccl.cpp)
+  target_link_libraries(lockstep_collectives PRIVATE lockstep_cuda_headers)
+else()
+  target_sources(lockstep_collectives PRIVATE transports/no_nccl.cpp)
+endif()

@@ -3,17 +3,37 @@
 #include <numeric>
 
 #include "collectives/transports/mpi.h"
+#include "collectives/transports/nccl.h"
+#include "collectives/transports/staged.h"
 
 namespace lockstep {
+namespace {
 
-Connection connect(const World& world, Device& device, Stream& stream, Algorithm algorithm) {
+// A GPU needs more work in each launch than a core does.
+constexpr Pipeline kGpuPipeline{Index{1} << 22, 4};
+
+}  // namespace
+
+Connection connect(const World& world, Device& device, Stream& stream, Algorithm algorithm,
+                   Carrier carrier) {
   std::vector<int> everyone(world.size());
   std::iota(everyone.begin(), everyone.end(), 0);
+  const bool nccl = carrier == Carrier::kNccl && world.size() > 1;
   if (algorithm == Algorithm::kNative && world.size() > 1) {
+    if (nccl) return {make_nccl_allreduce(world, device, stream), "NCCL"};
     return {make_mpi_allreduce(everyone, world.group().timeout), "MPI"};
   }
-  return {std::make_unique<Executor>(world.group(), device, stream, make_mpi_transport(everyone)),
-          "MPI"};
+  const auto over = [&](std::unique_ptr<Transport> transport, const char* name) {
+    return Connection{
+        std::make_unique<Executor>(world.group(), device, stream, std::move(transport),
+                                   device.is_host() ? Pipeline() : kGpuPipeline),
+        name};
+  };
+  if (nccl) return over(make_nccl_transport(world, device, stream), "NCCL");
+  if (device.is_host() || world.size() == 1) return over(make_mpi_transport(everyone), "MPI");
+  const bool direct = mpi_takes_device_pointers();
+  return over(make_staged_transport(make_mpi_transport(everyone), device, stream, direct),
+              direct ? "CUDA-aware MPI" : "MPI through pinned host memory");
 }
 
 }  // namespace lockstep

@@ -16,35 +16,81 @@ double codec_noise(Codec codec) {
   }
 }
 
+// Each encoding adds noise in proportion to its input: a shard or a node's sum, and then the total.
+NormCorrection norm_correction(const Method& method, const Topology& topology) {
+  const double noise = codec_noise(method.codec);
+  const int ranks = topology.ranks();
+  if (method.algorithm != Algorithm::kHierarchical)
+    return {takes_one_hop(method, ranks) ? 1 : 1 / (1 + noise), noise};
+  if (topology.nodes() == 1) return {};
+  // Nobody measures the nodes' sums, so take all pairs of shards to be alike in their correlation.
+  double pairs_inside = 0;
+  for (int rank = 0; rank < ranks; ++rank) pairs_inside += topology.place_on_node(rank);
+  const double inside = pairs_inside / (0.5 * ranks * (ranks - 1));
+  const double growth = 1 + noise * inside;
+  return {(topology.nodes() == 2 ? 1 : 1 / (1 + noise)) / growth, noise * (1 - inside) / growth};
+}
+
 bool sums_in_shard_order(const Method& method, int ranks) {
-  if (method.algorithm == Algorithm::kNative) return ranks == 1;
-  // Encoding a partial sum again would multiply the noise of the codecs below 16 bits.
+  if (!takes_shards(method.algorithm)) return ranks == 1;
   return method.algorithm == Algorithm::kDirect || method.fixed_shards > 0 || ranks == 1 ||
-         block_bytes(method.codec) < block_bytes(Codec::kBf16);
+         is_below_16_bits(method.codec);
 }
 
 bool takes_one_hop(const Method& method, int ranks) {
   return method.shards(ranks) <= 2 && sums_in_shard_order(method, ranks);
 }
 
-void check_method(const Method& method) {
-  if (method.algorithm != Algorithm::kNative) return;
-  if (method.fixed_shards > 0) {
-    refuse(
-        "--allreduce native cannot be used with --shards: the library picks its own order of "
-        "summing. Use ring, tree or direct.");
+std::string objection_to(const Method& method, NativeSum native) {
+  const auto not_with = [&](const std::string& flag, std::string_view reason) {
+    return fmt::format("--allreduce {} cannot be used with {}: {}. Use ring, tree or direct.",
+                       name_in(kAlgorithms, method.algorithm), flag, reason);
+  };
+  const std::string codec = fmt::format("--codec {}", name_in(kCodecs, method.codec));
+  if (method.fixed_shards > 0 && !takes_shards(method.algorithm)) {
+    return not_with("--shards", "its order of summing depends on the ranks");
   }
-  if (method.codec != Codec::kFp32) {
-    refuse(
-        "--allreduce native cannot be used with --codec {}: MPI_Allreduce sums only fp32. Use "
-        "--codec fp32, or ring, tree or direct.",
-        name_in(kCodecs, method.codec));
+  if (method.algorithm == Algorithm::kHierarchical && method.codec == Codec::kVote) {
+    return not_with(codec, "votes cannot be counted in stages");
   }
+  if (method.algorithm != Algorithm::kNative) return "";
+  if (native == NativeSum::kNone) return not_with("MPI between GPUs", "it needs NCCL");
+  if (is_below_16_bits(method.codec) ||
+      (method.codec != Codec::kFp32 && native == NativeSum::kFp32)) {
+    return not_with(codec, native == NativeSum::kFp32 ? "MPI_Allreduce sums only fp32"
+                                                      : "ncclAllReduce sums nothing below 16 bits");
+  }
+  return "";
 }
+
+void check_method(const Method& method, NativeSum native) {
+  if (const std::string objection = objection_to(method, native); !objection.empty())
+    refuse("{}", objection);
+}
+
+namespace {
+
+// Empty where `hierarchical` is not the best.
+std::string reason_for_hierarchy(const Method& method, const Topology& topology) {
+  if (method.fixed_shards > 0 || method.codec == Codec::kVote ||
+      topology.nodes() == topology.ranks())
+    return "";
+  const bool nvlink = topology.inside == Interconnect::kNvLink;
+  if (topology.nodes() == 1) return nvlink ? "NVLink joins all GPUs, so they need no codec" : "";
+  if (nvlink) return "NVLink carries fp32 inside a node, and the codec serves between nodes";
+  // Sending fp32 over PCIe would cost more than sending a few bits over the network.
+  if (topology.inside == Interconnect::kPcie && is_below_16_bits(method.codec)) return "";
+  return "ranks that share a node sum there first, and the codec serves between nodes";
+}
+
+}  // namespace
 
 Choice choose_algorithm(const Method& method, const Topology& topology, Index length) {
   if (method.algorithm != Algorithm::kAuto) return {method.algorithm, "as asked"};
   const int ranks = topology.ranks();
+  if (std::string reason = reason_for_hierarchy(method, topology); !reason.empty()) {
+    return {Algorithm::kHierarchical, std::move(reason)};
+  }
   if (ranks <= 2) return {Algorithm::kDirect, "two ranks need only one hop"};
   if (topology.nodes() == 1) return {Algorithm::kDirect, "all ranks are on one node"};
   if (sums_in_shard_order(method, ranks)) {

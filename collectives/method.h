@@ -9,11 +9,14 @@
 
 namespace lockstep {
 
-enum class Algorithm { kAuto, kRing, kTree, kDirect, kNative };
+enum class Algorithm { kAuto, kRing, kTree, kDirect, kHierarchical, kNative };
 
 inline constexpr std::array kAlgorithms{
-    Named<Algorithm>{"auto", Algorithm::kAuto},     Named<Algorithm>{"ring", Algorithm::kRing},
-    Named<Algorithm>{"tree", Algorithm::kTree},     Named<Algorithm>{"direct", Algorithm::kDirect},
+    Named<Algorithm>{"auto", Algorithm::kAuto},
+    Named<Algorithm>{"ring", Algorithm::kRing},
+    Named<Algorithm>{"tree", Algorithm::kTree},
+    Named<Algorithm>{"direct", Algorithm::kDirect},
+    Named<Algorithm>{"hierarchical", Algorithm::kHierarchical},
     Named<Algorithm>{"native", Algorithm::kNative},
 };
 
@@ -37,6 +40,19 @@ struct Method {
 // The power of the noise that one encoding adds, as a share of the input's.
 double codec_noise(Codec codec);
 
+// Encoding a partial sum again would multiply the noise of these.
+constexpr bool is_below_16_bits(Codec codec) {
+  return block_bytes(codec) < block_bytes(Codec::kBf16);
+}
+
+// The squared norm of the true sum is about weight * that of the decoded sum, less noise * the sum
+// of the shards' squared norms.
+struct NormCorrection {
+  double weight = 1;
+  double noise = 0;
+};
+NormCorrection norm_correction(const Method& method, const Topology& topology);
+
 // Whether every shard is encoded once and added in shard order, so that the result does not depend
 // on the algorithm or on the number of ranks.
 bool sums_in_shard_order(const Method& method, int ranks);
@@ -44,10 +60,17 @@ bool sums_in_shard_order(const Method& method, int ranks);
 // Whether ranks swap whole vectors, so that the sum is not encoded again.
 bool takes_one_hop(const Method& method, int ranks);
 
-constexpr bool takes_shards(Algorithm algorithm) { return algorithm != Algorithm::kNative; }
+constexpr bool takes_shards(Algorithm algorithm) {
+  return algorithm != Algorithm::kNative && algorithm != Algorithm::kHierarchical;
+}
 
-// Refuses an algorithm that cannot serve the codec or the shards, with the reason.
-void check_method(const Method& method);
+// What the library at hand can sum in the memory of the device.
+enum class NativeSum { kNone, kFp32, kHalvesToo };
+
+// Why the algorithm cannot serve the codec or the shards; empty if it can.
+std::string objection_to(const Method& method, NativeSum native);
+// Refuses a method to which there is an objection.
+void check_method(const Method& method, NativeSum native);
 
 struct Choice {
   Algorithm algorithm;

@@ -62,6 +62,10 @@ Index Schedule::bytes_sent() const {
 Schedule make_schedule(const Method& method, const Topology& topology, int rank, Index length,
                        int pass) {
   Schedule schedule;
+  if (method.algorithm == Algorithm::kHierarchical) {
+    schedules::allreduce_hierarchical(schedule, topology, rank, {0, length}, method.codec);
+    return schedule;
+  }
   std::vector<int> everyone(topology.ranks());
   std::iota(everyone.begin(), everyone.end(), 0);
   schedules::Stage stage(schedule, std::move(everyone), rank, {0, length}, method.codec);

@@ -5,22 +5,18 @@
 
 namespace lockstep {
 
+// What joins the ranks of a node.
+enum class Interconnect { kHostMemory, kNvLink, kPcie };
+
 // Where the ranks of a group are. Nodes are numbered from 0 in the order of their first ranks.
 struct Topology {
   std::vector<int> node_of;
+  Interconnect inside = Interconnect::kHostMemory;
 
   static Topology one_node(int ranks) { return {std::vector<int>(ranks, 0)}; }
 
   int ranks() const { return static_cast<int>(node_of.size()); }
   int nodes() const { return 1 + *std::max_element(node_of.begin(), node_of.end()); }
-
-  std::vector<int> ranks_on(int node) const {
-    std::vector<int> found;
-    for (int rank = 0; rank < ranks(); ++rank) {
-      if (node_of[rank] == node) found.push_back(rank);
-    }
-    return found;
-  }
 
   int place_on_node(int rank) const {
     return static_cast<int>(std::count(node_of.begin(), node_of.begin() + rank, node_of[rank]));

@@ -66,11 +66,14 @@ void World::find_nodes() {
 
   hosts_ = gather(host_name());
   const std::vector<int> first_on_machine = gather(neighbours_.front());
-  std::map<int, int> numbers;
+  // Ranks of one machine count as different nodes if they differ in this.
+  const char* label = std::getenv("LOCKSTEP_NODE");
+  const std::vector<std::string> labels = gather(std::string(label == nullptr ? "" : label));
+  std::map<std::pair<int, std::string>, int> numbers;
   for (int other = 0; other < size(); ++other) {
     const int next = static_cast<int>(numbers.size());
     group_.topology.node_of[other] =
-        numbers.try_emplace(first_on_machine[other], next).first->second;
+        numbers.try_emplace({first_on_machine[other], labels[other]}, next).first->second;
   }
 }
 
@@ -125,6 +128,13 @@ void World::barrier() const {
   std::array<MPI_Request, 1> request{};
   mpi::check(MPI_Ibarrier(MPI_COMM_WORLD, request.data()), "MPI_Ibarrier");
   mpi::wait(request, group_.timeout, kOthers);
+}
+
+void World::progress() const {
+  int found = 0;
+  if (size() > 1)
+    mpi::check(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE),
+               "MPI_Iprobe");
 }
 
 std::vector<std::string> World::gather(const std::string& mine) const {

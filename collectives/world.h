@@ -39,6 +39,8 @@ class World {
   void gather_bytes(ConstBytes mine, Bytes all) const;
   void broadcast_bytes(Bytes bytes, int root = 0) const;
   void barrier() const;
+  // MPI moves messages only while it is being called.
+  void progress() const;
 
   template <class T>
   std::vector<T> gather(const T& mine) const {

@@ -56,6 +56,7 @@ class Device {
   virtual std::string description() const = 0;
   // Whether its memory is the host's, and its ops are complete when `run` returns.
   virtual bool is_host() const = 0;
+  virtual bool multiplies_bf16() const { return true; }
   virtual Index available_bytes() const = 0;
 
   virtual std::unique_ptr<Stream> make_stream(Urgency urgency = Urgency::kNormal) = 0;

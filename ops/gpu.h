@@ -13,6 +13,7 @@ struct Gpu {
   std::string name;
   std::string uuid;
   std::string bus_id;
+  int generation = 0;  // The major number of its compute capability.
 };
 
 struct VisibleGpus {

@@ -1,12 +1,15 @@
 add_library(lockstep_src STATIC
-  evaluation.cpp hardware.cpp replica.cpp share_checkpoint.cpp together.cpp version.cpp
+  evaluation.cpp hardware.cpp known_sum.cpp replica.cpp share_checkpoint.cpp together.cpp
+  version.cpp
   cli/flags.cpp cli/value.cpp
-  commands/command.cpp commands/eval.cpp commands/inspect.cpp commands/train.cpp
+  commands/command.cpp commands/eval.cpp commands/inspect.cpp commands/selftest.cpp
+  commands/train.cpp
   data/dataset.cpp data/loader.cpp
   model/loss.cpp model/model.cpp model/parameters.cpp model/spec.cpp
   model/layers/activation.cpp model/layers/dense.cpp model/layers/dropout.cpp model/layers/view.cpp
   output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
   output/summary.cpp
+  selftest/collectives.cpp selftest/kernels.cpp selftest/training.cpp selftest/trials.cpp
   training/exchange_plan.cpp training/optimizer.cpp training/rate_schedule.cpp training/reducer.cpp
   training/resume.cpp training/run.cpp training/saved_run.cpp training/settings.cpp
   training/setup.cpp training/stepper.cpp training/train_data.cpp)
@@ -15,7 +18,10 @@ target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json
   PRIVATE Boost::program_options)
 
-add_executable(lockstep main.cpp)
+add_library(lockstep_main OBJECT main.cpp)
+target_link_libraries(lockstep_main PRIVATE lockstep_src)
+
+add_executable(lockstep $<TARGET_OBJECTS:lockstep_main>)
 target_link_libraries(lockstep PRIVATE lockstep_src lockstep_gpu)
 target_link_options(lockstep PRIVATE LINKER:--build-id)
 set_target_properties(lockstep PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -2,8 +2,7 @@
 
 #include <memory>
 
-#include "collectives/world.h"
-#include "ops/device.h"
+#include "collectives/connect.h"
 #include "src/cli/flags.h"
 
 // Gives each rank its device.
@@ -13,14 +12,25 @@ enum class DeviceChoice { kAuto, kCpu, kCuda };
 
 struct HardwareSettings {
   DeviceChoice device = DeviceChoice::kAuto;
+  Carrier carrier = Carrier::kAuto;
   Index threads = 0;  // 0: this rank's share of the cores.
   double timeout = 0;
+  bool share_gpus = false;
+};
+
+struct Hardware {
+  std::unique_ptr<Device> device;
+  Carrier carrier = Carrier::kAuto;
+  Topology topology;
+  std::vector<std::string> remarks;  // Why it is not what the user may have hoped for.
+
+  NativeSum native_sum() const;
 };
 
 void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings);
 
-// Every rank calls these.
-std::unique_ptr<Device> open_device(World& world, const HardwareSettings& settings);
-void print_ranks(const World& world, const Device& device);
+// Every rank calls these. All get the same kind of device.
+Hardware open_hardware(World& world, const HardwareSettings& settings);
+void print_ranks(const World& world, const Hardware& hardware);
 
 }  // namespace lockstep

@@ -4,14 +4,20 @@ add_library(lockstep_unit_tests OBJECT
   collectives/executor_test.cpp collectives/schedule_test.cpp
   io/readers_test.cpp
   ops/codecs_test.cpp ops/layers_test.cpp ops/losses_test.cpp ops/random_test.cpp
-  src/model_test.cpp src/optimizer_test.cpp
+  src/model_test.cpp src/optimizer_test.cpp src/selftest_test.cpp
   support/backends.cpp)
 target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src GTest::gmock_main PkgConfig::Highway)
 
 add_executable(unit_tests)
-target_link_libraries(unit_tests PRIVATE lockstep_unit_tests)
+target_link_libraries(unit_tests PRIVATE lockstep_unit_tests lockstep_gpu)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
 set_tests_properties(unit PROPERTIES LABELS unit TIMEOUT 900)
+
+# The simulator has its own use for the sanitizers' hooks, and needs GCC's.
+if(LOCKSTEP_HAS_NCCL AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT LOCKSTEP_SANITIZE)
+  add_subdirectory(support/simulated_gpu)
+  add_subdirectory(gpu)
+endif()
 
 # The program is tested from outside, with NumPy and h5py as independent writers and readers.
 function(has_test_modules result candidate)

@@ -77,4 +77,8 @@ void allreduce_tree(Stage& stage, int tree);
 Owners tree_owners(const Stage& stage, int tree);
 void distribute_tree(Stage& stage, int tree);
 
+// fp32 inside each node, and the codec between nodes.
+void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int rank, Range whole,
+                            Codec codec);
+
 }  // namespace lockstep::schedules

@@ -5,6 +5,10 @@
 #include "collectives/native.h"
 #include "collectives/transports/mpi_calls.h"
 
+#if __has_include(<mpi-ext.h>)
+#include <mpi-ext.h>
+#endif
+
 namespace lockstep {
 namespace {
 
@@ -79,6 +83,14 @@ class MpiAllreduce : public NativeAllreduce {
 
 std::unique_ptr<Transport> make_mpi_transport(std::span<const int> members) {
   return std::make_unique<MpiTransport>(members);
+}
+
+bool mpi_takes_device_pointers() {
+#if defined(MPIX_CUDA_AWARE_SUPPORT) && MPIX_CUDA_AWARE_SUPPORT
+  return MPIX_Query_cuda_support() == 1;
+#else
+  return false;
+#endif
 }
 
 std::unique_ptr<Allreduce> make_mpi_allreduce(std::span<const int> members, double timeout) {

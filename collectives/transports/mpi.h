@@ -12,6 +12,8 @@ namespace lockstep {
 // For memory that the host may touch and a stream that has no work pending.
 std::unique_ptr<Transport> make_mpi_transport(std::span<const int> members);
 
+bool mpi_takes_device_pointers();
+
 // MPI's own allreduce.
 std::unique_ptr<Allreduce> make_mpi_allreduce(std::span<const int> members, double timeout);
 

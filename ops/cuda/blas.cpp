@@ -111,8 +111,7 @@ void Blas::multiply(const Matmul& op) {
           &keep, op.out.data(), CUDA_R_32F, columns,
           op.precision == Precision::kTf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
           CUBLAS_GEMM_DEFAULT),
-      op.precision == Precision::kBf16 ? "cublasGemmEx with --precision bf16, which needs sm_80,"
-                                       : "cublasGemmEx");
+      "cublasGemmEx");
 }
 
 }  // namespace lockstep::ops::cuda

@@ -93,7 +93,7 @@ class CudaStream : public Stream {
     cuda::run(queue_, op);
   }
 
-  void enqueue(const Zero& op) const {
+  void enqueue(const Zero& op) {
     if (op.bytes.empty()) return;
     check(cudaMemsetAsync(op.bytes.data(), 0, op.bytes.size(), handle()), "cudaMemsetAsync");
   }
@@ -136,6 +136,7 @@ class CudaDevice : public Device {
   std::string model() const override { return fmt::format("{} ({})", gpu_.name, blas_version_); }
   std::string description() const override { return fmt::format("{}, {}", model(), gpu_.uuid); }
   bool is_host() const override { return false; }
+  bool multiplies_bf16() const override { return gpu_.generation >= 8; }
 
   Index available_bytes() const override {
     size_t available = 0;

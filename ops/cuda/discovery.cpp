@@ -34,7 +34,8 @@ VisibleGpus find_gpus() {
     ops::cuda::check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
     ops::cuda::check(cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), ordinal),
                      "cudaDeviceGetPCIBusId");
-    visible.gpus.push_back({ordinal, properties.name, spelled(properties.uuid), bus_id.data()});
+    visible.gpus.push_back(
+        {ordinal, properties.name, spelled(properties.uuid), bus_id.data(), properties.major});
   }
   return visible;
 }

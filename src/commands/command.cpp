@@ -16,6 +16,7 @@ constexpr std::array kCommands{
     Entry{"train", make_train_command, "Train a model, or resume a run."},
     Entry{"eval", make_eval_command, "Score a checkpoint on labelled samples."},
     Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
+    Entry{"selftest", make_selftest_command, "Check the devices and links of a cluster."},
 };
 
 std::string overview() {

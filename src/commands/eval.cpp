@@ -34,7 +34,7 @@ class EvalCommand : public Command {
       if (!flags.given(name))
         throw SharedError(ExitStatus::kBadInput, fmt::format("--{} is needed.", name));
     }
-    const std::unique_ptr<Device> device = open_device(world, hardware_);
+    const std::unique_ptr<Device> device = open_hardware(world, hardware_).device;
     io::Checkpoint checkpoint;
     by_leader(world, [&] { checkpoint = io::read_checkpoint(checkpoint_); });
     share_checkpoint(world, checkpoint);

@@ -49,6 +49,8 @@ class Layer {
   // False for a layer whose output is its input.
   virtual bool needs_output() const { return true; }
 
+  void set_precision(ops::Precision precision) { precision_ = precision; }
+
   // Returns the result, in `out` or `in`. Both stay as they are until the backward pass.
   virtual ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) = 0;
 
@@ -56,8 +58,15 @@ class Layer {
   // `spare`. `spare` is empty if nothing needs it.
   virtual Floats backward(const Pass& pass, Floats gradient, Floats spare) = 0;
 
+ protected:
+  void multiply(const Pass& pass, ops::Matmul product) const {
+    product.precision = precision_;
+    pass.stream.run(product);
+  }
+
  private:
   Shape output_shape_;
+  ops::Precision precision_ = ops::Precision::kFp32;
 };
 
 // `previous` is null for the first layer.

@@ -62,6 +62,10 @@ std::string Model::spelled_out() const {
   return join(layers, " ");
 }
 
+void Model::set_precision(ops::Precision precision) {
+  for (Stage& stage : stages_) stage.layer->set_precision(precision);
+}
+
 Index Model::widest_gradient() const {
   Index widest = 0;
   for (size_t i = first_trained_; i < stages_.size(); ++i) {

@@ -6,6 +6,12 @@
 
 namespace lockstep {
 
+inline constexpr std::array<Named<ops::Precision>, 4> kPrecisions{
+    {{"fp32", ops::Precision::kFp32},
+     {"tf32", ops::Precision::kTf32},
+     {"bf16", ops::Precision::kBf16},
+     {"fp16", ops::Precision::kFp16}}};
+
 class Model {
  public:
   struct Stage {
@@ -23,6 +29,8 @@ class Model {
   const Shape& output_shape() const { return stages_.back().layer->output_shape(); }
   std::string spelled_out() const;
   const Parameters& parameters() const { return parameters_; }
+
+  void set_precision(ops::Precision precision);
 
   double activation_bytes(Index samples, bool training) const;
   // For passes of up to `samples`.

@@ -7,13 +7,16 @@ bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
   const auto alike = [&](const Method& mine, const Method& theirs) {
     if (sums_in_shard_order(mine, ranks()) && sums_in_shard_order(theirs, other.ranks()))
       return true;
+    if (mine.algorithm == Algorithm::kHierarchical && topology.node_of != other.topology.node_of)
+      return false;
     return mine == theirs && ranks() == other.ranks();
   };
   return alike(coded, other.coded) && alike(exact, other.exact);
 }
 
-ExchangePlan plan_exchange(const ExchangeSettings& settings, const Topology& topology,
+ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& hardware,
                            const Parameters& parameters) {
+  const Topology& topology = hardware.topology;
   const int shards = static_cast<int>(settings.shards);
   if (shards > 0 && shards < topology.ranks()) {
     refuse("--shards {} is fewer than the {} ranks. Use more shards or fewer ranks.", shards,
@@ -22,7 +25,7 @@ ExchangePlan plan_exchange(const ExchangeSettings& settings, const Topology& top
   ExchangePlan plan{topology,
                     {settings.algorithm, settings.codec, shards},
                     {settings.algorithm, Codec::kFp32, shards}};
-  check_method(plan.coded);
+  check_method(plan.coded, hardware.native_sum());
   const Choice choice = choose_algorithm(plan.coded, topology, parameters.coded().size());
   plan.coded.algorithm = choice.algorithm;
   plan.reason = choice.reason;
@@ -32,16 +35,17 @@ ExchangePlan plan_exchange(const ExchangeSettings& settings, const Topology& top
 }
 
 ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
-                               const Topology& topology, const Parameters& parameters) {
-  const int ranks = topology.ranks();
+                               const Hardware& hardware, const Parameters& parameters) {
+  const int ranks = hardware.topology.ranks();
   if (ranks == saved.ranks()) {
-    return {topology, saved.coded, saved.exact,
+    check_method(saved.coded, hardware.native_sum());
+    return {hardware.topology, saved.coded, saved.exact,
             settings.algorithm == Algorithm::kAuto ? "as in the checkpoint" : "as asked"};
   }
-  if (settings.shards > 0 || (ranks < saved.shards() && takes_shards(settings.algorithm))) {
+  if (settings.shards > 0 || (ranks < saved.shards() && takes_shards(saved.coded.algorithm))) {
     settings.shards = std::max(ranks, saved.shards());
   }
-  return plan_exchange(settings, topology, parameters);
+  return plan_exchange(settings, hardware, parameters);
 }
 
 }  // namespace lockstep

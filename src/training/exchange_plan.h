@@ -20,11 +20,11 @@ struct ExchangePlan {
   bool gives_same_bits_as(const ExchangePlan& other) const;
 };
 
-ExchangePlan plan_exchange(const ExchangeSettings& settings, const Topology& topology,
+ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& hardware,
                            const Parameters& parameters);
 
 // Keeps to the plan of a run so far as nearly as these ranks allow.
 ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
-                               const Topology& topology, const Parameters& parameters);
+                               const Hardware& hardware, const Parameters& parameters);
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/base.h"
+#include "src/training/loss_scale.h"
 
 namespace lockstep {
 
@@ -16,6 +16,7 @@ struct Position {
   Index best_step = 0;  // 0: none yet.
   double best_loss = 0;
   Index validations_since_best = 0;
+  LossScale loss_scale;
 
   bool is_best() const { return step > 0 && best_step == step; }
 };

@@ -8,8 +8,9 @@ constexpr Index kSmallestBucket = Index{1} << 17;
 
 }  // namespace
 
-Reducer::Reducer(const World& world, Replica& replica, const ExchangePlan& plan)
+Reducer::Reducer(const World& world, Carrier carrier, Replica& replica, const ExchangePlan& plan)
     : plan_(plan),
+      correction_(plan.exchanges() ? norm_correction(plan.coded, plan.topology) : NormCorrection()),
       parameters_(replica.model.parameters()),
       compute_(*replica.stream),
       stream_(replica.device.make_stream(Urgency::kHigh)),
@@ -17,7 +18,7 @@ Reducer::Reducer(const World& world, Replica& replica, const ExchangePlan& plan)
       summed_(replica.device.make_event()),
       separate_sum_(replica.device, plan.passes() > 1 ? parameters_.flat_size() : 0),
       sum_squares_(replica.device, 2),
-      connection_(connect(world, replica.device, *stream_, plan.coded.algorithm)) {}
+      connection_(connect(world, replica.device, *stream_, plan.coded.algorithm, carrier)) {}
 
 void Reducer::begin_pass(int pass, Key step_key, GradientSquares* squares) {
   pass_ = pass;
@@ -63,12 +64,8 @@ SummedGradient Reducer::sum(double coded_squares, bool with_norm) {
   compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), parameters_.coded()), squares});
   compute_.run(
       ops::AddUp{ops::Summand::kSquare, slice(output(), parameters_.exact()), squares + 1});
-  // Each shard's encoding adds noise in proportion to that shard, and a second one to the sum.
-  const double noise = plan_.exchanges() ? codec_noise(plan_.coded.codec) : 0;
-  const double weight = takes_one_hop(plan_.coded, plan_.ranks()) ? 1 : 1 / (1 + noise);
-  return {
-      .values = output(),
-      .norm = {.squares = squares, .coded_weight = weight, .coded_noise = noise * coded_squares}};
+  return {.values = output(),
+          .norm = {0, squares, correction_.weight, correction_.noise * coded_squares}};
 }
 
 Index Reducer::bytes_per_step(Codec codec) const {

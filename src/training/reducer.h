@@ -16,7 +16,7 @@ struct GradientSquares {
 // finished it. The exchange has a stream of its own.
 class Reducer {
  public:
-  Reducer(const World& world, Replica& replica, const ExchangePlan& plan);
+  Reducer(const World& world, Carrier carrier, Replica& replica, const ExchangePlan& plan);
 
   // A pass carries one shard from each rank. Its norms are added to `squares`, on the device.
   void begin_pass(int pass, Key step_key, GradientSquares* squares);
@@ -41,6 +41,7 @@ class Reducer {
   }
 
   ExchangePlan plan_;
+  NormCorrection correction_;
   const Parameters& parameters_;
   Stream& compute_;
   std::unique_ptr<Stream> stream_;

@@ -85,7 +85,7 @@ void Run::take_step() {
   report.bytes_sent = stepper.reducer().bytes_sent() - sent_before;
   report.skipped = result.bad_shard >= 0;
   report.train = Scores::of(settings_.loss, result.totals, result.samples);
-  if (report.skipped) handle_skipped_step(result);
+  if (report.skipped && !result.rescaled) handle_skipped_step(result);
 
   current_valid_.reset();
   if (setup_.data().valid && (is_due(settings_.valid_every) || finished()))

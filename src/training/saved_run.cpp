@@ -41,7 +41,8 @@ SavedRun parse_run(const io::Checkpoint& checkpoint) {
   };
   SavedRun run;
   part("settings").get_to(run.settings);
-  if (!run.settings.contains("model") || !run.settings.contains("loss"))
+  if (!run.settings.contains("model") || !run.settings.contains("loss") ||
+      !run.settings.contains("precision"))
     refuse("its settings lack the model.");
 
   const Json data = part("data");
@@ -58,6 +59,9 @@ SavedRun parse_run(const io::Checkpoint& checkpoint) {
   for (const auto& [name, counter] : kCounters)
     run.position.*counter = count_in(position.at(std::string(name)), 0);
   position.at("best_loss").get_to(run.position.best_loss);
+  run.position.loss_scale = {
+      count_in(position.at("loss_scale_exponent"), 0, LossScale::kLargestExponent),
+      count_in(position.at("loss_scale_calm_steps"), 0)};
 
   const Json origin = part("origin");
   run.origin = {origin.at("version"), origin.at("build"), origin.at("device")};
@@ -70,7 +74,11 @@ SavedRun parse_run(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
-Model SavedRun::model() const { return {settings.at("model"), task.input, task.outputs}; }
+Model SavedRun::model() const {
+  Model model(settings.at("model"), task.input, task.outputs);
+  model.set_precision(value_in(kPrecisions, settings.at("precision")));
+  return model;
+}
 
 void SavedRun::write_to(io::Checkpoint& checkpoint) const {
   const auto put = [&](const std::string& name, const Json& json) {
@@ -82,7 +90,9 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
                {"outputs", task.outputs},
                {"train_samples", train_samples},
                {"evaluation_block", evaluation_block}});
-  Json counters{{"best_loss", position.best_loss}};
+  Json counters{{"best_loss", position.best_loss},
+                {"loss_scale_exponent", position.loss_scale.exponent},
+                {"loss_scale_calm_steps", position.loss_scale.calm_steps}};
   for (const auto& [name, counter] : kCounters) counters[std::string(name)] = position.*counter;
   put("position", counters);
   put("origin", {{"version", origin.version},

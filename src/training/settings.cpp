@@ -34,6 +34,8 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
       "A list of dense(N, bias=true), relu, tanh, sigmoid, gelu(approx=false), dropout(P) and "
       "flatten. N may be the word outputs: the number of classes or targets.");
   flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
+  flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
+            "What matrix products round their operands to. Weights and sums stay fp32.");
   flags.add("seed", cli::whole(settings.seed, 0, std::numeric_limits<Index>::max()), "0",
             "Decides every random number.");
 }

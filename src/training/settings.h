@@ -4,6 +4,7 @@
 #include "src/cli/flags.h"
 #include "src/hardware.h"
 #include "src/model/loss.h"
+#include "src/model/model.h"
 #include "src/training/optimizer.h"
 #include "src/training/rate_schedule.h"
 
@@ -41,6 +42,7 @@ struct TrainSettings {
   Index valid_every = 0;
   std::string model;
   LossKind loss = LossKind::kSoftmax;
+  ops::Precision precision = ops::Precision::kFp32;
   OptimizerSettings optimizer;
   RateSchedule schedule;
   Index batch = 0;

@@ -41,7 +41,7 @@ std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer) 
 
 Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
     : world_(world), settings_(settings) {
-  device_ = open_device(world, settings.hardware);
+  hardware_ = open_hardware(world, settings.hardware);
   find_checkpoint();
   std::unique_ptr<Model> model;
   together(world, [&] { model = std::make_unique<Model>(define_run(flags)); });
@@ -78,6 +78,10 @@ Model Setup::define_run(const cli::Flags& flags) {
   Model model(settings_.model, data_->task.input, data_->task.outputs);
   data_->fit_to(model.output_shape());
   settings_.model = model.spelled_out();
+  if (settings_.precision == ops::Precision::kBf16 && !hardware_.device->multiplies_bf16()) {
+    refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", hardware_.device->model());
+  }
+  model.set_precision(settings_.precision);
 
   const Index piece = settings_.micro_batch > 0 ? std::min(settings_.micro_batch, settings_.batch)
                                                 : settings_.batch;
@@ -86,11 +90,11 @@ Model Setup::define_run(const cli::Flags& flags) {
           .task = data_->task,
           .train_samples = data_->train.size(),
           .evaluation_block = std::min(kLargestEvaluationBlock, piece),
-          .origin = {version(), build_digest(), device_->model()}};
+          .origin = {version(), build_digest(), hardware_.device->model()}};
   if (saved_) {
     continue_saved_run(model.parameters());
   } else {
-    run_.plan = plan_exchange(settings_.exchange, world_.topology(), model.parameters());
+    run_.plan = plan_exchange(settings_.exchange, hardware_, model.parameters());
   }
   return model;
 }
@@ -102,8 +106,8 @@ void Setup::continue_saved_run(const Parameters& parameters) {
                        [&](const char* flag) { return unchanged(saved, run_, flag); });
   };
   run_.plan = all_kept({"shards", "allreduce", "codec"})
-                  ? continue_exchange(saved.plan, settings_.exchange, world_.topology(), parameters)
-                  : plan_exchange(settings_.exchange, world_.topology(), parameters);
+                  ? continue_exchange(saved.plan, settings_.exchange, hardware_, parameters)
+                  : plan_exchange(settings_.exchange, hardware_, parameters);
   Position& position = run_.position = saved.position;
   if (position.offset >= run_.train_samples) {  // The user has swapped in fewer samples.
     position.offset = 0;
@@ -124,15 +128,17 @@ Index Setup::most_samples() const {
 
 void Setup::allocate(Model model) {
   const int state = static_cast<int>(settings_.optimizer.state_names().size());
-  const int snapshot = device_->is_host() ? 1 + state : 0;
+  const int snapshot = hardware_.device->is_host() ? 1 + state : 0;
   const int copies = 2 + state + snapshot + (run_.plan.passes() > 1 ? 1 : 0);
-  together(world_,
-           [&] { check_replica_fits(world_, *device_, model, run_.task, most_samples(), copies); });
   together(world_, [&] {
-    replica_ =
-        std::make_unique<Replica>(*device_, std::move(model), run_.task, most_samples(), true);
+    check_replica_fits(world_, *hardware_.device, model, run_.task, most_samples(), copies);
   });
-  stepper_ = std::make_unique<Stepper>(world_, settings_, run_.plan, *replica_, data_->train);
+  together(world_, [&] {
+    replica_ = std::make_unique<Replica>(*hardware_.device, std::move(model), run_.task,
+                                         most_samples(), true);
+  });
+  stepper_ = std::make_unique<Stepper>(world_, hardware_.carrier, settings_, run_.plan, *replica_,
+                                       data_->train);
 }
 
 void Setup::load_state() {
@@ -152,7 +158,7 @@ void Setup::load_state() {
 void Setup::print_summary() const {
   say(world_, fmt::format("lockstep {}: {} on {}", version(), count_of(world_.size(), "rank"),
                           count_of(world_.topology().nodes(), "node")));
-  print_ranks(world_, *device_);
+  print_ranks(world_, hardware_);
   say(world_, describe_data(*data_, settings_));
   say(world_, layer_table(replica_->model, run_.task.input));
   say(world_, describe_exchange(run_.plan, stepper_->reducer()));

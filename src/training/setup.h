@@ -38,7 +38,7 @@ class Setup {
   std::optional<io::Checkpoint> checkpoint_;
   std::optional<SavedRun> saved_;
   SavedRun run_;
-  std::unique_ptr<Device> device_;
+  Hardware hardware_;
   std::unique_ptr<TrainData> data_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Stepper> stepper_;

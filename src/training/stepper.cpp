@@ -10,8 +10,8 @@ constexpr double kLargestSquares = 1e24;
 
 }  // namespace
 
-Stepper::Stepper(const World& world, const TrainSettings& settings, const ExchangePlan& plan,
-                 Replica& replica, const Dataset& data)
+Stepper::Stepper(const World& world, Carrier carrier, const TrainSettings& settings,
+                 const ExchangePlan& plan, Replica& replica, const Dataset& data)
     : world_(world),
       settings_(settings),
       plan_(plan),
@@ -19,7 +19,7 @@ Stepper::Stepper(const World& world, const TrainSettings& settings, const Exchan
       data_(data),
       piece_(piece_size(settings, plan, data)),
       optimizer_(settings.optimizer, replica.model.parameters(), replica.device, *replica.stream),
-      reducer_(world, replica, plan),
+      reducer_(world, carrier, replica, plan),
       records_(replica.device, plan.passes()),
       my_records_(replica.device, plan.passes()),
       records_copied_(replica.device.make_event()),
@@ -57,15 +57,24 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   double coded_squares = 0;
   StepResult result = merge_records(coded_squares);
   result.samples = samples;
+  const bool scales = settings_.precision == ops::Precision::kFp16;
   if (result.bad_shard < 0) {
     position.skipped_in_a_row = 0;
-    optimizer_.step(reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0), rate,
-                    ++position.updates);
+    SummedGradient gradient = reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0);
+    gradient.scale = 1 / loss_scale(position);
+    optimizer_.step(gradient, rate, ++position.updates);
+    if (scales) position.loss_scale.after_calm_step();
   } else {
     ++position.skipped;
-    ++position.skipped_in_a_row;
+    result.rescaled =
+        scales && std::isfinite(result.totals.loss) && position.loss_scale.after_overflow();
+    if (!result.rescaled) ++position.skipped_in_a_row;
   }
   return result;
+}
+
+float Stepper::loss_scale(const Position& position) const {
+  return settings_.precision == ops::Precision::kFp16 ? position.loss_scale.value() : 1;
 }
 
 void Stepper::work_on_shard(const Position& position, int pass, Record* record) {
@@ -89,7 +98,8 @@ void Stepper::work_on_shard(const Position& position, int pass, Record* record) 
     if (places.end == shard.end) trip.gradient_ready = announce;
     const ConstFloats outputs = model.forward(trip, samples.inputs);
     replica_.loss.add(trip.stream, samples, outputs, &record->totals,
-                      model.output_gradient(trip.samples), 1 / static_cast<float>(batch.size()));
+                      model.output_gradient(trip.samples),
+                      loss_scale(position) / static_cast<float>(batch.size()));
     model.backward(trip);
   }
 }

@@ -11,15 +11,16 @@ enum Request : unsigned { kNoRequest = 0, kSaveRequest = 1 };
 struct StepResult {
   LossTotals totals;
   Index samples = 0;
-  int bad_shard = -1;  // The first whose loss or gradient was not finite. Then nothing changed.
+  int bad_shard = -1;     // The first whose loss or gradient was not finite. Then nothing changed.
+  bool rescaled = false;  // The loss scale was to blame, and has shrunk.
   unsigned requests = kNoRequest;  // Of all ranks together.
 };
 
 // Takes one step of training, on all ranks together.
 class Stepper {
  public:
-  Stepper(const World& world, const TrainSettings& settings, const ExchangePlan& plan,
-          Replica& replica, const Dataset& data);
+  Stepper(const World& world, Carrier carrier, const TrainSettings& settings,
+          const ExchangePlan& plan, Replica& replica, const Dataset& data);
 
   // The most samples that go through the model at once.
   static Index piece_size(const TrainSettings& settings, const ExchangePlan& plan,
@@ -39,6 +40,7 @@ class Stepper {
     std::uint64_t requests = kNoRequest;
   };
 
+  float loss_scale(const Position& position) const;
   Range batch_at(const Position& position) const;
   Position after_batch(Position position) const;
   Range shard_of(Range batch, int pass) const;

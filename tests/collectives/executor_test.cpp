@@ -35,8 +35,8 @@ double noise_allowed(Codec codec) {
     case Codec::kFourBit: return 0.011;
     case Codec::kTwoBit: return 0.14;
     case Codec::kOneBit: return 0.6;
+    default: return 0;
   }
-  return 0;
 }
 
 struct Outcome {
@@ -107,6 +107,18 @@ TEST_P(Allreduces, AgreeWithADoubleSumOnOneToEightRanks) {
         for (const auto& [name, codec] : kCodecs) {
           check_sum(GetParam(), {algorithm, codec}, Topology::one_node(ranks), shards);
         }
+      }
+    }
+  }
+}
+
+TEST_P(Allreduces, HierarchicalAgreesWithADoubleSumOnUnequalNodes) {
+  for (const std::vector<int>& nodes : std::vector<std::vector<int>>{
+           {0}, {0, 0, 0}, {0, 1, 0, 1}, {0, 1, 1, 1}, {0, 0, 0, 1, 1, 2, 2, 2}}) {
+    for (const Index length : {0, 513, 20011}) {
+      for (const auto& [name, codec] : kCodecs) {
+        check_sum(GetParam(), {Algorithm::kHierarchical, codec}, {nodes},
+                  random_shards(static_cast<int>(nodes.size()), length));
       }
     }
   }

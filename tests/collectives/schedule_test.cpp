@@ -136,6 +136,22 @@ INSTANTIATE_TEST_SUITE_P(Of, Schedules,
                            return std::string(name_in(kAlgorithms, chosen.param));
                          });
 
+TEST(HierarchicalSchedule, AddsEveryRankOnceOnAnyNodes) {
+  for (const int ranks : {1, 2, 5, 13, 24, 1024}) {
+    for (const int nodes : {1, 2, 3, 7, 128}) {
+      if (nodes > ranks) continue;
+      Topology topology;
+      for (int rank = 0; rank < ranks; ++rank) {
+        topology.node_of.push_back(rank < nodes ? rank
+                                                : static_cast<int>(Key(1).bits(rank) % nodes));
+      }
+      for (const Codec codec : {Codec::kFp32, Codec::kFp16, Codec::kOneBit}) {
+        check_schedules({Algorithm::kHierarchical, codec}, topology, 30 * kBlock + 1);
+      }
+    }
+  }
+}
+
 TEST(TreeSchedule, HasLogarithmicDepthAndLoadsNoRankMoreThanTwice) {
   constexpr Index kLength = 64 * kBlock;
   for (int rank = 0; rank < 1024; ++rank) {

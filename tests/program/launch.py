@@ -44,7 +44,7 @@ def flags(settings):
     words = []
     for name, value in settings.items():
         if value is not None:
-            words += ["--" + name.replace("_", "-"), str(value)]
+            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return words
 
 
@@ -108,7 +108,11 @@ class Project:
         return subprocess.CompletedProcess(process.args, process.returncode, out, log)
 
     def call(self, *words, ranks=1):
-        return self.wait(self.start(*launcher(ranks), self.program, *words))
+        """`ranks` is their number, or a letter for each that names its node."""
+        if isinstance(ranks, int):
+            return self.wait(self.start(*launcher(ranks), self.program, *words))
+        each = [[":", "-np", 1, "env", f"LOCKSTEP_NODE={n}", self.program, *words] for n in ranks]
+        return self.wait(self.start(*launcher(2)[:-2], *sum(each, [])[1:]))
 
     def json(self, *words, ranks=1):
         result = self.call(*words, "--json", ranks=ranks)

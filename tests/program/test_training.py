@@ -102,7 +102,7 @@ def test_clipping_by_norm_leaves_out_the_codecs_noise(project):
 
     exact = move(1, "fp32")
     assert np.linalg.norm(exact) == pytest.approx(0.01, rel=1e-3)
-    for ranks in (2, 4):
+    for ranks in (2, 4, "aabb", "aabbcc"):
         assert move(ranks, "1bit") @ exact / (exact @ exact) == pytest.approx(1, abs=0.05)
 
 
@@ -158,7 +158,30 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(project):
     assert b"samples/s" in shown and b"\r" in shown.replace(b"\r\n", b"")
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "inspect"])
+@pytest.mark.parametrize("command", ["train", "eval", "inspect", "selftest"])
 def test_help_has_an_example(project, command):
     assert command in project.call("--help").stdout
     assert f"lockstep {command} " in project.call(command, "--help").stdout.split("Example")[1]
+
+
+@pytest.mark.parametrize("nodes", ["aabb", "abbab", "abc"])
+def test_hierarchical_sums_over_any_nodes(project, nodes):
+    run = project.train(nodes, codec="fp32", allreduce="hierarchical", epochs=1)
+    assert run.losses == pytest.approx(project.train(epochs=1).losses, rel=1e-5)
+
+
+def test_fp16_precision_finds_a_scale_that_does_not_overflow(project):
+    np.save(project.folder / "train-labels.npy", 300.0 * load(project, "train")[1])
+    project.defaults |= {"valid": None, "valid_labels": None, "loss": "mse", "epochs": 6}
+    project.defaults |= {"model": PLAIN, "precision": "fp16", "lr": 1e-3, "clip_norm": 300}
+    run = project.train(2)
+    assert all(line.get("skipped") for line in run.metrics[:6]) and "skipped" not in run.log
+    assert np.mean(run.losses[-5:]) < run.losses[0] / 3
+    project.train(2, out="paused", stop_after=3)
+    assert project.train(2, out="paused").digest == run.digest
+
+
+def test_selftest_passes_and_times_kernels(project):
+    result = project.call("selftest", "--device", "cpu", "--timed-mib", 1, ranks="aab")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(text in result.stdout for text in ("GB/s", "hierarchical 1bit", "run repeats"))

@@ -2,20 +2,28 @@
 
 #include <hwy/highway.h>
 
+#include "ops/gpu.h"
+
 namespace lockstep::test {
 
 std::vector<Backend> every_backend() {
-  std::vector<Backend> backends;
+  std::vector<Backend> backends = every_device();
+  backends.erase(backends.begin());
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
     backends.push_back({hwy::TargetName(target), target});
   }
   return backends;
 }
 
-std::vector<Backend> every_device() { return {{"Cpu"}}; }
+std::vector<Backend> every_device() {
+  if (find_gpus().gpus.empty()) return {{"Cpu"}};
+  return {{"Cpu"}, {"Gpu", 0, true}};
+}
 
 Bench::Bench(const Backend& backend, int threads)
-    : device_(make_cpu_device(threads)), stream_(device_->make_stream()) {
+    : device_(backend.gpu ? make_cuda_device(find_gpus().gpus.at(0), 60)
+                          : make_cpu_device(threads)),
+      stream_(device_->make_stream()) {
   hwy::SetSupportedTargetsForTest(backend.vector_target);
 }
 

@@ -37,7 +37,7 @@ class Dense : public Layer {
   ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
     in_ = in;
     out_ = out;
-    pass.stream.run(ops::Matmul{{in}, {weight_.values}, out, rows(), units_, inputs_});
+    multiply(pass, {{in}, {weight_.values}, out, rows(), units_, inputs_});
     if (has_bias_ || activation_ != ops::Activation::kIdentity) {
       pass.stream.run(ops::Activate{activation_, out, bias_.values, out, units_});
     }
@@ -49,12 +49,11 @@ class Dense : public Layer {
       pass.stream.run(ops::ActivateBackward{activation_, out_, gradient});
     }
     if (has_bias_) pass.stream.run(ops::ColumnSums{gradient, bias_.gradient, pass.accumulate});
-    pass.stream.run(ops::Matmul{
-        {in_, true}, {gradient}, weight_.gradient, inputs_, units_, rows(), pass.accumulate});
+    multiply(pass,
+             {{in_, true}, {gradient}, weight_.gradient, inputs_, units_, rows(), pass.accumulate});
     if (pass.gradient_ready) pass.gradient_ready(weight_.place.end);
     if (!spare.empty()) {
-      pass.stream.run(
-          ops::Matmul{{gradient}, {weight_.values, true}, spare, rows(), inputs_, units_});
+      multiply(pass, {{gradient}, {weight_.values, true}, spare, rows(), inputs_, units_});
     }
     return spare;
   }

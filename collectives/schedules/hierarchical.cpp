@@ -1,0 +1,48 @@
+#include "collectives/schedules/stage.h"
+
+namespace lockstep::schedules {
+namespace {
+
+void allreduce_between_nodes(Stage& stage, Codec codec) {
+  if (stage.size() <= 2) {
+    reduce_direct(stage, [&](int /*member*/) { return stage.range(); }, {stage.size()});
+  } else if (is_below_16_bits(codec)) {
+    reduce_direct(stage, even_owners(stage), {stage.size()});
+    distribute_direct(stage, even_owners(stage));
+  } else {
+    reduce_ring(stage);
+    distribute_ring(stage);
+  }
+}
+
+}  // namespace
+
+// The vector has as many slices as the smallest node has ranks. Further ranks of a larger node add
+// their values, but own no slice.
+void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int rank, Range whole,
+                            Codec codec) {
+  std::vector<std::vector<int>> nodes(topology.nodes());
+  for (int other = 0; other < topology.ranks(); ++other)
+    nodes[topology.node_of[other]].push_back(other);
+  const int slices =
+      static_cast<int>(std::ranges::min_element(nodes, {}, &std::vector<int>::size)->size());
+  const Owners owners = [&](int member) {
+    return member < slices ? piece_of(whole, member, slices, kBlock) : Range{};
+  };
+  const int node = topology.node_of[rank];
+  const int place = topology.place_on_node(rank);
+
+  Stage inside(schedule, nodes[node], place, whole, Codec::kFp32);
+  reduce_direct(inside, owners, {inside.size()});
+  if (nodes.size() > 1) {
+    std::vector<int> peers(nodes.size());
+    std::ranges::transform(nodes, peers.begin(),
+                           [&](const auto& ranks) { return ranks[place % slices]; });
+    Stage between(schedule, peers, node, owners(place), codec, kOutputSlot, inside.round());
+    allreduce_between_nodes(between, codec);
+    inside.next_round(between.round() - inside.round());
+  }
+  distribute_direct(inside, owners);
+}
+
+}  // namespace lockstep::schedules

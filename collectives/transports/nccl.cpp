@@ -1,0 +1,191 @@
+#include "collectives/transports/nccl.h"
+
+#include <nccl.h>
+
+#include "collectives/native.h"
+#include "ops/deadline.h"
+#include "ops/gpu.h"
+#include "ops/shared_library.h"
+
+namespace lockstep {
+namespace {
+
+struct NcclLibrary {
+  SharedLibrary file{"libnccl.so.2", LOCKSTEP_CUDA_LIBRARIES};
+  LOCKSTEP_IMPORT(file, ncclAllReduce);
+  LOCKSTEP_IMPORT(file, ncclCommDestroy);
+  LOCKSTEP_IMPORT(file, ncclCommGetAsyncError);
+  LOCKSTEP_IMPORT(file, ncclCommInitRank);
+  LOCKSTEP_IMPORT(file, ncclGetErrorString);
+  LOCKSTEP_IMPORT(file, ncclGetUniqueId);
+  LOCKSTEP_IMPORT(file, ncclGroupEnd);
+  LOCKSTEP_IMPORT(file, ncclGroupStart);
+  LOCKSTEP_IMPORT(file, ncclRecv);
+  LOCKSTEP_IMPORT(file, ncclSend);
+};
+
+// All ranks, with a stream for NCCL's kernels alone. Calls into NCCL may block while they connect,
+// so each runs under a deadline. A failed job exits without ncclCommAbort, which is only safe on
+// communicators that do not block.
+class Communicator : NcclLibrary {
+ public:
+  Communicator(const World& world, Device& device)
+      : device_(device),
+        stream_(device.make_stream(Urgency::kHigh)),
+        deadline_(world.group().timeout) {
+    ncclUniqueId id{};
+    if (world.is_leader()) call("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
+    world.broadcast(id);
+    call("ncclCommInitRank",
+         [&] { return ncclCommInitRank(&handle_, world.size(), id, world.rank()); });
+    device.check_while_waiting([this, &world] {
+      ncclResult_t state = ncclSuccess;
+      check(ncclCommGetAsyncError(handle_, &state), "ncclCommGetAsyncError");
+      check(state, "a transfer through NCCL");
+      world.progress();
+    });
+  }
+
+  ~Communicator() {
+    device_.check_while_waiting({});
+    deadline_.guard("ncclCommDestroy", [this] { return ncclCommDestroy(handle_); });
+  }
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  Stream& stream() const { return *stream_; }
+
+  // One group, so that no send waits for a receive behind it.
+  void exchange(std::span<const Message> sends, std::span<const Message> receives) {
+    call("ncclGroupEnd", [&] {
+      check(ncclGroupStart(), "ncclGroupStart");
+      for (const auto& [peer, bytes] : sends) {
+        check(ncclSend(bytes.data(), bytes.size(), ncclUint8, peer, handle_, native()), "ncclSend");
+      }
+      for (const auto& [peer, bytes] : receives) {
+        check(ncclRecv(bytes.data(), bytes.size(), ncclUint8, peer, handle_, native()), "ncclRecv");
+      }
+      return ncclGroupEnd();
+    });
+  }
+
+  void sum(const void* input, void* output, size_t count, ncclDataType_t type) {
+    call("ncclAllReduce",
+         [&] { return ncclAllReduce(input, output, count, type, ncclSum, handle_, native()); });
+  }
+
+ private:
+  cudaStream_t native() const { return static_cast<cudaStream_t>(native_handle(*stream_)); }
+
+  void check(ncclResult_t result, const char* name) const {
+    if (result == ncclSuccess) return;
+    fail("{} failed: {}. NCCL_DEBUG=WARN shows more, and --transport mpi does without NCCL.", name,
+         ncclGetErrorString(result));
+  }
+
+  template <class Call>
+  void call(const char* name, const Call& action) {
+    check(deadline_.guard(name, action), name);
+  }
+
+  Device& device_;
+  std::unique_ptr<Stream> stream_;
+  Deadline deadline_;
+  ncclComm_t handle_ = nullptr;
+};
+
+// NCCL has no tags. It needs none: this transport never makes the executor wait, so all ranks post
+// their exchanges in the same order.
+class NcclTransport : public Transport {
+ public:
+  NcclTransport(const World& world, Device& device, Stream& stream)
+      : device_(device),
+        stream_(stream),
+        ready_(device.make_event()),
+        communicator_(world, device) {}
+
+  void post(int lane, std::span<const Message> sends, std::span<const Message> receives) override {
+    while (lane >= std::ssize(done_)) done_.push_back(device_.make_event());
+    stream_.record(*ready_);
+    communicator_.stream().wait(*ready_);
+    communicator_.exchange(sends, receives);
+    communicator_.stream().record(*done_[lane]);
+  }
+
+  bool complete(int lane) override {
+    stream_.wait(*done_[lane]);
+    return true;
+  }
+
+ private:
+  Device& device_;
+  Stream& stream_;
+  std::unique_ptr<Event> ready_;
+  std::vector<std::unique_ptr<Event>> done_;
+  Communicator communicator_;
+};
+
+class NcclAllreduce : public NativeAllreduce {
+ public:
+  NcclAllreduce(const World& world, Device& device, Stream& stream)
+      : NativeAllreduce(world.size()),
+        device_(device),
+        stream_(stream),
+        event_(device.make_event()),
+        communicator_(world, device) {}
+
+  bool progress() override { return false; }
+
+  void finish() override {
+    communicator_.stream().record(*event_);
+    stream_.wait(*event_);
+  }
+
+ private:
+  void launch(const Reduction& reduction) override {
+    Stream& own = communicator_.stream();
+    stream_.record(*event_);
+    own.wait(*event_);
+    const size_t count = reduction.output.size();
+    if (reduction.method.codec == Codec::kFp32) {
+      return communicator_.sum(reduction.input.data(), reduction.output.data(), count, ncclFloat32);
+    }
+    const Codec codec = reduction.method.codec == Codec::kBf16 ? Codec::kBf16 : Codec::kBareFp16;
+    const Index bytes = encoded_bytes(codec, std::ssize(reduction.output));
+    if (halves_.size() < bytes) {
+      own.synchronize();
+      halves_ = Buffer<std::byte>(device_, bytes);
+    }
+    std::byte* halves = halves_.span().data();
+    own.run(ops::Encode{codec, reduction.input, halves_.span()});
+    communicator_.sum(halves, halves, count, codec == Codec::kBf16 ? ncclBfloat16 : ncclFloat16);
+    own.run(ops::DecodeSum{codec, {}, {{{halves}}}, 1, reduction.output});
+  }
+
+  Device& device_;
+  Stream& stream_;
+  std::unique_ptr<Event> event_;
+  Buffer<std::byte> halves_;
+  Communicator communicator_;
+};
+
+}  // namespace
+
+std::string nccl_obstacle() {
+  try {
+    const NcclLibrary library;
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+std::unique_ptr<Transport> make_nccl_transport(const World& world, Device& device, Stream& stream) {
+  return std::make_unique<NcclTransport>(world, device, stream);
+}
+
+std::unique_ptr<Allreduce> make_nccl_allreduce(const World& world, Device& device, Stream& stream) {
+  return std::make_unique<NcclAllreduce>(world, device, stream);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+#include "src/commands/command.h"
+#include "src/selftest/checks.h"
+#include "src/together.h"
+
+namespace lockstep {
+namespace {
+
+using selftest::Finding;
+
+// Prints the worst that any rank found, and returns the number of checks that failed.
+int report(const World& world, std::string_view title, const std::vector<Finding>& findings) {
+  const bool timed = findings.front().bytes_per_second > 0;
+  std::string table = fmt::format("\n{:<24}{:>9}{:>9}{}\n", title, "error", "allowed",
+                                  timed ? "     GB/s  of a copy" : "");
+  int failed = 0;
+  for (const Finding& mine : findings) {
+    Finding worst = mine;
+    std::string verdict = "ok";
+    const std::vector<double> errors = world.gather(mine.error);
+    for (int rank = world.size() - 1; rank >= 0; --rank) {
+      worst.add_case(errors[rank]);
+      if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(world, rank);
+    }
+    const std::vector<double> rates = world.gather(mine.bytes_per_second);
+    const std::string speed =
+        mine.bytes_per_second == 0
+            ? ""
+            : fmt::format("{:>9.1f}{:>10.0f}%", std::ranges::min(rates) / 1e9,
+                          100 * mine.bytes_per_second / findings.front().bytes_per_second);
+    table += fmt::format("{:<24}{:>9.2g}{:>9.2g}{:<{}}  {}\n", mine.name, worst.error, mine.allowed,
+                         speed, timed ? 20 : 0, verdict);
+    failed += worst.holds() ? 0 : 1;
+  }
+  if (world.is_leader()) fmt::print("{}", table);
+  std::fflush(stdout);
+  return failed;
+}
+
+class SelftestCommand : public Command {
+ public:
+  void add_flags(cli::Flags& flags) override {
+    flags.add("timed-mib", cli::whole(timed_mib_, 0, 4096), "",
+              "The size of the arrays on which kernels are timed; 0 times none. Default: 256 on a "
+              "GPU, 32 on a CPU.");
+    add_hardware_flags(flags, settings_);
+  }
+
+  std::string_view usage() const override {
+    return "lockstep selftest [FLAGS]\n\n"
+           "Checks every kernel against the CPU's plainest one, every collective, and that a short "
+           "run\n"
+           "repeats. Run it first on a new cluster, with the ranks that you will train on.";
+  }
+
+  std::string_view examples() const override {
+    return "  mpirun -np 4 lockstep selftest\n  srun --mpi=pmix lockstep selftest --device cuda\n";
+  }
+
+  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
+    const Hardware hardware = open_hardware(world, settings_);
+    print_ranks(world, hardware);
+    if (timed_mib_ < 0) timed_mib_ = hardware.device->is_host() ? 32 : 256;
+    return abort_on_lone_failure(world, [&] {
+      int failed =
+          report(world, "kernel", selftest::check_kernels(*hardware.device, timed_mib_ << 18));
+      failed += report(world, "allreduce", selftest::check_collectives(world, hardware));
+      failed += report(world, "training", selftest::check_training(world, hardware));
+      if (failed > 0)
+        throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");
+      if (world.is_leader()) fmt::print("\nAll checks hold.\n");
+      return ExitStatus::kDone;
+    });
+  }
+
+ private:
+  HardwareSettings settings_;
+  Index timed_mib_ = -1;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_selftest_command() { return std::make_unique<SelftestCommand>(); }
+
+}  // namespace lockstep

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "collectives/allreduce.h"
+#include "collectives/world.h"
+#include "ops/buffer.h"
+
+namespace lockstep {
+
+// A vector on each rank whose sum every rank can work out alone: a check for any allreduce.
+class KnownSum {
+ public:
+  KnownSum(const World& world, Device& device, Stream& stream, Index length);
+
+  Reduction reduction(const Method& method) const {
+    return {method, input_.span(), output_.span(), Key(1)};
+  }
+
+  // Every rank calls it. Sums the vectors, and returns the norm of the error as a share of that of
+  // the sum, or for a vote the share of wrong signs. It is infinite if the ranks' bits differ.
+  double error_of(Allreduce& allreduce, const Method& method);
+  double allowed_error(const Method& method) const;
+
+ private:
+  const World& world_;
+  Stream& stream_;
+  Buffer<float> input_;
+  Buffer<float> output_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "src/hardware.h"
+
+namespace lockstep::selftest {
+
+// One rank's result of one check.
+struct Finding {
+  std::string name;
+  double error = 0;  // The worst of its cases. NaN fails.
+  double allowed = 0;
+  double bytes_per_second = 0;  // 0: not measured.
+
+  void add_case(double case_error) {
+    error = case_error <= error || error != error ? error : case_error;
+  }
+  bool holds() const { return error <= allowed; }
+};
+
+// Runs each op on the device and on the CPU's plainest kernels. Times those that memory limits on
+// arrays of `timed_values`, unless that is 0. It does not communicate.
+std::vector<Finding> check_kernels(Device& device, Index timed_values);
+
+// Every rank calls these.
+std::vector<Finding> check_collectives(const World& world, const Hardware& hardware);
+std::vector<Finding> check_training(const World& world, const Hardware& hardware);
+
+}  // namespace lockstep::selftest

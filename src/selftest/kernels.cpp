@@ -1,0 +1,79 @@
+#include <cmath>
+
+#include "ops/clock.h"
+#include "src/selftest/checks.h"
+#include "src/selftest/trials.h"
+
+namespace lockstep::selftest {
+namespace {
+
+// Around the sizes of warps and blocks, and past the 65,535 at which a grid's rows would end.
+constexpr std::array<std::pair<Index, Index>, 8> kShapes{
+    {{1, 1}, {31, 33}, {32, 32}, {33, 31}, {256, 1000}, {1000, 256}, {3, 20001}, {65537, 2}}};
+
+using Results = std::vector<std::vector<float>>;
+
+Results results_on(Device& device, const KernelCheck& check, Index rows, Index columns) {
+  Workbench bench(device, rows, columns);
+  const Trial trial = check.prepare(bench);
+  Stream& stream = bench.stream();
+  stream.run(trial.op);
+  for (const Op& op : trial.afterwards) stream.run(op);
+  Results results;
+  for (const ConstFloats result : trial.results)
+    stream.copy(result, Floats(results.emplace_back(result.size())));
+  double total = 0;
+  if (trial.total != nullptr) stream.copy({trial.total, 1}, std::span(&total, 1));
+  stream.synchronize();
+  results.push_back({static_cast<float>(total)});
+  return results;
+}
+
+void compare(const Results& found, const Results& expected, Finding& finding) {
+  for (size_t array = 0; array < found.size(); ++array) {
+    double largest = 1e-30;
+    for (const double value : expected[array]) largest = std::max(largest, std::abs(value));
+    for (size_t i = 0; i < found[array].size(); ++i) {
+      finding.add_case(std::abs(found[array][i] - expected[array][i]) / largest);
+    }
+  }
+}
+
+double bandwidth(Device& device, const KernelCheck& check, Index values) {
+  constexpr Index kColumns = 1024;
+  const int repeats = device.is_host() ? 2 : 20;
+  if (Workbench small(device, 1, 1); check.prepare(small).bytes_per_value == 0) return 0;
+  Workbench bench(device, ceil_div(values, kColumns), kColumns);
+  const Trial trial = check.prepare(bench);
+  bench.stream().run(trial.op);
+  bench.stream().synchronize();
+  const double start = now();
+  for (int i = 0; i < repeats; ++i) bench.stream().run(trial.op);
+  bench.stream().synchronize();
+  return trial.bytes_per_value * static_cast<double>(repeats * bench.rows * kColumns) /
+         (now() - start);
+}
+
+}  // namespace
+
+std::vector<Finding> check_kernels(Device& device, Index timed_values) {
+  const std::unique_ptr<Device> cpu = make_cpu_device(1);
+  std::vector<Finding> findings;
+  for (const KernelCheck& check : kernel_checks()) {
+    Finding& finding =
+        findings.emplace_back(Finding{.name = check.name, .allowed = check.tolerance});
+    if (check.name == "product bf16" && !device.multiplies_bf16()) {
+      finding.name += " (not here)";
+      continue;
+    }
+    for (const auto& [rows, columns] : kShapes) {
+      const Results found = results_on(device, check, rows, columns);
+      const PlainCpuKernels plain;
+      compare(found, results_on(*cpu, check, rows, columns), finding);
+    }
+    if (timed_values > 0) finding.bytes_per_second = bandwidth(device, check, timed_values);
+  }
+  return findings;
+}
+
+}  // namespace lockstep::selftest

@@ -1,0 +1,80 @@
+#include <unistd.h>
+
+#include "ops/machine.h"
+#include "src/selftest/checks.h"
+#include "src/together.h"
+#include "src/training/stepper.h"
+
+namespace lockstep::selftest {
+namespace {
+
+constexpr int kSamples = 250;
+constexpr int kFeatures = 80;
+constexpr int kClasses = 4;
+constexpr int kSteps = 12;
+
+// Noise, with brighter features where the class says. The files go as soon as they are mapped.
+Dataset made_up_data() {
+  using namespace std::string_literals;
+  std::string inputs = "\0\0\x08\x02\0\0\0"s + static_cast<char>(kSamples) + "\0\0\0"s +
+                       static_cast<char>(kFeatures);
+  std::string labels = "\0\0\x08\x01\0\0\0"s + static_cast<char>(kSamples);
+  for (int i = 0; i < kSamples * kFeatures; ++i) {
+    inputs += static_cast<char>(Key(3).bits(i) % 128 +
+                                (i % kClasses == i / kFeatures % kClasses ? 127 : 0));
+    if (i < kSamples) labels += static_cast<char>(i % kClasses);
+  }
+  const io::Path stem =
+      std::filesystem::temp_directory_path() / fmt::format("lockstep-{}-{}", host_name(), getpid());
+  const io::PendingFile inputs_file(stem.string() + "-inputs");
+  const io::PendingFile labels_file(stem.string() + "-labels");
+  io::replace_file(inputs_file.temporary(), inputs);
+  io::replace_file(labels_file.temporary(), labels);
+  return {inputs_file.temporary(), labels_file.temporary(), LossKind::kSoftmax};
+}
+
+struct ShortRun {
+  std::string digest;
+  double loss_left = 0;  // As a share of the first step's.
+};
+
+ShortRun train_briefly(const World& world, const Hardware& hardware, const Dataset& data,
+                       Codec codec) {
+  TrainSettings settings{
+      .optimizer = {.rate = 0.05, .momentum = 0.9}, .batch = kSamples / 2, .exchange = {codec}};
+  settings.optimizer.resolve();
+  Model model("dense(128) relu dropout(0.1) dense(outputs)", data.task().input, kClasses);
+  const ExchangePlan plan = plan_exchange(settings.exchange, hardware, model.parameters());
+  Replica replica(*hardware.device, std::move(model), data.task(),
+                  Stepper::piece_size(settings, plan, data), true);
+  const Parameters& parameters = replica.model.parameters();
+  parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
+  Stepper stepper(world, hardware.carrier, settings, plan, replica, data);
+  std::vector<double> losses;
+  for (Position position; position.step < kSteps;)
+    losses.push_back(stepper.step(position, 0.05, kNoRequest).totals.loss);
+  io::Checkpoint weights;
+  parameters.save(*replica.stream, parameters.values(), "model", weights);
+  return {weights.weights_digest(), losses.back() / losses.front()};
+}
+
+}  // namespace
+
+std::vector<Finding> check_training(const World& world, const Hardware& hardware) {
+  std::unique_ptr<Dataset> data;
+  together(world, [&] { data = std::make_unique<Dataset>(made_up_data()); });
+  std::vector<Finding> findings;
+  for (const Codec codec : {Codec::kFp16, Codec::kOneBit}) {
+    const ShortRun first = train_briefly(world, hardware, *data, codec);
+    const std::vector<std::string> digests =
+        world.gather(train_briefly(world, hardware, *data, codec).digest);
+    const auto unequal =
+        static_cast<double>(world.size() - std::ranges::count(digests, first.digest));
+    findings.push_back({fmt::format("{} run repeats", name_in(kCodecs, codec)), unequal, 0});
+    findings.push_back(
+        {fmt::format("{} run learns", name_in(kCodecs, codec)), first.loss_left, 0.6});
+  }
+  return findings;
+}
+
+}  // namespace lockstep::selftest

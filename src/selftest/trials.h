@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ops/buffer.h"
+
+namespace lockstep::selftest {
+
+// Makes arrays for a matrix of some shape. The same calls give the same values on any device.
+class Workbench {
+ public:
+  Workbench(Device& device, Index matrix_rows, Index matrix_columns);
+
+  Floats random(Index count, float low = -2, float high = 2);
+  Floats matrix(float low = -2, float high = 2) { return random(rows * columns, low, high); }
+  std::span<const Index> labels();
+  Bytes zeros(Index bytes);
+  Stream& stream() const { return *stream_; }
+
+  const Index rows;
+  const Index columns;
+
+ private:
+  template <class T>
+  std::span<T> upload(const std::vector<T>& values);
+
+  Device& device_;
+  std::vector<Buffer<std::byte>> arrays_;
+  std::unique_ptr<Stream> stream_;
+};
+
+struct Trial {
+  Op op;
+  std::vector<ConstFloats> results;
+  double bytes_per_value = 0;     // That it must move. 0 if memory is not what limits it.
+  const double* total = nullptr;  // A further result.
+  std::vector<Op> afterwards;     // Make the results readable.
+};
+
+struct KernelCheck {
+  std::string name;
+  double tolerance;  // As a share of the largest result.
+  std::function<Trial(Workbench&)> prepare;
+};
+
+// A new op needs an entry here; a test sees to that.
+std::vector<KernelCheck> kernel_checks();
+
+}  // namespace lockstep::selftest

@@ -1,0 +1,147 @@
+"""The whole program on simulated GPUs."""
+
+import re
+
+import numpy as np
+import pytest
+from launch import BUILD, PROGRAM, Run, launcher
+
+SIMULATED = BUILD / "tests/gpu/lockstep_simulated"
+pytestmark = pytest.mark.skipif(not SIMULATED.exists(), reason="needs CUDA, NCCL and GCC")
+
+
+@pytest.fixture
+def gpus(project):
+    project.program = SIMULATED
+    project.defaults |= {"device": "cuda", "epochs": None, "steps": 12}
+    project.defaults["model"] = "flatten dense(90) gelu dropout(0.2) dense(64) tanh dense(outputs)"
+    return project
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (1, {"micro_batch": 25}),
+        (2, {"allreduce": "ring"}),
+        (2, {"allreduce": "native"}),
+        (3, {"allreduce": "tree", "transport": "mpi"}),
+        ("aabb", {"optimizer": "adamw", "lr": 0.002, "clip_norm": 1}),
+        ("abaa", {"transport": "mpi"}),
+    ],
+)
+def test_gpus_match_the_cpu(gpus, ranks, settings):
+    gpu = gpus.train(ranks, codec="fp32", **settings)
+    cpu = gpus.train(ranks, codec="fp32", device="cpu", **settings)
+    assert gpu.losses == pytest.approx(cpu.losses, rel=1e-4)
+    assert gpu.summary["valid"] == pytest.approx(cpu.summary["valid"], rel=1e-4)
+    for name, values in gpu.weights().items():
+        np.testing.assert_allclose(values, cpu.weights()[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("codec", ["fp32", "fp16", "1bit"])
+def test_shards_give_the_same_bits_on_any_gpus(gpus, codec):
+    gpus.defaults |= {"codec": codec, "shards": 4}
+    gpus.train("aabb", out="moved", stop_after=10, allreduce="tree")
+    runs = [gpus.train(1), gpus.train(2, transport="mpi"), gpus.train("aabb", allreduce="ring")]
+    assert {run.digest for run in runs} == {gpus.train(3, out="moved").digest}
+
+
+def test_two_nodes_repeat_resume_and_learn(gpus):
+    gpus.environment["SIMULATED_NVLINK"] = "1"
+    straight = gpus.train("aabb", codec="1bit")
+    assert re.search(r"by hierarchical \(NVLink.*over NCCL", straight.log)
+    assert len(set(re.findall("GPU-[-0-9a-f]{36}", straight.log))) == 4
+    gpus.train("aabb", codec="1bit", out="paused", stop_after=10)
+    assert gpus.train("aabb", codec="1bit", out="paused").digest == straight.digest
+    assert straight.summary["valid"]["accuracy"] > 0.9
+
+
+def test_without_nvlink_one_bit_stays_flat(gpus):
+    assert gpus.train("aabb", codec="1bit", steps=1).summary["allreduce"] == "direct"
+
+
+@pytest.mark.parametrize("codec", ["fp16", "bf16"])
+def test_nccl_sums_halves(gpus, codec):
+    exact = gpus.train(2, codec="fp32")
+    halves = gpus.train(2, codec=codec, allreduce="native")
+    assert halves.losses == pytest.approx(exact.losses, rel=0.01) and halves.digest != exact.digest
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
+def test_precisions_round_and_resume(gpus, precision):
+    exact, rounded = gpus.train(2), gpus.train(2, precision=precision)
+    assert rounded.losses == pytest.approx(exact.losses, rel=0.02)
+    assert rounded.digest != exact.digest
+    gpus.train(2, precision=precision, out="paused", stop_after=5)
+    assert gpus.train(2, precision=precision, out="paused").digest == rounded.digest
+
+
+def test_a_checkpoint_moves_between_devices(gpus):
+    gpus.train(2, out="run", stop_after=5)
+    moved = gpus.train(2, out="run", device="cpu")
+    assert "written on Simulated GPU" in moved.log
+    words = ["eval", "run/latest.h5", "--data", "valid.npy", "--labels", "valid-labels.npy"]
+    assert gpus.json(*words, ranks=2) == pytest.approx(moved.summary["valid"], rel=1e-5)
+
+
+def test_each_rank_may_see_only_its_own_gpu(gpus):
+    words = [SIMULATED, *gpus.train_words(out="run", device="auto")]
+    own = [["env", f"CUDA_VISIBLE_DEVICES={number}", *words] for number in (3, 1, "")]
+    good = gpus.wait(gpus.start(*launcher(2)[:-1], 1, *own[0], ":", "-np", 1, *own[1]))
+    assert good.returncode == 0 and "over NCCL" in good.stderr, good.stderr
+    lost = gpus.wait(gpus.start(*launcher(2)[:-1], 1, *own[0], ":", "-np", 1, *own[2]))
+    assert "found no GPU: on rank 1" in Run(lost, None).error()
+
+
+def test_sharing_a_gpu_must_be_asked_for(gpus):
+    gpus.environment["SIMULATED_GPUS"] = "2"
+    assert re.search("rank 0 .* and rank 2 .* would share GPU-", gpus.attempt(3).error())
+    assert "through pinned host memory" in gpus.train(3, share_gpus=True).log
+
+
+def test_a_model_too_large_for_the_gpu(gpus):
+    gpus.environment["SIMULATED_MEMORY"] = "64"
+    assert "does not fit in memory" in gpus.attempt(model="flatten dense(99999) dense(5)").error()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("FAILS", "network error"), ("HANGS", "for the GPU"), ("BLOCKS", "ncclGroupEnd did not")],
+)
+def test_a_failing_nccl_ends_the_job(gpus, fault, message):
+    gpus.environment[f"SIMULATED_NCCL_{fault}"] = "5"
+    run = gpus.attempt(2, timeout=3)
+    assert run.status == 1 and message in run.log, run.log
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("counts", "counts do not match"),
+        ("no-group", "would deadlock"),
+        ("own-id", "one id"),
+        ("host-pointer", "host pointer"),
+        ("shared-gpu", ""),
+    ],
+)
+def test_the_simulator_catches_misuse_of_nccl(gpus, mistake, message):
+    gpus.program = SIMULATED.with_name("nccl_misuse")
+    assert gpus.call("none", ranks=2).returncode == 0
+    gpus.environment["SIMULATED_NCCL_PATIENCE"] = "2"
+    result = gpus.call(mistake, ranks=2)
+    assert result.returncode != 0 and message in result.stderr, result.stderr
+
+
+def test_selftest_passes_on_gpus(gpus):
+    result = gpus.call("selftest", "--timed-mib", 0, ranks="ab")
+    assert result.returncode == 0 and "Simulated GPU" in result.stderr, result.stdout + result.stderr
+    assert "native bf16" in result.stdout and "All checks hold" in result.stdout
+
+
+def test_the_real_program_does_without_a_gpu(gpus):
+    gpus.program = PROGRAM
+    gpus.environment["CUDA_VISIBLE_DEVICES"] = ""
+    assert "using the CPU" in gpus.train(2, device="auto").log
+    assert "found no GPU" in gpus.attempt(2).error()
+    libraries = gpus.wait(gpus.start("ldd", PROGRAM)).stdout
+    assert "libc.so" in libraries and not re.search("cuda|cublas|nccl|simulated", libraries)

@@ -1,0 +1,59 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "ops/forwarding_device.h"
+#include "src/selftest/checks.h"
+#include "src/selftest/trials.h"
+
+namespace lockstep::test {
+namespace {
+
+TEST(Selftest, HasACheckForEveryOp) {
+  const std::unique_ptr<Device> cpu = make_cpu_device(1);
+  std::set<size_t> kinds;
+  for (const selftest::KernelCheck& check : selftest::kernel_checks()) {
+    selftest::Workbench bench(*cpu, 2, 2);
+    kinds.insert(check.prepare(bench).op.index());
+  }
+  EXPECT_EQ(kinds.size(), std::variant_size_v<Op>);
+}
+
+// Like a kernel whose grid ends at 65,535 rows.
+class ShortDropout : public Stream {
+ public:
+  explicit ShortDropout(std::unique_ptr<Stream> sound) : sound_(std::move(sound)) {}
+
+  void run(const Op& op) override {
+    Op spoiled = op;
+    if (auto* dropout = std::get_if<ops::Dropout>(&spoiled)) {
+      dropout->out =
+          dropout->out.first(std::min(std::ssize(dropout->out), 65535 * dropout->columns));
+    }
+    sound_->run(spoiled);
+  }
+  void record(Event& /*event*/) override {}
+  void wait(Event& /*event*/) override {}
+  void synchronize() override {}
+
+ private:
+  std::unique_ptr<Stream> sound_;
+};
+
+class FaultyDevice : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+  std::unique_ptr<Stream> make_stream(Urgency urgency) override {
+    return std::make_unique<ShortDropout>(ForwardingDevice::make_stream(urgency));
+  }
+};
+
+TEST(Selftest, FindsTheOneKernelThatIsWrong) {
+  FaultyDevice device(make_cpu_device(1));
+  for (const selftest::Finding& finding : selftest::check_kernels(device, 0)) {
+    EXPECT_EQ(finding.holds(), finding.name != "dropout") << finding.name << " " << finding.error;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,145 @@
+// Written from the cuBLAS guide's definition of GEMM: C = alpha op(A) op(B) + beta C, column-major.
+#include <cublas_v2.h>
+
+#include <vector>
+
+#include "ops/half.h"
+#include "tests/support/simulated_gpu/machine.h"
+
+using namespace simulated;
+
+struct cublasContext {  // NOLINT(readability-identifier-naming): cuBLAS's name.
+  cudaStream_t stream = nullptr;
+  bool has_workspace = false;
+};
+
+namespace {
+
+struct Matrix {
+  const void* values;
+  cudaDataType type;
+  bool transposed;
+  int rows;  // Of op(matrix).
+  int columns;
+  int leading;
+
+  int stored_rows() const { return transposed ? columns : rows; }
+  bool is_valid() const {
+    return rows >= 0 && columns >= 0 && leading >= std::max(1, stored_rows());
+  }
+
+  void use(Use how) const {
+    const size_t width = type == CUDA_R_32F ? 4 : 2;
+    require(reinterpret_cast<std::uintptr_t>(values) % width == 0, "a matrix is misaligned");
+    for (size_t column = 0; column < static_cast<size_t>(transposed ? rows : columns); ++column) {
+      touch(static_cast<const char*>(values) + column * leading * width, stored_rows() * width,
+            how);
+    }
+  }
+
+  float at(size_t row, size_t column) const {
+    const size_t place = transposed ? row * leading + column : column * leading + row;
+    if (type == CUDA_R_32F) return static_cast<const float*>(values)[place];
+    const std::uint16_t half = static_cast<const std::uint16_t*>(values)[place];
+    return type == CUDA_R_16F ? lockstep::from_fp16(half) : lockstep::from_bf16(half);
+  }
+
+  // Column by column. TF32 keeps ten bits of the fraction.
+  std::vector<float> read(bool tf32) const {
+    use(Use::kRead);
+    std::vector<float> all;
+    for (int column = 0; column < columns; ++column) {
+      for (int row = 0; row < rows; ++row) {
+        const float value = at(row, column);
+        all.push_back(tf32 ? lockstep::float_of((lockstep::bits_of(value) + 0x1000) & ~0x1fffU)
+                           : value);
+      }
+    }
+    return all;
+  }
+};
+
+void multiply(const Matrix& a, const Matrix& b, const Matrix& c, float* out, float alpha,
+              float beta, bool tf32) {
+  const std::vector<float> left = a.read(tf32);
+  const std::vector<float> right = b.read(tf32);
+  if (beta != 0) c.use(Use::kRead);
+  c.use(Use::kWrite);
+  for (size_t column = 0; column < static_cast<size_t>(c.columns); ++column) {
+    std::vector<float> sums(c.rows);
+    for (size_t k = 0; k < static_cast<size_t>(a.columns); ++k) {
+      for (int row = 0; row < c.rows; ++row)
+        sums[row] += left[k * a.rows + row] * right[column * b.rows + k];
+    }
+    for (int row = 0; row < c.rows; ++row) {
+      float& value = out[column * c.leading + row];
+      value = alpha * sums[row] + (beta == 0 ? 0 : beta * value);
+    }
+  }
+}
+
+}  // namespace
+
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  identity_of_current_gpu();
+  *handle = new cublasContext;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+  drain_and_join_all();
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGetProperty(libraryPropertyType /*type*/, int* value) {
+  *value = 0;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+const char* cublasGetStatusString(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_INVALID_VALUE ? "an invalid value" : "not supported";
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+  *handle = {stream};
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t /*bytes*/) {
+  handle->has_workspace = place_of(workspace) == Place::kDevice &&
+                          reinterpret_cast<std::uintptr_t>(workspace) % 256 == 0;
+  return handle->has_workspace ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+}
+
+cublasStatus_t cublasSetAtomicsMode(cublasHandle_t /*handle*/, cublasAtomicsMode_t mode) {
+  require(mode == CUBLAS_ATOMICS_NOT_ALLOWED, "cuBLAS would not repeat with atomics");
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t /*handle*/, cublasMath_t /*mode*/) {
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
+                            int m, int n, int k, const void* alpha, const void* a,
+                            cudaDataType type_a, int lda, const void* b, cudaDataType type_b,
+                            int ldb, const void* beta, void* c, cudaDataType type_c, int ldc,
+                            cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
+  require(handle->has_workspace, "cuBLAS would not repeat without a workspace for each stream");
+  require(c != a && c != b, "a product overwrites its operand");
+  const Matrix left{a, type_a, op_a != CUBLAS_OP_N, m, k, lda};
+  const Matrix right{b, type_b, op_b != CUBLAS_OP_N, k, n, ldb};
+  const Matrix out{c, type_c, false, m, n, ldc};
+  if (!left.is_valid() || !right.is_valid() || !out.is_valid()) return CUBLAS_STATUS_INVALID_VALUE;
+  const bool tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+  if (type_a != type_b || type_c != CUDA_R_32F ||
+      (tf32 ? type_a != CUDA_R_32F : compute != CUBLAS_COMPUTE_32F)) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  enqueue(handle->stream,
+          [=, scale = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta)] {
+            multiply(left, right, out, static_cast<float*>(c), scale, keep, tf32);
+          });
+  return CUBLAS_STATUS_SUCCESS;
+}
