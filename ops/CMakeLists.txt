@@ -23,6 +23,6 @@ target_link_libraries(lockstep_ops PRIVATE lockstep_cuda_headers)
 add_library(lockstep_kernels OBJECT cuda/codecs.cu cuda/elementwise.cu cuda/reductions.cu)
 target_link_libraries(lockstep_kernels PRIVATE lockstep_options)
 target_compile_options(lockstep_kernels PRIVATE
-  --expt-relaxed-constexpr --fmad=false -Xptxas=--warn-on-spills
+  --expt-relaxed-constexpr --fmad=false -Xfatbin=-compress-all -Xptxas=--warn-on-spills
   "$<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
 target_link_libraries(lockstep_gpu INTERFACE $<TARGET_OBJECTS:lockstep_kernels> CUDA::cudart_static)

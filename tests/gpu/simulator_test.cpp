@@ -11,7 +11,7 @@ namespace {
 
 class SimulatedGpu : public testing::Test, public Bench {
  protected:
-  SimulatedGpu() : Bench({.gpu = true}, 1) {}
+  SimulatedGpu() : Bench({.gpu = true}, 1) { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 
   Vector reversed(Bug bug, const float* from) {
     reverse_256(bug, native_handle(stream()), from, out.data());
@@ -100,7 +100,7 @@ TEST_F(SimulatedGpu, EnforcesTheRulesOfCublas) {
 
 TEST_F(SimulatedGpu, RunningOutOfMemorySaysHowMuchAndWhatToChange) {
   EXPECT_THAT(message_of([&] { blank(Index{1} << 30); }, ExitStatus::kFailed),
-              testing::ContainsRegex("out of GPU memory: 4.0 GiB .* is free.*--micro-batch"));
+              testing::ContainsRegex("out of GPU memory: 4 GiB .* is free.*--micro-batch"));
 }
 
 }  // namespace

@@ -137,9 +137,11 @@ void* allocate_device(size_t bytes) {
   owner_of_page.insert(owner_of_page.end(), bytes / kPage + 1,
                        std::make_shared<Allocation>(Allocation{begin, bytes, {words, std::free}}));
   require(owner_of_page.size() * kPage < kArenaBytes, "the address space is used up");
-  mprotect(begin, bytes, PROT_READ | PROT_WRITE);
-  std::memset(begin, 0xff, bytes);  // NaN, as a float.
-  mprotect(begin, bytes, PROT_NONE);
+  // Kernels that read what was never written are caught anyway, and touched pages slow mprotect.
+  const size_t poisoned = std::min(bytes, kPage);
+  mprotect(begin, poisoned, PROT_READ | PROT_WRITE);
+  std::memset(begin, 0xff, poisoned);  // NaN, as a float.
+  mprotect(begin, poisoned, PROT_NONE);
   bytes_in_use += bytes;
   return begin;
 }

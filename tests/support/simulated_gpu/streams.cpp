@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "ops/clock.h"
@@ -41,7 +42,7 @@ std::vector<std::unique_ptr<CUstream_st>> streams;  // Null where a slot is free
 std::vector<std::uint16_t> slot_of_work{0};
 Clock host_clock;
 const Work* running = nullptr;
-int open_depth = 0;
+bool memory_is_open = false;
 
 void join(Clock& clock, const Clock& other) {
   if (clock.size() < other.size()) clock.resize(other.size());
@@ -56,22 +57,27 @@ CUstream_st& checked(cudaStream_t stream) {
 }
 
 // Runs the work that a clock names, and no other.
-bool run_up_to(const Clock& clock) {
+bool run_all_of(const Clock& clock) {
   bool done = true;
   for (size_t slot = clock.size(); done && slot-- > 0;) {
     if (streams[slot] == nullptr) continue;
     std::deque<Work>& pending = streams[slot]->pending;
     while (done && !pending.empty() && pending.front().number <= clock[slot]) {
-      if (open_depth++ == 0) open_device_memory(true);
-      done = run_up_to(pending.front().after) && pending.front().body;
+      if (!std::exchange(memory_is_open, true)) open_device_memory(true);
+      done = run_all_of(pending.front().after) && pending.front().body;
       if (done) {
         running = &pending.front();
         running->body();
         pending.pop_front();
       }
-      if (--open_depth == 0) open_device_memory(false);
     }
   }
+  return done;
+}
+
+bool run_up_to(const Clock& clock) {
+  const bool done = run_all_of(clock);
+  if (std::exchange(memory_is_open, false)) open_device_memory(false);
   return done;
 }
 
