@@ -14,6 +14,13 @@ struct Reduction {
   Key key;
   Index first_block = 0;  // Makes the rotations of vectors that share a key differ.
   int pass = 0;
+
+  // `range` begins at a whole block.
+  Reduction part(Range range) const {
+    return {
+        method, slice(input, range), slice(output, range), key, first_block + range.begin / kBlock,
+        pass};
+  }
 };
 
 // Sums vectors over a group of ranks, on one stream. All ranks start the same reductions in the
@@ -21,6 +28,9 @@ struct Reduction {
 class Allreduce {
  public:
   virtual ~Allreduce() = default;
+
+  // Memory in which it sums fp32 in place without copying, or none. All ranks ask together, once.
+  virtual Floats lend(Index /*values*/) { return {}; }
 
   virtual void start(const Reduction& reduction) = 0;
 

@@ -2,8 +2,10 @@
 
 #include <numeric>
 
+#include "collectives/shared_allreduce.h"
 #include "collectives/transports/mpi.h"
 #include "collectives/transports/nccl.h"
+#include "collectives/transports/shared_window.h"
 #include "collectives/transports/staged.h"
 
 namespace lockstep {
@@ -30,7 +32,19 @@ Connection connect(const World& world, Device& device, Stream& stream, Algorithm
         name};
   };
   if (nccl) return over(make_nccl_transport(world, device, stream), "NCCL");
-  if (device.is_host() || world.size() == 1) return over(make_mpi_transport(everyone), "MPI");
+  if (device.is_host() || world.size() == 1) {
+    Connection connection = over(make_mpi_transport(everyone), "MPI");
+    const bool may_share = algorithm == Algorithm::kAuto || algorithm == Algorithm::kDirect;
+    if (may_share && carrier == Carrier::kAuto && world.size() > 1 &&
+        world.topology().nodes() == 1) {
+      const Allreduce* plain = connection.allreduce.get();
+      connection.allreduce = make_shared_allreduce(
+          world.group(), stream, [&world](Index bytes) { return make_shared_window(world, bytes); },
+          std::move(connection.allreduce));
+      if (connection.allreduce.get() != plain) connection.transport = "shared memory";
+    }
+    return connection;
+  }
   const bool direct = mpi_takes_device_pointers();
   return over(make_staged_transport(make_mpi_transport(everyone), device, stream, direct),
               direct ? "CUDA-aware MPI" : "MPI through pinned host memory");

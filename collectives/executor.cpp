@@ -3,6 +3,7 @@
 #include <set>
 
 #include "ops/error.h"
+#include "ops/trace.h"
 #include "ops/watchdog.h"
 
 namespace lockstep {
@@ -34,10 +35,7 @@ void Executor::start(const Reduction& reduction) {
   const Index segment = pipeline_.segment_for(reduction.method, group_.topology.ranks());
   for (Index begin = 0; begin < length; begin += segment) {
     const Range range{begin, std::min(length, begin + segment)};
-    Reduction part = reduction;
-    part.input = slice(reduction.input, range);
-    part.output = slice(reduction.output, range);
-    part.first_block += begin / kBlock;
+    const Reduction part = reduction.part(range);
     lanes_[segments_started_++ % lanes_.size()].queue.push_back(
         {part, &schedule_for(part.method, range.size(), part.pass)});
   }
@@ -99,7 +97,9 @@ void Executor::run(const Lane& lane, const Action& action) {
   const int first = action.slots.front();
   const Codec codec = schedule.codec_of(first);
   const Index first_block = reduction.first_block + action.range.begin / kBlock;
-  if (action.kind == Action::Kind::kEncode) {
+  const bool encodes = action.kind == Action::Kind::kEncode;
+  const TraceSpan span(stream_, Activity::kCodec, encodes ? "encode" : "decode and add");
+  if (encodes) {
     stream_.run(
         ops::Encode{codec, plain, bytes_of(lane, first, action.range), key_of(first), first_block});
     return;
@@ -127,6 +127,8 @@ void Executor::exchange(int number, const Round& round) {
 }
 
 void Executor::finish() {
+  if (segments_started_ == 0) return;
+  const TraceSpan span(stream_, Activity::kWaiting, "message wait");
   for (Watchdog watchdog(group_.timeout); segments_done_ < segments_started_;) {
     if (progress()) {
       watchdog.moved();

@@ -24,6 +24,7 @@ inline constexpr std::array kCodecs{
     Named<Codec>{"fp32", Codec::kFp32},   Named<Codec>{"fp16", Codec::kFp16},
     Named<Codec>{"bf16", Codec::kBf16},   Named<Codec>{"4bit", Codec::kFourBit},
     Named<Codec>{"2bit", Codec::kTwoBit}, Named<Codec>{"1bit", Codec::kOneBit},
+    Named<Codec>{"vote", Codec::kVote},
 };
 
 // How a vector is summed. Shard s is worked by rank s % ranks, in pass s / ranks.

@@ -130,6 +130,26 @@ void World::barrier() const {
   mpi::wait(request, group_.timeout, kOthers);
 }
 
+void World::pass(Bytes bytes, int from, int to) const {
+  if (from == to || (rank() != from && rank() != to)) return;
+  mpi::for_each_piece(bytes, [&](std::byte* piece, int count) {
+    std::array<MPI_Request, 1> request{};
+    mpi::check(rank() == from
+                   ? MPI_Isend(piece, count, MPI_BYTE, to, 0, MPI_COMM_WORLD, request.data())
+                   : MPI_Irecv(piece, count, MPI_BYTE, from, 0, MPI_COMM_WORLD, request.data()),
+               "MPI_Isend or MPI_Irecv");
+    mpi::wait(request, group_.timeout, kOthers);
+  });
+}
+
+std::string World::pass(std::string text, int from, int to) const {
+  size_t length = text.size();
+  pass(std::as_writable_bytes(std::span(&length, 1)), from, to);
+  text.resize(length);
+  pass(std::as_writable_bytes(std::span(text)), from, to);
+  return text;
+}
+
 void World::progress() const {
   int found = 0;
   if (size() > 1)

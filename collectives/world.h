@@ -39,6 +39,9 @@ class World {
   void gather_bytes(ConstBytes mine, Bytes all) const;
   void broadcast_bytes(Bytes bytes, int root = 0) const;
   void barrier() const;
+  // From one rank to another. Any other rank returns at once.
+  void pass(Bytes bytes, int from, int to) const;
+  std::string pass(std::string text, int from, int to) const;
   // MPI moves messages only while it is being called.
   void progress() const;
 

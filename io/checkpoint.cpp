@@ -1,5 +1,7 @@
 #include "io/checkpoint.h"
 
+#include <algorithm>
+
 #include "io/digest.h"
 #include "io/hdf5.h"
 #include "ops/error.h"
@@ -97,6 +99,12 @@ const NamedArray* Checkpoint::find(std::string_view path) const {
     if (array.path == path) return &array;
   }
   return nullptr;
+}
+
+bool Checkpoint::has_folder(const std::string& path) const {
+  return std::ranges::any_of(arrays, [prefix = path + "/"](const NamedArray& array) {
+    return array.path.starts_with(prefix);
+  });
 }
 
 std::string Checkpoint::weights_digest() const {

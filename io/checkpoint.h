@@ -26,6 +26,7 @@ struct Checkpoint {
   std::string name;  // Of the file it was read from, for messages.
 
   const NamedArray* find(std::string_view path) const;
+  bool has_folder(const std::string& path) const;
   // Over the arrays under model/, in order.
   std::string weights_digest() const;
 };

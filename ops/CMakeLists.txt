@@ -1,6 +1,6 @@
 set(vector_sources cpu/codecs.cpp cpu/elementwise.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
-  deadline.cpp machine.cpp shared_library.cpp text.cpp watchdog.cpp
+  deadline.cpp machine.cpp shared_library.cpp text.cpp trace.cpp watchdog.cpp
   cpu/device.cpp cpu/matmul.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -23,6 +23,6 @@ target_link_libraries(lockstep_ops PRIVATE lockstep_cuda_headers)
 add_library(lockstep_kernels OBJECT cuda/codecs.cu cuda/elementwise.cu cuda/reductions.cu)
 target_link_libraries(lockstep_kernels PRIVATE lockstep_options)
 target_compile_options(lockstep_kernels PRIVATE
-  --expt-relaxed-constexpr --fmad=false -Xfatbin=-compress-all -Xptxas=--warn-on-spills
+  --expt-relaxed-constexpr --fmad=false --ftz=true -Xfatbin=-compress-all -Xptxas=--warn-on-spills
   "$<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
 target_link_libraries(lockstep_gpu INTERFACE $<TARGET_OBJECTS:lockstep_kernels> CUDA::cudart_static)

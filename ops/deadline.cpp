@@ -1,5 +1,7 @@
 #include "ops/deadline.h"
 
+#include <utility>
+
 #include "ops/clock.h"
 #include "ops/error.h"
 #include "ops/machine.h"
@@ -18,16 +20,17 @@ Deadline::~Deadline() {
   thread_.join();
 }
 
-void Deadline::watch(const char* name) {
+const char* Deadline::watch(const char* name) {
   const std::lock_guard lock(mutex_);
-  watched_ = name;
   since_ = now();
+  return std::exchange(watched_, name);
 }
 
 void Deadline::patrol() {
+  constexpr double kGraceSeconds = 5;  // A wait inside the call can give a better message.
   std::unique_lock lock(mutex_);
   while (!closing_.wait_for(lock, std::chrono::milliseconds(500), [this] { return closed_; })) {
-    if (watched_ == nullptr || now() - since_ < timeout_) continue;
+    if (watched_ == nullptr || now() - since_ < timeout_ + kGraceSeconds) continue;
     fmt::print(stderr,
                "lockstep: error: {} did not return within {} on {}. If that is only slow, raise "
                "--timeout.\n",

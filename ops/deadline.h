@@ -24,12 +24,13 @@ class Deadline {
 
  private:
   struct Watch {
-    Watch(Deadline& owner, const char* name) : deadline(owner) { deadline.watch(name); }
-    ~Watch() { deadline.watch(nullptr); }
+    Watch(Deadline& owner, const char* name) : deadline(owner), outer(owner.watch(name)) {}
+    ~Watch() { deadline.watch(outer); }
     Deadline& deadline;
+    const char* outer;
   };
 
-  void watch(const char* name);
+  const char* watch(const char* name);  // Returns what it watched before.
   void patrol();
 
   double timeout_;

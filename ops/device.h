@@ -10,12 +10,16 @@
 
 namespace lockstep {
 
+class Trace;
+
 // A point in a stream's work. One that was never recorded counts as reached.
 class Event {
  public:
   virtual ~Event() = default;
   virtual bool reached() = 0;
   virtual void synchronize() = 0;
+  // Both must be timed, and reached.
+  virtual double seconds_since(Event& /*earlier*/) { return 0; }
 };
 
 // Runs ops in order, perhaps long after `run` has returned. Work on different streams is ordered
@@ -38,6 +42,8 @@ class Stream {
   void zero(std::span<T> values) {
     run(ops::Zero{std::as_writable_bytes(values)});
   }
+
+  Trace* trace = nullptr;
 };
 
 enum class Memory {
@@ -62,12 +68,23 @@ class Device {
   virtual std::unique_ptr<Stream> make_stream(Urgency urgency = Urgency::kNormal) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
+  // For a Trace of a device that is not the host. Labels nest, and show in the maker's profiler.
+  virtual std::unique_ptr<Event> make_timed_event() { return make_event(); }
+  virtual void begin_label(const char* /*name*/) {}
+  virtual void end_label() {}
+
+  // A device that computes on the calling thread calls `chore` every millisecond or so during
+  // matrix products. The chore may run other ops than those. Empty: nothing.
+  virtual void do_while_working(const std::function<void()>& /*chore*/) {}
+
   // While the host waits for the device it calls `check`, which may throw. Empty: nothing.
   virtual void check_while_waiting(const std::function<void()>& /*check*/) {}
 
   // Use Buffer in place of these. The contents of new memory are undefined.
   virtual void* allocate(Index bytes, Memory memory) = 0;
   virtual void release(void* pointer, Memory memory) noexcept = 0;
+
+  Trace* trace = nullptr;  // New streams inherit it.
 };
 
 std::unique_ptr<Device> make_cpu_device(int threads);

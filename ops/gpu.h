@@ -23,8 +23,8 @@ struct VisibleGpus {
 
 VisibleGpus find_gpus();
 
-// Whether any of its NVLinks is up. False where the driver will not say.
-bool has_nvlink(const Gpu& gpu);
+// Whether NVLink joins it to each of the others. False where the driver will not say.
+bool reaches_by_nvlink(const Gpu& gpu, std::span<const std::string> bus_ids);
 
 // A wait for the device fails after `timeout` seconds.
 std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, double timeout);

@@ -6,7 +6,9 @@ namespace lockstep {
 
 VisibleGpus find_gpus() { return {{}, "this build has no CUDA"}; }
 
-bool has_nvlink(const Gpu& /*gpu*/) { return false; }
+bool reaches_by_nvlink(const Gpu& /*gpu*/, std::span<const std::string> /*bus_ids*/) {
+  return false;
+}
 
 std::unique_ptr<Device> make_cuda_device(const Gpu& /*gpu*/, double /*timeout*/) {
   fail("{}.", find_gpus().why_none);

@@ -56,6 +56,17 @@ std::string shared_gpu(const World& world, const Gpu& mine) {
   return "";
 }
 
+bool all_nodes_have_nvlink(const World& world, const Gpu& mine) {
+  const std::vector<std::string> bus_ids = world.gather(mine.bus_id);
+  const std::vector<int>& node_of = world.topology().node_of;
+  std::vector<std::string> on_node;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank != world.rank() && node_of[rank] == node_of[world.rank()])
+      on_node.push_back(bus_ids[rank]);
+  }
+  return first_complaint(world, reaches_by_nvlink(mine, on_node) ? "" : "no").empty();
+}
+
 void open_gpu(const World& world, const HardwareSettings& settings, const std::vector<Gpu>& visible,
               Hardware& hardware) {
   // A rank that sees only its own GPU sees it as the first.
@@ -74,8 +85,7 @@ void open_gpu(const World& world, const HardwareSettings& settings, const std::v
     refuse_all("--transport nccl: {}", obstacle);
   if (!obstacle.empty()) hardware.remarks.push_back("not using NCCL: " + obstacle);
   hardware.carrier = obstacle.empty() ? Carrier::kNccl : Carrier::kMpi;
-  const bool linked =
-      obstacle.empty() && first_complaint(world, has_nvlink(gpu) ? "" : "none").empty();
+  const bool linked = obstacle.empty() && all_nodes_have_nvlink(world, gpu);
   hardware.topology.inside = linked ? Interconnect::kNvLink : Interconnect::kPcie;
 }
 

@@ -26,10 +26,10 @@ KnownSum::KnownSum(const World& world, Device& device, Stream& stream, Index len
   }
 }
 
-double KnownSum::error_of(Allreduce& allreduce, const Method& method) {
+double KnownSum::error_of(Allreduce& allreduce, const Method& method, Floats values) {
   const Index length = output_.size();
-  stream_.zero(output_.span());
-  allreduce.start(reduction(method));
+  stream_.copy(input_.span(), values);
+  allreduce.start({method, values, values, Key(1)});
   allreduce.finish();
 
   const Index stride =
@@ -41,7 +41,7 @@ double KnownSum::error_of(Allreduce& allreduce, const Method& method) {
   std::vector<float> piece;
   for (Index begin = 0; begin < length; begin += kPiece) {
     piece.resize(std::min(kPiece, length - begin));
-    stream_.copy(output_.span().subspan(begin, piece.size()), Floats(piece));
+    stream_.copy(values.subspan(begin, piece.size()), Floats(piece));
     stream_.synchronize();
     digest.add(std::as_bytes(Floats(piece)));
     for (Index i = std::ssize(piece) - 1; i >= 0; i -= stride) {

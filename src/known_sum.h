@@ -11,13 +11,12 @@ class KnownSum {
  public:
   KnownSum(const World& world, Device& device, Stream& stream, Index length);
 
-  Reduction reduction(const Method& method) const {
-    return {method, input_.span(), output_.span(), Key(1)};
-  }
+  Floats output() const { return output_.span(); }
 
-  // Every rank calls it. Sums the vectors, and returns the norm of the error as a share of that of
-  // the sum, or for a vote the share of wrong signs. It is infinite if the ranks' bits differ.
-  double error_of(Allreduce& allreduce, const Method& method);
+  // Every rank calls it. Sums the vectors in place in `values`, and returns the norm of the error
+  // as a share of that of the sum, or for a vote the share of wrong signs. It is infinite if the
+  // ranks' bits differ.
+  double error_of(Allreduce& allreduce, const Method& method, Floats values);
   double allowed_error(const Method& method) const;
 
  private:

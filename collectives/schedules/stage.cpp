@@ -67,8 +67,8 @@ void Stage::receive(int member, int slot, Range range) {
 }
 
 Owners even_owners(const Stage& stage) {
-  return [whole = stage.range(), size = stage.size()](int member) {
-    return piece_of(whole, member, size, kBlock);
+  return [whole = stage.range(), size = stage.size(), unit = stage.unit()](int member) {
+    return piece_of(whole, member, size, unit);
   };
 }
 

@@ -18,6 +18,8 @@ class Stage {
   int me() const { return me_; }
   Range range() const { return range_; }
   int source() const { return source_; }
+  // Chunks are multiples of this, so that messages start at multiples of 16 bytes.
+  Index unit() const { return is_below_16_bits(codec_) ? 4 * kBlock : kBlock; }
   bool exact() const { return codec_ == Codec::kFp32; }
 
   // The same members and codec, on part of the range, from the current round on.

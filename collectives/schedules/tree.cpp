@@ -10,7 +10,8 @@ namespace {
 // member, which makes the first one's inner members its leaves.
 class Tree {
  public:
-  Tree(const Stage& stage, int tree) : size_(stage.size()), shift_(tree), whole_(stage.range()) {}
+  Tree(const Stage& stage, int tree)
+      : size_(stage.size()), shift_(tree), whole_(stage.range()), unit_(stage.unit()) {}
 
   int height() const { return level(static_cast<int>(std::bit_floor<unsigned>(size_))); }
   static int level(int position) { return std::countr_zero<unsigned>(position); }
@@ -35,7 +36,7 @@ class Tree {
     return found;
   }
 
-  Range chunk(int position) const { return piece_of(whole_, position - 1, size_, kBlock); }
+  Range chunk(int position) const { return piece_of(whole_, position - 1, size_, unit_); }
 
   Range chunks_of_subtree(int position) const {
     const int reach = (1 << level(position)) - 1;
@@ -46,6 +47,7 @@ class Tree {
   int size_;
   int shift_;
   Range whole_;
+  Index unit_;
 };
 
 // What a member does on the way up and down. A position meets its parent in the round that its own

@@ -4,6 +4,7 @@
 
 #include "collectives/native.h"
 #include "collectives/transports/mpi_calls.h"
+#include "ops/deadline.h"
 
 #if __has_include(<mpi-ext.h>)
 #include <mpi-ext.h>
@@ -44,23 +45,16 @@ class MpiTransport : public Transport {
   std::vector<std::vector<MPI_Request>> requests_;
 };
 
+// The blocking call, since Open MPI tunes only that one.
 class MpiAllreduce : public NativeAllreduce {
  public:
   MpiAllreduce(std::span<const int> members, double timeout)
       : NativeAllreduce(static_cast<int>(members.size())),
         communicator_(mpi::communicator_of(members)),
-        timeout_(timeout) {}
+        deadline_(timeout) {}
 
-  bool progress() override {
-    if (requests_.empty() || !mpi::all_complete(requests_)) return false;
-    requests_.clear();
-    return true;
-  }
-
-  void finish() override {
-    mpi::wait(requests_, timeout_, "MPI's allreduce");
-    requests_.clear();
-  }
+  bool progress() override { return false; }
+  void finish() override {}
 
  private:
   void launch(const Reduction& reduction) override {
@@ -68,15 +62,17 @@ class MpiAllreduce : public NativeAllreduce {
     mpi::for_each_piece(reduction.output, [&](float* piece, int count) {
       const void* input =
           in_place ? MPI_IN_PLACE : &reduction.input[piece - reduction.output.data()];
-      mpi::check(MPI_Iallreduce(input, piece, count, MPI_FLOAT, MPI_SUM, communicator_,
-                                &requests_.emplace_back()),
-                 "MPI_Iallreduce");
+      mpi::check(deadline_.guard("MPI_Allreduce",
+                                 [&] {
+                                   return MPI_Allreduce(input, piece, count, MPI_FLOAT, MPI_SUM,
+                                                        communicator_);
+                                 }),
+                 "MPI_Allreduce");
     });
   }
 
   MPI_Comm communicator_;
-  double timeout_;
-  std::vector<MPI_Request> requests_;
+  Deadline deadline_;
 };
 
 }  // namespace

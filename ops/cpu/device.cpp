@@ -32,7 +32,7 @@ class CpuEvent : public Event {
 
 class CpuStream : public Stream {
  public:
-  explicit CpuStream(ThreadPool& pool) : pool_(pool) {}
+  CpuStream(ThreadPool& pool, Trace* inherited) : pool_(pool) { trace = inherited; }
   void run(const Op& op) override {
     std::visit([this](const auto& chosen) { this->execute(chosen); }, op);
   }
@@ -84,9 +84,11 @@ class CpuDevice : public Device {
   Index available_bytes() const override { return available_host_bytes(); }
 
   std::unique_ptr<Stream> make_stream(Urgency /*urgency*/) override {
-    return std::make_unique<CpuStream>(pool_);
+    return std::make_unique<CpuStream>(pool_, trace);
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(); }
+
+  void do_while_working(const std::function<void()>& chore) override { pool_.set_chore(chore); }
 
   void* allocate(Index bytes, Memory /*memory*/) override {
     // A matrix product walks down columns, which with small pages misses the TLB at every row.

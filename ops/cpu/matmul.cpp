@@ -30,7 +30,7 @@ void run(ThreadPool& pool, const Matmul& op) {
   const Index down = ceil_div(op.rows, kTileRows);
   const Index across = ceil_div(op.columns, kTileColumns);
   std::atomic<dnnl_status_t> failure = dnnl_success;
-  pool.for_each(down * across, [&](Index tile) {
+  pool.for_each_with_chore(down * across, [&](Index tile) {
     const dnnl_status_t status =
         multiply_tile(op, piece_of({0, op.rows}, tile / across, down, 16),
                       piece_of({0, op.columns}, tile % across, across, 16));

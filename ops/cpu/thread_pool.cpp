@@ -58,7 +58,7 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::run(const Job& job) {
   const FlushDenormals flush;
-  if (workers_.empty() || job.count <= 1) {
+  if (workers_.empty() || job.count <= 1 || in_chore_) {
     for (Index task = 0; task < job.count; ++task) job.call(job.task, task);
     return;
   }
@@ -70,6 +70,17 @@ void ThreadPool::run(const Job& job) {
   take_tasks();
   for (int busy = busy_workers_; busy != 0; busy = busy_workers_)
     wait_for_change(busy_workers_, busy);
+}
+
+void ThreadPool::do_chore() {
+  if (std::this_thread::get_id() != caller_ || !chore_ || chore_error_) return;
+  in_chore_ = true;
+  try {
+    chore_();
+  } catch (...) {
+    chore_error_ = std::current_exception();
+  }
+  in_chore_ = false;
 }
 
 void ThreadPool::take_tasks() {

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+#include <functional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "ops/base.h"
@@ -26,6 +29,19 @@ class ThreadPool {
          [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); }});
   }
 
+  // The calling thread does the chore between its tasks. Jobs of the chore run on that thread
+  // alone.
+  void set_chore(const std::function<void()>& chore) { chore_ = chore; }
+
+  template <class Task>
+  void for_each_with_chore(Index count, const Task& task) {
+    for_each(count, [&](Index i) {
+      task(i);
+      do_chore();
+    });
+    if (chore_error_) std::rethrow_exception(std::exchange(chore_error_, nullptr));
+  }
+
   // Calls task(range) for consecutive ranges of `tile` that cover 0 .. length-1.
   template <class Task>
   void for_tiles(Index length, Index tile, const Task& task) {
@@ -44,8 +60,13 @@ class ThreadPool {
   void run(const Job& job);
   void take_tasks();
   void serve();
+  void do_chore();
 
   Job job_{};
+  std::function<void()> chore_;
+  std::thread::id caller_ = std::this_thread::get_id();
+  bool in_chore_ = false;
+  std::exception_ptr chore_error_;  // Held until the workers have finished.
   bool stopping_ = false;
   std::atomic<Index> next_task_{0};
   std::atomic<int> generation_{0};

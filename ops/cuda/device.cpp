@@ -1,3 +1,5 @@
+#include <nvtx3/nvToolsExt.h>
+
 #include "ops/cuda/blas.h"
 #include "ops/deadline.h"
 #include "ops/error.h"
@@ -31,12 +33,13 @@ struct Waiter {
 
   double timeout;
   std::function<void()> check;
+  mutable Deadline deadline{timeout};  // For calls that cannot be polled.
 };
 
 class CudaEvent : public Event {
  public:
-  explicit CudaEvent(const Waiter& waiter) : waiter_(waiter) {
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  CudaEvent(const Waiter& waiter, unsigned flags) : waiter_(waiter) {
+    check(cudaEventCreateWithFlags(&event_, flags), "cudaEventCreateWithFlags");
   }
   ~CudaEvent() override { cudaEventDestroy(event_); }
   CudaEvent(const CudaEvent&) = delete;
@@ -46,6 +49,12 @@ class CudaEvent : public Event {
   bool reached() override { return is_done(cudaEventQuery(event_)); }
   void synchronize() override {
     waiter_.until([this] { return reached(); });
+  }
+
+  double seconds_since(Event& earlier) override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, of(earlier), event_), "cudaEventElapsedTime");
+    return milliseconds / 1e3;
   }
 
  private:
@@ -64,9 +73,10 @@ class CudaStream : public Stream {
                                        urgency == Urgency::kHigh ? greatest : least),
           "cudaStreamCreateWithPriority");
     queue_.partials = partials_.span().data();
+    trace = device.trace;
   }
   ~CudaStream() override {
-    blas_.reset();
+    waiter_.deadline.guard("cublasDestroy", [this] { blas_.reset(); });
     cudaStreamDestroy(queue_.stream);
   }
   CudaStream(const CudaStream&) = delete;
@@ -75,7 +85,10 @@ class CudaStream : public Stream {
   cudaStream_t handle() const { return queue_.stream; }
 
   void run(const Op& op) override {
-    std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
+    // A launch blocks if the queue is full, or if its kernel must be loaded while others run.
+    waiter_.deadline.guard("a launch on the GPU", [&] {
+      std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
+    });
   }
   void record(Event& event) override {
     check(cudaEventRecord(CudaEvent::of(event), handle()), "cudaEventRecord");
@@ -128,7 +141,7 @@ class CudaStream : public Stream {
 class CudaDevice : public Device {
  public:
   CudaDevice(const Gpu& gpu, double timeout)
-      : gpu_(gpu), waiter_{timeout}, deadline_(timeout), blas_version_(Blas::version()) {
+      : gpu_(gpu), waiter_{timeout}, blas_version_(Blas::version()) {
     check(cudaSetDevice(gpu.ordinal), "cudaSetDevice");
   }
 
@@ -148,7 +161,14 @@ class CudaDevice : public Device {
   std::unique_ptr<Stream> make_stream(Urgency urgency) override {
     return std::make_unique<CudaStream>(*this, waiter_, urgency);
   }
-  std::unique_ptr<Event> make_event() override { return std::make_unique<CudaEvent>(waiter_); }
+  std::unique_ptr<Event> make_event() override {
+    return std::make_unique<CudaEvent>(waiter_, cudaEventDisableTiming);
+  }
+  std::unique_ptr<Event> make_timed_event() override {
+    return std::make_unique<CudaEvent>(waiter_, cudaEventDefault);
+  }
+  void begin_label(const char* name) override { nvtxRangePushA(name); }
+  void end_label() override { nvtxRangePop(); }
   void check_while_waiting(const std::function<void()>& check) override { waiter_.check = check; }
 
   // Allocating and freeing may wait for all work on the device.
@@ -156,7 +176,7 @@ class CudaDevice : public Device {
     const bool pinned = memory == Memory::kHost;
     const char* call = pinned ? "cudaMallocHost" : "cudaMalloc";
     void* pointer = nullptr;
-    const cudaError_t status = deadline_.guard(call, [&] {
+    const cudaError_t status = waiter_.deadline.guard(call, [&] {
       return pinned ? cudaMallocHost(&pointer, bytes) : cudaMalloc(&pointer, bytes);
     });
     if (status == cudaErrorMemoryAllocation) {
@@ -175,7 +195,7 @@ class CudaDevice : public Device {
 
   // A failure here repeats an earlier one, which a checked call has reported.
   void release(void* pointer, Memory memory) noexcept override {
-    deadline_.guard("cudaFree", [&] {
+    waiter_.deadline.guard("cudaFree", [&] {
       return memory == Memory::kHost ? cudaFreeHost(pointer) : cudaFree(pointer);
     });
   }
@@ -183,7 +203,7 @@ class CudaDevice : public Device {
  private:
   Gpu gpu_;
   Waiter waiter_;
-  Deadline deadline_;
+
   std::string blas_version_;
 };
 

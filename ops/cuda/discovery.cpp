@@ -41,24 +41,24 @@ VisibleGpus find_gpus() {
 }
 
 // NVML comes with the driver, and its header not with every toolkit. Its calls return 0 on success.
-bool has_nvlink(const Gpu& gpu) {
-  constexpr unsigned kMostLinks = 36;
+bool reaches_by_nvlink(const Gpu& gpu, std::span<const std::string> bus_ids) {
+  constexpr int kNvLinkCapability = 2;
   try {
     const SharedLibrary nvml("libnvidia-ml.so.1");
     const auto find_device =
         nvml.find<int(const char*, void**)>("nvmlDeviceGetHandleByPciBusId_v2");
-    const auto link_state = nvml.find<int(void*, unsigned, int*)>("nvmlDeviceGetNvLinkState");
+    const auto peer_status = nvml.find<int(void*, void*, int, int*)>("nvmlDeviceGetP2PStatus");
     if (nvml.find<int()>("nvmlInit_v2")() != 0) return false;
-    void* device = nullptr;
-    bool found = false;
-    if (find_device(gpu.bus_id.c_str(), &device) == 0) {
-      for (unsigned link = 0; link < kMostLinks && !found; ++link) {
-        int active = 0;
-        found = link_state(device, link, &active) == 0 && active == 1;
-      }
+    void* mine = nullptr;
+    bool reaches = find_device(gpu.bus_id.c_str(), &mine) == 0;
+    for (const std::string& bus_id : bus_ids) {
+      void* other = nullptr;
+      int status = -1;
+      reaches = reaches && find_device(bus_id.c_str(), &other) == 0 &&
+                peer_status(mine, other, kNvLinkCapability, &status) == 0 && status == 0;
     }
     nvml.find<int()>("nvmlShutdown")();
-    return found;
+    return reaches;
   } catch (const Error&) {
     return false;
   }

@@ -19,7 +19,7 @@ constexpr int kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 // Enough to fill any GPU several times. A grid depends on shapes alone, as must the order of sums.
-constexpr Index kMostBlocks = Index{1} << 14;
+constexpr Index kMostBlocks = Index{1} << 12;
 
 constexpr Index blocks_for(Index threads) {
   return std::min(ceil_div(threads, kThreads), Index{kMostBlocks});

@@ -17,6 +17,7 @@ constexpr std::array kCommands{
     Entry{"eval", make_eval_command, "Score a checkpoint on labelled samples."},
     Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
     Entry{"selftest", make_selftest_command, "Check the devices and links of a cluster."},
+    Entry{"bench", make_bench_command, "Time the allreduces, and recommend flags."},
 };
 
 std::string overview() {

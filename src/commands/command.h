@@ -19,6 +19,7 @@ class Command {
   virtual ExitStatus run(World& world, const cli::Flags& flags) = 0;
 };
 
+std::unique_ptr<Command> make_bench_command();
 std::unique_ptr<Command> make_eval_command();
 std::unique_ptr<Command> make_inspect_command();
 std::unique_ptr<Command> make_selftest_command();

@@ -60,10 +60,12 @@ class SelftestCommand : public Command {
     const Hardware hardware = open_hardware(world, settings_);
     print_ranks(world, hardware);
     if (timed_mib_ < 0) timed_mib_ = hardware.device->is_host() ? 32 : 256;
+    // Unless it is told to be quick, long enough for several segments to be under way at once.
+    const Index longest = timed_mib_ == 0 ? 70001 : (timed_mib_ << 18) / 7 + 1;
     return abort_on_lone_failure(world, [&] {
       int failed =
           report(world, "kernel", selftest::check_kernels(*hardware.device, timed_mib_ << 18));
-      failed += report(world, "allreduce", selftest::check_collectives(world, hardware));
+      failed += report(world, "allreduce", selftest::check_collectives(world, hardware, longest));
       failed += report(world, "training", selftest::check_training(world, hardware));
       if (failed > 0)
         throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");

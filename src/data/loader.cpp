@@ -1,5 +1,7 @@
 #include "src/data/loader.h"
 
+#include "ops/trace.h"
+
 namespace lockstep {
 
 template <class T>
@@ -40,6 +42,7 @@ void Loader::prefetch(const Selection& selection) {
   Slot& slot = slots_[1 - in_use_];
   if (slot.holds == selection) return;
   slot.holds = selection;
+  const TraceSpan span(compute_.trace, Activity::kData, "data load");
   slot.uploaded->synchronize();
   const Dataset& data = *selection.data;
   const Permutation order(selection.shuffle.value_or(Key()), data.size());

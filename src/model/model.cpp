@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ops/error.h"
+#include "ops/trace.h"
 
 namespace lockstep {
 namespace {
@@ -97,6 +98,7 @@ ConstFloats Model::forward(const Pass& pass, ConstFloats inputs) {
   ConstFloats values = inputs;
   for (Stage& stage : stages_) {
     const Index size = stage.layer->needs_output() ? size_of(stage.layer->output_shape()) : 0;
+    const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " forward");
     values = stage.layer->forward(pass, values, stage.output.first(pass.samples * size));
   }
   return values;
@@ -116,6 +118,7 @@ void Model::backward(const Pass& pass) {
   for (size_t i = stages_.size(); i-- > first_trained_;) {
     const Buffer<float>& spare = gradients_[gradient.data() == gradients_[0].span().data() ? 1 : 0];
     const Index size = i == first_trained_ ? 0 : pass.samples * stages_[i].input_size;
+    const TraceSpan span(pass.stream, Activity::kCompute, stages_[i].name, " backward");
     gradient = stages_[i].layer->backward(pass, gradient, spare.first(size));
   }
 }

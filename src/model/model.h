@@ -29,6 +29,7 @@ class Model {
   const Shape& output_shape() const { return stages_.back().layer->output_shape(); }
   std::string spelled_out() const;
   const Parameters& parameters() const { return parameters_; }
+  Parameters& parameters() { return parameters_; }
 
   void set_precision(ops::Precision precision);
 

@@ -43,13 +43,19 @@ Index Parameters::count() const {
 
 void Parameters::allocate(Device& device, Stream& stream, bool with_gradient) {
   values_ = Buffer<float>(device, flat_size());
-  gradient_ = Buffer<float>(device, with_gradient ? flat_size() : 0);
   stream.zero(values());
-  stream.zero(gradient());
-  for (Parameter* parameter : parameters_) {
-    parameter->values = values_[parameter->place];
-    if (with_gradient) parameter->gradient = gradient_[parameter->place];
-  }
+  for (Parameter* parameter : parameters_) parameter->values = values_[parameter->place];
+  if (!with_gradient) return;
+  Buffer<float> gradient(device, flat_size());
+  stream.zero(gradient.span());
+  keep_gradient_in(gradient.span());
+  own_gradient_ = std::move(gradient);
+}
+
+void Parameters::keep_gradient_in(Floats memory) {
+  own_gradient_ = {};
+  gradient_ = memory;
+  for (Parameter* parameter : parameters_) parameter->gradient = slice(memory, parameter->place);
 }
 
 void Parameters::initialize(Stream& stream, Key key) const {
@@ -70,7 +76,7 @@ void Parameters::clear_gradient_padding(Stream& stream) const {
   for (const Parameter* parameter : parameters_) {
     const Range padding{parameter->place.end, round_up(parameter->place.end, kBlock)};
     if (region_of(*parameter) == Region::kCoded && !padding.empty())
-      stream.zero(gradient_[padding]);
+      stream.zero(slice(gradient_, padding));
   }
 }
 

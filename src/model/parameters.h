@@ -44,7 +44,9 @@ class Parameters {
 
   void allocate(Device& device, Stream& stream, bool with_gradient);
   Floats values() const { return values_.span(); }
-  Floats gradient() const { return gradient_.span(); }
+  Floats gradient() const { return gradient_; }
+  // Moves the gradient to zeroed memory that someone else owns.
+  void keep_gradient_in(Floats memory);
 
   void initialize(Stream& stream, Key key) const;
 
@@ -61,7 +63,8 @@ class Parameters {
   Range exact_;
   Index decaying_end_ = 0;
   Buffer<float> values_;
-  Buffer<float> gradient_;
+  Buffer<float> own_gradient_;
+  Floats gradient_;
 };
 
 }  // namespace lockstep

@@ -22,7 +22,7 @@ struct Finding {
 std::vector<Finding> check_kernels(Device& device, Index timed_values);
 
 // Every rank calls these.
-std::vector<Finding> check_collectives(const World& world, const Hardware& hardware);
+std::vector<Finding> check_collectives(const World& world, const Hardware& hardware, Index longest);
 std::vector<Finding> check_training(const World& world, const Hardware& hardware);
 
 }  // namespace lockstep::selftest

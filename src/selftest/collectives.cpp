@@ -1,31 +1,41 @@
+#include <deque>
+
 #include "src/known_sum.h"
 #include "src/selftest/checks.h"
+#include "src/together.h"
 
 namespace lockstep::selftest {
 
-std::vector<Finding> check_collectives(const World& world, const Hardware& hardware) {
+std::vector<Finding> check_collectives(const World& world, const Hardware& hardware,
+                                       Index longest) {
   Device& device = *hardware.device;
   const std::unique_ptr<Stream> stream = device.make_stream();
+  std::deque<KnownSum> sums;
+  for (const Index length : {Index{33}, Index{1000}, longest})
+    sums.emplace_back(world, device, *stream, length);
   std::vector<Finding> findings;
+  const auto check = [&](Allreduce& allreduce, const Method& method) {
+    if (!objection_to(method, hardware.native_sum()).empty()) return;
+    findings.push_back({fmt::format("{} {}", name_in(kAlgorithms, method.algorithm),
+                                    name_in(kCodecs, method.codec)),
+                        0, sums[0].allowed_error(method)});
+    for (KnownSum& sum : sums)
+      findings.back().add_case(sum.error_of(allreduce, method, sum.output()));
+  };
   for (const bool native : {false, true}) {
     if (native && hardware.native_sum() == NativeSum::kNone) continue;
     const Connection connection = connect(
         world, device, *stream, native ? Algorithm::kNative : Algorithm::kAuto, hardware.carrier);
-    for (const auto& [algorithm_name, algorithm] : kAlgorithms) {
-      if (algorithm == Algorithm::kAuto || (algorithm == Algorithm::kNative) != native) continue;
-      for (const auto& [codec_name, codec] : kCodecs) {
-        const Method method{algorithm, codec};
-        if (!objection_to(method, hardware.native_sum()).empty()) continue;
-        Finding& finding =
-            findings.emplace_back(Finding{fmt::format("{} {}", algorithm_name, codec_name)});
-        for (const Index length : {33, 1000, 70001}) {
-          KnownSum sum(world, device, *stream, length);
-          finding.allowed = sum.allowed_error(method);
-          finding.add_case(sum.error_of(*connection.allreduce, method));
-        }
+    abort_on_lone_failure(world, [&] {
+      for (const Named<Algorithm>& algorithm : kAlgorithms) {
+        if (algorithm.value == Algorithm::kAuto ||
+            (algorithm.value == Algorithm::kNative) != native)
+          continue;
+        for (const Named<Codec>& codec : kCodecs)
+          check(*connection.allreduce, {algorithm.value, codec.value});
       }
-    }
-    stream->synchronize();
+      return ExitStatus::kDone;
+    });
   }
   return findings;
 }

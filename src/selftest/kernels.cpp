@@ -71,7 +71,12 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values) {
       const PlainCpuKernels plain;
       compare(found, results_on(*cpu, check, rows, columns), finding);
     }
-    if (timed_values > 0) finding.bytes_per_second = bandwidth(device, check, timed_values);
+    if (timed_values == 0) continue;
+    finding.bytes_per_second = bandwidth(device, check, timed_values);
+    if (device.is_host()) continue;
+    constexpr Index kSide = 2100;  // More than one turn of the largest grid.
+    compare(results_on(device, check, kSide, kSide), results_on(*cpu, check, kSide, kSide),
+            finding);
   }
   return findings;
 }

@@ -51,8 +51,13 @@ ShortRun train_briefly(const World& world, const Hardware& hardware, const Datas
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
   Stepper stepper(world, hardware.carrier, settings, plan, replica, data);
   std::vector<double> losses;
-  for (Position position; position.step < kSteps;)
-    losses.push_back(stepper.step(position, 0.05, kNoRequest).totals.loss);
+  abort_on_lone_failure(world, [&] {
+    for (Position position; position.step < kSteps;) {
+      losses.push_back(stepper.step(position, 0.05, kNoRequest).totals.loss);
+    }
+    replica.stream->synchronize();
+    return ExitStatus::kDone;
+  });
   io::Checkpoint weights;
   parameters.save(*replica.stream, parameters.values(), "model", weights);
   return {weights.weights_digest(), losses.back() / losses.front()};

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/trace.h"
+
 namespace lockstep {
 namespace {
 
@@ -48,6 +50,7 @@ std::vector<std::string> OptimizerSettings::resolve() {
 }
 
 std::vector<std::string> OptimizerSettings::state_names() const {
+  if (by_vote) return {};
   switch (rule) {
     case UpdateRule::kSgd:
     case UpdateRule::kSignum: break;
@@ -75,15 +78,16 @@ Optimizer::Optimizer(const OptimizerSettings& settings, const Parameters& parame
 void Optimizer::step(const SummedGradient& gradient, double rate, Index updates) {
   ops::Update update{.rule = settings_.rule,
                      .rate = single(rate),
-                     .beta1 = single(settings_.momentum ? settings_.momentum : settings_.beta1),
-                     .beta2 = single(settings_.momentum ? settings_.momentum : settings_.beta2),
+                     .beta1 = settings_.first_decay(),
+                     .beta2 = settings_.second_decay(),
                      .epsilon = single(settings_.epsilon),
                      .gradient_scale = gradient.scale,
-                     .clip_value = single(settings_.clip_value),
+                     .clip_value = settings_.by_vote ? 0 : single(settings_.clip_value),
                      .clip = gradient.norm};
   update.first_correction = bias_correction(update.beta1, updates);
   update.second_correction = bias_correction(update.beta2, updates);
-  update.clip.limit = single(settings_.clip_norm);
+  update.clip.limit = settings_.by_vote ? 0 : single(settings_.clip_norm);
+  const TraceSpan span(stream_, Activity::kCompute, "optimizer");
 
   const auto apply = [&](Range range, float decay) {
     update.weights = slice(parameters_.values(), range);
@@ -107,11 +111,7 @@ void Optimizer::save(io::Checkpoint& checkpoint) const {
 
 bool Optimizer::has_state_in(const io::Checkpoint& checkpoint) const {
   const std::vector<std::string> names = settings_.state_names();
-  return names.empty() ||
-         std::any_of(checkpoint.arrays.begin(), checkpoint.arrays.end(),
-                     [&](const io::NamedArray& array) {
-                       return array.path.starts_with("optimizer/" + names.front() + "/");
-                     });
+  return names.empty() || checkpoint.has_folder("optimizer/" + names.front());
 }
 
 void Optimizer::load(const io::Checkpoint& checkpoint) {

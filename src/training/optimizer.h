@@ -19,17 +19,25 @@ struct OptimizerSettings {
   std::optional<double> decay;
   double clip_norm = 0;
   double clip_value = 0;
+  bool by_vote = false;  // The shards keep the momentum and do the clipping.
 
   // Fills in the defaults. Returns the flags of the values that it dropped.
   std::vector<std::string> resolve();
   std::vector<std::string> state_names() const;
+  float first_decay() const { return static_cast<float>(momentum.value_or(beta1.value_or(0))); }
+  float second_decay() const { return static_cast<float>(momentum.value_or(beta2.value_or(0))); }
+  bool steps_by_sign() const {
+    return rule == ops::UpdateRule::kSignum || rule == ops::UpdateRule::kLion;
+  }
 };
 
-inline constexpr std::array<Named<ops::UpdateRule>, 4> kOptimizers{
+inline constexpr std::array<Named<ops::UpdateRule>, 6> kOptimizers{
     {{"sgd", ops::UpdateRule::kSgd},
      {"adam", ops::UpdateRule::kAdam},
      {"adamw", ops::UpdateRule::kAdamW},
-     {"adagrad", ops::UpdateRule::kAdagrad}}};
+     {"adagrad", ops::UpdateRule::kAdagrad},
+     {"signum", ops::UpdateRule::kSignum},
+     {"lion", ops::UpdateRule::kLion}}};
 
 // A gradient summed over all shards, in the layout of the parameters.
 struct SummedGradient {

@@ -1,5 +1,8 @@
 #include "src/training/reducer.h"
 
+#include "ops/clock.h"
+#include "ops/trace.h"
+
 namespace lockstep {
 namespace {
 
@@ -8,47 +11,79 @@ constexpr Index kSmallestBucket = Index{1} << 17;
 
 }  // namespace
 
-Reducer::Reducer(const World& world, Carrier carrier, Replica& replica, const ExchangePlan& plan)
+Reducer::Reducer(const World& world, Carrier carrier, Replica& replica, const ExchangePlan& plan,
+                 Voter* voter)
     : plan_(plan),
       correction_(plan.exchanges() ? norm_correction(plan.coded, plan.topology) : NormCorrection()),
       parameters_(replica.model.parameters()),
+      device_(replica.device),
+      voter_(voter),
       compute_(*replica.stream),
       stream_(replica.device.make_stream(Urgency::kHigh)),
       bucket_ready_(replica.device.make_event()),
       summed_(replica.device.make_event()),
       separate_sum_(replica.device, plan.passes() > 1 ? parameters_.flat_size() : 0),
       sum_squares_(replica.device, 2),
-      connection_(connect(world, replica.device, *stream_, plan.coded.algorithm, carrier)) {}
+      connection_(connect(world, replica.device, *stream_, plan.coded.algorithm, carrier)) {
+  if (plan.coded.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
+    const Floats lent = connection_.allreduce->lend(parameters_.flat_size());
+    if (!lent.empty()) replica.model.parameters().keep_gradient_in(lent);
+  }
+  device_.do_while_working([this] {
+    while (connection_.allreduce->progress()) {
+    }
+  });
+}
+
+Reducer::~Reducer() { device_.do_while_working({}); }
 
 void Reducer::begin_pass(int pass, Key step_key, GradientSquares* squares) {
   pass_ = pass;
   key_ = step_key;
   squares_ = squares;
   sent_end_ = 0;
-  if (codec_noise(plan_.coded.codec) > 0) parameters_.clear_gradient_padding(compute_);
+  if (is_below_16_bits(plan_.coded.codec)) parameters_.clear_gradient_padding(compute_);
 }
 
 void Reducer::add(Index end) {
   if (end > parameters_.coded().end) return;  // A small matrix, which waits for the rest.
   const Range bucket{sent_end_, end / kBlock * kBlock};
-  if (bucket.size() >= kSmallestBucket) send(plan_.coded, bucket, &squares_->coded);
+  if (bucket.size() < kSmallestBucket || (voter_ != nullptr && voter_->needs_norm())) return;
+  measure(bucket, &squares_->coded);
+  send(plan_.coded, bucket);
 }
 
 void Reducer::add_rest() {
-  send(plan_.coded, {sent_end_, parameters_.coded().end}, &squares_->coded);
-  send(plan_.exact, parameters_.exact(), &squares_->exact);
+  const Range rest{sent_end_, parameters_.coded().end};
+  measure(rest, &squares_->coded);
+  measure(parameters_.exact(), &squares_->exact);
+  send(plan_.coded, rest);
+  send(plan_.exact, parameters_.exact());
 }
 
-void Reducer::send(const Method& method, Range bucket, double* squares) {
+void Reducer::measure(Range bucket, double* squares) {
+  const TraceSpan span(compute_, Activity::kCompute, "gradient norm");
+  compute_.run(ops::AddUp{ops::Summand::kSquare, slice(parameters_.gradient(), bucket), squares});
+}
+
+void Reducer::send(const Method& method, Range bucket) {
   if (bucket.empty()) return;
   sent_end_ = bucket.end;
   const Floats gradient = slice(parameters_.gradient(), bucket);
-  compute_.run(ops::AddUp{ops::Summand::kSquare, gradient, squares});
+  if (voter_ != nullptr) voter_->cast(bucket);
   if (!plan_.exchanges()) return;
   compute_.record(*bucket_ready_);
   stream_->wait(*bucket_ready_);
   connection_.allreduce->start(
       {method, gradient, slice(output(), bucket), key_, bucket.begin / kBlock, pass_});
+}
+
+void Reducer::progress_until(Event& event) {
+  // Only MPI through the host needs this. For NCCL nothing is left to do, and the wait polls it.
+  constexpr double kLongest = 1;
+  for (const double start = now(); !event.reached() && now() - start < kLongest;)
+    connection_.allreduce->progress();
+  event.synchronize();
 }
 
 void Reducer::finish_pass() {

@@ -2,7 +2,7 @@
 
 #include "collectives/connect.h"
 #include "src/replica.h"
-#include "src/training/exchange_plan.h"
+#include "src/training/voter.h"
 
 namespace lockstep {
 
@@ -16,7 +16,11 @@ struct GradientSquares {
 // finished it. The exchange has a stream of its own.
 class Reducer {
  public:
-  Reducer(const World& world, Carrier carrier, Replica& replica, const ExchangePlan& plan);
+  Reducer(const World& world, Carrier carrier, Replica& replica, const ExchangePlan& plan,
+          Voter* voter);
+  ~Reducer();
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
 
   // A pass carries one shard from each rank. Its norms are added to `squares`, on the device.
   void begin_pass(int pass, Key step_key, GradientSquares* squares);
@@ -24,6 +28,8 @@ class Reducer {
   void add(Index end);
   // All of it is final.
   void add_rest();
+  // Keeps the exchange moving while the host waits for the device.
+  void progress_until(Event& event);
   // After this, work on the replica's stream may read the sum and overwrite the gradient.
   void finish_pass();
 
@@ -35,7 +41,8 @@ class Reducer {
   Index bytes_per_step(Codec codec) const;
 
  private:
-  void send(const Method& method, Range bucket, double* squares);
+  void measure(Range bucket, double* squares);
+  void send(const Method& method, Range bucket);
   Floats output() const {
     return separate_sum_.size() > 0 ? separate_sum_.span() : parameters_.gradient();
   }
@@ -43,6 +50,8 @@ class Reducer {
   ExchangePlan plan_;
   NormCorrection correction_;
   const Parameters& parameters_;
+  Device& device_;
+  Voter* voter_;  // Null unless the codec is a vote.
   Stream& compute_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Event> bucket_ready_;

@@ -4,6 +4,7 @@
 
 #include "ops/clock.h"
 #include "src/output/summary.h"
+#include "src/output/trace_report.h"
 #include "src/together.h"
 #include "src/training/resume.h"
 
@@ -65,6 +66,7 @@ ExitStatus Run::train() {
   }
   while (!finished() && !paused()) take_step();
   conclude(position_.step > first_step);
+  if (Trace* trace = setup_.trace()) report_trace(world_, *trace, settings_.output.trace);
   return ExitStatus::kDone;
 }
 
@@ -119,7 +121,13 @@ void Run::handle_skipped_step(const StepResult& result) {
 }
 
 Scores Run::score(const Dataset& data) {
-  return evaluate(world_, setup_.replica(), data, setup_.run().evaluation_block);
+  const TraceSpan span(setup_.trace(), Activity::kOther, "validation");
+  // Its layers would blur the figures of a step.
+  Stream& stream = *setup_.replica().stream;
+  stream.trace = nullptr;
+  const Scores scores = evaluate(world_, setup_.replica(), data, setup_.run().evaluation_block);
+  stream.trace = setup_.trace();
+  return scores;
 }
 
 Scores Run::validate() {
@@ -145,8 +153,10 @@ io::Checkpoint Run::snapshot(bool with_optimizer) {
 }
 
 void Run::save() {
+  const TraceSpan span(setup_.trace(), Activity::kCheckpoint, "checkpoint");
+  io::Checkpoint checkpoint = world_.is_leader() ? snapshot(true) : io::Checkpoint();
+  if (const Voter* voter = setup_.stepper().voter()) voter->save(checkpoint);
   by_leader(world_, [&] {
-    const io::Checkpoint checkpoint = snapshot(true);
     check_finite(checkpoint, position_.step);
     metrics_->sync();
     setup_.folder().save(checkpoint, position_.step, position_.is_best());

@@ -46,13 +46,14 @@ void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Optimizer", Role::kDefines);
   flags.add("optimizer", cli::choice(optimizer.rule, kOptimizers), "sgd", "The update rule.");
   flags.add("lr", cli::number(optimizer.rate, cli::kNotNegative), "",
-            "The learning rate. Default: 0.01, or 0.001 for adam and adamw.");
+            "The learning rate. Default: 0.01; 0.001 for adam and adamw, 0.0003 for signum, 0.0001 "
+            "for lion.");
   flags.add("momentum", cli::number(optimizer.momentum, cli::kBelowOne), "",
-            "For sgd. Default: 0.");
+            "Default: 0 for sgd, 0.9 for signum.");
   flags.add("beta1", cli::number(optimizer.beta1, cli::kBelowOne), "",
-            "For adam and adamw. Default: 0.9.");
+            "For adam, adamw and lion. Default: 0.9.");
   flags.add("beta2", cli::number(optimizer.beta2, cli::kBelowOne), "",
-            "For adam and adamw. Default: 0.999.");
+            "Default: 0.999 for adam and adamw, 0.99 for lion.");
   flags.add("epsilon", cli::number(optimizer.epsilon, cli::kPositive), "",
             "Default: 1e-8 for adam and adamw, 1e-7 for adagrad.");
   flags.add("weight-decay", cli::number(optimizer.decay, cli::kNotNegative), "",
@@ -106,6 +107,8 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.add("checkpoint-interval", cli::duration(output.checkpoint_interval), "15m",
             "Also save when the last checkpoint is this old.");
   flags.add("keep", cli::whole(output.keep, 1), "3", "How many numbered checkpoints to keep.");
+  flags.add("trace", cli::path(output.trace), "",
+            "Write a trace of all ranks for Perfetto or Chrome, and print where the time went.");
   flags.add("allow-change", cli::list(settings.allow_change, "KEY"), "",
             "Resume although this flag differs from the checkpoint's. May be repeated.");
 }
@@ -161,6 +164,17 @@ std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings
   if (!validates && (settings.patience > 0 || flags.given("valid-every"))) {
     refuse("--{} needs --valid, --valid-split or --valid-size.",
            settings.patience > 0 ? "patience" : "valid-every");
+  }
+  if (settings.exchange.algorithm == Algorithm::kNative &&
+      settings.exchange.codec == Codec::kFp16 && settings.precision == ops::Precision::kFp16) {
+    refuse(
+        "--allreduce native --codec fp16 would overflow on the scaled gradients of --precision "
+        "fp16. Use --codec bf16.");
+  }
+  settings.optimizer.by_vote = settings.exchange.codec == Codec::kVote;
+  if (settings.optimizer.by_vote && !settings.optimizer.steps_by_sign()) {
+    refuse("--codec vote needs --optimizer signum or lion: a vote gives signs, and {} needs sizes.",
+           name_in(kOptimizers, settings.optimizer.rule));
   }
   std::vector<std::string> notes;
   for (const std::string& flag : settings.optimizer.resolve()) {

@@ -31,6 +31,7 @@ struct ExchangeSettings {
 
 struct OutputSettings {
   io::Path folder;
+  io::Path trace;
   Index checkpoint_every = 0;
   double checkpoint_interval = 0;
   Index keep = 0;

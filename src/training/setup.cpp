@@ -42,6 +42,7 @@ std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer) 
 Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
     : world_(world), settings_(settings) {
   hardware_ = open_hardware(world, settings.hardware);
+  if (!settings.output.trace.empty()) trace_ = std::make_unique<Trace>(*hardware_.device);
   find_checkpoint();
   std::unique_ptr<Model> model;
   together(world, [&] { model = std::make_unique<Model>(define_run(flags)); });
@@ -60,6 +61,11 @@ void Setup::add_notes(const std::vector<std::string>& notes) {
 void Setup::find_checkpoint() {
   by_leader(world_, [&] {
     folder_ = std::make_unique<OutFolder>(settings_.output);
+    const io::Path& trace = settings_.output.trace;
+    if (!trace.empty() && (std::filesystem::is_directory(trace) ||
+                           !io::can_write_in(std::filesystem::absolute(trace).parent_path()))) {
+      refuse("--trace: cannot write {}.", trace.string());
+    }
     checkpoint_ = folder_->newest(notes_);
   });
   bool found = checkpoint_.has_value();
@@ -129,7 +135,8 @@ Index Setup::most_samples() const {
 void Setup::allocate(Model model) {
   const int state = static_cast<int>(settings_.optimizer.state_names().size());
   const int snapshot = hardware_.device->is_host() ? 1 + state : 0;
-  const int copies = 2 + state + snapshot + (run_.plan.passes() > 1 ? 1 : 0);
+  const int votes = settings_.optimizer.by_vote ? 2 * run_.plan.passes() : 0;
+  const int copies = 2 + votes + state + snapshot + (run_.plan.passes() > 1 ? 1 : 0);
   together(world_, [&] {
     check_replica_fits(world_, *hardware_.device, model, run_.task, most_samples(), copies);
   });
@@ -146,13 +153,16 @@ void Setup::load_state() {
   if (!checkpoint_)
     return parameters.initialize(*replica_->stream, settings_.key(Purpose::kWeights));
   parameters.load(*replica_->stream, *checkpoint_, "model", parameters.values());
-  if (stepper_->optimizer().has_state_in(*checkpoint_) ||
-      (unchanged(*saved_, run_, "optimizer") && unchanged(*saved_, run_, "momentum"))) {
-    stepper_->optimizer().load(*checkpoint_);
-  } else {
-    run_.position.updates = 0;
-    notes_.emplace_back("the optimizer's state starts from zero.");
+  const bool must_have_state = unchanged(*saved_, run_, "optimizer") &&
+                               unchanged(*saved_, run_, "momentum") &&
+                               saved_->plan.coded.codec != Codec::kVote;
+  if (Voter* voter = stepper_->voter()) {
+    if (voter->load(*checkpoint_)) return;
+  } else if (must_have_state || stepper_->optimizer().has_state_in(*checkpoint_)) {
+    return stepper_->optimizer().load(*checkpoint_);
   }
+  run_.position.updates = 0;
+  notes_.emplace_back("the optimizer's state starts from zero.");
 }
 
 void Setup::print_summary() const {

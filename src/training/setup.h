@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/trace.h"
 #include "src/output/out_folder.h"
 #include "src/training/stepper.h"
 #include "src/training/train_data.h"
@@ -17,6 +18,7 @@ class Setup {
   const TrainData& data() const { return *data_; }
   Replica& replica() { return *replica_; }
   Stepper& stepper() { return *stepper_; }
+  Trace* trace() { return trace_.get(); }
   SavedRun& run() { return run_; }
   bool resumed() const { return saved_.has_value(); }
 
@@ -39,6 +41,7 @@ class Setup {
   std::optional<SavedRun> saved_;
   SavedRun run_;
   Hardware hardware_;
+  std::unique_ptr<Trace> trace_;
   std::unique_ptr<TrainData> data_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Stepper> stepper_;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/trace.h"
+
 namespace lockstep {
 namespace {
 
@@ -19,7 +21,11 @@ Stepper::Stepper(const World& world, Carrier carrier, const TrainSettings& setti
       data_(data),
       piece_(piece_size(settings, plan, data)),
       optimizer_(settings.optimizer, replica.model.parameters(), replica.device, *replica.stream),
-      reducer_(world, carrier, replica, plan),
+      voter_(settings.optimizer.by_vote ? std::make_unique<Voter>(world, settings.optimizer, plan,
+                                                                  replica.model.parameters(),
+                                                                  replica.device, *replica.stream)
+                                        : nullptr),
+      reducer_(world, carrier, replica, plan, voter_.get()),
       records_(replica.device, plan.passes()),
       my_records_(replica.device, plan.passes()),
       records_copied_(replica.device.make_event()),
@@ -33,6 +39,7 @@ Index Stepper::piece_size(const TrainSettings& settings, const ExchangePlan& pla
 
 StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   Stream& stream = *replica_.stream;
+  const TraceSpan whole(stream.trace, Activity::kOther, "step");
   stream.zero(records_.span());
   for (int pass = 0; pass < plan_.passes(); ++pass) {
     if (pass > 0) reducer_.finish_pass();
@@ -47,12 +54,18 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   position = after_batch(position);
   prefetch(position);
 
-  records_copied_->synchronize();
+  {
+    const TraceSpan span(stream, Activity::kWaiting, "device wait");
+    reducer_.progress_until(*records_copied_);
+  }
   my_records_.span().front().requests = requests;
   world_.start_gather(std::as_bytes(my_records_.span()),
                       std::as_writable_bytes(std::span(all_records_)));
   reducer_.finish_pass();
-  world_.finish_gather();
+  {
+    const TraceSpan span(stream, Activity::kWaiting, "record wait");
+    world_.finish_gather();
+  }
 
   double coded_squares = 0;
   StepResult result = merge_records(coded_squares);
@@ -60,9 +73,11 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   const bool scales = settings_.precision == ops::Precision::kFp16;
   if (result.bad_shard < 0) {
     position.skipped_in_a_row = 0;
-    SummedGradient gradient = reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0);
+    SummedGradient gradient =
+        reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0 && !voter_);
     gradient.scale = 1 / loss_scale(position);
     optimizer_.step(gradient, rate, ++position.updates);
+    if (voter_) voter_->commit();
     if (scales) position.loss_scale.after_calm_step();
   } else {
     ++position.skipped;
@@ -84,6 +99,11 @@ void Stepper::work_on_shard(const Position& position, int pass, Record* record) 
   Pass trip{.stream = *replica_.stream,
             .training = true,
             .key = settings_.key(Purpose::kDropout).with(position.step)};
+  if (voter_) {
+    const float to_mean =
+        shard.empty() ? 0 : static_cast<float>(batch.size()) / static_cast<float>(shard.size());
+    voter_->begin_pass(pass, to_mean / loss_scale(position), &record->squares.coded);
+  }
   const auto announce = [this](Index end) { reducer_.add(end); };
   if (shard.empty()) {
     trip.stream.zero(model.parameters().gradient());

@@ -30,6 +30,7 @@ class Stepper {
   StepResult step(Position& position, double rate, unsigned requests);
 
   Optimizer& optimizer() { return optimizer_; }
+  Voter* voter() { return voter_.get(); }  // Null unless the codec is a vote.
   const Reducer& reducer() const { return reducer_; }
 
  private:
@@ -56,6 +57,7 @@ class Stepper {
   const Dataset& data_;
   Index piece_;
   Optimizer optimizer_;
+  std::unique_ptr<Voter> voter_;
   Reducer reducer_;
   Buffer<Record> records_;  // One for each pass.
   HostBuffer<Record> my_records_;

@@ -2,6 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <mutex>
+#include <thread>
+
+#include "collectives/shared_allreduce.h"
 #include "tests/support/fabric.h"
 #include "tests/support/numbers.h"
 
@@ -80,11 +84,24 @@ Outcome allreduce(const Backend& backend, const Method& method, const Topology& 
   return outcome;
 }
 
+// A tie gives nothing where two ranks swap their votes, and else a coin.
+void check_votes(const Vector& outcome, const std::vector<Vector>& shards) {
+  double lean_of_ties = 0;
+  for (size_t i = 0; i < outcome.size(); ++i) {
+    int margin = 0;
+    for (const Vector& shard : shards) margin += shard[i] < 0 ? -1 : 1;
+    ASSERT_TRUE(margin == 0 || outcome[i] * static_cast<float>(margin) > 0) << i;
+    if (margin == 0) lean_of_ties += outcome[i];
+  }
+  EXPECT_LE(std::abs(lean_of_ties), 4 * std::sqrt(outcome.size()));
+}
+
 void check_sum(const Backend& backend, const Method& method, const Topology& topology,
                const std::vector<Vector>& shards, Pipeline pipeline = kShortSegments) {
   SCOPED_TRACE(fmt::format("{} {} on {} ranks, length {}", name_in(kAlgorithms, method.algorithm),
                            name_in(kCodecs, method.codec), topology.ranks(), shards[0].size()));
   const Vector sum = allreduce(backend, method, topology, shards, pipeline).sum;
+  if (method.codec == Codec::kVote) return check_votes(sum, shards);
   const Exact expected = sum_of(shards);
   // A few values say little about a mean square, and may cancel.
   const double slack = sum.size() < 100 ? 100 : 1;
@@ -117,6 +134,7 @@ TEST_P(Allreduces, HierarchicalAgreesWithADoubleSumOnUnequalNodes) {
            {0}, {0, 0, 0}, {0, 1, 0, 1}, {0, 1, 1, 1}, {0, 0, 0, 1, 1, 2, 2, 2}}) {
     for (const Index length : {0, 513, 20011}) {
       for (const auto& [name, codec] : kCodecs) {
+        if (codec == Codec::kVote) continue;
         check_sum(GetParam(), {Algorithm::kHierarchical, codec}, {nodes},
                   random_shards(static_cast<int>(nodes.size()), length));
       }
@@ -174,6 +192,70 @@ TEST(Executor, SendsWhatARingMustAndAThirtiethOfThatWithOneBit) {
   };
   EXPECT_EQ(bytes(Codec::kFp32), 4 * kLength * 2 * 3 / 4);
   EXPECT_LT(bytes(Codec::kOneBit) * 30, bytes(Codec::kFp32));
+}
+
+TEST(Votes, AnEmptyShardAbstains) {
+  const std::vector<Vector> shards{Vector(1000), Vector(1000, -3), Vector(1000), Vector(1000)};
+  EXPECT_EQ(allreduce({}, {Algorithm::kRing, Codec::kVote}, Topology::one_node(4), shards).sum,
+            Vector(1000, -1));
+}
+
+// Each rank is a thread here.
+Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& shards, bool lends) {
+  const int ranks = static_cast<int>(shards.size());
+  const Index length = std::ssize(shards[0]);
+  const std::unique_ptr<Device> host = make_cpu_device(1);
+  std::array<Buffer<std::byte>, 2> windows;
+  std::array<std::once_flag, 2> made;
+  std::vector<Vector> sums = shards;
+  const auto work = [&](int rank) {
+    const std::unique_ptr<Device> device = make_cpu_device(1);
+    const std::unique_ptr<Stream> stream = device->make_stream();
+    const Group group{Topology::one_node(ranks), rank, 60};
+    const auto window = [&, number = 0](Index bytes) mutable {
+      const Index stride = round_up(bytes, 4096);
+      std::call_once(made[number], [&] {
+        windows[number] = Buffer<std::byte>(*host, std::max(ranks * stride, Index{2} << 20));
+        stream->zero(windows[number].span());
+      });
+      std::vector<Bytes> parts(ranks);
+      for (int i = 0; i < ranks; ++i) parts[i] = windows[number].span().subspan(i * stride, bytes);
+      ++number;
+      return parts;
+    };
+    const auto shared = make_shared_allreduce(
+        group, *stream, window, std::make_unique<Executor>(group, *device, *stream, nullptr));
+    const Floats values = lends ? shared->lend(length) : Floats(sums[rank]);
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      std::ranges::copy(shards[rank], values.begin());
+      shared->start({method, values, values, Key(7)});
+      shared->finish();
+    }
+    sums[rank] = Vector(values.begin(), values.end());
+  };
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(ranks);
+    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(work, rank);
+  }
+  for (const Vector& sum : sums) EXPECT_TRUE(same_bits(sum, sums[0]));
+  return sums[0];
+}
+
+TEST(SharedMemory, GivesTheBitsOfDirect) {
+  for (const int ranks : {2, 3, 10}) {
+    for (const Index length : {1, 1025, 400001}) {
+      const std::vector<Vector> shards = random_shards(ranks, length);
+      for (const auto& [name, codec] : kCodecs) {
+        const Method method{Algorithm::kDirect, codec};
+        const Vector expected = allreduce({}, method, Topology::one_node(ranks), shards, {}).sum;
+        for (const bool lends : {false, true}) {
+          EXPECT_TRUE(same_bits(sum_in_shared_memory(method, shards, lends), expected))
+              << name << " on " << ranks << ", length " << length;
+        }
+      }
+    }
+  }
 }
 
 TEST(Executor, NamesThePeerThatNeverAnswers) {

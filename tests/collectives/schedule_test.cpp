@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 
+#include "collectives/executor.h"
 #include "ops/random.h"
 
 namespace lockstep::test {
@@ -147,6 +148,28 @@ TEST(HierarchicalSchedule, AddsEveryRankOnceOnAnyNodes) {
       }
       for (const Codec codec : {Codec::kFp32, Codec::kFp16, Codec::kOneBit}) {
         check_schedules({Algorithm::kHierarchical, codec}, topology, 30 * kBlock + 1);
+      }
+    }
+  }
+}
+
+TEST(Scaling, BytesAndScratchOfARankStayBounded) {
+  for (const int ranks : {3, 8, 64, 256, 1024}) {
+    Topology topology;
+    for (int rank = 0; rank < ranks; ++rank) topology.node_of.push_back(rank / 8);
+    for (const Algorithm algorithm :
+         {Algorithm::kRing, Algorithm::kTree, Algorithm::kDirect, Algorithm::kHierarchical}) {
+      for (const Codec codec : {Codec::kFp32, Codec::kFp16, Codec::kOneBit}) {
+        const Method method{algorithm, codec};
+        const Index length = Pipeline().segment_for(method, ranks);
+        const bool sends_fp32 = algorithm == Algorithm::kHierarchical;
+        const Index once = encoded_bytes(sends_fp32 ? Codec::kFp32 : codec, length);
+        for (int rank = 0; rank < ranks; rank += 1 + ranks / 50) {
+          const Schedule schedule = make_schedule(method, topology, rank, length);
+          ASSERT_LE(schedule.bytes_sent(), 3 * once) << name_in(kAlgorithms, algorithm) << ranks;
+          ASSERT_LE(schedule.scratch_bytes, Index{32} << 20)
+              << name_in(kAlgorithms, algorithm) << ranks;
+        }
       }
     }
   }

@@ -1,5 +1,6 @@
 """The whole program on simulated GPUs."""
 
+import json
 import re
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_shards_give_the_same_bits_on_any_gpus(gpus, codec):
 
 
 def test_two_nodes_repeat_resume_and_learn(gpus):
-    gpus.environment["SIMULATED_NVLINK"] = "1"
+    gpus.environment["SIMULATED_NVLINK"] = "2"
     straight = gpus.train("aabb", codec="1bit")
     assert re.search(r"by hierarchical \(NVLink.*over NCCL", straight.log)
     assert len(set(re.findall("GPU-[-0-9a-f]{36}", straight.log))) == 4
@@ -56,8 +57,34 @@ def test_two_nodes_repeat_resume_and_learn(gpus):
     assert straight.summary["valid"]["accuracy"] > 0.9
 
 
-def test_without_nvlink_one_bit_stays_flat(gpus):
-    assert gpus.train("aabb", codec="1bit", steps=1).summary["allreduce"] == "direct"
+@pytest.mark.parametrize(
+    ("ranks", "joined", "chosen"), [("aabb", 1, "direct"), (4, 2, "direct"), (4, 4, "hierarchical")]
+)
+def test_auto_drops_the_codec_only_where_nvlink_joins_all(gpus, ranks, joined, chosen):
+    gpus.environment["SIMULATED_NVLINK"] = str(joined)
+    assert gpus.train(ranks, codec="1bit", steps=1).summary["allreduce"] == chosen
+
+
+def test_a_scaled_loss_is_kept_from_bare_halves(gpus):
+    assert "bf16" in gpus.attempt(2, allreduce="native", codec="fp16", precision="fp16").error()
+
+
+def test_a_vote_on_gpus_repeats_and_resumes(gpus):
+    gpus.defaults |= {"codec": "vote", "optimizer": "signum", "lr": 0.003, "shards": 3}
+    gpus.train(2, out="paused", stop_after=5)
+    assert gpus.train(3, out="paused").digest == gpus.train(1).digest
+
+
+def test_a_trace_has_the_streams_of_a_gpu(gpus):
+    gpus.train(2, trace="trace.json")
+    events = json.loads((gpus.folder / "trace.json").read_text())["traceEvents"]
+    tracks = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}
+    assert tracks["step"] == 0 < tracks["dense_1 forward"] != tracks["encode"] > 0
+
+
+def test_bench_stands_beside_nccl(gpus):
+    results = gpus.json("bench", "--sizes", "8KiB", "--time", "0.001s", ranks=2)["results"]
+    assert [r["codec"] for r in results if r["allreduce"] == "ncclAllReduce"] == ["fp32", "fp16"]
 
 
 @pytest.mark.parametrize("codec", ["fp16", "bf16"])

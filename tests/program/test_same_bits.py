@@ -56,3 +56,13 @@ def test_a_killed_run_resumes_to_the_same_bits(project):
     resumed, straight = project.train(out="killed"), project.train()
     assert "resuming" in resumed.log
     assert (resumed.digest, resumed.losses) == (straight.digest, straight.losses)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_transport_changes_no_bit(project, codec):
+    project.defaults |= {"codec": codec, "epochs": 1, "allreduce": "direct"}
+    project.defaults["model"] = "flatten dense(700) relu dense(800) relu dense(outputs)"
+    for ranks in (2, 3):
+        shared, sent = project.train(ranks), project.train(ranks, transport="mpi", threads=2)
+        assert "over shared memory" in shared.log and "over MPI" in sent.log
+        assert shared.digest == sent.digest

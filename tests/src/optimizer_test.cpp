@@ -22,8 +22,9 @@ struct Reference {
     const double rate = settings.rate.value_or(0);
     const double decay = decays ? settings.decay.value_or(0) : 0;
     const double epsilon = settings.epsilon.value_or(0);
-    if (settings.clip_value > 0) gradient = std::clamp(gradient, -settings.clip_value, settings.clip_value);
-    if (settings.rule == UpdateRule::kAdamW) {
+    if (settings.clip_value > 0)
+      gradient = std::clamp(gradient, -settings.clip_value, settings.clip_value);
+    if (settings.rule == UpdateRule::kAdamW || settings.steps_by_sign()) {
       weight -= rate * decay * weight;
     } else {
       gradient += decay * weight;
@@ -31,6 +32,12 @@ struct Reference {
     if (settings.rule == UpdateRule::kSgd) {
       first = settings.momentum.value_or(0) * first + gradient;
       weight -= rate * first;
+    } else if (settings.rule == UpdateRule::kSignum) {
+      first += (1 - settings.momentum.value_or(0)) * (gradient - first);
+      weight -= std::copysign(rate, first);
+    } else if (settings.rule == UpdateRule::kLion) {
+      weight -= std::copysign(rate, std::lerp(gradient, first, settings.beta1.value_or(0)));
+      first = std::lerp(gradient, first, settings.beta2.value_or(0));
     } else if (settings.rule == UpdateRule::kAdagrad) {
       first += gradient * gradient;
       weight -= rate * gradient / std::sqrt(first + epsilon);
@@ -60,18 +67,21 @@ class Optimizers : public OnBackend {
 
     constexpr float kScale = 0.25F;
     for (int step = 1; step <= 10; ++step) {
-      const Vector gradient = normal_values(parameters.flat_size(), 10 + step, static_cast<float>(step));
+      const Vector gradient =
+          normal_values(parameters.flat_size(), 10 + step, static_cast<float>(step));
       const double norm = kScale * std::sqrt(power_of(gradient));
       const double shrink = settings.clip_norm > 0 ? std::min(1.0, settings.clip_norm / norm) : 1;
       const ops::NormClip clip{.squares = upload(Exact{power_of(gradient), 0}).data()};
       optimizer.step({upload(gradient), kScale, clip}, settings.rate.value_or(0), step);
       for (Index i = 0; i < std::ssize(gradient); ++i) {
-        references[i].step(settings, kScale * shrink * gradient[i], i < parameters.decaying().end, step);
+        references[i].step(settings, kScale * shrink * gradient[i], i < parameters.decaying().end,
+                           step);
       }
     }
     Exact expected(references.size());
     std::ranges::transform(references, expected.begin(), &Reference::weight);
-    EXPECT_TRUE(close(download(parameters.values()), expected, 1e-5)) << name_in(kOptimizers, settings.rule);
+    EXPECT_TRUE(close(download(parameters.values()), expected, 1e-5))
+        << name_in(kOptimizers, settings.rule);
   }
 };
 

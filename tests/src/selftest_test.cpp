@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "ops/forwarding_device.h"
 #include "src/selftest/checks.h"
 #include "src/selftest/trials.h"
 
@@ -40,16 +39,26 @@ class ShortDropout : public Stream {
   std::unique_ptr<Stream> sound_;
 };
 
-class FaultyDevice : public ForwardingDevice {
+class FaultyDevice : public Device {
  public:
-  using ForwardingDevice::ForwardingDevice;
-  std::unique_ptr<Stream> make_stream(Urgency urgency) override {
-    return std::make_unique<ShortDropout>(ForwardingDevice::make_stream(urgency));
+  std::string kind() const override { return "cpu"; }
+  std::string model() const override { return "faulty"; }
+  std::string description() const override { return model(); }
+  bool is_host() const override { return true; }
+  Index available_bytes() const override { return cpu_->available_bytes(); }
+  std::unique_ptr<Stream> make_stream(Urgency /*urgency*/) override {
+    return std::make_unique<ShortDropout>(cpu_->make_stream());
   }
+  std::unique_ptr<Event> make_event() override { return cpu_->make_event(); }
+  void* allocate(Index bytes, Memory memory) override { return cpu_->allocate(bytes, memory); }
+  void release(void* pointer, Memory memory) noexcept override { cpu_->release(pointer, memory); }
+
+ private:
+  std::unique_ptr<Device> cpu_ = make_cpu_device(1);
 };
 
 TEST(Selftest, FindsTheOneKernelThatIsWrong) {
-  FaultyDevice device(make_cpu_device(1));
+  FaultyDevice device;
   for (const selftest::Finding& finding : selftest::check_kernels(device, 0)) {
     EXPECT_EQ(finding.holds(), finding.name != "dropout") << finding.name << " " << finding.error;
   }

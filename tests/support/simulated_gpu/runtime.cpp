@@ -1,4 +1,5 @@
 // The calls of the CUDA runtime and of NVML that concern devices and memory.
+#include <array>
 #include <cstring>
 #include <sstream>
 #include <vector>
@@ -9,6 +10,7 @@ namespace simulated {
 namespace {
 
 int current = -1;
+std::array<char, 64> handles;
 
 std::vector<int> visible_gpus() {
   std::vector<int> gpus;
@@ -137,14 +139,19 @@ extern "C" {
 int nvmlInit_v2() { return 0; }
 int nvmlShutdown() { return 0; }
 
-int nvmlDeviceGetHandleByPciBusId_v2(const char* /*bus_id*/, void** device) {
-  *device = &current;
+int nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, char** device) {
+  *device = &handles.at(std::strtol(bus_id + 5, nullptr, 16));
   return 0;
 }
 
-int nvmlDeviceGetNvLinkState(void* /*device*/, unsigned link, int* active) {
-  constexpr int kNotSupported = 3;
-  *active = link == 2 ? 1 : 0;
-  return setting("SIMULATED_NVLINK", 0) == 1 && link < 4 ? 0 : kNotSupported;
+int nvmlDeviceGetP2PStatus(const char* one, const char* other, int capability, int* status) {
+  constexpr int kNvLink = 2;
+  constexpr int kNotSupported = 5;
+  const long joined = setting("SIMULATED_NVLINK", 1);
+  *status =
+      capability != kNvLink || (one - handles.data()) / joined == (other - handles.data()) / joined
+          ? 0
+          : kNotSupported;
+  return 0;
 }
 }

@@ -1,0 +1,247 @@
+#include "collectives/shared_allreduce.h"
+
+#include <atomic>
+
+#include "ops/error.h"
+#include "ops/trace.h"
+#include "ops/watchdog.h"
+
+namespace lockstep {
+namespace {
+
+// A vector goes in segments through a few slots, which stay in the cache. A segment is offered by
+// all ranks, then summed chunk by chunk by the owners, then collected by all.
+enum Phase { kOffered, kSummed, kCollected, kPhases };
+
+constexpr int kSlots = 4;
+constexpr Index kSlotBytes = Index{1} << 18;
+constexpr Index kLongestSegment = Index{1} << 18;
+
+// One rank's part of the window. Only that rank writes to it.
+struct Board {
+  struct alignas(128) Counter {
+    std::atomic<Index> segments;
+  };
+  Counter done[kPhases];
+  std::byte offers[kSlots][kSlotBytes];
+  std::byte sums[kSlots][kSlotBytes];
+};
+
+class SharedAllreduce : public Allreduce {
+ public:
+  SharedAllreduce(const Group& group, Stream& stream, MakeWindow make_window,
+                  std::vector<Bytes> boards, std::unique_ptr<Allreduce> fallback)
+      : me_(group.rank),
+        ranks_(group.topology.ranks()),
+        timeout_(group.timeout),
+        stream_(stream),
+        make_window_(std::move(make_window)),
+        boards_(std::move(boards)),
+        fallback_(std::move(fallback)) {}
+
+  Floats lend(Index values) override {
+    lent_ = make_window_(values * sizeof(float));
+    return lent_.empty() ? Floats() : Floats(reinterpret_cast<float*>(lent_[me_].data()), values);
+  }
+
+  void start(const Reduction& reduction) override {
+    const Method& method = reduction.method;
+    if (method.algorithm != Algorithm::kDirect || method.shards(ranks_) != ranks_)
+      return fallback_->start(reduction);
+    const Index length = std::ssize(reduction.output);
+    const Index longest =
+        std::min(kLongestSegment, kSlotBytes / block_bytes(method.codec) * kBlock);
+    for (Index begin = 0; begin < length; begin += longest) {
+      queue_.push_back(reduction.part({begin, std::min(length, begin + longest)}));
+    }
+    bytes_sent_ += bytes_to_send(method, length);
+    while (progress()) {
+    }
+  }
+
+  bool progress() override {
+    bool moved = fallback_->progress();
+    const auto advance = [&](Phase phase, bool may,
+                             void (SharedAllreduce::*work)(const Reduction&, int)) {
+      if (!may) return;
+      (this->*work)(queue_[next_[phase] - first_], static_cast<int>(next_[phase] % kSlots));
+      board(me_).done[phase].segments.store(++next_[phase], std::memory_order_release);
+      moved = true;
+    };
+    advance(kOffered,
+            next_[kOffered] < end() && laggard(kCollected, next_[kOffered] + 1 - kSlots) < 0,
+            &SharedAllreduce::offer);
+    advance(kSummed, next_[kSummed] < next_[kOffered] && laggard(kOffered, next_[kSummed] + 1) < 0,
+            &SharedAllreduce::sum);
+    advance(kCollected,
+            next_[kCollected] < next_[kSummed] && (all_sum(queue_[next_[kCollected] - first_]) ||
+                                                   laggard(kSummed, next_[kCollected] + 1) < 0),
+            &SharedAllreduce::collect);
+    return moved;
+  }
+
+  void finish() override {
+    {
+      const TraceSpan span(stream_, Activity::kWaiting, "message wait");
+      // Others may still be reading lent memory, which the caller is about to overwrite.
+      const auto finished = [&] {
+        return next_[kCollected] == end() && (lent_.empty() || laggard(kCollected, end()) < 0);
+      };
+      for (Watchdog watchdog(timeout_); !finished();) {
+        if (progress()) {
+          watchdog.moved();
+        } else {
+          watchdog.idle([this] { return awaited(); });
+        }
+      }
+    }
+    first_ = end();
+    queue_.clear();
+    fallback_->finish();
+  }
+
+  // What the others read from this rank, which is what it would have sent.
+  Index bytes_to_send(const Method& method, Index length) override {
+    return fallback_->bytes_to_send(method, length);
+  }
+  Index bytes_sent() const override { return bytes_sent_ + fallback_->bytes_sent(); }
+
+ private:
+  Board& board(int rank) const { return *reinterpret_cast<Board*>(boards_[rank].data()); }
+  Index end() const { return first_ + std::ssize(queue_); }
+  Range chunk(const Reduction& segment, int rank) const {
+    return piece_of({0, std::ssize(segment.output)}, rank, ranks_, kBlock);
+  }
+
+  // A rank that has not yet brought so many segments through the phase, or -1.
+  int laggard(Phase phase, Index segments) const {
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (board(rank).done[phase].segments.load(std::memory_order_acquire) < segments) return rank;
+    }
+    return -1;
+  }
+
+  std::string awaited() const {
+    int rank = -1;
+    for (int phase = 0; phase < kPhases && rank < 0; ++phase)
+      rank = laggard(static_cast<Phase>(phase), next_[phase]);
+    return fmt::format("an allreduce with rank {}", rank);
+  }
+
+  // Whether each rank takes the whole sum itself. For fp32 that changes no bit, and saves a wait.
+  bool all_sum(const Reduction& segment) const {
+    constexpr Index kShort = 8 * kBlock;
+    if (segment.method.codec != Codec::kFp32) return takes_one_hop(segment.method, ranks_);
+    return std::ssize(segment.output) * ranks_ <= kShort;
+  }
+
+  // Whether the values need no copy, because every rank has them at the same place in lent memory.
+  bool is_in_view(const Reduction& segment) const {
+    const auto* place = reinterpret_cast<std::byte*>(segment.output.data());
+    return segment.method.codec == Codec::kFp32 && !lent_.empty() && !all_sum(segment) &&
+           segment.input.data() == segment.output.data() && place >= lent_[me_].data() &&
+           place < lent_[me_].data() + lent_[me_].size();
+  }
+
+  std::byte* wire(const Reduction& segment, int rank, std::byte* slot, Range range) const {
+    if (is_in_view(segment))
+      slot = lent_[rank].data() +
+             (reinterpret_cast<std::byte*>(segment.output.data()) - lent_[me_].data());
+    return slot + encoded_bytes(segment.method.codec, range.begin);
+  }
+
+  void publish(const Reduction& segment, Floats values, Range range, int origin, std::byte* slot) {
+    if (range.empty() || is_in_view(segment)) return;
+    const Codec codec = segment.method.codec;
+    const TraceSpan span(stream_, Activity::kCodec, "encode");
+    stream_.run(
+        ops::Encode{codec, slice(values, range),
+                    Bytes(wire(segment, me_, slot, range), encoded_bytes(codec, range.size())),
+                    segment.key.with(origin), segment.first_block + range.begin / kBlock});
+  }
+
+  static ops::DecodeSum sum_into(const Reduction& segment, Range range) {
+    return {.codec = segment.method.codec,
+            .sum = slice(segment.output, range),
+            .first_block = segment.first_block + range.begin / kBlock};
+  }
+
+  // In place, a sum of more terms than one op takes would overwrite this rank's before its turn.
+  bool reads_own_input(const Reduction& segment) const {
+    return segment.method.codec == Codec::kFp32 && me_ < ops::kMaxTerms;
+  }
+
+  void offer(const Reduction& segment, int slot) {
+    const Index length = std::ssize(segment.input);
+    const Range kept =
+        reads_own_input(segment) && !all_sum(segment) ? chunk(segment, me_) : Range{};
+    publish(segment, segment.input, {0, kept.begin}, me_, board(me_).offers[slot]);
+    publish(segment, segment.input, {kept.end, length}, me_, board(me_).offers[slot]);
+  }
+
+  void sum(const Reduction& segment, int slot) {
+    const Range mine =
+        all_sum(segment) ? Range{0, std::ssize(segment.output)} : chunk(segment, me_);
+    if (mine.empty()) return;
+    const TraceSpan span(stream_, Activity::kCodec, "decode and add");
+    const std::byte* own = std::as_bytes(slice(segment.input, mine)).data();
+    if (!reads_own_input(segment)) {
+      std::byte* copy = board(me_).offers[slot] + encoded_bytes(segment.method.codec, mine.begin);
+      if (is_in_view(segment))
+        stream_.run(ops::Copy{{own, 4 * static_cast<size_t>(mine.size())},
+                              {copy, 4 * static_cast<size_t>(mine.size())}});
+      own = copy;
+    }
+    ops::DecodeSum op = sum_into(segment, mine);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      op.terms[op.term_count++] = {
+          rank == me_ ? own : wire(segment, rank, board(rank).offers[slot], mine),
+          segment.key.with(rank)};
+      if (op.term_count < ops::kMaxTerms && rank + 1 < ranks_) continue;
+      stream_.run(op);
+      op.addend = op.sum;
+      op.term_count = 0;
+    }
+    if (!all_sum(segment))
+      publish(segment, segment.output, mine, kSumOrigin, board(me_).sums[slot]);
+  }
+
+  void collect(const Reduction& segment, int slot) {
+    if (all_sum(segment)) return;
+    const TraceSpan span(stream_, Activity::kCodec, "decode and add");
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Range range = chunk(segment, rank);
+      if (range.empty() || (rank == me_ && segment.method.codec == Codec::kFp32)) continue;
+      ops::DecodeSum op = sum_into(segment, range);
+      op.terms[op.term_count++] = {wire(segment, rank, board(rank).sums[slot], range),
+                                   segment.key.with(kSumOrigin)};
+      stream_.run(op);
+    }
+  }
+
+  int me_;
+  int ranks_;
+  double timeout_;
+  Stream& stream_;
+  MakeWindow make_window_;
+  std::vector<Bytes> boards_;
+  std::vector<Bytes> lent_;
+  std::unique_ptr<Allreduce> fallback_;
+  std::vector<Reduction> queue_;
+  Index first_ = 0;  // The number of the queue's first segment.
+  std::array<Index, kPhases> next_{};
+  Index bytes_sent_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Allreduce> make_shared_allreduce(const Group& group, Stream& stream,
+                                                 MakeWindow make_window,
+                                                 std::unique_ptr<Allreduce> fallback) {
+  std::vector<Bytes> boards = make_window(sizeof(Board));
+  if (boards.empty()) return fallback;
+  return std::make_unique<SharedAllreduce>(group, stream, std::move(make_window), std::move(boards),
+                                           std::move(fallback));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,122 @@
+#include <nlohmann/json.hpp>
+
+#include "src/bench/advice.h"
+#include "src/commands/command.h"
+#include "src/together.h"
+
+namespace lockstep {
+namespace {
+
+template <class T, class Parse>
+cli::Value list_of(std::vector<T>& target, std::string placeholder, Parse parse) {
+  return {std::move(placeholder),
+          [&target, parse](const std::string& text) {
+            target.clear();
+            for (const std::string& item : split(text, ','))
+              target.push_back(parse(std::string(trim(item))));
+          },
+          [] { return std::string(); }};
+}
+
+Index parse_size(std::string text) {
+  Index unit = 1;
+  for (const auto& [suffix, bytes] :
+       std::array<Named<Index>, 3>{{{"KiB", 1 << 10}, {"MiB", 1 << 20}, {"GiB", 1 << 30}}}) {
+    if (!text.ends_with(suffix)) continue;
+    text.resize(text.size() - suffix.size());
+    unit = bytes;
+  }
+  return cli::parse_whole(text, unit == 1 ? 4 : 1, (Index{1} << 40) / unit) * unit;
+}
+
+std::string row_of(const bench::Result& result) {
+  return fmt::format("{:>10}  {:<14}{:<6}{:>11.3f}{:>9.2f}x{:>10.3f}{:>12}{:>10.2g}\n",
+                     format_bytes(static_cast<double>(result.bytes)), result.name,
+                     name_in(kCodecs, result.codec), 1e3 * result.seconds, result.speed_up,
+                     result.bus_bandwidth / 1e9,
+                     format_bytes(static_cast<double>(result.bytes_sent)), result.error);
+}
+
+class BenchCommand : public Command {
+ public:
+  void add_flags(cli::Flags& flags) override {
+    flags.add("sizes", list_of(plan_.sizes, "BYTES,...", parse_size), "4KiB,256KiB,16MiB",
+              "Of the vectors in fp32, with KiB, MiB or GiB.");
+    flags.add("allreduce",
+              list_of(plan_.algorithms, "NAME,...",
+                      [](const std::string& name) { return value_in(kAlgorithms, name); }),
+              "auto,ring,tree,direct,hierarchical",
+              "The algorithms to time beside the library's own.");
+    flags.add("codec",
+              list_of(plan_.codecs, "NAME,...",
+                      [](const std::string& name) { return value_in(kCodecs, name); }),
+              "fp32,fp16,4bit,1bit", "The codecs to time.");
+    flags.add("time", cli::duration(plan_.seconds_each), "0.3s",
+              "How long to repeat each case. It runs at least seven times.");
+    flags.add("json", cli::on_off(json_), "", "Print the results as JSON.");
+    add_hardware_flags(flags, settings_);
+  }
+
+  std::string_view usage() const override {
+    return "lockstep bench [FLAGS]\n\n"
+           "Checks and times allreduces beside MPI_Allreduce, or ncclAllReduce on GPUs, and "
+           "recommends\n"
+           "flags for this cluster.";
+  }
+
+  std::string_view examples() const override {
+    return "  mpirun -np 8 lockstep bench\n  srun --mpi=pmix lockstep bench --sizes 100MiB --codec "
+           "fp16,1bit --json\n";
+  }
+
+  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
+    if (world.size() < 2)
+      throw SharedError(ExitStatus::kBadInput,
+                        "bench needs two or more ranks. Start it with mpirun or srun.");
+    const Hardware hardware = open_hardware(world, settings_);
+    print_ranks(world, hardware);
+    const bool prints = world.is_leader() && !json_;
+    if (prints)
+      fmt::print("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce",
+                 "codec", "ms", "speed", "bus GB/s", "sent", "error");
+    std::vector<bench::Result> results;
+    bench::measure(world, hardware, plan_, [&](const bench::Result& result) {
+      results.push_back(result);
+      if (prints) fmt::print("{}", row_of(result));
+      std::fflush(stdout);
+    });
+    const bench::Advice advice = bench::advise(results);
+    if (prints) fmt::print("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
+    if (world.is_leader() && json_) fmt::print("{}\n", json_of(world, results, advice).dump(2));
+    return ExitStatus::kDone;
+  }
+
+ private:
+  static nlohmann::ordered_json json_of(const World& world,
+                                        const std::vector<bench::Result>& results,
+                                        const bench::Advice& advice) {
+    nlohmann::ordered_json json{{"ranks", world.size()}, {"nodes", world.topology().nodes()}};
+    for (const bench::Result& result : results) {
+      json["results"].push_back({{"bytes", result.bytes},
+                                 {"allreduce", result.name},
+                                 {"codec", name_in(kCodecs, result.codec)},
+                                 {"ms", 1e3 * result.seconds},
+                                 {"speed_up", result.speed_up},
+                                 {"bus_gb_per_s", result.bus_bandwidth / 1e9},
+                                 {"bytes_sent", result.bytes_sent},
+                                 {"error", result.error}});
+    }
+    json["recommended"] = {{"flags", advice.flags}, {"reason", advice.reason}};
+    return json;
+  }
+
+  bench::Plan plan_;
+  HardwareSettings settings_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_bench_command() { return std::make_unique<BenchCommand>(); }
+
+}  // namespace lockstep
