@@ -1,4 +1,4 @@
-set(vector_sources cpu/codecs.cpp cpu/elementwise.cpp cpu/reductions.cpp)
+set(vector_sources cpu/codecs.cpp cpu/elementwise.cpp cpu/packed_product.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
   deadline.cpp machine.cpp shared_library.cpp text.cpp trace.cpp watchdog.cpp
   cpu/device.cpp cpu/matmul.cpp cpu/thread_pool.cpp ${vector_sources})

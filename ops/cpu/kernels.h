@@ -32,6 +32,11 @@ void run(ThreadPool& pool, const Ballot& op);
 void run(ThreadPool& pool, const Encode& op);
 void run(ThreadPool& pool, const DecodeSum& op);
 
+// Works out part of a product, at most kPackedColumns wide. Null where oneDNN serves.
+constexpr Index kPackedColumns = 256;
+using TileProduct = void (*)(const Matmul& op, Range rows, Range columns);
+TileProduct packed_product();
+
 // The instruction set that the vector kernels dispatch to.
 std::string vector_target();
 

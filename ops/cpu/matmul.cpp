@@ -24,9 +24,26 @@ dnnl_status_t multiply_tile(const Matmul& op, Range rows, Range columns) {
                     &op.out[rows.begin * op.columns + columns.begin], op.columns);
 }
 
+// Tall tiles pack the right operand less often, and narrow ones keep more threads busy.
+void multiply_packed(ThreadPool& pool, const Matmul& op, TileProduct multiply) {
+  constexpr Index kMostRows = 1056;
+  Index down = ceil_div(op.rows, kMostRows);
+  Index across = ceil_div(op.columns, kPackedColumns);
+  while (pool.threads() > 1 && down * across < 3 * pool.threads() &&
+         std::max(op.rows / down, op.columns / across) >= 96) {
+    ++(op.rows / down > op.columns / across ? down : across);
+  }
+  pool.for_each_with_chore(down * across, [&](Index tile) {
+    const Range rows = piece_of({0, op.rows}, tile / across, down, 6);
+    const Range columns = piece_of({0, op.columns}, tile % across, across, 16);
+    if (!rows.empty() && !columns.empty()) multiply(op, rows, columns);
+  });
+}
+
 }  // namespace
 
 void run(ThreadPool& pool, const Matmul& op) {
+  if (const TileProduct multiply = packed_product()) return multiply_packed(pool, op, multiply);
   const Index down = ceil_div(op.rows, kTileRows);
   const Index across = ceil_div(op.columns, kTileColumns);
   std::atomic<dnnl_status_t> failure = dnnl_success;

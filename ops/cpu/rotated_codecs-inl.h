@@ -16,6 +16,25 @@ namespace lockstep::ops::cpu::HWY_NAMESPACE {
 
 #include "ops/math/levels.inl"
 
+// What each byte of a plane stands for, where a vector has eight lanes and no mask registers.
+struct ByteTables {
+  constexpr ByteTables() {
+    for (unsigned byte = 0; byte < 256; ++byte) {
+      for (unsigned lane = 0; lane < 8; ++lane) {
+        signs[byte][lane] = ((byte >> lane) & 1) != 0 ? -0.0F : 0.0F;
+        for (unsigned other = 0; other < 8; ++other) {
+          transformed[byte][lane] +=
+              ((std::popcount(lane & other) + (byte >> other)) & 1) != 0 ? -1.0F : 1.0F;
+        }
+      }
+    }
+  }
+
+  alignas(32) float signs[256][8] = {};
+  alignas(32) float transformed[256][8] = {};  // Of the eight values 1 or -1.
+};
+constexpr ByteTables kByteTables;
+
 // One bit for each value of a block.
 class Plane {
  public:
@@ -51,7 +70,12 @@ class Plane {
   }
 
   HWY_INLINE Real flip(Index offset, Real value) const {
+    if constexpr (kLanes == 8)
+      return hn::Xor(value.v, hn::Load(kFloats, kByteTables.signs[byte(offset)]));
     return select(get(offset), -value, value);
+  }
+  HWY_INLINE std::uint8_t byte(Index offset) const {
+    return bytes_[static_cast<size_t>(offset) / 8];
   }
   HWY_INLINE void write(std::byte* wire) const { std::memcpy(wire, bytes_.data(), kBytes); }
 
@@ -69,14 +93,21 @@ HWY_INLINE Real butterflies_within(Real value) {
     const auto lane = hn::Iota(kWords, 0);
     const auto stride = hn::Set(kWords, kStride);
     const Real sign = select(hn::RebindMask(kFloats, hn::TestBit(lane, stride)), -1.0F, 1.0F);
-    const auto partner =
-        hn::TableLookupLanes(value.v, hn::IndicesFromVec(kFloats, hn::Xor(lane, stride)));
+    FloatVector partner;
+#if HWY_TARGET == HWY_AVX2  // Fixed shuffles are faster there.
+    if constexpr (kStride == 1) partner = hn::Shuffle2301(value.v);
+    if constexpr (kStride == 2) partner = hn::Shuffle1032(value.v);
+    if constexpr (kStride == 4) partner = hn::SwapAdjacentBlocks(value.v);
+#else
+    partner = hn::TableLookupLanes(value.v, hn::IndicesFromVec(kFloats, hn::Xor(lane, stride)));
+#endif
     return butterflies_within<2 * kStride>(hn::MulAdd(value.v, sign.v, partner));
   }
 }
 
 // The unnormalised transform, from source(at) to sink(at, value), through `scratch`. Each pass does
 // up to three levels in registers. Levels run from stride 1 up on every target, so all agree.
+// The source does those within a vector.
 template <Index kStride = kLanes, class Source, class Sink>
 HWY_INLINE void hadamard(const Source& source, float* scratch, const Sink& sink) {
   constexpr Index kRadix = std::min<Index>(8, kBlock / kStride);
@@ -87,7 +118,7 @@ HWY_INLINE void hadamard(const Source& source, float* scratch, const Sink& sink)
 #pragma GCC unroll 8
       for (Index i = 0; i < kRadix; ++i) {
         const Whole at{first + i * kStride};
-        values[i] = kStride == kLanes ? butterflies_within(source(at)) : at.load(scratch);
+        values[i] = kStride == kLanes ? source(at) : at.load(scratch);
       }
 #pragma GCC unroll 3
       for (Index half = 1; half < kRadix; half *= 2) {
@@ -120,16 +151,18 @@ HWY_INLINE void hadamard_twice(const Source& source, const Plane& flips, const S
   hadamard(source, scratch.data(), [&](Whole at, Real value) HWY_ATTR {
     at.store(scratch.data(), flips.flip(at.offset, value));
   });
-  hadamard([&](Whole at) HWY_ATTR { return at.load(scratch.data()); }, scratch.data(), sink);
+  hadamard([&](Whole at) HWY_ATTR { return butterflies_within(at.load(scratch.data())); },
+           scratch.data(), sink);
 }
 
 template <int kBits>
 HWY_INLINE void encode_rotated(const float* values, Key key, Index block, std::byte* wire) {
   const Plane flips(key, block, 0);
   HWY_ALIGN std::array<float, kBlock> rotated;
-  hadamard_twice([&](Whole at) HWY_ATTR { return flips.flip(at.offset, at.load(values)); },
-                 Plane(key, block, 1),
-                 [&](Whole at, Real value) HWY_ATTR { at.store(rotated.data(), value); });
+  hadamard_twice(
+      [&](Whole at) HWY_ATTR { return butterflies_within(flips.flip(at.offset, at.load(values))); },
+      Plane(key, block, 1),
+      [&](Whole at, Real value) HWY_ATTR { at.store(rotated.data(), value); });
   const auto sum_of = [&](const auto& term) HWY_ATTR {
     WideSum sum;
     for (Index group = 0; group < kBlock; group += WideSum::kWidth) {
@@ -163,7 +196,10 @@ HWY_INLINE void decode_rotated(const std::byte* wire, Key key, Index block, cons
   const Plane flips(key, block, 0);
   hadamard_twice(
       [&](Whole at) HWY_ATTR {
-        return level_of<kBits>([&](int plane) HWY_ATTR { return planes[plane].get(at.offset); });
+        if constexpr (kBits == 1 && kLanes == 8)
+          return Whole{0}.load(kByteTables.transformed[planes[0].byte(at.offset)]);
+        return butterflies_within(
+            level_of<kBits>([&](int plane) HWY_ATTR { return planes[plane].get(at.offset); }));
       },
       Plane(key, block, 1),
       [&](Whole at, Real value) HWY_ATTR { sink(at, value * flips.flip(at.offset, scale)); });

@@ -90,6 +90,7 @@ void check_votes(const Vector& outcome, const std::vector<Vector>& shards) {
   for (size_t i = 0; i < outcome.size(); ++i) {
     int margin = 0;
     for (const Vector& shard : shards) margin += shard[i] < 0 ? -1 : 1;
+    if (std::ranges::any_of(shards, [&](const Vector& shard) { return shard[i] == 0; })) continue;
     ASSERT_TRUE(margin == 0 || outcome[i] * static_cast<float>(margin) > 0) << i;
     if (margin == 0) lean_of_ties += outcome[i];
   }

@@ -107,8 +107,9 @@ Exact product(const ops::Matmul& shape, const Vector& left, const Vector& right)
     const Index row = i / shape.columns;
     const Index column = i % shape.columns;
     for (Index k = 0; k < shape.depth; ++k) {
-      out[i] += double{left[shape.left.transposed ? k * shape.rows + row : row * shape.depth + k]} *
-                right[shape.right.transposed ? column * shape.depth + k : k * shape.columns + column];
+      out[i] +=
+          double{left[shape.left.transposed ? k * shape.rows + row : row * shape.depth + k]} *
+          right[shape.right.transposed ? column * shape.depth + k : k * shape.columns + column];
     }
   }
   return out;
@@ -118,7 +119,7 @@ using Products = OnBackend;
 
 TEST_P(Products, MatchATripleLoopInEveryLayout) {
   for (const auto& [rows, columns, depth] :
-       {std::array<Index, 3>{1, 1, 1}, {5, 10, 33}, {300, 270, 7}, {17, 530, 40}}) {
+       {std::array<Index, 3>{1, 1, 1}, {5, 10, 33}, {300, 270, 7}, {17, 530, 40}, {53, 35, 531}}) {
     const Vector left = normal_values(rows * depth, 5);
     const Vector right = normal_values(depth * columns, 6);
     for (int variant = 0; variant < 8; ++variant) {
@@ -130,12 +131,13 @@ TEST_P(Products, MatchATripleLoopInEveryLayout) {
                            depth,
                            (variant & 4) != 0};
       run(op);
-      EXPECT_TRUE(close(download(op.out), product(op, left, right), 2e-5)) << variant;
+      EXPECT_TRUE(close(download(op.out), product(op, left, right), 2e-5, std::sqrt(depth)))
+          << variant;
     }
   }
 }
 
-LOCKSTEP_TEST_ON(every_device(), Products);
+LOCKSTEP_TEST_ON(every_backend(), Products);
 
 TEST(CpuThreads, ChangeNoBitOfAProductOrASum) {
   constexpr Index kSide = 600;

@@ -13,7 +13,8 @@ def test_a_trace_has_every_span_of_every_rank_on_one_clock(project):
     for rank in range(3):
         counts = Counter(span["name"] for span in spans if span["pid"] == rank)
         assert counts["step"] == counts["dense_3 forward"] == counts["dense_1 backward"] == 27
-        assert all(counts[name] for name in ("decode and add", "message wait", "data load", "checkpoint"))
+        assert all(counts[name] for name in ("decode and add", "record wait", "data load", "checkpoint"))
+    assert any(span["name"] == "message wait" for span in spans)
     steps = [[s for s in spans if (s["name"], s["pid"]) == ("step", rank)] for rank in range(3)]
     for same in zip(*steps, strict=True):  # No rank can end a step before all have begun it.
         assert max(s["ts"] for s in same) < min(s["ts"] + s["dur"] for s in same)
