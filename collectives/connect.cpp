@@ -1,7 +1,5 @@
 #include "collectives/connect.h"
 
-#include <numeric>
-
 #include "collectives/shared_allreduce.h"
 #include "collectives/transports/mpi.h"
 #include "collectives/transports/nccl.h"
@@ -18,12 +16,10 @@ constexpr Pipeline kGpuPipeline{Index{1} << 22, 4};
 
 Connection connect(const World& world, Device& device, Stream& stream, Algorithm algorithm,
                    Carrier carrier) {
-  std::vector<int> everyone(world.size());
-  std::iota(everyone.begin(), everyone.end(), 0);
   const bool nccl = carrier == Carrier::kNccl && world.size() > 1;
   if (algorithm == Algorithm::kNative && world.size() > 1) {
     if (nccl) return {make_nccl_allreduce(world, device, stream), "NCCL"};
-    return {make_mpi_allreduce(everyone, world.group().timeout), "MPI"};
+    return {make_mpi_allreduce(world.group()), "MPI"};
   }
   const auto over = [&](std::unique_ptr<Transport> transport, const char* name) {
     return Connection{
@@ -33,7 +29,7 @@ Connection connect(const World& world, Device& device, Stream& stream, Algorithm
   };
   if (nccl) return over(make_nccl_transport(world, device, stream), "NCCL");
   if (device.is_host() || world.size() == 1) {
-    Connection connection = over(make_mpi_transport(everyone), "MPI");
+    Connection connection = over(make_mpi_transport(world.group()), "MPI");
     const bool may_share = algorithm == Algorithm::kAuto || algorithm == Algorithm::kDirect;
     if (may_share && carrier == Carrier::kAuto && world.size() > 1 &&
         world.topology().nodes() == 1) {
@@ -46,7 +42,7 @@ Connection connect(const World& world, Device& device, Stream& stream, Algorithm
     return connection;
   }
   const bool direct = mpi_takes_device_pointers();
-  return over(make_staged_transport(make_mpi_transport(everyone), device, stream, direct),
+  return over(make_staged_transport(make_mpi_transport(world.group()), device, stream, direct),
               direct ? "CUDA-aware MPI" : "MPI through pinned host memory");
 }
 

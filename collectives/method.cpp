@@ -1,5 +1,6 @@
 #include "collectives/method.h"
 
+#include <bit>
 #include <numbers>
 
 #include "ops/error.h"
@@ -98,7 +99,9 @@ Choice choose_algorithm(const Method& method, const Topology& topology, Index le
   }
   constexpr Index kSmallMessage = Index{32} << 10;
   if (encoded_bytes(method.codec, length) / ranks < kSmallMessage) {
-    return {Algorithm::kTree, "messages are small, so the number of hops matters most"};
+    const bool pairs_up = std::has_single_bit<unsigned>(ranks) || length <= kLongestSwappedWhole;
+    return {pairs_up ? Algorithm::kButterfly : Algorithm::kTree,
+            "messages are small, so the number of hops matters most"};
   }
   return {Algorithm::kRing, "messages are large, so bandwidth matters most"};
 }

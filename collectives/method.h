@@ -9,12 +9,13 @@
 
 namespace lockstep {
 
-enum class Algorithm { kAuto, kRing, kTree, kDirect, kHierarchical, kNative };
+enum class Algorithm { kAuto, kRing, kTree, kButterfly, kDirect, kHierarchical, kNative };
 
 inline constexpr std::array kAlgorithms{
     Named<Algorithm>{"auto", Algorithm::kAuto},
     Named<Algorithm>{"ring", Algorithm::kRing},
     Named<Algorithm>{"tree", Algorithm::kTree},
+    Named<Algorithm>{"butterfly", Algorithm::kButterfly},
     Named<Algorithm>{"direct", Algorithm::kDirect},
     Named<Algorithm>{"hierarchical", Algorithm::kHierarchical},
     Named<Algorithm>{"native", Algorithm::kNative},
@@ -26,6 +27,9 @@ inline constexpr std::array kCodecs{
     Named<Codec>{"2bit", Codec::kTwoBit}, Named<Codec>{"1bit", Codec::kOneBit},
     Named<Codec>{"vote", Codec::kVote},
 };
+
+// Up to so many values, the time of a hop matters more than that of the bytes.
+constexpr Index kLongestSwappedWhole = 8 * kBlock;
 
 // How a vector is summed. Shard s is worked by rank s % ranks, in pass s / ranks.
 struct Method {

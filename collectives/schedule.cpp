@@ -18,6 +18,8 @@ void allreduce(Stage& stage, const Method& method, int pass) {
   if (takes_one_hop(method, ranks)) {
     reduce_direct(
         stage, [&](int /*member*/) { return stage.range(); }, contributors);
+  } else if (method.algorithm == Algorithm::kButterfly && !ordered) {
+    allreduce_butterfly(stage);
   } else if (method.algorithm == Algorithm::kTree) {
     int end = stage.round();
     for (int tree = 0; tree < kTrees; ++tree) {

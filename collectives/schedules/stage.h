@@ -79,6 +79,9 @@ void allreduce_tree(Stage& stage, int tree);
 Owners tree_owners(const Stage& stage, int tree);
 void distribute_tree(Stage& stage, int tree);
 
+// Recursive halving and doubling, or for a short fp32 vector doubling alone: the fewest messages.
+void allreduce_butterfly(Stage& stage);
+
 // fp32 inside each node, and the codec between nodes.
 void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int rank, Range whole,
                             Codec codec);

@@ -16,9 +16,9 @@ namespace lockstep::mpi {
 constexpr Index kLargestCount = Index{1} << 28;
 
 template <class T, class Call>
-void for_each_piece(std::span<T> values, const Call& call) {
-  for (Index begin = 0; begin < std::ssize(values); begin += kLargestCount) {
-    call(&values[begin], static_cast<int>(std::min(kLargestCount, std::ssize(values) - begin)));
+void for_each_piece(std::span<T> values, const Call& call, Index piece = kLargestCount) {
+  for (Index begin = 0; begin < std::ssize(values); begin += piece) {
+    call(&values[begin], static_cast<int>(std::min(piece, std::ssize(values) - begin)));
   }
 }
 
@@ -41,19 +41,13 @@ inline void wait(std::span<MPI_Request> requests, double timeout, const char* aw
   for (Watchdog watchdog(timeout); !all_complete(requests);) watchdog.idle([&] { return awaited; });
 }
 
-// A communicator of its own keeps one user's messages from matching another's. Only the members
-// take part in making it, and MPI_Finalize frees it.
-inline MPI_Comm communicator_of(std::span<const int> members) {
-  MPI_Group everyone = MPI_GROUP_NULL;
-  MPI_Group group = MPI_GROUP_NULL;
+// A communicator of its own keeps one user's messages from matching another's. MPI_Finalize frees
+// it.
+inline MPI_Comm new_communicator(double timeout) {
   MPI_Comm communicator = MPI_COMM_NULL;
-  check(MPI_Comm_group(MPI_COMM_WORLD, &everyone), "MPI_Comm_group");
-  check(MPI_Group_incl(everyone, static_cast<int>(members.size()), members.data(), &group),
-        "MPI_Group_incl");
-  check(MPI_Comm_create_group(MPI_COMM_WORLD, group, 0, &communicator), "MPI_Comm_create_group");
-  check(MPI_Comm_set_errhandler(communicator, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-  MPI_Group_free(&group);
-  MPI_Group_free(&everyone);
+  std::array<MPI_Request, 1> request{};
+  check(MPI_Comm_idup(MPI_COMM_WORLD, &communicator, request.data()), "MPI_Comm_idup");
+  wait(request, timeout, "the other ranks");
   return communicator;
 }
 

@@ -45,7 +45,7 @@ class BenchCommand : public Command {
     flags.add("allreduce",
               list_of(plan_.algorithms, "NAME,...",
                       [](const std::string& name) { return value_in(kAlgorithms, name); }),
-              "auto,ring,tree,direct,hierarchical",
+              "auto,ring,tree,butterfly,direct,hierarchical",
               "The algorithms to time beside the library's own.");
     flags.add("codec",
               list_of(plan_.codecs, "NAME,...",

@@ -28,15 +28,23 @@ def load(part: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 def distributed_model(hook: str) -> nn.Module:
     layers = nn.Sequential(
-        nn.Linear(784, 1024), nn.ReLU(inplace=True), nn.Linear(1024, 1024), nn.ReLU(inplace=True), nn.Linear(1024, 10)
+        nn.Linear(784, 1024),
+        nn.ReLU(inplace=True),
+        nn.Linear(1024, 1024),
+        nn.ReLU(inplace=True),
+        nn.Linear(1024, 10),
     )
     # Small buckets let the exchange overlap the backward pass. PowerSGD over Gloo needs just one.
     buckets = 1000 if hook == "powersgd" else 1
-    model = nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True, bucket_cap_mb=buckets)
+    model = nn.parallel.DistributedDataParallel(
+        layers, gradient_as_bucket_view=True, bucket_cap_mb=buckets
+    )
     if hook == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif hook == "powersgd":
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=4, start_powerSGD_iter=2
+        )
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return model
 
@@ -52,7 +60,9 @@ def accuracy(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hook", choices=["default", "fp16", "powersgd"], required=True)
-    parser.add_argument("--steps", type=int, help="stop here; else at --accuracy, or after 8 epochs")
+    parser.add_argument(
+        "--steps", type=int, help="stop here; else at --accuracy, or after 8 epochs"
+    )
     parser.add_argument("--accuracy", type=float, default=1)
     parser.add_argument("--address", required=True)
     flags = parser.parse_args()
@@ -82,7 +92,16 @@ def main() -> None:
             break
     if rank == 0:
         step_ms = 1000 * statistics.median(times[WARM_UP_STEPS:])
-        print(json.dumps({"step_ms": step_ms, "steps": len(times), "accuracy": reached, "version": torch.__version__}))
+        print(
+            json.dumps(
+                {
+                    "step_ms": step_ms,
+                    "steps": len(times),
+                    "accuracy": reached,
+                    "version": torch.__version__,
+                }
+            )
+        )
     dist.destroy_process_group()
 
 

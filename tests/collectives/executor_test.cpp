@@ -12,7 +12,8 @@
 namespace lockstep::test {
 namespace {
 
-constexpr std::array kOwnAlgorithms{Algorithm::kRing, Algorithm::kTree, Algorithm::kDirect};
+constexpr std::array kOwnAlgorithms{Algorithm::kRing, Algorithm::kTree, Algorithm::kButterfly,
+                                    Algorithm::kDirect};
 constexpr Pipeline kShortSegments{16 * kBlock, 3};
 
 std::vector<Vector> random_shards(int count, Index length) {

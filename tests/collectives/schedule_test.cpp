@@ -132,7 +132,8 @@ TEST_P(Schedules, AddEveryShardOnceOnAThousandRanks) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Of, Schedules,
-                         testing::Values(Algorithm::kRing, Algorithm::kTree, Algorithm::kDirect),
+                         testing::Values(Algorithm::kRing, Algorithm::kTree, Algorithm::kButterfly,
+                                         Algorithm::kDirect),
                          [](const auto& chosen) {
                            return std::string(name_in(kAlgorithms, chosen.param));
                          });

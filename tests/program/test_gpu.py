@@ -161,7 +161,9 @@ def test_the_simulator_catches_misuse_of_nccl(gpus, mistake, message):
 
 def test_selftest_passes_on_gpus(gpus):
     result = gpus.call("selftest", "--timed-mib", 0, ranks="ab")
-    assert result.returncode == 0 and "Simulated GPU" in result.stderr, result.stdout + result.stderr
+    assert result.returncode == 0 and "Simulated GPU" in result.stderr, (
+        result.stdout + result.stderr
+    )
     assert "native bf16" in result.stdout and "All checks hold" in result.stdout
 
 

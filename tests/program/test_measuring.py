@@ -13,7 +13,9 @@ def test_a_trace_has_every_span_of_every_rank_on_one_clock(project):
     for rank in range(3):
         counts = Counter(span["name"] for span in spans if span["pid"] == rank)
         assert counts["step"] == counts["dense_3 forward"] == counts["dense_1 backward"] == 27
-        assert all(counts[name] for name in ("decode and add", "record wait", "data load", "checkpoint"))
+        assert all(
+            counts[name] for name in ("decode and add", "record wait", "data load", "checkpoint")
+        )
     assert any(span["name"] == "message wait" for span in spans)
     steps = [[s for s in spans if (s["name"], s["pid"]) == ("step", rank)] for rank in range(3)]
     for same in zip(*steps, strict=True):  # No rank can end a step before all have begun it.
@@ -34,10 +36,19 @@ def test_a_trace_that_cannot_be_written_is_refused_at_the_start(project):
 
 
 def test_bench_reports_every_case(project):
-    words = ["--sizes", "4KiB,1MiB", "--codec", "fp32,1bit,vote", "--time", "0.01s", "--device", "cpu"]
+    words = [
+        "--sizes",
+        "4KiB,1MiB",
+        "--codec",
+        "fp32,1bit,vote",
+        "--time",
+        "0.01s",
+        "--device",
+        "cpu",
+    ]
     found = project.json("bench", *words, ranks="aabb")
     large = {(r["allreduce"], r["codec"]): r for r in found["results"] if r["bytes"] == 2**20}
-    assert len(large) == 1 + 5 + 5 + 4
+    assert len(large) == 1 + 6 + 6 + 5
     ring = large["ring", "fp32"]
     assert ring["bytes_sent"] == 1.5 * 2**20 and ring["error"] < 1e-6
     assert ring["bus_gb_per_s"] == pytest.approx(1.5 * 2**20 / ring["ms"] / 1e6)

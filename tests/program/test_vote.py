@@ -30,14 +30,18 @@ def test_weights_follow_the_majority(voting, optimizer, beta2, clip_norm):
     shards = [reference.gradients(start, samples[[i]], labels[[i]]) for i in range(3)]
     if clip_norm:
         norms = [np.sqrt(sum((g**2).sum() for g in shard.values())) for shard in shards]
-        shards = [{k: g * clip_norm / n for k, g in s.items()} for s, n in zip(shards, norms, strict=True)]
+        shards = [
+            {k: g * clip_norm / n for k, g in s.items()} for s, n in zip(shards, norms, strict=True)
+        ]
     each = np.array([shard["dense_1/weight"] for shard in shards])
     votes = np.sign(each).sum(axis=0)
     decided = abs(votes) > (each == 0).sum(axis=0)  # A zero votes by coin.
     move = (run.weights()["dense_1/weight"] - start["dense_1/weight"]) / -0.002
     assert decided.mean() > 0.1
     np.testing.assert_allclose(move[decided], np.sign(votes[decided]), atol=1e-3)
-    np.testing.assert_allclose(np.sort(momenta(run), axis=0), (1 - beta2) * np.sort(each, axis=0), atol=1e-6)
+    np.testing.assert_allclose(
+        np.sort(momenta(run), axis=0), (1 - beta2) * np.sort(each, axis=0), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["signum", "lion"])

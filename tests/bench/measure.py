@@ -1,0 +1,170 @@
+"""Runs Lockstep and its peers in turn, on the same cores and links."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+TESTNET = str(ROOT / "tests/cluster/testnet")
+PROGRAM = str(Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build")) / "lockstep")
+HOOKS = ["default", "fp16", "powersgd"]
+CODECS = ["fp32", "fp16", "1bit"]
+VOTE = ["--codec", "vote", "--optimizer", "signum", "--lr", "0.0003"]
+ACCURACY = 0.88
+
+Json = dict[str, Any]
+
+
+def output_of(*words: str) -> str:
+    done = subprocess.run(words, capture_output=True, text=True, timeout=1800, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+@dataclass
+class Hosts:
+    """Two ranks on this host, or one rank on each of several test hosts."""
+
+    rate: str | None
+    count: int = 2
+
+    def run(self, *words: str) -> str:
+        interface = ["-x", f"GLOO_SOCKET_IFNAME={'eth0' if self.rate else 'lo'}"]
+        launcher = (
+            [TESTNET, "mpirun"] if self.rate else ["mpirun", "--oversubscribe", "--bind-to", "none"]
+        )
+        if self.count > len(
+            os.sched_getaffinity(0)
+        ):  # Or MPI_Allreduce would spin on shared cores.
+            launcher += ["--mca", "mpi_yield_when_idle", "1"]
+        return output_of(
+            *launcher, *interface, "-x", "OMP_NUM_THREADS=1", "-np", str(self.count), *words
+        )
+
+    def ddp(self, hook: str, *flags: str) -> Json:
+        address = f"tcp://{'10.77.0.1' if self.rate else '127.0.0.1'}:29517"
+        script = str(ROOT / "tests/bench/ddp.py")
+        return json.loads(
+            self.run(sys.executable, script, "--hook", hook, "--address", address, *flags)
+        )
+
+    def train(self, *flags: str) -> Json:
+        with tempfile.TemporaryDirectory() as out:
+            config = [
+                "--config",
+                str(ROOT / "examples/mlp.ini"),
+                "--device",
+                "cpu",
+                "--threads",
+                "1",
+            ]
+            self.run(PROGRAM, "train", *config, "--out", out, *flags)
+            metrics = [json.loads(line) for line in (Path(out) / "metrics.jsonl").open()]
+            return json.loads((Path(out) / "summary.json").read_text()) | {"metrics": metrics}
+
+
+@contextmanager
+def hosts(rate: str | None, count: int = 2) -> Iterator[Hosts]:
+    if rate:
+        output_of(TESTNET, "up", str(count), rate)
+    try:
+        yield Hosts(rate, count)
+    finally:
+        if rate:
+            output_of(TESTNET, "down")
+
+
+def step_times(rate: str | None, rounds: int = 3) -> dict[str, float]:
+    """The median of each contender's median steps, in ms."""
+    steps = {None: "150", "1gbit": "80"}.get(rate, "25")
+    times: dict[str, list[float]] = {}
+    with hosts(rate) as on:
+        for _ in range(rounds):
+            for hook, codec in zip(HOOKS, CODECS, strict=True):
+                # Those that barely notice a slow link can afford as many steps as ever.
+                length = "150" if hook == "powersgd" else steps
+                times.setdefault(f"DDP {hook}", []).append(
+                    on.ddp(hook, "--steps", length)["step_ms"]
+                )
+                ours = on.train("--codec", codec, "--stop-after", length)
+                times.setdefault(f"Lockstep {codec}", []).append(ours["step_ms_median"])
+    return {name: statistics.median(times[name]) for name in sorted(times)}
+
+
+def seconds_to_accuracy() -> dict[str, float | None]:
+    """From launch to exit, at 1 Gbit/s, with a test after each epoch. None: never reached."""
+    seconds: dict[str, float | None] = {}
+    with hosts("1gbit") as on:
+        for hook in HOOKS[1:]:
+            start = time.monotonic()
+            reached = on.ddp(hook, "--accuracy", str(ACCURACY))["accuracy"] >= ACCURACY
+            seconds[f"DDP {hook}"] = time.monotonic() - start if reached else None
+        # A run repeats exactly, so a first one can tell the timed one where to stop.
+        good = [
+            m["step"]
+            for m in on.train()["metrics"]
+            if m.get("valid", {}).get("accuracy", 0) >= ACCURACY
+        ]
+        start = time.monotonic()
+        reached = (
+            bool(good) and on.train("--stop-after", str(good[0]))["valid"]["accuracy"] >= ACCURACY
+        )
+        seconds["Lockstep 1bit"] = time.monotonic() - start if reached else None
+    return seconds
+
+
+def allreduce_times(rate: str | None, count: int, sizes: str) -> list[Json]:
+    with hosts(rate, count) as on:
+        flags = ["--sizes", sizes, "--allreduce", "auto", "--codec", "fp32,1bit", "--time", "1s"]
+        return json.loads(
+            on.run(PROGRAM, "bench", *flags, "--device", "cpu", "--threads", "1", "--json")
+        )["results"]
+
+
+def bytes_on_the_link() -> dict[str, float]:
+    """For each step, by the interface's counter. Two lengths of run cancel the start-up."""
+
+    def sent_by_run(on: Hosts, flags: list[str], steps: int) -> int:
+        before = int(output_of(TESTNET, "sent", "1"))
+        on.train(*flags, "--stop-after", str(steps))
+        return int(output_of(TESTNET, "sent", "1")) - before
+
+    with hosts("10gbit") as on:
+        each = {codec: ["--codec", codec] for codec in CODECS} | {"vote": VOTE}
+        return {
+            name: (sent_by_run(on, flags, 60) - sent_by_run(on, flags, 10)) / 50
+            for name, flags in each.items()
+        }
+
+
+def accuracies() -> dict[str, list[float]]:
+    """On the test set after 8 epochs, for seeds 1 to 3."""
+    runs = {f"SGD, `{codec}`, 2 ranks": (2, ["--codec", codec]) for codec in CODECS}
+    runs |= {f"Signum, `vote`, {count} ranks": (count, VOTE) for count in (2, 8)}
+    return {
+        name: [
+            Hosts(None, count).train(*flags, "--seed", seed)["valid"]["accuracy"] for seed in "123"
+        ]
+        for name, (count, flags) in runs.items()
+    }
+
+
+def cost_of_saving() -> float:
+    """The time of the 20 steps after a save, over that of the 20 before it, as a share of 100.
+
+    Both are in one run and close together, so a drift of the machine's speed cancels.
+    """
+    flags = ["--checkpoint-every", "100", "--valid-every", "100000"]
+    clock = {m["step"]: m["seconds"] for m in Hosts(None).train(*flags)["metrics"]}
+    spans = [(clock[s + 20] - clock[s], clock[s] - clock[s - 20]) for s in range(100, 1801, 100)]
+    return statistics.median((after - before) / (5 * before) for after, before in spans)

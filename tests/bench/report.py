@@ -1,0 +1,149 @@
+"""Takes the measurements, and puts each between its marks in docs/performance.md."""
+
+import re
+import statistics
+import sys
+from collections.abc import Callable, Iterable
+
+import cost_model
+import measure
+from matplotlib import pyplot
+
+PAGE = measure.ROOT / "docs/performance.md"
+LINKS = {"One host": None, "1 Gbit/s": "1gbit", "100 Mbit/s": "100mbit"}
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [list(header)]
+    lines += [["---"] * len(lines[0]), *map(list, rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def draw(times: dict[str, dict[str, float]]) -> None:
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lockstep"}
+    figure, panels = pyplot.subplots(1, len(times), figsize=(9, 2.6), sharey=True, layout="tight")
+    for panel, (link, each) in zip(panels, times.items(), strict=True):
+        colours = ["#1f6fb2" if name.startswith("Lockstep") else "#a0a0a0" for name in each]
+        panel.bar_label(panel.barh(list(each), list(each.values()), color=colours), fmt=" %.0f")
+        panel.set(title=link, xlabel="ms a step", xlim=(0, 1.2 * max(each.values())))
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(PAGE.with_name("steps.svg"), metadata={"Date": None, "Creator": None})
+
+
+def steps() -> str:
+    times = {link: measure.step_times(rate) for link, rate in LINKS.items()}
+    draw(times)
+    rows = [[name, *(f"{each[name]:.1f}" for each in times.values())] for name in times["One host"]]
+
+    def lead(each: dict[str, float], peers: str) -> str:
+        ours, theirs = (
+            min(t for name, t in each.items() if name.startswith(who))
+            for who in ("Lockstep", peers)
+        )
+        return f"**{theirs / ours:.2f}x**"
+
+    for title, peers in (("default DDP", "DDP default"), ("DDP's best", "DDP")):
+        rows.append(
+            [f"Lockstep's best over {title}", *(lead(each, peers) for each in times.values())]
+        )
+    return table(["ms a step", *times], rows)
+
+
+def race() -> str:
+    seconds = measure.seconds_to_accuracy()
+    return table(
+        ["", *seconds], [["Seconds", *(f"{s:.1f}" if s else "never" for s in seconds.values())]]
+    )
+
+
+def allreduce() -> str:
+    sizes = ["4KiB", "64KiB", "1MiB", "16MiB"]
+    found = {"One host": measure.allreduce_times(None, 2, ",".join([*sizes, "256MiB"]))}
+    for count in (2, 4):
+        for gigabits in (10, 1):
+            found[f"{count} hosts, {gigabits} Gbit/s"] = measure.allreduce_times(
+                f"{gigabits}gbit", count, ",".join(sizes)
+            )
+    rows = []
+    for link, results in found.items():
+        cases = zip(results[::3], results[1::3], results[2::3], strict=True)
+        cells = [
+            f"{a['ms']:.3g} ms; {b['speed_up']:.2f}x; {c['speed_up']:.1f}x" for a, b, c in cases
+        ]
+        rows.append([link, *cells, ""][: len(sizes) + 2])
+
+    size = 16 * 2**20
+
+    def seconds(link: str, length: int, codec: str) -> float:
+        return next(
+            r["ms"] / 1000
+            for r in found[link]
+            if (r["bytes"], r["allreduce"], r["codec"]) == (length, "auto", codec)
+        )
+
+    model = cost_model.Model(
+        hop=seconds("2 hosts, 10 Gbit/s", 4096, "fp32"),
+        efficiency=size / 125e6 / seconds("2 hosts, 1 Gbit/s", size, "fp32"),
+        codec={
+            c: seconds("One host", size, "1bit" if c == "1bit" else "fp32") / size
+            for c in cost_model.BITS
+        },
+    )
+    rates = (1, 10, 100, 400)
+    winners = [
+        [str(gpus), *(model.best(gpus, rate, 100e6) for rate in rates)]
+        for gpus in (8, 16, 64, 256, 1024)
+    ]
+    fitted = (
+        f"Fitted: a hop takes {1e6 * model.hop:.0f} us, a link gives {model.efficiency:.0%} of its rate, and "
+        f"a core takes {1e9 * model.codec['1bit']:.2f} ns\nfor each byte under `1bit`."
+    )
+    publish(
+        "prediction",
+        f"{fitted}\n\n{table(['GPUs', *(f'{rate} Gbit/s' for rate in rates)], winners)}",
+    )
+    return table(["", *sizes, "256MiB"], rows)
+
+
+def link_bytes() -> str:
+    sent = measure.bytes_on_the_link()
+    rows = [
+        ["Bytes a step", *(f"{n:,.0f}" for n in sent.values())],
+        ["Times fewer", *(f"{sent['fp32'] / n:.2f}" for n in sent.values())],
+    ]
+    return table(["", *(f"`{codec}`" for codec in sent)], rows)
+
+
+def saving() -> str:
+    return f"Saving every 100 steps adds {measure.cost_of_saving():.1%} to the mean step."
+
+
+def accuracy() -> str:
+    rows = [
+        [name, *(f"{a:.4f}" for a in [*each, statistics.mean(each)])]
+        for name, each in measure.accuracies().items()
+    ]
+    return table(["Test accuracy", "Seed 1", "Seed 2", "Seed 3", "Mean"], rows)
+
+
+def publish(part: str, text: str) -> None:
+    marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
+    PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
+    print(text, end="\n\n", flush=True)
+
+
+PARTS: dict[str, Callable[[], str]] = {
+    "steps": steps,
+    "race": race,
+    "allreduce": allreduce,
+    "bytes": link_bytes,
+    "saving": saving,
+    "accuracy": accuracy,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"unknown part {unknown.pop()}: choose from {', '.join(PARTS)}")
+    for name in sys.argv[1:] or PARTS:
+        publish(name, PARTS[name]())
