@@ -112,7 +112,7 @@ class Project:
         if isinstance(ranks, int):
             return self.wait(self.start(*launcher(ranks), self.program, *words))
         each = [[":", "-np", 1, "env", f"LOCKSTEP_NODE={n}", self.program, *words] for n in ranks]
-        return self.wait(self.start(*launcher(2)[:-2], *sum(each, [])[1:]))
+        return self.wait(self.start(*launcher(2)[:-2], *[*itertools.chain(*each)][1:]))
 
     def json(self, *words, ranks=1):
         result = self.call(*words, "--json", ranks=ranks)
