@@ -61,6 +61,9 @@ class Array {
 // Reads any of the formats below, gzipped or not, going by contents and not by name.
 Array load_array(const Path& path);
 
+// What a file that starts so seems to be, and what to do about it. Empty if that is unknown.
+std::string_view advice_on(std::string_view start);
+
 ArrayLayout read_idx_header(Source& source);
 ArrayLayout read_npy_header(Source& source);
 

@@ -37,6 +37,13 @@ constexpr std::array kStrangers{
 
 }  // namespace
 
+std::string_view advice_on(std::string_view start) {
+  for (const Stranger& stranger : kStrangers) {
+    if (start.starts_with(stranger.magic)) return stranger.advice;
+  }
+  return "";
+}
+
 Array load_array(const Path& path) {
   Source source(path);
   const std::string start = source.peek(32);
@@ -44,11 +51,9 @@ Array load_array(const Path& path) {
   for (const Format& format : kFormats) {
     if (start.starts_with(format.magic)) return {source, format.read_header(source)};
   }
-  std::string advice = "Save the array with numpy.save.";
-  for (const Stranger& stranger : kStrangers) {
-    if (start.starts_with(stranger.magic)) advice = stranger.advice;
-  }
-  refuse("{} is neither an IDX nor a .npy file. {}", source.name(), advice);
+  const std::string_view advice = advice_on(start);
+  refuse("{} is neither an IDX nor a .npy file. {}", source.name(),
+         advice.empty() ? "Save the array with numpy.save." : advice);
 }
 
 }  // namespace lockstep::io

@@ -1,7 +1,7 @@
 set(vector_sources cpu/codecs.cpp cpu/elementwise.cpp cpu/packed_product.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
   deadline.cpp machine.cpp shared_library.cpp text.cpp trace.cpp watchdog.cpp
-  cpu/device.cpp cpu/matmul.cpp cpu/thread_pool.cpp ${vector_sources})
+  cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # ops/math/ wraps vectors in structs, which vectors of unknown size do not allow.
@@ -20,7 +20,8 @@ endif()
 
 target_sources(lockstep_ops PRIVATE cuda/blas.cpp cuda/device.cpp cuda/discovery.cpp)
 target_link_libraries(lockstep_ops PRIVATE lockstep_cuda_headers)
-add_library(lockstep_kernels OBJECT cuda/codecs.cu cuda/elementwise.cu cuda/reductions.cu)
+add_library(lockstep_kernels OBJECT
+  cuda/codecs.cu cuda/elementwise.cu cuda/node_products.cu cuda/reductions.cu)
 target_link_libraries(lockstep_kernels PRIVATE lockstep_options)
 target_compile_options(lockstep_kernels PRIVATE
   --expt-relaxed-constexpr --fmad=false --ftz=true -Xfatbin=-compress-all -Xptxas=--warn-on-spills

@@ -18,6 +18,7 @@ using Index = std::int64_t;
 // Views of memory on any device. Only kernels, and host code that owns a HostBuffer, look inside.
 using Floats = std::span<float>;
 using ConstFloats = std::span<const float>;
+using ConstIndices = std::span<const Index>;
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
@@ -31,6 +32,18 @@ struct Range {
   constexpr Index size() const { return end - begin; }
   constexpr bool empty() const { return end <= begin; }
   bool operator==(const Range&) const = default;
+};
+
+// The places of an op that does the same, independently, at each. ops/math/ has its `apply`.
+struct Extent {
+  Index rows;
+  Index columns;
+  Index cost = 1;  // Of a place, in loads and stores.
+};
+
+template <class T>
+concept RowOp = requires(const T& op) {
+  op.extent();
 };
 
 template <class T>

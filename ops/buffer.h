@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "ops/device.h"
 
@@ -34,5 +35,13 @@ class Buffer {
 
 template <class T>
 using HostBuffer = Buffer<T, Memory::kHost>;
+
+template <class T>
+std::vector<std::remove_const_t<T>> read_back(Stream& stream, std::span<T> from) {
+  std::vector<std::remove_const_t<T>> values(from.size());
+  stream.copy(from, std::span(values));
+  stream.synchronize();
+  return values;
+}
 
 }  // namespace lockstep

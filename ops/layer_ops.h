@@ -51,6 +51,8 @@ struct Activate {
   ConstFloats bias;
   Floats out;
   Index columns = 0;
+
+  constexpr Extent extent() const { return {std::ssize(out) / columns, columns}; }
 };
 
 // gradient *= slope. `saved` is the activation's output if slope_from_output, else its input.
@@ -58,6 +60,8 @@ struct ActivateBackward {
   Activation kind = Activation::kIdentity;
   ConstFloats saved;
   Floats gradient;
+
+  constexpr Extent extent() const { return {1, std::ssize(gradient)}; }
 };
 
 // Zeroes values with probability `rate` and scales up the rest. The mask of a row depends only on
@@ -69,6 +73,8 @@ struct Dropout {
   float rate = 0;
   Key key;
   Index first_row = 0;
+
+  constexpr Extent extent() const { return {std::ssize(out) / columns, columns}; }
 };
 
 // sums[column] = the sum over rows, plus what was there if `accumulate`.

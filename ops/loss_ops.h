@@ -14,6 +14,8 @@ struct LossRows {
   float gradient_scale = 1;
 };
 
+constexpr Index kNoLabel = -1;  // A row with this has no loss and no gradient.
+
 // Cross-entropy of logits. Of equal largest logits, the first is the prediction.
 struct SoftmaxLoss {
   LossRows rows;

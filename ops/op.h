@@ -7,6 +7,7 @@
 #include "ops/layer_ops.h"
 #include "ops/loss_ops.h"
 #include "ops/optimizer_ops.h"
+#include "ops/row_ops.h"
 
 namespace lockstep {
 
@@ -14,6 +15,8 @@ namespace lockstep {
 // not compile.
 using Op = std::variant<ops::Zero, ops::Copy, ops::AddUp, ops::Matmul, ops::Activate,
                         ops::ActivateBackward, ops::Dropout, ops::ColumnSums, ops::SoftmaxLoss,
-                        ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum>;
+                        ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum,
+                        ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
+                        ops::NodeProducts, ops::MixPaths, ops::LstmStep, ops::BatchNorm>;
 
 }  // namespace lockstep

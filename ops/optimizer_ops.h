@@ -34,6 +34,10 @@ struct Update {
   float gradient_scale = 1;
   float clip_value = 0;  // 0: no clipping.
   NormClip clip;
+  // If there are any, the gradient has a row for each, and only those rows of the rest are touched.
+  ConstIndices ids;
+
+  constexpr Index rows() const { return ids.empty() ? 1 : std::ssize(ids); }
 };
 
 // One shard's half of Signum or Lion under a vote. It replaces the gradient by the direction whose
@@ -47,6 +51,8 @@ struct Ballot {
   float gradient_scale = 1;
   float clip_value = 0;
   NormClip clip;
+
+  static constexpr Index rows() { return 1; }
 };
 
 // What the raw gradient of an Update or a Ballot is multiplied by.

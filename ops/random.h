@@ -38,7 +38,14 @@ class Key {
 };
 
 // Resumed runs depend on these numbers: add to them, never renumber.
-enum class Purpose { kWeights = 1, kOrder = 2, kDropout = 3, kCodec = 4, kSplit = 5 };
+enum class Purpose {
+  kWeights = 1,
+  kOrder = 2,
+  kDropout = 3,
+  kCodec = 4,
+  kSplit = 5,
+  kGenerate = 6
+};
 
 constexpr Key key_for(std::uint64_t seed, Purpose purpose) {
   return Key(Key(seed).bits(0)).with(static_cast<Index>(purpose));

@@ -6,15 +6,15 @@
 
 namespace lockstep {
 
-// Means over samples.
+// Means over samples. Each token of a text counts as one.
 struct Scores {
-  LossKind kind = LossKind::kSoftmax;
+  Metric metric = Metric::kAccuracy;
   Index samples = 0;
   double loss = 0;
-  double score = 0;  // Accuracy, or for regression the root of the mean squared error.
+  double score = 0;
 
-  static Scores of(LossKind kind, const LossTotals& totals, Index samples);
-  const char* score_name() const { return is_regression(kind) ? "rmse" : "accuracy"; }
+  static Scores of(Metric metric, const LossTotals& totals, Index samples);
+  const char* score_name() const;
   std::string describe() const;
   nlohmann::ordered_json to_json() const;
 };

@@ -2,14 +2,14 @@
 
 namespace lockstep {
 
-Replica::Replica(Device& on, Model built, const Task& for_task, Index most_samples, bool training)
+Replica::Replica(Device& on, Model built, const Task& for_task, const Capacity& capacity)
     : device(on),
       task(for_task),
       stream(device.make_stream()),
       model(std::move(built)),
-      loss(task.loss, device, most_samples),
-      loader(device, *stream, task, most_samples) {
-  model.allocate(device, *stream, most_samples, training);
+      loss(task.loss, device, capacity.samples * std::max<Index>(1, task.labels_in_sample())),
+      loader(device, *stream, task, capacity.samples) {
+  model.allocate(device, *stream, capacity);
 }
 
 void check_replica_fits(const World& world, const Device& device, const Model& model,

@@ -8,7 +8,7 @@ namespace lockstep {
 
 // One rank's copy of the model, with all it needs to run on that rank's device.
 struct Replica {
-  Replica(Device& on, Model built, const Task& for_task, Index most_samples, bool training);
+  Replica(Device& on, Model built, const Task& for_task, const Capacity& capacity);
 
   Device& device;
   Task task;

@@ -1,4 +1,4 @@
-// Activations, dropout, column sums and optimizer updates.
+// Row ops, column sums and optimizer updates.
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -12,19 +12,26 @@ namespace lockstep::ops::cpu::HWY_NAMESPACE {
 namespace {
 
 #include "ops/math/layers.inl"
+#include "ops/math/rows.inl"
 #include "ops/math/update.inl"
 
 // Ops come by value, so that the compiler knows that no store changes them.
-template <class RowOp>
-HWY_INLINE void apply_to(const RowOp op, Range rows, Range columns) {
+template <RowOp Chosen>
+HWY_NOINLINE void apply_to(const Chosen op, Range rows, Range columns) {
   for (Index row = rows.begin; row < rows.end; ++row) {
     for_lanes(columns, [&](auto at) HWY_ATTR { apply(op, row, at); });
   }
 }
 
-void activate(const Activate& op, Range rows) { apply_to(op, rows, {0, op.columns}); }
-void drop_out(const Dropout& op, Range rows) { apply_to(op, rows, {0, op.columns}); }
-void activate_backward(const ActivateBackward& op, Range values) { apply_to(op, {0, 1}, values); }
+template <size_t kKind = 0>
+HWY_INLINE void apply_if_kind(const Op& op, Range rows, Range columns) {
+  if constexpr (RowOp<std::variant_alternative_t<kKind, Op>>) {
+    if (op.index() == kKind) return apply_to(std::get<kKind>(op), rows, columns);
+  }
+  if constexpr (kKind + 1 < std::variant_size_v<Op>) apply_if_kind<kKind + 1>(op, rows, columns);
+}
+
+void apply_tile(const Op& op, Range rows, Range columns) { apply_if_kind(op, rows, columns); }
 
 void sum_columns(const ColumnSums op, Range columns) {
   if (!op.accumulate) std::fill_n(&op.sums[columns.begin], columns.size(), 0.0F);
@@ -38,7 +45,12 @@ void sum_columns(const ColumnSums op, Range columns) {
 template <class Rule>
 HWY_INLINE void update_with(const Rule op, Range values) {
   const float factor = gradient_factor(op);
-  for_lanes(values, [&](auto at) HWY_ATTR { update(op, factor, at); });
+  const Index width = std::ssize(op.gradient) / op.rows();
+  for (Index row = values.begin / width; row * width < values.end; ++row) {
+    const Range inside{std::max<Index>(0, values.begin - row * width),
+                       std::min(width, values.end - row * width)};
+    for_lanes(inside, [&](auto at) HWY_ATTR { update(op, factor, row, width, at); });
+  }
 }
 
 void update_values(const Update& op, Range values) { update_with(op, values); }
@@ -53,26 +65,22 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::ops::cpu {
 
-HWY_EXPORT(activate);
-HWY_EXPORT(drop_out);
-HWY_EXPORT(activate_backward);
+HWY_EXPORT(apply_tile);
 HWY_EXPORT(sum_columns);
 HWY_EXPORT(update_values);
 HWY_EXPORT(cast_ballots);
 HWY_EXPORT(target_name);
 
-void run(ThreadPool& pool, const Activate& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(activate), op, std::ssize(op.out) / op.columns,
-            ceil_div(kTaskValues, op.columns));
-}
-
-void run(ThreadPool& pool, const Dropout& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(drop_out), op, std::ssize(op.out) / op.columns,
-            ceil_div(kTaskValues, op.columns));
-}
-
-void run(ThreadPool& pool, const ActivateBackward& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(activate_backward), op, std::ssize(op.gradient));
+void run_rows(ThreadPool& pool, const Op& op, Extent extent) {
+  if (extent.columns == 0) return;
+  const Index places = round_up(ceil_div(kTaskValues, extent.cost), 64);
+  const Index across = ceil_div(extent.columns, places);
+  const Index down = ceil_div(extent.rows, ceil_div(places, extent.columns));
+  const auto kernel = HWY_DYNAMIC_DISPATCH(apply_tile);
+  pool.for_each(down * across, [&](Index tile) {
+    kernel(op, piece_of({0, extent.rows}, tile / across, down),
+           piece_of({0, extent.columns}, tile % across, across, 16));
+  });
 }
 
 void run(ThreadPool& pool, const ColumnSums& op) {
@@ -81,7 +89,7 @@ void run(ThreadPool& pool, const ColumnSums& op) {
 }
 
 void run(ThreadPool& pool, const Update& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(update_values), op, std::ssize(op.weights));
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(update_values), op, std::ssize(op.gradient));
 }
 
 void run(ThreadPool& pool, const Ballot& op) {

@@ -21,9 +21,7 @@ void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
 void run(ThreadPool& pool, const AddUp& op);
 void run(ThreadPool& pool, const Matmul& op);  // In fp32, whatever its precision.
-void run(ThreadPool& pool, const Activate& op);
-void run(ThreadPool& pool, const ActivateBackward& op);
-void run(ThreadPool& pool, const Dropout& op);
+void run(ThreadPool& pool, const NodeProducts& op);
 void run(ThreadPool& pool, const ColumnSums& op);
 void run(ThreadPool& pool, const SoftmaxLoss& op);
 void run(ThreadPool& pool, const DistanceLoss& op);
@@ -31,6 +29,9 @@ void run(ThreadPool& pool, const Update& op);
 void run(ThreadPool& pool, const Ballot& op);
 void run(ThreadPool& pool, const Encode& op);
 void run(ThreadPool& pool, const DecodeSum& op);
+
+void run_rows(ThreadPool& pool, const Op& op, Extent extent);
+void run(ThreadPool& pool, const RowOp auto& op) { run_rows(pool, op, op.extent()); }
 
 // Works out part of a product, at most kPackedColumns wide. Null where oneDNN serves.
 constexpr Index kPackedColumns = 256;

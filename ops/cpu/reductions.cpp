@@ -19,6 +19,12 @@ namespace {
 
 void softmax_row(const SoftmaxLoss& op, Index row) {
   const Range columns{0, op.rows.columns};
+  if (op.labels[row] == kNoLabel) {
+    op.rows.losses[row] = op.rows.scores[row] = 0;
+    if (!op.rows.gradient.empty())
+      std::fill_n(&op.rows.gradient[row * columns.end], columns.end, 0.0F);
+    return;
+  }
   const float* logits = &op.rows.outputs[row * columns.end];
   const float* largest = std::max_element(logits, logits + columns.end);
   const Real shift = *largest;

@@ -1,53 +1,51 @@
-// Activations, dropout and optimizer updates.
+// Row ops and optimizer updates. A thread serves four places, however long the rows are.
 #include "ops/cuda/lanes.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
 
 #include "ops/math/layers.inl"
+#include "ops/math/rows.inl"
 #include "ops/math/update.inl"
 
-template <class RowOp>
-LOCKSTEP_KERNEL apply_to_rows(const RowOp op, Index rows, Index columns) {
-  const Index across = quads_in(columns);
-  for_each_item(rows * across, [&](Index quad) {
+template <class Body>
+LOCKSTEP_LANES void for_each_place(Extent extent, const Body& body) {
+  const Index across = quads_in(extent.columns);
+  for_each_item(extent.rows * across, [&](Index quad) {
     const Index row = quad / across;
-    apply(op, row, Quad{(quad - row * across) * kLanes, columns});
+    body(row, Quad{(quad - row * across) * kLanes, extent.columns});
   });
 }
 
-template <class Rule>
-LOCKSTEP_KERNEL update_values(const Rule op) {
-  const float factor = gradient_factor(op);
-  for_each_quad(std::ssize(op.gradient), [&](Quad at) { update(op, factor, at); });
+Index grid_over(Extent extent) { return blocks_for(extent.rows * quads_in(extent.columns)); }
+
+template <class Chosen>
+LOCKSTEP_KERNEL apply_to_rows(const Chosen op, Extent extent) {
+  for_each_place(extent, [&](Index row, Quad at) { apply(op, row, at); });
 }
 
-template <class RowOp>
-void launch_rows(const Queue& queue, const char* name, const RowOp& op, Index values,
-                 Index columns) {
-  const Index rows = values == 0 ? 0 : values / columns;
-  launch(queue, name, apply_to_rows<RowOp>, blocks_for(rows * quads_in(columns)), op, rows,
-         columns);
+template <class Rule>
+LOCKSTEP_KERNEL update_values(const Rule op, Extent extent) {
+  const float factor = gradient_factor(op);
+  for_each_place(extent, [&](Index row, Quad at) { update(op, factor, row, extent.columns, at); });
 }
 
 template <class Rule>
 void launch_update(const Queue& queue, const Rule& op) {
-  launch(queue, "the update kernel", update_values<Rule>,
-         blocks_for(quads_in(std::ssize(op.gradient))), op);
+  const Extent extent{op.rows(), std::ssize(op.gradient) / op.rows()};
+  launch(queue, "the update kernel", update_values<Rule>, grid_over(extent), op, extent);
+}
+
+template <class Chosen>
+void launch_rows(const Queue& queue, const Chosen& op) {
+  if constexpr (RowOp<Chosen>)
+    launch(queue, "a row kernel", apply_to_rows<Chosen>, grid_over(op.extent()), op, op.extent());
 }
 
 }  // namespace
 
-void run(const Queue& queue, const Activate& op) {
-  launch_rows(queue, "the activation kernel", op, std::ssize(op.out), op.columns);
-}
-
-void run(const Queue& queue, const ActivateBackward& op) {
-  launch_rows(queue, "the slope kernel", op, std::ssize(op.gradient), std::ssize(op.gradient));
-}
-
-void run(const Queue& queue, const Dropout& op) {
-  launch_rows(queue, "the dropout kernel", op, std::ssize(op.out), op.columns);
+void run_rows(const Queue& queue, const Op& op) {
+  std::visit([&](const auto& chosen) { launch_rows(queue, chosen); }, op);
 }
 
 void run(const Queue& queue, const Update& op) { launch_update(queue, op); }

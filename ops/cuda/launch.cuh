@@ -7,7 +7,8 @@
 
 #include "ops/cuda/kernels.h"
 
-#define LOCKSTEP_KERNEL __global__ __launch_bounds__(::lockstep::ops::cuda::kThreads) void
+// Asking for only two resident blocks keeps ptxas from spilling registers to fit more.
+#define LOCKSTEP_KERNEL __global__ __launch_bounds__(::lockstep::ops::cuda::kThreads, 2) void
 #define LOCKSTEP_LANES __device__ __forceinline__
 #define LOCKSTEP_LAMBDA
 

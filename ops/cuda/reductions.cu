@@ -19,6 +19,12 @@ LOCKSTEP_KERNEL softmax_rows(const SoftmaxLoss op) {
     constexpr float kLowest = -std::numeric_limits<float>::infinity();
     const float* logits = op.rows.outputs.data() + row * columns;
     const Index label = op.labels[row];
+    if (label == kNoLabel) {
+      if (threadIdx.x % kTeam == 0) op.rows.losses[row] = op.rows.scores[row] = 0;
+      if (op.rows.gradient.empty()) return;
+      return for_team_quads<kTeam>(
+          columns, [&](Quad at) { at.store(op.rows.gradient.data() + row * columns, 0.0F); });
+    }
     const float of_label = logits[label];
     float largest = kLowest;
     for_team_quads<kTeam>(columns, [&](Quad at) {

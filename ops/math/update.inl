@@ -2,9 +2,9 @@
 
 // Stores decay * old + fresh in `state` and returns it.
 template <class At>
-LOCKSTEP_LANES Real blend(At at, Floats state, float decay, Real fresh) {
-  const Real blended = decay * at.load(state.data()) + fresh;
-  at.store(state.data(), blended);
+LOCKSTEP_LANES Real blend(At at, float* state, float decay, Real fresh) {
+  const Real blended = decay * at.load(state) + fresh;
+  at.store(state, blended);
   return blended;
 }
 
@@ -13,8 +13,8 @@ LOCKSTEP_LANES Real sign_of(Real x) { return select(x < 0.0F, -1.0F, select(0.0F
 
 // `factor` is gradient_factor(op).
 template <class Op, class At>
-LOCKSTEP_LANES Real clipped_gradient(const Op& op, float factor, At at) {
-  const Real gradient = at.load(op.gradient.data()) * factor;
+LOCKSTEP_LANES Real clipped_gradient(const Op& op, float factor, Index start, At at) {
+  const Real gradient = at.load(op.gradient.data() + start) * factor;
   if (op.clip_value == 0) return gradient;
   return select(gradient < -op.clip_value, -op.clip_value,
                 select(op.clip_value < gradient, op.clip_value, gradient));
@@ -30,15 +30,16 @@ LOCKSTEP_LANES Real direction(const Op& op, Real gradient, const float* momentum
 }
 
 template <class At>
-LOCKSTEP_LANES void update(const Ballot& op, float factor, At at) {
-  at.store(op.gradient.data(), direction(op, clipped_gradient(op, factor, at), op.momentum.data(),
-                                         op.next_momentum.data(), at));
+LOCKSTEP_LANES void update(const Ballot& op, float factor, Index /*row*/, Index /*width*/, At at) {
+  at.store(op.gradient.data(), direction(op, clipped_gradient(op, factor, 0, at),
+                                         op.momentum.data(), op.next_momentum.data(), at));
 }
 
 template <class At>
-LOCKSTEP_LANES void update(const Update& op, float factor, At at) {
-  Real weight = at.load(op.weights.data());
-  Real gradient = clipped_gradient(op, factor, at);
+LOCKSTEP_LANES void update(const Update& op, float factor, Index row, Index width, At at) {
+  const Index start = op.ids.empty() ? 0 : op.ids[row] * width;
+  Real weight = at.load(op.weights.data() + start);
+  Real gradient = clipped_gradient(op, factor, row * width, at);
   if (op.rule == UpdateRule::kAdamW || op.rule == UpdateRule::kSignum ||
       op.rule == UpdateRule::kLion) {
     weight = weight * (1.0F - op.rate * op.decay);
@@ -49,23 +50,26 @@ LOCKSTEP_LANES void update(const Update& op, float factor, At at) {
   Real step = gradient;
   switch (op.rule) {
     case UpdateRule::kSgd:
-      if (!op.first.empty()) step = blend(at, op.first, op.beta1, gradient);
+      if (!op.first.empty()) step = blend(at, op.first.data() + start, op.beta1, gradient);
       break;
     case UpdateRule::kAdam:
     case UpdateRule::kAdamW: {
-      const Real mean = blend(at, op.first, op.beta1, (1.0F - op.beta1) * gradient);
-      const Real square = blend(at, op.second, op.beta2, (1.0F - op.beta2) * gradient * gradient);
+      const Real mean = blend(at, op.first.data() + start, op.beta1, (1.0F - op.beta1) * gradient);
+      const Real square =
+          blend(at, op.second.data() + start, op.beta2, (1.0F - op.beta2) * gradient * gradient);
       step = mean * op.first_correction / (sqrt(square * op.second_correction) + op.epsilon);
       break;
     }
     case UpdateRule::kAdagrad:
-      step = gradient / sqrt(blend(at, op.first, 1.0F, gradient * gradient) + op.epsilon);
+      step = gradient /
+             sqrt(blend(at, op.first.data() + start, 1.0F, gradient * gradient) + op.epsilon);
       break;
     case UpdateRule::kSignum:
     case UpdateRule::kLion:
-      if (!op.first.empty()) step = direction(op, gradient, op.first.data(), op.first.data(), at);
+      if (!op.first.empty())
+        step = direction(op, gradient, op.first.data() + start, op.first.data() + start, at);
       step = sign_of(step);
       break;
   }
-  at.store(op.weights.data(), weight - op.rate * step);
+  at.store(op.weights.data() + start, weight - op.rate * step);
 }

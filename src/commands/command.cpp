@@ -15,6 +15,7 @@ struct Entry {
 constexpr std::array kCommands{
     Entry{"train", make_train_command, "Train a model, or resume a run."},
     Entry{"eval", make_eval_command, "Score a checkpoint on labelled samples."},
+    Entry{"generate", make_generate_command, "Write text with a language model."},
     Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
     Entry{"selftest", make_selftest_command, "Check the devices and links of a cluster."},
     Entry{"bench", make_bench_command, "Time the allreduces, and recommend flags."},

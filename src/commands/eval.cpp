@@ -5,6 +5,7 @@
 #include "src/share_checkpoint.h"
 #include "src/together.h"
 #include "src/training/saved_run.h"
+#include "src/training/train_data.h"
 
 namespace lockstep {
 namespace {
@@ -13,14 +14,14 @@ class EvalCommand : public Command {
  public:
   void add_flags(cli::Flags& flags) override {
     flags.operand(cli::path(checkpoint_, "CHECKPOINT"));
-    flags.add("data", cli::path(files_.inputs), "", "Samples: IDX or .npy, gzipped or not.");
+    flags.add("data", cli::path(files_.inputs), "", "Samples, or for a language model a text.");
     flags.add("labels", cli::path(files_.labels), "", "Their classes or targets.");
     flags.add("json", cli::on_off(json_), "", "Print the scores as JSON.");
     add_hardware_flags(flags, hardware_);
   }
 
   std::string_view usage() const override {
-    return "lockstep eval CHECKPOINT --data FILE --labels FILE [FLAGS]\n\n"
+    return "lockstep eval CHECKPOINT --data FILE [--labels FILE] [FLAGS]\n\n"
            "Scores a checkpoint. The number of ranks changes no bit of the result.";
   }
 
@@ -30,10 +31,7 @@ class EvalCommand : public Command {
   }
 
   ExitStatus run(World& world, const cli::Flags& flags) override {
-    for (const char* name : {"data", "labels"}) {
-      if (!flags.given(name))
-        throw SharedError(ExitStatus::kBadInput, fmt::format("--{} is needed.", name));
-    }
+    if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
     const std::unique_ptr<Device> device = open_hardware(world, hardware_).device;
     io::Checkpoint checkpoint;
     by_leader(world, [&] { checkpoint = io::read_checkpoint(checkpoint_); });
@@ -44,12 +42,13 @@ class EvalCommand : public Command {
     std::unique_ptr<Replica> replica;
     together(world, [&] {
       saved = SavedRun::read_from(checkpoint);
-      data = std::make_unique<Dataset>(files_.inputs, files_.labels, saved.task.loss);
-      data->check_fits(saved.task);
+      if (flags.given("labels") == (saved.task.vocabulary != nullptr))
+        refuse("--labels is {}.", saved.task.vocabulary ? "not for a language model" : "needed");
+      data = read_scored_data(files_, saved.task);
       Model model = saved.model();
       const Index block = std::min(saved.evaluation_block, data->size());
       check_replica_fits(world, *device, model, saved.task, block, 1);
-      replica = std::make_unique<Replica>(*device, std::move(model), saved.task, block, false);
+      replica = std::make_unique<Replica>(*device, std::move(model), saved.task, Capacity{block});
       const Parameters& parameters = replica->model.parameters();
       parameters.load(*replica->stream, checkpoint, "model", parameters.values());
     });

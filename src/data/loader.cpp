@@ -21,11 +21,13 @@ void Loader::Staged<T>::upload(Stream& stream, Index count) const {
 Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_samples)
     : compute_(compute),
       uploads_(device.make_stream()),
-      input_size_(size_of(task.input)),
-      label_size_(task.loss == LossKind::kSoftmax ? 1 : 0),
-      target_size_(task.loss == LossKind::kSoftmax ? 0 : task.outputs) {
+      input_size_(task.vocabulary ? 0 : size_of(task.input)),
+      id_size_(size_of(task.input) - input_size_),
+      label_size_(task.labels_in_sample()),
+      target_size_(label_size_ > 0 ? 0 : task.outputs) {
   for (Slot& slot : slots_) {
     slot = {.inputs = {device, most_samples * input_size_},
+            .ids = std::vector<Index>(most_samples * id_size_),
             .labels = {device, most_samples * label_size_},
             .targets = {device, most_samples * target_size_},
             .uploaded = device.make_event(),
@@ -34,7 +36,8 @@ Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_sam
 }
 
 double Loader::bytes_needed(const Task& task, Index most_samples) {
-  const Index values = size_of(task.input) + (task.loss == LossKind::kSoftmax ? 2 : task.outputs);
+  const Index values =
+      size_of(task.input) + (takes_classes(task.loss) ? 2 * task.labels_in_sample() : task.outputs);
   return 2 * sizeof(float) * static_cast<double>(values) * static_cast<double>(most_samples);
 }
 
@@ -44,19 +47,9 @@ void Loader::prefetch(const Selection& selection) {
   slot.holds = selection;
   const TraceSpan span(compute_.trace, Activity::kData, "data load");
   slot.uploaded->synchronize();
-  const Dataset& data = *selection.data;
-  const Permutation order(selection.shuffle.value_or(Key()), data.size());
   const Index count = selection.places.size();
-  for (Index i = 0; i < count; ++i) {
-    const Index place = selection.places.begin + i;
-    const Index sample = selection.shuffle ? order[place] : place;
-    data.read_input(sample, slot.inputs.host[{i * input_size_, (i + 1) * input_size_}]);
-    if (label_size_ > 0) {
-      slot.labels.host.span()[i] = data.label(sample);
-    } else {
-      data.read_targets(sample, slot.targets.host[{i * target_size_, (i + 1) * target_size_}]);
-    }
-  }
+  selection.read(
+      {slot.inputs.host.span(), slot.ids, slot.labels.host.span(), slot.targets.host.span()});
   uploads_->wait(*slot.consumed);
   slot.inputs.upload(*uploads_, count * input_size_);
   slot.labels.upload(*uploads_, count * label_size_);
@@ -71,8 +64,12 @@ Batch Loader::fetch(const Selection& selection) {
   const Slot& slot = slots_[in_use_];
   compute_.wait(*slot.uploaded);
   const Index count = selection.places.size();
-  return {count, slot.inputs.first(count * input_size_), slot.labels.first(count * label_size_),
-          slot.targets.first(count * target_size_)};
+  return {count,
+          slot.inputs.first(count * input_size_),
+          slot.labels.first(count * label_size_),
+          slot.targets.first(count * target_size_),
+          {ConstIndices(slot.ids).first(count * id_size_),
+           slot.labels.host.first(count * label_size_)}};
 }
 
 }  // namespace lockstep

@@ -6,15 +6,6 @@
 
 namespace lockstep {
 
-// Some consecutive places in an order of a data set's samples.
-struct Selection {
-  const Dataset* data = nullptr;
-  std::optional<Key> shuffle;
-  Range places;
-
-  bool operator==(const Selection&) const = default;
-};
-
 // Makes batches in host memory and copies them to the device on a stream of its own. There are two
 // sets of buffers, so that one fills while the other is in use.
 class Loader {
@@ -44,6 +35,7 @@ class Loader {
   struct Slot {
     Selection holds;
     Staged<float> inputs;
+    std::vector<Index> ids;
     Staged<Index> labels;
     Staged<float> targets;
     std::unique_ptr<Event> uploaded;
@@ -52,7 +44,8 @@ class Loader {
 
   Stream& compute_;
   std::unique_ptr<Stream> uploads_;
-  Index input_size_;
+  Index input_size_;  // Either this or id_size_ is 0.
+  Index id_size_;
   Index label_size_;  // Either this or target_size_ is 0.
   Index target_size_;
   std::array<Slot, 2> slots_;

@@ -3,13 +3,21 @@
 #include <functional>
 #include <memory>
 
+#include "src/model/loss.h"
 #include "src/model/parameters.h"
 #include "src/model/spec.h"
 
 namespace lockstep {
 
-// Says that the flat gradient is final up to `end`.
-using GradientReady = std::function<void(Index end)>;
+// Says that the gradient of a table is final, or the flat gradient up to the end of a matrix.
+using GradientReady = std::function<void(const Parameter&)>;
+
+// What a model must have room for.
+struct Capacity {
+  Index samples = 0;  // In a pass.
+  Index batch = 0;    // Over all ranks. 0: it will not be trained.
+  Index streams = 0;  // Whose state is carried from step to step.
+};
 
 // One trip of some samples through the model.
 struct Pass {
@@ -20,6 +28,9 @@ struct Pass {
   Index first_sample = 0;        // Its place in the global batch.
   bool accumulate = false;       // Add to the parameters' gradients, in place of replacing them.
   GradientReady gradient_ready;  // May be empty.
+  Tokens tokens;
+  bool continues = false;    // Each sample goes on from the one in its place in the last batch.
+  float gradient_scale = 1;  // For a layer that works out the loss.
 };
 
 // What a layer is built from.
@@ -27,7 +38,8 @@ struct LayerSetup {
   LayerArguments& arguments;
   const Shape& input;  // Of one sample.
   std::string name;
-  Index number;  // Its place in the model.
+  Index number;         // Its place in the model.
+  ConstIndices counts;  // Of each token of the vocabulary, if there is one.
 };
 
 class Layer {
@@ -39,6 +51,22 @@ class Layer {
 
   const Shape& output_shape() const { return output_shape_; }
   virtual std::vector<Parameter*> parameters() { return {}; }
+
+  // For memory beyond the parameters and the output. The first counts values.
+  virtual Index scratch_of_a_sample() const { return 0; }
+  virtual void allocate(Device& /*device*/, Stream& /*stream*/, const Capacity& /*capacity*/) {}
+
+  // Adds the rows that these tokens touch to the `rows` of its tables.
+  virtual void want_rows(const Tokens& /*tokens*/) {}
+  // [2, streams, N] values that it carries from step to step, or none.
+  virtual Floats carried() const { return {}; }
+  // After a step that stood, with the gradient summed over all its samples.
+  virtual void after_step(Stream& /*stream*/, ConstFloats /*summed_gradient*/, Index /*samples*/) {}
+  // Of each token, after a forward pass of one row with no label. For a layer that works out the
+  // loss.
+  virtual std::vector<double> log_probabilities(Device& /*device*/, Stream& /*stream*/) {
+    return {};
+  }
 
   // Makes the calls to gradient_ready that a backward pass makes.
   virtual void announce_gradients(const GradientReady& /*ready*/) const {}
@@ -72,6 +100,11 @@ class Layer {
 // `previous` is null for the first layer.
 using LayerFactory = std::unique_ptr<Layer> (*)(const LayerSetup& setup, Layer* previous);
 
+std::unique_ptr<Layer> make_batchnorm(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_lstm(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_softmax_forest(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_softmax_tree(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_dense(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_dropout(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_flatten(const LayerSetup& setup, Layer* previous);

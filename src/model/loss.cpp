@@ -2,15 +2,17 @@
 
 namespace lockstep {
 
-Loss::Loss(LossKind kind, Device& device, Index most_samples)
-    : kind_(kind), losses_(device, most_samples), scores_(device, most_samples) {}
+Loss::Loss(LossKind kind, Device& device, Index most_rows)
+    : kind_(kind), losses_(device, most_rows), scores_(device, most_rows) {}
 
 void Loss::add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTotals* totals,
                Floats gradient, float gradient_scale) const {
+  if (is_tree(kind_)) return stream.run(ops::AddUp{ops::Summand::kValue, outputs, &totals->loss});
+  const Index count = takes_classes(kind_) ? std::ssize(batch.labels) : batch.samples;
   const ops::LossRows rows{outputs,
-                           std::ssize(outputs) / batch.samples,
-                           losses_.first(batch.samples),
-                           scores_.first(batch.samples),
+                           std::ssize(outputs) / count,
+                           losses_.first(count),
+                           scores_.first(count),
                            gradient,
                            gradient_scale};
   const auto distance = [&](ops::Distance kind) {
@@ -18,6 +20,8 @@ void Loss::add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTota
   };
   switch (kind_) {
     case LossKind::kSoftmax: stream.run(ops::SoftmaxLoss{rows, batch.labels}); break;
+    case LossKind::kTree:
+    case LossKind::kForest: break;
     case LossKind::kSquared: distance(ops::Distance::kSquared); break;
     case LossKind::kAbsolute: distance(ops::Distance::kAbsolute); break;
     case LossKind::kLogistic: distance(ops::Distance::kLogistic); break;

@@ -7,9 +7,11 @@
 
 namespace lockstep {
 
-enum class LossKind { kSoftmax, kSquared, kAbsolute, kLogistic };
+enum class LossKind { kSoftmax, kSquared, kAbsolute, kLogistic, kTree, kForest };
 
-inline constexpr std::array<Named<LossKind>, 4> kLosses{{{"softmax", LossKind::kSoftmax},
+inline constexpr std::array<Named<LossKind>, 6> kLosses{{{"softmax", LossKind::kSoftmax},
+                                                         {"softmax-tree", LossKind::kTree},
+                                                         {"softmax-forest", LossKind::kForest},
                                                          {"mse", LossKind::kSquared},
                                                          {"mae", LossKind::kAbsolute},
                                                          {"logistic", LossKind::kLogistic}}};
@@ -18,12 +20,28 @@ constexpr bool is_regression(LossKind kind) {
   return kind == LossKind::kSquared || kind == LossKind::kAbsolute;
 }
 
+// The last layer of such a model works out the losses itself.
+constexpr bool is_tree(LossKind kind) {
+  return kind == LossKind::kTree || kind == LossKind::kForest;
+}
+constexpr bool takes_classes(LossKind kind) { return kind == LossKind::kSoftmax || is_tree(kind); }
+
+// What is reported beside the loss.
+enum class Metric { kAccuracy, kRmse, kPerplexity };
+
+// In host memory: layers work out from them which rows of their tables a batch touches.
+struct Tokens {
+  ConstIndices ids;
+  ConstIndices labels;
+};
+
 // Samples on the device. Softmax takes `labels`, and the other losses `targets`.
 struct Batch {
   Index samples = 0;
   ConstFloats inputs;
   std::span<const Index> labels;
   ConstFloats targets;
+  Tokens tokens;
 };
 
 // Sums over samples. A score is the share that is right, or for regression the mean squared error.
@@ -39,7 +57,7 @@ struct LossTotals {
 
 class Loss {
  public:
-  Loss(LossKind kind, Device& device, Index most_samples);
+  Loss(LossKind kind, Device& device, Index most_rows);
 
   // Adds to `totals`, which is on the device. Unless `gradient` is empty, it gets that of each
   // sample's loss, times `gradient_scale`.

@@ -8,13 +8,18 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array<Named<LayerFactory>, 7> kLayers{{
+constexpr std::array<Named<LayerFactory>, 12> kLayers{{
+    {"batchnorm", make_batchnorm},
     {"dense", make_dense},
     {"dropout", make_dropout},
+    {"embedding", make_embedding},
     {"flatten", make_flatten},
     {"gelu", make_gelu},
+    {"lstm", make_lstm},
     {"relu", make_relu},
     {"sigmoid", make_sigmoid},
+    {"softmax_forest", make_softmax_forest},
+    {"softmax_tree", make_softmax_tree},
     {"tanh", make_tanh},
 }};
 
@@ -28,18 +33,23 @@ void check_size(const Shape& shape) {
 
 }  // namespace
 
-Model::Model(std::string_view text, const Shape& input, Index outputs) {
+Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndices token_counts,
+             const std::string& prefix) {
   std::map<std::string, int> counts;
   std::vector<Parameter*> parameters;
   for (const LayerSpec& spec : parse_model(text)) {
     Layer* previous = stages_.empty() ? nullptr : stages_.back().layer.get();
     const Shape& shape = previous == nullptr ? input : previous->output_shape();
-    Stage stage{.name = fmt::format("{}_{}", spec.kind, ++counts[spec.kind]),
+    Stage stage{.name = fmt::format("{}{}_{}", prefix, spec.kind, ++counts[spec.kind]),
                 .input_size = size_of(shape)};
     try {
+      if (previous == nullptr && !token_counts.empty() && spec.kind != "embedding")
+        refuse("a model of text starts with embedding.");
+      if (previous != nullptr && stages_.back().spelled.starts_with("softmax_"))
+        refuse("nothing may follow {}.", stages_.back().name);
       LayerArguments arguments(spec, outputs);
       stage.layer = value_in(kLayers, spec.kind)(
-          {arguments, shape, stage.name, std::ssize(stages_)}, previous);
+          {arguments, shape, stage.name, std::ssize(stages_), token_counts}, previous);
       stage.spelled = arguments.finish();
       check_size(stage.layer->output_shape());
       for (Parameter* parameter : stage.layer->parameters()) {
@@ -79,13 +89,21 @@ double Model::activation_bytes(Index samples, bool training) const {
   Index values = training ? std::ssize(gradients_) * widest_gradient() : 0;
   for (const Stage& stage : stages_) {
     if (stage.layer->needs_output()) values += size_of(stage.layer->output_shape());
+    values += stage.layer->scratch_of_a_sample();
   }
   return sizeof(float) * static_cast<double>(values) * static_cast<double>(samples);
 }
 
-void Model::allocate(Device& device, Stream& stream, Index samples, bool training) {
-  parameters_.allocate(device, stream, training);
+void Model::allocate(Device& device, Stream& stream, const Capacity& capacity) {
+  parameters_.allocate(device, stream, capacity.batch);
+  allocate_as_part(device, stream, capacity, capacity.batch > 0);
+}
+
+void Model::allocate_as_part(Device& device, Stream& stream, const Capacity& capacity,
+                             bool training) {
+  const Index samples = capacity.samples;
   for (Stage& stage : stages_) {
+    stage.layer->allocate(device, stream, capacity);
     if (!stage.layer->needs_output()) continue;
     stage.output = Buffer<float>(device, samples * size_of(stage.layer->output_shape()));
   }
@@ -113,14 +131,16 @@ void Model::announce_gradients(const GradientReady& ready) const {
     stages_[i].layer->announce_gradients(ready);
 }
 
-void Model::backward(const Pass& pass) {
+ConstFloats Model::backward(const Pass& pass, Floats of_inputs) {
   Floats gradient = output_gradient(pass.samples);
   for (size_t i = stages_.size(); i-- > first_trained_;) {
     const Buffer<float>& spare = gradients_[gradient.data() == gradients_[0].span().data() ? 1 : 0];
-    const Index size = i == first_trained_ ? 0 : pass.samples * stages_[i].input_size;
+    const Floats room =
+        i == first_trained_ ? of_inputs : spare.first(pass.samples * stages_[i].input_size);
     const TraceSpan span(pass.stream, Activity::kCompute, stages_[i].name, " backward");
-    gradient = stages_[i].layer->backward(pass, gradient, spare.first(size));
+    gradient = stages_[i].layer->backward(pass, gradient, room);
   }
+  return gradient;
 }
 
 }  // namespace lockstep

@@ -23,7 +23,9 @@ class Model {
   };
 
   // Works out shapes and takes no memory. `outputs` is what that word stands for.
-  Model(std::string_view text, const Shape& input, Index outputs);
+  // `counts` are those of a vocabulary, and `prefix` goes before each layer's name.
+  Model(std::string_view text, const Shape& input, Index outputs, ConstIndices counts = {},
+        const std::string& prefix = "");
 
   const std::vector<Stage>& stages() const { return stages_; }
   const Shape& output_shape() const { return stages_.back().layer->output_shape(); }
@@ -34,13 +36,16 @@ class Model {
   void set_precision(ops::Precision precision);
 
   double activation_bytes(Index samples, bool training) const;
-  // For passes of up to `samples`.
-  void allocate(Device& device, Stream& stream, Index samples, bool training);
+  void allocate(Device& device, Stream& stream, const Capacity& capacity);
+  // For a model inside a layer, whose parameters are that layer's.
+  void allocate_as_part(Device& device, Stream& stream, const Capacity& capacity,
+                        bool training = true);
 
   ConstFloats forward(const Pass& pass, ConstFloats inputs);
   // Where the loss leaves the gradient of the outputs for `backward`.
   Floats output_gradient(Index samples) const;
-  void backward(const Pass& pass);
+  // Returns the gradient of the inputs, if it is given memory for it.
+  ConstFloats backward(const Pass& pass, Floats of_inputs = {});
   void announce_gradients(const GradientReady& ready) const;
 
  private:

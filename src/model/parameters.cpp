@@ -8,10 +8,12 @@
 namespace lockstep {
 namespace {
 
-enum class Region { kCoded, kSmall, kVectors };
+enum class Region { kCoded, kSmall, kVectors, kStatistics, kTables };
 
 Region region_of(const Parameter& parameter) {
   constexpr Index kSmallestCoded = 8 * kBlock;
+  if (parameter.role == Parameter::Role::kTable) return Region::kTables;
+  if (parameter.role == Parameter::Role::kStatistics) return Region::kStatistics;
   if (parameter.shape.size() < 2) return Region::kVectors;
   return size_of(parameter.shape) < kSmallestCoded ? Region::kSmall : Region::kCoded;
 }
@@ -32,7 +34,12 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
   };
   exact_.begin = lay_out(Region::kCoded, kBlock);
   decaying_end_ = lay_out(Region::kSmall, kCacheLine);
-  exact_.end = lay_out(Region::kVectors, kCacheLine);
+  trained_end_ = lay_out(Region::kVectors, kCacheLine);
+  exact_.end = lay_out(Region::kStatistics, kCacheLine);
+  flat_size_ = lay_out(Region::kTables, kCacheLine);
+  std::ranges::copy_if(parameters_, std::back_inserter(tables_), [](const Parameter* parameter) {
+    return region_of(*parameter) == Region::kTables;
+  });
 }
 
 Index Parameters::count() const {
@@ -41,12 +48,18 @@ Index Parameters::count() const {
   return total;
 }
 
-void Parameters::allocate(Device& device, Stream& stream, bool with_gradient) {
+void Parameters::allocate(Device& device, Stream& stream, Index batch) {
   values_ = Buffer<float>(device, flat_size());
   stream.zero(values());
   for (Parameter* parameter : parameters_) parameter->values = values_[parameter->place];
-  if (!with_gradient) return;
-  Buffer<float> gradient(device, flat_size());
+
+  if (batch == 0) return;
+  Index end = exact_.end;
+  for (Parameter* table : tables_) {
+    table->gradient_begin = round_up(end, kBlock);
+    end = table->gradient_of(std::min(table->shape.front(), batch * table->rows_of_a_sample)).end;
+  }
+  Buffer<float> gradient(device, end);
   stream.zero(gradient.span());
   keep_gradient_in(gradient.span());
   own_gradient_ = std::move(gradient);
@@ -55,16 +68,21 @@ void Parameters::allocate(Device& device, Stream& stream, bool with_gradient) {
 void Parameters::keep_gradient_in(Floats memory) {
   own_gradient_ = {};
   gradient_ = memory;
-  for (Parameter* parameter : parameters_) parameter->gradient = slice(memory, parameter->place);
+  for (Parameter* parameter : parameters_) {
+    const bool is_table = parameter->role == Parameter::Role::kTable;
+    parameter->gradient =
+        is_table ? memory.subspan(parameter->gradient_begin) : slice(memory, parameter->place);
+  }
 }
 
 void Parameters::initialize(Stream& stream, Key key) const {
   for (Index number = 0; number < std::ssize(parameters_); ++number) {
     const Parameter& parameter = *parameters_[number];
-    if (parameter.initial_bound == 0) continue;
+
     const Key own = key.with(number);
     std::vector<float> values(parameter.place.size());
-    for (size_t i = 0; i < values.size(); ++i) {
+    std::ranges::fill(slice(Floats(values), parameter.ones), 1.0F);
+    for (size_t i = 0; parameter.initial_bound > 0 && i < values.size(); ++i) {
       values[i] = (2 * own.uniform(i) - 1) * parameter.initial_bound;
     }
     stream.copy(values, parameter.values);
@@ -83,6 +101,7 @@ void Parameters::clear_gradient_padding(Stream& stream) const {
 void Parameters::save(Stream& stream, ConstFloats flat, const std::string& prefix,
                       io::Checkpoint& to) const {
   for (const Parameter* parameter : parameters_) {
+    if (parameter->place.end > std::ssize(flat)) continue;
     to.arrays.push_back({prefix + "/" + parameter->name, parameter->shape,
                          std::vector<float>(parameter->place.size())});
     stream.copy(slice(flat, parameter->place), std::span(to.arrays.back().values));
@@ -93,6 +112,7 @@ void Parameters::save(Stream& stream, ConstFloats flat, const std::string& prefi
 void Parameters::load(Stream& stream, const io::Checkpoint& from, const std::string& prefix,
                       Floats flat) const {
   for (const Parameter* parameter : parameters_) {
+    if (parameter->place.end > std::ssize(flat)) continue;
     const std::string path = prefix + "/" + parameter->name;
     const io::NamedArray* array = from.find(path);
     if (array == nullptr) refuse("{} has no /{}, which the model needs.", from.name, path);

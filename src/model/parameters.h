@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <string>
@@ -16,33 +17,67 @@ inline Index size_of(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
 }
 
+inline Shape with_last_axis(Shape shape, Index size) {
+  shape.back() = size;
+  return shape;
+}
+
 struct Parameter {
+  enum class Role {
+    kDense,
+    kTable,       // A step touches only some of its rows.
+    kStatistics,  // Not trained. Its place in the gradient carries sums for its layer.
+  };
+
   std::string name;  // dense_1/weight
   Shape shape;
-  float initial_bound = 0;  // It starts uniform in [-bound, bound].
+  float initial_bound = 0;  // It starts uniform in [-bound, bound],
+  Range ones;               // or else at 1 here and 0 elsewhere.
+  Role role = Role::kDense;
+  Index rows_of_a_sample = 0;  // The most of a table that one sample touches.
+  std::pair<Index, Index>
+      unit_shape;  // The matrix at the start of a table's row whose columns --max-norm limits.
 
   Range place;  // In the flat buffers.
   Floats values;
   Floats gradient;
+
+  // A table's gradient has only these rows, which are sorted, and lies at a place of its own.
+  std::vector<Index> rows;
+  Index gradient_begin = 0;
+
+  Index width() const { return size_of(shape) / shape.front(); }
+  Index slot_of(Index row) const { return std::ranges::lower_bound(rows, row) - rows.begin(); }
+  // Padded, so that allreduces come in few lengths.
+  Range gradient_of(Index row_count) const {
+    return {gradient_begin, gradient_begin + round_up(row_count * width(), 8 * kBlock)};
+  }
+  Range used_gradient() const { return gradient_of(std::ssize(rows)); }
 };
 
-// Lays parameters out in flat buffers, in three regions:
+// Lays parameters out in flat buffers, in these regions:
 //   coded   large matrices, last layer first, each padded with zeros to whole blocks. Their
 //           gradients become final from the front, and travel through the codec.
 //   small   matrices, which travel in fp32
 //   vectors (biases), which travel in fp32 and do not decay
+//   statistics, which travel in fp32 and are not trained
+//   tables  Only here does the gradient's layout differ.
 class Parameters {
  public:
   Parameters() = default;
   explicit Parameters(std::vector<Parameter*> in_model_order);
 
+  const std::vector<Parameter*>& all() const { return parameters_; }
+  const std::vector<Parameter*>& tables() const { return tables_; }
   Index count() const;
-  Index flat_size() const { return exact_.end; }
+  Index flat_size() const { return flat_size_; }
   Range coded() const { return {0, exact_.begin}; }
   Range exact() const { return exact_; }
   Range decaying() const { return {0, decaying_end_}; }
+  Range trained() const { return {0, trained_end_}; }  // Without the tables.
 
-  void allocate(Device& device, Stream& stream, bool with_gradient);
+  // With a gradient for so many samples in all, unless that is 0.
+  void allocate(Device& device, Stream& stream, Index batch);
   Floats values() const { return values_.span(); }
   Floats gradient() const { return gradient_; }
   // Moves the gradient to zeroed memory that someone else owns.
@@ -53,15 +88,21 @@ class Parameters {
   // An allreduce in place leaves noise in the padding, which must not be sent again.
   void clear_gradient_padding(Stream& stream) const;
 
-  // Between a buffer of this layout and arrays named PREFIX/dense_1/weight and so on.
+  // Between a buffer of this layout and arrays named PREFIX/dense_1/weight and so on. The buffer
+  // may
+  // end before the tables.
   void save(Stream& stream, ConstFloats flat, const std::string& prefix, io::Checkpoint& to) const;
   void load(Stream& stream, const io::Checkpoint& from, const std::string& prefix,
             Floats flat) const;
 
  private:
   std::vector<Parameter*> parameters_;
+  std::vector<Parameter*> tables_;
   Range exact_;
   Index decaying_end_ = 0;
+  Index trained_end_ = 0;
+  Index flat_size_ = 0;
+
   Buffer<float> values_;
   Buffer<float> own_gradient_;
   Floats gradient_;

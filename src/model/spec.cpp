@@ -86,6 +86,31 @@ double LayerArguments::number(const std::string& name, cli::Bounds bounds) {
   return value;
 }
 
+double LayerArguments::number(const std::string& name, cli::Bounds bounds, double fallback) {
+  const std::optional<std::string> text = take(name);
+  const double value = text ? cli::parse_number(*text, bounds) : fallback;
+  spelled_.push_back(fmt::format("{}={}", name, value));
+  return value;
+}
+
+Index LayerArguments::whole(const std::string& name, Index least, Index fallback) {
+  constexpr Index kMost = Index{1} << 16;
+  const std::optional<std::string> text = take(name);
+  const Index value = text ? cli::parse_whole(*text, least, kMost) : fallback;
+  spelled_.push_back(fmt::format("{}={}", name, value));
+  return value;
+}
+
+std::vector<Index> LayerArguments::sizes(const std::string& name) {
+  const std::string text = take(name).value_or("none");
+  std::vector<Index> values;
+  for (const std::string& part : split(text, 'x')) {
+    if (text != "none") values.push_back(cli::parse_whole(part, 1, kLargestSize));
+  }
+  spelled_.push_back(fmt::format("{}={}", name, text));
+  return values;
+}
+
 bool LayerArguments::boolean(const std::string& name, bool fallback) {
   const std::optional<std::string> text = take(name);
   const bool value = text ? cli::parse_boolean(*text) : fallback;

@@ -29,7 +29,10 @@ class LayerArguments {
   LayerArguments(const LayerSpec& spec, Index outputs) : spec_(spec), outputs_(outputs) {}
 
   Index size(const std::string& name);  // A positive number, or the word `outputs`.
+  Index whole(const std::string& name, Index least, Index fallback);
+  std::vector<Index> sizes(const std::string& name);  // As in 64x32. Default: none.
   double number(const std::string& name, cli::Bounds bounds);
+  double number(const std::string& name, cli::Bounds bounds, double fallback);
   bool boolean(const std::string& name, bool fallback);
 
   // Refuses arguments that nothing asked for. Returns the layer with every default spelled out.

@@ -48,8 +48,11 @@ Progress::Progress(Index steps_done, Index total_steps)
 
 std::string Progress::status(const StepReport& report) const {
   const double per_step = (now() - started_) / static_cast<double>(report.step - first_step_);
-  return fmt::format("loss {:#.4g}  {} samples/s  {} left", samples_ > 0 ? loss_ / samples_ : NAN,
-                     with_commas(std::llround(samples_ / seconds_)),
+  const double loss = samples_ > 0 ? loss_ / samples_ : NAN;
+  const bool text = report.train.metric == Metric::kPerplexity;
+  return fmt::format("loss {:#.4g}{}  {} {}/s  {} left", loss,
+                     text ? fmt::format("  perplexity {:#.4g}", std::exp(loss)) : "",
+                     with_commas(std::llround(samples_ / seconds_)), text ? "tokens" : "samples",
                      format_duration(per_step * static_cast<double>(total_steps_ - report.step)));
 }
 

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include "ops/machine.h"
+#include "src/data/array_dataset.h"
 #include "src/selftest/checks.h"
 #include "src/together.h"
 #include "src/training/stepper.h"
@@ -14,7 +15,7 @@ constexpr int kClasses = 4;
 constexpr int kSteps = 12;
 
 // Noise, with brighter features where the class says. The files go as soon as they are mapped.
-Dataset made_up_data() {
+ArrayDataset made_up_data() {
   using namespace std::string_literals;
   std::string inputs = "\0\0\x08\x02\0\0\0"s + static_cast<char>(kSamples) + "\0\0\0"s +
                        static_cast<char>(kFeatures);
@@ -38,7 +39,7 @@ struct ShortRun {
   double loss_left = 0;  // As a share of the first step's.
 };
 
-ShortRun train_briefly(const World& world, const Hardware& hardware, const Dataset& data,
+ShortRun train_briefly(const World& world, const Hardware& hardware, const ArrayDataset& data,
                        Codec codec) {
   TrainSettings settings{
       .optimizer = {.rate = 0.05, .momentum = 0.9}, .batch = kSamples / 2, .exchange = {codec}};
@@ -46,7 +47,7 @@ ShortRun train_briefly(const World& world, const Hardware& hardware, const Datas
   Model model("dense(128) relu dropout(0.1) dense(outputs)", data.task().input, kClasses);
   const ExchangePlan plan = plan_exchange(settings.exchange, hardware, model.parameters());
   Replica replica(*hardware.device, std::move(model), data.task(),
-                  Stepper::piece_size(settings, plan, data), true);
+                  {settings.batch, settings.batch});
   const Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
   Stepper stepper(world, hardware.carrier, settings, plan, replica, data);
@@ -66,8 +67,8 @@ ShortRun train_briefly(const World& world, const Hardware& hardware, const Datas
 }  // namespace
 
 std::vector<Finding> check_training(const World& world, const Hardware& hardware) {
-  std::unique_ptr<Dataset> data;
-  together(world, [&] { data = std::make_unique<Dataset>(made_up_data()); });
+  std::unique_ptr<ArrayDataset> data;
+  together(world, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
   std::vector<Finding> findings;
   for (const Codec codec : {Codec::kFp16, Codec::kOneBit}) {
     const ShortRun first = train_briefly(world, hardware, *data, codec);

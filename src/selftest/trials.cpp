@@ -82,7 +82,7 @@ void add_loss_checks(Checks& checks) {
   };
   checks.push_back({"softmax loss", 1e-4, [=](Workbench& on) {
                       const ops::LossRows rows = rows_on(on);
-                      return Trial{ops::SoftmaxLoss{rows, on.labels()},
+                      return Trial{ops::SoftmaxLoss{rows, on.indices(on.rows, on.columns)},
                                    {rows.losses, rows.scores, rows.gradient},
                                    8};
                     }});
@@ -157,15 +157,6 @@ Bytes Workbench::zeros(Index bytes) {
   return array;
 }
 
-template <class T>
-std::span<T> Workbench::upload(const std::vector<T>& values) {
-  const std::span<T> array(reinterpret_cast<T*>(zeros(std::ssize(values) * sizeof(T)).data()),
-                           values.size());
-  stream_->copy(values, array);
-  stream_->synchronize();
-  return array;
-}
-
 // Longer arrays repeat a stretch of prime length: making them would take longer than the checks.
 Floats Workbench::random(Index count, float low, float high) {
   constexpr Index kStretch = 300007;
@@ -181,16 +172,22 @@ Floats Workbench::random(Index count, float low, float high) {
   return array;
 }
 
-std::span<const Index> Workbench::labels() {
-  std::vector<Index> values(rows);
-  for (Index i = 0; i < rows; ++i) values[i] = static_cast<Index>(Key(2).bits(i) % columns);
+ConstIndices Workbench::indices(Index count, Index limit) {
+  std::vector<Index> values(count);
+  for (Index i = 0; i < count; ++i) values[i] = static_cast<Index>(Key(2).bits(i) % limit);
+  return upload(values);
+}
+
+ConstIndices Workbench::multiples(Index count, Index step) {
+  std::vector<Index> values(count);
+  for (Index i = 0; i < count; ++i) values[i] = i * step;
   return upload(values);
 }
 
 std::vector<KernelCheck> kernel_checks() {
   Checks checks;
   for (const auto add : {add_array_checks, add_product_checks, add_layer_checks, add_loss_checks,
-                         add_optimizer_checks, add_codec_checks}) {
+                         add_optimizer_checks, add_row_checks, add_codec_checks}) {
     add(checks);
   }
   return checks;

@@ -14,17 +14,26 @@ class Workbench {
 
   Floats random(Index count, float low = -2, float high = 2);
   Floats matrix(float low = -2, float high = 2) { return random(rows * columns, low, high); }
-  std::span<const Index> labels();
+  // `count` numbers from 0 to below `limit`, at random.
+  ConstIndices indices(Index count, Index limit);
+  // 0, step, 2 * step and so on.
+  ConstIndices multiples(Index count, Index step = 1);
   Bytes zeros(Index bytes);
   Stream& stream() const { return *stream_; }
 
   const Index rows;
   const Index columns;
 
- private:
   template <class T>
-  std::span<T> upload(const std::vector<T>& values);
+  std::span<T> upload(const std::vector<T>& values) {
+    const std::span<T> array(reinterpret_cast<T*>(zeros(std::ssize(values) * sizeof(T)).data()),
+                             values.size());
+    stream_->copy(values, array);
+    stream_->synchronize();
+    return array;
+  }
 
+ private:
   Device& device_;
   std::vector<Buffer<std::byte>> arrays_;
   std::unique_ptr<Stream> stream_;
@@ -43,6 +52,8 @@ struct KernelCheck {
   double tolerance;  // As a share of the largest result.
   std::function<Trial(Workbench&)> prepare;
 };
+
+void add_row_checks(std::vector<KernelCheck>& checks);
 
 // A new op needs an entry here; a test sees to that.
 std::vector<KernelCheck> kernel_checks();

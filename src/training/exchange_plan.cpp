@@ -2,6 +2,11 @@
 
 namespace lockstep {
 
+Method ExchangePlan::for_tables() const {
+  return {sums_in_shard_order(coded, ranks()) ? Algorithm::kDirect : coded.algorithm,
+          is_below_16_bits(coded.codec) ? Codec::kFp16 : coded.codec, coded.fixed_shards};
+}
+
 bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
   if (shards() != other.shards() || exchanges() != other.exchanges()) return false;
   const auto alike = [&](const Method& mine, const Method& theirs) {

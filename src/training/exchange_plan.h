@@ -17,6 +17,9 @@ struct ExchangePlan {
   // One rank that was not asked for shards has nothing to send, and skips the codec.
   bool exchanges() const { return ranks() > 1 || coded.fixed_shards > 0; }
 
+  // Rows of tables take at least 16 bits: most of them are zero on most shards.
+  Method for_tables() const;
+
   bool gives_same_bits_as(const ExchangePlan& other) const;
 };
 

@@ -50,7 +50,7 @@ std::vector<std::string> OptimizerSettings::resolve() {
 }
 
 std::vector<std::string> OptimizerSettings::state_names() const {
-  if (by_vote) return {};
+  if (by_vote && !has_tables) return {};
   switch (rule) {
     case UpdateRule::kSgd:
     case UpdateRule::kSignum: break;
@@ -73,6 +73,9 @@ Optimizer::Optimizer(const OptimizerSettings& settings, const Parameters& parame
     buffer = Buffer<float>(device, parameters.flat_size());
     stream.zero(buffer.span());
   }
+  for (const Parameter* table : parameters.tables())
+    rows_.emplace_back(
+        device, std::min(table->shape.front(), std::ssize(table->gradient) / table->width()));
 }
 
 void Optimizer::step(const SummedGradient& gradient, double rate, Index updates) {
@@ -89,17 +92,37 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
   update.clip.limit = settings_.by_vote ? 0 : single(settings_.clip_norm);
   const TraceSpan span(stream_, Activity::kCompute, "optimizer");
 
-  const auto apply = [&](Range range, float decay) {
+  const auto apply = [&](Range range, Range of_gradient, float decay) {
     update.weights = slice(parameters_.values(), range);
-    update.gradient = slice(gradient.values, range);
-    if (!state_.empty()) update.first = state_[0][range];
+    update.gradient = slice(gradient.values, of_gradient);
+    if (!state_.empty() && (!settings_.by_vote || !update.ids.empty()))
+      update.first = state_[0][range];
     if (state_.size() > 1) update.second = state_[1][range];
     update.decay = decay;
-    if (!range.empty()) stream_.run(update);
+    if (!of_gradient.empty()) stream_.run(update);
   };
-  const Index decaying = settings_.decay > 0 ? parameters_.decaying().end : 0;
-  apply({0, decaying}, single(settings_.decay));
-  apply({decaying, parameters_.flat_size()}, 0);
+  const Range decaying{0, settings_.decay > 0 ? parameters_.decaying().end : 0};
+  const Range rest{decaying.end, parameters_.trained().end};
+  apply(decaying, decaying, single(settings_.decay));
+  apply(rest, rest, 0);
+
+  const float limit = single(settings_.max_norm);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const Parameter& table = *parameters_.tables()[i];
+    update.ids = rows_[i].send(stream_, table.rows);
+    apply(table.place,
+          {table.gradient_begin, table.gradient_begin + std::ssize(table.rows) * table.width()},
+          single(settings_.decay));
+    if (limit > 0)
+      stream_.run(ops::LimitColumns{table.values, update.ids, table.width(), table.unit_shape.first,
+                                    table.unit_shape.second, limit});
+  }
+  for (const Parameter* matrix : parameters_.all()) {
+    if (limit == 0 || matrix->role != Parameter::Role::kDense || matrix->shape.size() != 2)
+      continue;
+    stream_.run(
+        ops::LimitColumns{matrix->values, {}, 0, matrix->shape[0], matrix->shape[1], limit});
+  }
 }
 
 void Optimizer::save(io::Checkpoint& checkpoint) const {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ops/text.h"
+#include "ops/upload.h"
 #include "src/model/parameters.h"
 
 namespace lockstep {
@@ -19,7 +20,9 @@ struct OptimizerSettings {
   std::optional<double> decay;
   double clip_norm = 0;
   double clip_value = 0;
-  bool by_vote = false;  // The shards keep the momentum and do the clipping.
+  double max_norm = 0;
+  bool by_vote = false;  // The shards keep the momentum and do the clipping, except for tables.
+  bool has_tables = false;
 
   // Fills in the defaults. Returns the flags of the values that it dropped.
   std::vector<std::string> resolve();
@@ -63,6 +66,7 @@ class Optimizer {
   const Parameters& parameters_;
   Stream& stream_;
   std::vector<Buffer<float>> state_;
+  std::vector<Upload<Index>> rows_;  // For each table.
 };
 
 }  // namespace lockstep

@@ -22,11 +22,11 @@ Reducer::Reducer(const World& world, Carrier carrier, Replica& replica, const Ex
       stream_(replica.device.make_stream(Urgency::kHigh)),
       bucket_ready_(replica.device.make_event()),
       summed_(replica.device.make_event()),
-      separate_sum_(replica.device, plan.passes() > 1 ? parameters_.flat_size() : 0),
+      separate_sum_(replica.device, plan.passes() > 1 ? std::ssize(parameters_.gradient()) : 0),
       sum_squares_(replica.device, 2),
       connection_(connect(world, replica.device, *stream_, plan.coded.algorithm, carrier)) {
   if (plan.coded.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
-    const Floats lent = connection_.allreduce->lend(parameters_.flat_size());
+    const Floats lent = connection_.allreduce->lend(std::ssize(parameters_.gradient()));
     if (!lent.empty()) replica.model.parameters().keep_gradient_in(lent);
   }
   device_.do_while_working([this] {
@@ -43,20 +43,28 @@ void Reducer::begin_pass(int pass, Key step_key, GradientSquares* squares) {
   squares_ = squares;
   sent_end_ = 0;
   if (is_below_16_bits(plan_.coded.codec)) parameters_.clear_gradient_padding(compute_);
+  for (const Parameter* table : parameters_.tables())
+    compute_.zero(slice(parameters_.gradient(), table->used_gradient()));
 }
 
-void Reducer::add(Index end) {
+void Reducer::add(const Parameter& ready) {
+  if (ready.role == Parameter::Role::kTable) {
+    measure(ready.used_gradient(), &squares_->exact);
+    return send(plan_.for_tables(), ready.used_gradient());
+  }
+  const Index end = ready.place.end;
   if (end > parameters_.coded().end) return;  // A small matrix, which waits for the rest.
   const Range bucket{sent_end_, end / kBlock * kBlock};
   if (bucket.size() < kSmallestBucket || (voter_ != nullptr && voter_->needs_norm())) return;
   measure(bucket, &squares_->coded);
   send(plan_.coded, bucket);
+  sent_end_ = bucket.end;
 }
 
 void Reducer::add_rest() {
   const Range rest{sent_end_, parameters_.coded().end};
   measure(rest, &squares_->coded);
-  measure(parameters_.exact(), &squares_->exact);
+  measure({parameters_.exact().begin, parameters_.trained().end}, &squares_->exact);
   send(plan_.coded, rest);
   send(plan_.exact, parameters_.exact());
 }
@@ -68,7 +76,6 @@ void Reducer::measure(Range bucket, double* squares) {
 
 void Reducer::send(const Method& method, Range bucket) {
   if (bucket.empty()) return;
-  sent_end_ = bucket.end;
   const Floats gradient = slice(parameters_.gradient(), bucket);
   if (voter_ != nullptr) voter_->cast(bucket);
   if (!plan_.exchanges()) return;
@@ -97,8 +104,11 @@ SummedGradient Reducer::sum(double coded_squares, bool with_norm) {
   double* squares = sum_squares_.span().data();
   compute_.zero(sum_squares_.span());
   compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), parameters_.coded()), squares});
-  compute_.run(
-      ops::AddUp{ops::Summand::kSquare, slice(output(), parameters_.exact()), squares + 1});
+  const auto add_uncoded = [&](Range range) {
+    compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), range), squares + 1});
+  };
+  add_uncoded({parameters_.exact().begin, parameters_.trained().end});
+  for (const Parameter* table : parameters_.tables()) add_uncoded(table->used_gradient());
   return {.values = output(),
           .norm = {0, squares, correction_.weight, correction_.noise * coded_squares}};
 }

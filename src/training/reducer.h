@@ -24,8 +24,8 @@ class Reducer {
 
   // A pass carries one shard from each rank. Its norms are added to `squares`, on the device.
   void begin_pass(int pass, Key step_key, GradientSquares* squares);
-  // The flat gradient is final up to `end`.
-  void add(Index end);
+  // As GradientReady.
+  void add(const Parameter& ready);
   // All of it is final.
   void add_rest();
   // Keeps the exchange moving while the host waits for the device.

@@ -6,6 +6,7 @@
 #include "src/output/summary.h"
 #include "src/output/trace_report.h"
 #include "src/together.h"
+#include "src/training/carried_state.h"
 #include "src/training/resume.h"
 
 namespace lockstep {
@@ -31,7 +32,7 @@ Run::Run(World& world, const TrainSettings& settings, Setup& setup)
       setup_(setup),
       position_(setup.run().position),
       total_steps_(total_steps(settings.epochs, settings.steps, settings.batch,
-                               setup.data().train.size(), position_)),
+                               setup.run().train_samples, position_)),
       saved_at_(now()) {
   by_leader(world, [&] {
     metrics_ = std::make_unique<MetricsLog>(setup.folder() / "metrics.jsonl", position_.step);
@@ -76,7 +77,7 @@ void Run::take_step() {
   report.rate = settings_.schedule.rate(settings_.optimizer.rate.value_or(0), position_.step,
                                         total_steps_, report.epoch);
   const double started = now();
-  const Index sent_before = stepper.reducer().bytes_sent();
+  const Index sent_before = stepper.bytes_sent();
   const bool overdue =
       world_.is_leader() && started - saved_at_ > settings_.output.checkpoint_interval;
 
@@ -84,9 +85,9 @@ void Run::take_step() {
       stepper.step(position_, report.rate, overdue ? kSaveRequest : kNoRequest);
   report.step = position_.step;
   report.seconds = now() - started;
-  report.bytes_sent = stepper.reducer().bytes_sent() - sent_before;
+  report.bytes_sent = stepper.bytes_sent() - sent_before;
   report.skipped = result.bad_shard >= 0;
-  report.train = Scores::of(settings_.loss, result.totals, result.samples);
+  report.train = Scores::of(setup_.data().task.metric(), result.totals, result.samples);
   if (report.skipped && !result.rescaled) handle_skipped_step(result);
 
   current_valid_.reset();
@@ -156,6 +157,8 @@ void Run::save() {
   const TraceSpan span(setup_.trace(), Activity::kCheckpoint, "checkpoint");
   io::Checkpoint checkpoint = world_.is_leader() ? snapshot(true) : io::Checkpoint();
   if (const Voter* voter = setup_.stepper().voter()) voter->save(checkpoint);
+  save_carried(world_, setup_.run().plan, setup_.replica().model, *setup_.replica().stream,
+               settings_.batch, checkpoint);
   by_leader(world_, [&] {
     check_finite(checkpoint, position_.step);
     metrics_->sync();

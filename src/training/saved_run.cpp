@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "src/training/train_data.h"
+
 namespace lockstep {
 namespace {
 
@@ -51,7 +53,18 @@ SavedRun parse_run(const io::Checkpoint& checkpoint) {
   for (const Json& extent : data.at("input_shape")) run.task.input.push_back(count_in(extent, 1));
   if (run.task.input.empty()) refuse("its input has no shape.");
   run.train_samples = count_in(data.at("train_samples"), 1);
-  if (size_of(run.model().output_shape()) != run.task.outputs)
+  if (checkpoint.texts.contains("vocabulary")) {
+    const Json vocabulary = part("vocabulary");
+    run.task.vocabulary = std::make_shared<Vocabulary>(
+        value_in(kTokenKinds, vocabulary.at("tokens").get<std::string>()), vocabulary.at("words"),
+        vocabulary.at("counts"));
+    if (run.task.vocabulary->size() != run.task.outputs)
+      refuse("its vocabulary does not fit its data.");
+  }
+  const Shape output = run.model().output_shape();
+  run.task.streams = run.task.vocabulary && output.size() > 1;
+  if ((run.task.vocabulary ? output.back() : size_of(output)) !=
+      (is_tree(run.task.loss) ? 1 : run.task.outputs))
     refuse("its model does not fit its data.");
   run.evaluation_block = count_in(data.at("evaluation_block"), 1);
 
@@ -75,7 +88,7 @@ SavedRun parse_run(const io::Checkpoint& checkpoint) {
 }  // namespace
 
 Model SavedRun::model() const {
-  Model model(settings.at("model"), task.input, task.outputs);
+  Model model = model_for(settings.at("model"), task);
   model.set_precision(value_in(kPrecisions, settings.at("precision")));
   return model;
 }
@@ -90,6 +103,11 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
                {"outputs", task.outputs},
                {"train_samples", train_samples},
                {"evaluation_block", evaluation_block}});
+  if (const auto& vocabulary = task.vocabulary) {
+    put("vocabulary", {{"tokens", name_in(kTokenKinds, vocabulary->kind())},
+                       {"words", vocabulary->words()},
+                       {"counts", vocabulary->counts()}});
+  }
   Json counters{{"best_loss", position.best_loss},
                 {"loss_scale_exponent", position.loss_scale.exponent},
                 {"loss_scale_calm_steps", position.loss_scale.calm_steps}};

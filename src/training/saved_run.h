@@ -21,7 +21,7 @@ struct SavedRun {
   std::map<std::string, std::string> settings;  // By flag.
   std::map<std::string, std::string> digests;   // By flag.
   Task task;
-  Index train_samples = 0;
+  Index train_samples = 0;  // In an epoch.
   Index evaluation_block = 0;
   ExchangePlan plan;
   Position position;

@@ -11,7 +11,8 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
   DataSettings& data = settings.data;
   flags.topic("Data");
   flags.add("train", cli::path(data.train.inputs), "",
-            "Training samples: IDX or .npy, gzipped or not.");
+            "Training samples: IDX or .npy, gzipped or not. With no labels: token ids in a .npy "
+            "file, or text in a file, a folder or files that match a pattern.");
   flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
   flags.add("valid", cli::path(data.valid.inputs), "", "Validation samples.");
   flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
@@ -25,14 +26,24 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
             "Validate on at most N samples. Alone, it holds out N training samples.");
   flags.add("valid-every", cli::steps(settings.valid_every, 1), "",
             "How often to validate. Default: after each epoch.");
+  flags.topic("Text", Role::kDefines);
+  flags.add("tokens", cli::choice(data.text.tokens, kTokenKinds), "words",
+            "What a text is made of. A .npy file always holds ids.");
+  flags.add("context", cli::whole(data.text.context, 1, Index{1} << 20), "5",
+            "The tokens in a sample.");
+  flags.add("min-count", cli::whole(data.text.min_count, 1), "1", "Rarer words become <unk>.");
+  flags.add("vocab-size", cli::whole(data.text.largest_vocabulary, 3, Index{1} << 27), "",
+            "Keep at most N words. For ids: how many there are.");
 }
 
 void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Model", Role::kDefines);
-  flags.add(
-      "model", cli::text(settings.model, "LAYERS"), "",
-      "A list of dense(N, bias=true), relu, tanh, sigmoid, gelu(approx=false), dropout(P) and "
-      "flatten. N may be the word outputs: the number of classes or targets.");
+  flags.add("model", cli::text(settings.model, "LAYERS"), "",
+            "A list of dense(N, bias=true), relu, tanh, sigmoid, gelu(approx=false), dropout(P), "
+            "flatten, batchnorm(eps=1e-5, momentum=0.1), "
+            "embedding(D), lstm(H, last=false), softmax_tree(branching=100) and "
+            "softmax_forest(branching=100, trees=3, gate=none). "
+            "N may be the word outputs: the number of classes, targets or tokens.");
   flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
   flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
             "What matrix products round their operands to. Weights and sums stay fp32.");
@@ -62,6 +73,8 @@ void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
             "Limit the norm of the batch's gradient, not counting the codec's noise.");
   flags.add("clip-value", cli::number(optimizer.clip_value, cli::kNotNegative), "",
             "Then limit each of its values.");
+  flags.add("max-norm", cli::number(optimizer.max_norm, cli::kNotNegative), "",
+            "After each step, limit the norm of each unit's weights and of each embedding.");
   flags.add("schedule",
             {"constant|cosine|EPOCH:LR,...", [&](const std::string& text) { schedule.parse(text); },
              [&] { return schedule.show(); }},
@@ -80,6 +93,8 @@ void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
             "Passes over the training samples. Default: 10.");
   flags.add("steps", cli::whole(settings.steps, 1), "",
             "The length in steps, in place of --epochs.");
+  flags.add("epoch-size", cli::whole(settings.epoch_size, 1), "",
+            "Samples in an epoch. Default: all.");
   flags.add("patience", cli::whole(settings.patience, 1), "",
             "Finish after N validations in a row without a better loss.");
   flags.topic("Length");
@@ -113,9 +128,32 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
             "Resume although this flag differs from the checkpoint's. May be repeated.");
 }
 
-void check_pair(const DataFiles& files, std::string_view flag) {
+void check_pair(const DataFiles& files, std::string_view flag, bool labelled) {
   if (files.inputs.empty() && !files.labels.empty()) refuse("--{0}-labels needs --{0}.", flag);
-  if (!files.inputs.empty() && files.labels.empty()) refuse("--{0} needs --{0}-labels.", flag);
+  if (files.inputs.empty() || files.labels.empty() != labelled) return;
+  if (labelled) refuse("--{0} needs --{0}-labels.", flag);
+  refuse("--{}-labels needs --train-labels.", flag);
+}
+
+// A tree is both a loss and the last layer. Either one implies the other.
+void resolve_tree(const cli::Flags& flags, TrainSettings& settings) {
+  const std::vector<LayerSpec> layers = parse_model(settings.model);
+  const bool text = layers.front().kind == "embedding";
+  if (settings.data.train.labels.empty() && !text)
+    refuse("--train needs --train-labels, or for a text a --model that starts with embedding.");
+  std::string in_model = layers.back().kind;
+  std::ranges::replace(in_model, '_', '-');
+  const std::string_view loss = name_in(kLosses, settings.loss);
+  if (in_model == "softmax-tree" || in_model == "softmax-forest") {
+    if (flags.given("loss") && in_model != loss)
+      refuse("--loss {} does not go with the layer {}.", loss, layers.back().kind);
+    settings.loss = value_in(kLosses, in_model);
+  } else if (is_tree(settings.loss)) {
+    settings.model += settings.loss == LossKind::kTree ? " softmax_tree" : " softmax_forest";
+  }
+  if (text && !takes_classes(settings.loss))
+    refuse("--loss {} is not for text. Use softmax, softmax-tree or softmax-forest.", loss);
+  settings.optimizer.has_tables = text;
 }
 
 }  // namespace
@@ -134,9 +172,8 @@ void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
   for (const char* name : {"train", "out"}) {
     if (!flags.given(name)) refuse("--{} is needed. See lockstep train --help.", name);
   }
-  check_pair(settings.data.train, "train");
-  check_pair(settings.data.valid, "valid");
-  check_pair(settings.data.test, "test");
+  check_pair(settings.data.valid, "valid", !settings.data.train.labels.empty());
+  check_pair(settings.data.test, "test", !settings.data.train.labels.empty());
   if (flags.given("epochs") && flags.given("steps")) refuse("give --epochs or --steps, not both.");
   if (flags.given("valid") && settings.data.valid_split > 0)
     refuse("give --valid or --valid-split, not both.");
@@ -152,6 +189,7 @@ void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
 std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings& settings) {
   constexpr Index kDefaultEpochs = 10;
   if (settings.model.empty()) refuse("--model is needed. See lockstep train --help.");
+  resolve_tree(flags, settings);
   if (flags.given("steps")) settings.epochs = 0;
   if (flags.given("epochs")) settings.steps = 0;
   if (settings.steps == 0 && settings.epochs == 0) settings.epochs = kDefaultEpochs;

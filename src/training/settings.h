@@ -2,6 +2,7 @@
 
 #include "collectives/method.h"
 #include "src/cli/flags.h"
+#include "src/data/corpus.h"
 #include "src/hardware.h"
 #include "src/model/loss.h"
 #include "src/model/model.h"
@@ -21,6 +22,7 @@ struct DataSettings {
   DataFiles test;
   double valid_split = 0;
   Index valid_size = 0;
+  TextSettings text;
 };
 
 struct ExchangeSettings {
@@ -50,6 +52,7 @@ struct TrainSettings {
   Index micro_batch = 0;
   Index epochs = 0;
   Index steps = 0;
+  Index epoch_size = 0;
   Index patience = 0;
   Index stop_after = -1;
   ExchangeSettings exchange;

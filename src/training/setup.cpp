@@ -3,6 +3,7 @@
 #include "src/output/layer_table.h"
 #include "src/share_checkpoint.h"
 #include "src/together.h"
+#include "src/training/carried_state.h"
 #include "src/training/resume.h"
 #include "src/version.h"
 
@@ -10,17 +11,20 @@ namespace lockstep {
 namespace {
 
 constexpr Index kLargestEvaluationBlock = 256;
+constexpr Index kMostScoredStreams = 16;
 
 std::string describe_data(const TrainData& data, const TrainSettings& settings) {
-  const bool classes = data.task.loss == LossKind::kSoftmax;
-  std::string text = fmt::format("data: {} to train on", count_of(data.train.size(), "sample"));
+  const Task& task = data.task;
+  std::string text = fmt::format("data: {} to train on", count_of(data.train->size(), "sample"));
   if (data.valid) text += fmt::format(", {} to validate", with_commas(data.valid->size()));
   if (data.test) text += fmt::format(", {} to test", with_commas(data.test->size()));
-  return text + fmt::format("; {} {}; batch {}", with_commas(data.task.outputs),
-                            classes                  ? "classes"
-                            : data.task.outputs == 1 ? "target"
-                                                     : "targets",
-                            settings.batch);
+  const std::string outputs = task.vocabulary
+                                  ? fmt::format("a vocabulary of {} {}", with_commas(task.outputs),
+                                                name_in(kTokenKinds, task.vocabulary->kind()))
+                              : takes_classes(task.loss) ? with_commas(task.outputs) + " classes"
+                                                         : count_of(task.outputs, "target");
+  return fmt::format("{}; {}; batch {}{}", text, outputs, settings.batch,
+                     task.streams ? ", as streams" : "");
 }
 
 std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer) {
@@ -79,10 +83,7 @@ void Setup::find_checkpoint() {
 Model Setup::define_run(const cli::Flags& flags) {
   if (saved_) add_notes(inherit_settings(*saved_, flags));
   add_notes(resolve_settings(flags, settings_));
-  parse_model(settings_.model);  // Finds a slip before the data has taken its time to load.
-  data_ = std::make_unique<TrainData>(settings_);
-  Model model(settings_.model, data_->task.input, data_->task.outputs);
-  data_->fit_to(model.output_shape());
+  Model model = read_data(settings_, data_);
   settings_.model = model.spelled_out();
   if (settings_.precision == ops::Precision::kBf16 && !hardware_.device->multiplies_bf16()) {
     refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", hardware_.device->model());
@@ -92,10 +93,11 @@ Model Setup::define_run(const cli::Flags& flags) {
   const Index piece = settings_.micro_batch > 0 ? std::min(settings_.micro_batch, settings_.batch)
                                                 : settings_.batch;
   run_ = {.settings = defining_settings(flags),
-          .digests = data_->digests,
-          .task = data_->task,
-          .train_samples = data_->train.size(),
-          .evaluation_block = std::min(kLargestEvaluationBlock, piece),
+          .digests = data_.digests,
+          .task = data_.task,
+          .train_samples = settings_.epoch_size > 0 ? settings_.epoch_size : data_.train->size(),
+          .evaluation_block =
+              std::min(data_.task.streams ? kMostScoredStreams : kLargestEvaluationBlock, piece),
           .origin = {version(), build_digest(), hardware_.device->model()}};
   if (saved_) {
     continue_saved_run(model.parameters());
@@ -127,8 +129,8 @@ void Setup::continue_saved_run(const Parameters& parameters) {
 
 Index Setup::most_samples() const {
   const Index scored =
-      std::max(data_->valid ? data_->valid->size() : 0, data_->test ? data_->test->size() : 0);
-  return std::max(Stepper::piece_size(settings_, run_.plan, data_->train),
+      std::max(data_.valid ? data_.valid->size() : 0, data_.test ? data_.test->size() : 0);
+  return std::max(Stepper::piece_size(settings_, run_.plan, run_.task, run_.train_samples),
                   std::min(scored, run_.evaluation_block));
 }
 
@@ -141,11 +143,12 @@ void Setup::allocate(Model model) {
     check_replica_fits(world_, *hardware_.device, model, run_.task, most_samples(), copies);
   });
   together(world_, [&] {
-    replica_ = std::make_unique<Replica>(*hardware_.device, std::move(model), run_.task,
-                                         most_samples(), true);
+    replica_ = std::make_unique<Replica>(
+        *hardware_.device, std::move(model), run_.task,
+        Capacity{most_samples(), settings_.batch, run_.task.streams ? settings_.batch : 0});
   });
   stepper_ = std::make_unique<Stepper>(world_, hardware_.carrier, settings_, run_.plan, *replica_,
-                                       data_->train);
+                                       *data_.train);
 }
 
 void Setup::load_state() {
@@ -153,11 +156,12 @@ void Setup::load_state() {
   if (!checkpoint_)
     return parameters.initialize(*replica_->stream, settings_.key(Purpose::kWeights));
   parameters.load(*replica_->stream, *checkpoint_, "model", parameters.values());
+  load_carried(replica_->model, *replica_->stream, *checkpoint_);
   const bool must_have_state = unchanged(*saved_, run_, "optimizer") &&
                                unchanged(*saved_, run_, "momentum") &&
                                saved_->plan.coded.codec != Codec::kVote;
   if (Voter* voter = stepper_->voter()) {
-    if (voter->load(*checkpoint_)) return;
+    if (voter->load(*checkpoint_)) return stepper_->optimizer().load(*checkpoint_);
   } else if (must_have_state || stepper_->optimizer().has_state_in(*checkpoint_)) {
     return stepper_->optimizer().load(*checkpoint_);
   }
@@ -169,9 +173,13 @@ void Setup::print_summary() const {
   say(world_, fmt::format("lockstep {}: {} on {}", version(), count_of(world_.size(), "rank"),
                           count_of(world_.topology().nodes(), "node")));
   print_ranks(world_, hardware_);
-  say(world_, describe_data(*data_, settings_));
+  say(world_, describe_data(data_, settings_));
   say(world_, layer_table(replica_->model, run_.task.input));
   say(world_, describe_exchange(run_.plan, stepper_->reducer()));
+  if (run_.task.vocabulary && run_.plan.exchanges()) {
+    say(world_, fmt::format("  and the rows that a step touches, in {}",
+                            name_in(kCodecs, run_.plan.for_tables().codec)));
+  }
   for (const std::string& text : notes_) note(world_, text);
 }
 

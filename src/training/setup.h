@@ -15,7 +15,7 @@ class Setup {
   Setup(World& world, const cli::Flags& flags, TrainSettings& settings);
 
   const OutFolder& folder() const { return *folder_; }  // On the leader.
-  const TrainData& data() const { return *data_; }
+  const TrainData& data() const { return data_; }
   Replica& replica() { return *replica_; }
   Stepper& stepper() { return *stepper_; }
   Trace* trace() { return trace_.get(); }
@@ -42,7 +42,7 @@ class Setup {
   SavedRun run_;
   Hardware hardware_;
   std::unique_ptr<Trace> trace_;
-  std::unique_ptr<TrainData> data_;
+  TrainData data_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Stepper> stepper_;
 };

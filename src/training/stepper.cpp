@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/trace.h"
+#include "src/training/touched_rows.h"
 
 namespace lockstep {
 namespace {
@@ -19,7 +20,8 @@ Stepper::Stepper(const World& world, Carrier carrier, const TrainSettings& setti
       plan_(plan),
       replica_(replica),
       data_(data),
-      piece_(piece_size(settings, plan, data)),
+      epoch_size_(settings.epoch_size > 0 ? settings.epoch_size : data.size()),
+      piece_(piece_size(settings, plan, replica.task, epoch_size_)),
       optimizer_(settings.optimizer, replica.model.parameters(), replica.device, *replica.stream),
       voter_(settings.optimizer.by_vote ? std::make_unique<Voter>(world, settings.optimizer, plan,
                                                                   replica.model.parameters(),
@@ -31,15 +33,18 @@ Stepper::Stepper(const World& world, Carrier carrier, const TrainSettings& setti
       records_copied_(replica.device.make_event()),
       all_records_(static_cast<size_t>(plan.passes()) * plan.ranks()) {}
 
-Index Stepper::piece_size(const TrainSettings& settings, const ExchangePlan& plan,
-                          const Dataset& data) {
-  const Index shard = ceil_div(std::min(settings.batch, data.size()), plan.shards());
+Index Stepper::piece_size(const TrainSettings& settings, const ExchangePlan& plan, const Task& task,
+                          Index epoch_size) {
+  const Index shard =
+      ceil_div(task.streams ? settings.batch : std::min(settings.batch, epoch_size), plan.shards());
   return settings.micro_batch > 0 ? std::min(shard, settings.micro_batch) : shard;
 }
 
 StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   Stream& stream = *replica_.stream;
   const TraceSpan whole(stream.trace, Activity::kOther, "step");
+  predictions_ = selection(position, batch_at(position)).weight();
+  agree_on_rows(position);
   stream.zero(records_.span());
   for (int pass = 0; pass < plan_.passes(); ++pass) {
     if (pass > 0) reducer_.finish_pass();
@@ -69,23 +74,51 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
 
   double coded_squares = 0;
   StepResult result = merge_records(coded_squares);
-  result.samples = samples;
-  const bool scales = settings_.precision == ops::Precision::kFp16;
+  result.samples = predictions_;
   if (result.bad_shard < 0) {
-    position.skipped_in_a_row = 0;
-    SummedGradient gradient =
-        reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0 && !voter_);
-    gradient.scale = 1 / loss_scale(position);
-    optimizer_.step(gradient, rate, ++position.updates);
-    if (voter_) voter_->commit();
-    if (scales) position.loss_scale.after_calm_step();
+    apply(position, rate, coded_squares, samples);
   } else {
-    ++position.skipped;
-    result.rescaled =
-        scales && std::isfinite(result.totals.loss) && position.loss_scale.after_overflow();
-    if (!result.rescaled) ++position.skipped_in_a_row;
+    skip(position, result);
   }
   return result;
+}
+
+void Stepper::agree_on_rows(const Position& position) {
+  const std::vector<Parameter*>& tables = replica_.model.parameters().tables();
+  if (tables.empty()) return;
+  const TraceSpan span(replica_.stream->trace, Activity::kData, "row ids");
+  for (Parameter* table : tables) table->rows.clear();
+  for (int pass = 0; pass < plan_.passes(); ++pass) {
+    const Range shard = shard_of(batch_at(position), pass);
+    ids_.resize(shard.size() * size_of(replica_.task.input));
+    labels_.resize(shard.size() * replica_.task.labels_in_sample());
+    selection(position, shard).read({.ids = ids_, .labels = labels_});
+    for (const Model::Stage& stage : replica_.model.stages())
+      stage.layer->want_rows({ids_, labels_});
+  }
+  id_bytes_sent_ += unite_rows(world_, tables);
+}
+
+void Stepper::apply(Position& position, double rate, double coded_squares, Index samples) {
+  position.skipped_in_a_row = 0;
+  SummedGradient gradient =
+      reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0 && !voter_);
+  gradient.scale = 1 / loss_scale(position);
+  optimizer_.step(gradient, rate, ++position.updates);
+  if (voter_) voter_->commit();
+  for (const Model::Stage& stage : replica_.model.stages())
+    stage.layer->after_step(*replica_.stream, gradient.values, samples);
+  if (settings_.precision == ops::Precision::kFp16) position.loss_scale.after_calm_step();
+}
+
+void Stepper::skip(Position& position, StepResult& result) {
+  ++position.skipped;
+  result.rescaled = settings_.precision == ops::Precision::kFp16 &&
+                    std::isfinite(result.totals.loss) && position.loss_scale.after_overflow();
+  if (!result.rescaled) ++position.skipped_in_a_row;
+  // What the streams carry may be as bad as the step was.
+  for (const Model::Stage& stage : replica_.model.stages())
+    replica_.stream->zero(stage.layer->carried());
 }
 
 float Stepper::loss_scale(const Position& position) const {
@@ -98,28 +131,30 @@ void Stepper::work_on_shard(const Position& position, int pass, Record* record) 
   const Range shard = shard_of(batch, pass);
   Pass trip{.stream = *replica_.stream,
             .training = true,
-            .key = settings_.key(Purpose::kDropout).with(position.step)};
+            .key = settings_.key(Purpose::kDropout).with(position.step),
+            .continues = replica_.task.streams && position.offset > 0,
+            .gradient_scale = loss_scale(position) / static_cast<float>(predictions_)};
   if (voter_) {
     const float to_mean =
         shard.empty() ? 0 : static_cast<float>(batch.size()) / static_cast<float>(shard.size());
     voter_->begin_pass(pass, to_mean / loss_scale(position), &record->squares.coded);
   }
-  const auto announce = [this](Index end) { reducer_.add(end); };
+  const auto announce = [this](const Parameter& ready) { reducer_.add(ready); };
   if (shard.empty()) {
-    trip.stream.zero(model.parameters().gradient());
+    trip.stream.zero(model.parameters().gradient().first(model.parameters().exact().end));
     model.announce_gradients(announce);  // Every rank must cut the same buckets.
   }
   for (Index begin = shard.begin; begin < shard.end; begin += piece_) {
     const Range places{begin, std::min(begin + piece_, shard.end)};
     const Batch samples = replica_.loader.fetch(selection(position, places));
     trip.samples = samples.samples;
+    trip.tokens = samples.tokens;
     trip.first_sample = begin - batch.begin;
     trip.accumulate = begin > shard.begin;
     if (places.end == shard.end) trip.gradient_ready = announce;
     const ConstFloats outputs = model.forward(trip, samples.inputs);
     replica_.loss.add(trip.stream, samples, outputs, &record->totals,
-                      model.output_gradient(trip.samples),
-                      loss_scale(position) / static_cast<float>(batch.size()));
+                      model.output_gradient(trip.samples), trip.gradient_scale);
     model.backward(trip);
   }
 }
@@ -147,23 +182,31 @@ void Stepper::prefetch(const Position& position) {
 }
 
 Range Stepper::batch_at(const Position& position) const {
-  return {position.offset, std::min(position.offset + settings_.batch, data_.size())};
+  return {position.offset, std::min(position.offset + settings_.batch, epoch_size_)};
 }
 
 Position Stepper::after_batch(Position position) const {
   ++position.step;
-  position.offset = batch_at(position).end % data_.size();
+  position.offset = batch_at(position).end % epoch_size_;
   if (position.offset == 0) ++position.epochs_done;
   return position;
 }
 
 Range Stepper::shard_of(Range batch, int pass) const {
   const int shard = pass * plan_.ranks() + world_.rank();
-  return shard < plan_.shards() ? piece_of(batch, shard, plan_.shards()) : Range{};
+  if (shard >= plan_.shards()) return {};
+  if (!replica_.task.streams) return piece_of(batch, shard, plan_.shards());
+  // A stream stays with its shard in a short batch too.
+  const Range own = piece_of({batch.begin, batch.begin + settings_.batch}, shard, plan_.shards());
+  return {std::min(own.begin, batch.end), std::min(own.end, batch.end)};
 }
 
 Selection Stepper::selection(const Position& position, Range places) const {
-  return {&data_, settings_.key(Purpose::kOrder).with(position.epochs_done), places};
+  const Index before = position.epochs_done * epoch_size_;
+  return {&data_,
+          settings_.key(Purpose::kOrder),
+          {before + places.begin, before + places.end},
+          replica_.task.streams ? settings_.batch : 0};
 }
 
 }  // namespace lockstep

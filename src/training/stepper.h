@@ -23,8 +23,8 @@ class Stepper {
           const ExchangePlan& plan, Replica& replica, const Dataset& data);
 
   // The most samples that go through the model at once.
-  static Index piece_size(const TrainSettings& settings, const ExchangePlan& plan,
-                          const Dataset& data);
+  static Index piece_size(const TrainSettings& settings, const ExchangePlan& plan, const Task& task,
+                          Index epoch_size);
 
   // Moves `position` past the step.
   StepResult step(Position& position, double rate, unsigned requests);
@@ -32,6 +32,7 @@ class Stepper {
   Optimizer& optimizer() { return optimizer_; }
   Voter* voter() { return voter_.get(); }  // Null unless the codec is a vote.
   const Reducer& reducer() const { return reducer_; }
+  Index bytes_sent() const { return reducer_.bytes_sent() + id_bytes_sent_; }
 
  private:
   // What a shard tells all ranks with each step.
@@ -47,6 +48,9 @@ class Stepper {
   Range shard_of(Range batch, int pass) const;
   Selection selection(const Position& position, Range places) const;
   void work_on_shard(const Position& position, int pass, Record* record);
+  void agree_on_rows(const Position& position);
+  void apply(Position& position, double rate, double coded_squares, Index samples);
+  void skip(Position& position, StepResult& result);
   void prefetch(const Position& position);
   StepResult merge_records(double& coded_squares) const;
 
@@ -55,6 +59,7 @@ class Stepper {
   const ExchangePlan& plan_;
   Replica& replica_;
   const Dataset& data_;
+  Index epoch_size_;
   Index piece_;
   Optimizer optimizer_;
   std::unique_ptr<Voter> voter_;
@@ -63,6 +68,10 @@ class Stepper {
   HostBuffer<Record> my_records_;
   std::unique_ptr<Event> records_copied_;
   std::vector<Record> all_records_;
+  std::vector<Index> ids_;
+  std::vector<Index> labels_;
+  Index id_bytes_sent_ = 0;
+  Index predictions_ = 0;  // In the batch at hand.
 };
 
 }  // namespace lockstep

@@ -20,7 +20,7 @@ Voter::Voter(const World& world, const OptimizerSettings& settings, const Exchan
               .clip_value = static_cast<float>(settings.clip_value),
               .clip = {.limit = static_cast<float>(settings.clip_norm)}} {
   for (int shard = world.rank(); shard < shard_count_; shard += world.size()) {
-    shards_.push_back({{device, parameters.flat_size()}, {device, parameters.flat_size()}});
+    shards_.push_back({{device, parameters.trained().end}, {device, parameters.trained().end}});
     stream.zero(shards_.back().momentum.span());
   }
 }
@@ -33,7 +33,8 @@ void Voter::begin_pass(int pass, float scale, const double* squares) {
 }
 
 void Voter::cast(Range range) {
-  if (ballot_.gradient_scale == 0) return;
+  range.end = std::min(range.end, parameters_.trained().end);
+  if (ballot_.gradient_scale == 0 || range.empty()) return;
   const TraceSpan span(stream_, Activity::kCompute, "ballot");
   ballot_.gradient = slice(parameters_.gradient(), range);
   ballot_.momentum = shards_[pass_].momentum[range];

@@ -158,7 +158,7 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(project):
     assert b"samples/s" in shown and b"\r" in shown.replace(b"\r\n", b"")
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "inspect", "selftest"])
+@pytest.mark.parametrize("command", ["train", "eval", "generate", "inspect", "selftest", "bench"])
 def test_help_has_an_example(project, command):
     assert command in project.call("--help").stdout
     assert f"lockstep {command} " in project.call(command, "--help").stdout.split("Example")[1]

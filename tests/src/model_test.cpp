@@ -14,11 +14,12 @@ constexpr Index kOutputs = 3;
 
 class Gradients : public OnBackend {
  protected:
-  // Compares the backward pass with central differences, for each parameter along a random direction.
+  // Compares the backward pass with central differences, for each parameter along a random
+  // direction.
   void check(const std::string& text, LossKind kind, const Shape& input = {2, 5}) {
     SCOPED_TRACE(text);
     Model model(text, input, kOutputs);
-    model.allocate(device(), stream(), kSamples, true);
+    model.allocate(device(), stream(), {kSamples, kSamples});
     const Parameters& parameters = model.parameters();
     const Vector start = normal_values(parameters.flat_size(), 1, 0.4F);
     Vector targets = normal_values(kSamples * kOutputs, 2);
@@ -30,7 +31,8 @@ class Gradients : public OnBackend {
     const auto loss_at = [&](const Vector& weights) {
       write(weights, parameters.values());
       const std::span<LossTotals> totals = upload(std::vector<LossTotals>(1));
-      loss.add(stream(), batch, model.forward(pass, batch.inputs), totals.data(), model.output_gradient(kSamples));
+      loss.add(stream(), batch, model.forward(pass, batch.inputs), totals.data(),
+               model.output_gradient(kSamples));
       return download(totals)[0].loss;
     };
     loss_at(start);
@@ -39,16 +41,19 @@ class Gradients : public OnBackend {
     const Vector direction = normal_values(parameters.flat_size(), 5);
     for (const Model::Stage& stage : model.stages()) {
       for (const Parameter* parameter : stage.layer->parameters()) {
+        if (parameter->role == Parameter::Role::kStatistics) continue;
         constexpr float kStep = 5e-4F;
         Vector ahead = start;
         Vector behind = start;
         double slope = 0;
-        for (Index i = parameter->place.begin; i < parameter->place.begin + size_of(parameter->shape); ++i) {
+        for (Index i = parameter->place.begin;
+             i < parameter->place.begin + size_of(parameter->shape); ++i) {
           ahead[i] += kStep * direction[i];
           behind[i] -= kStep * direction[i];
           slope += gradient[i] * direction[i];
         }
-        EXPECT_NEAR((loss_at(ahead) - loss_at(behind)) / (2 * kStep), slope, 0.004 + 0.004 * std::abs(slope))
+        EXPECT_NEAR((loss_at(ahead) - loss_at(behind)) / (2 * kStep), slope,
+                    0.004 + 0.004 * std::abs(slope))
             << parameter->name;
       }
     }
@@ -56,14 +61,18 @@ class Gradients : public OnBackend {
 };
 
 TEST_P(Gradients, OfEachLayerMatchFiniteDifferences) {
-  for (const char* layers : {"dense(7, bias=false)", "relu", "tanh", "sigmoid", "gelu", "gelu(approx=true)",
-                             "dropout(0.3)", "dropout(0.3) tanh", "gelu relu", "flatten sigmoid"}) {
+  for (const char* layers :
+       {"dense(7, bias=false)", "relu", "tanh", "sigmoid", "gelu", "gelu(approx=true)",
+        "dropout(0.3)", "dropout(0.3) tanh", "gelu relu", "flatten sigmoid", "batchnorm",
+        "flatten batchnorm tanh", "lstm(5)", "lstm(3) lstm(6, last=true)"}) {
     check(fmt::format("dense(4) {} flatten dense(outputs)", layers), LossKind::kSoftmax);
   }
 }
 
 TEST_P(Gradients, OfEachLossMatchFiniteDifferences) {
-  for (const auto& [name, kind] : kLosses) check("flatten dense(8) tanh dense(outputs)", kind);
+  for (const auto& [name, kind] : kLosses) {
+    if (!is_tree(kind)) check("flatten dense(8) tanh dense(outputs)", kind);
+  }
 }
 
 LOCKSTEP_TEST_ON(every_device(), Gradients);
@@ -86,7 +95,8 @@ TEST(ModelLanguage, PointsAtTheLayerAtFault) {
            {"dense(3", "--model"},
            {"relu", "nothing to train"},
            {"dense(2000000) dense(2000000)", "does not fit in memory"}}) {
-    EXPECT_THAT(message_of([&text = text] { Model(text, {4}, 2); }), testing::HasSubstr(cause)) << text;
+    EXPECT_THAT(message_of([&text = text] { Model(text, {4}, 2); }), testing::HasSubstr(cause))
+        << text;
   }
 }
 

@@ -57,7 +57,7 @@ class Optimizers : public OnBackend {
   void check(OptimizerSettings settings) {
     settings.resolve();
     Model model("dense(70) dense(3)", {61}, 3);
-    model.allocate(device(), stream(), 1, true);
+    model.allocate(device(), stream(), {1, 1});
     const Parameters& parameters = model.parameters();
     Optimizer optimizer(settings, parameters, device(), stream());
     const Vector start = normal_values(parameters.flat_size(), 1);

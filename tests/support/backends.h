@@ -54,10 +54,7 @@ class Bench {
 
   template <class T>
   std::vector<std::remove_const_t<T>> download(std::span<T> from) const {
-    std::vector<std::remove_const_t<T>> values(from.size());
-    stream_->copy(from, std::span(values));
-    stream_->synchronize();
-    return values;
+    return read_back(*stream_, from);
   }
 
  private:
@@ -75,7 +72,8 @@ inline std::ostream& operator<<(std::ostream& out, const Backend& backend) {
   return out << backend.name;
 }
 
-#define LOCKSTEP_TEST_ON(backends, Suite) \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(backends), testing::PrintToStringParamName())
+#define LOCKSTEP_TEST_ON(backends, Suite)                          \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(backends), \
+                           testing::PrintToStringParamName())
 
 }  // namespace lockstep::test

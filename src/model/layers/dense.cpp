@@ -5,11 +5,6 @@
 namespace lockstep {
 namespace {
 
-Shape with_last_axis(Shape shape, Index size) {
-  shape.back() = size;
-  return shape;
-}
-
 // out[rows, units] = activation(in[rows, inputs] * weight + bias), where every axis but the last
 // counts as rows.
 class Dense : public Layer {
@@ -27,7 +22,7 @@ class Dense : public Layer {
     return has_bias_ ? std::vector{&weight_, &bias_} : std::vector{&weight_};
   }
 
-  void announce_gradients(const GradientReady& ready) const override { ready(weight_.place.end); }
+  void announce_gradients(const GradientReady& ready) const override { ready(weight_); }
 
   bool absorb(ops::Activation activation) override {
     if (slope_from_output(activation)) activation_ = activation;
@@ -51,7 +46,7 @@ class Dense : public Layer {
     if (has_bias_) pass.stream.run(ops::ColumnSums{gradient, bias_.gradient, pass.accumulate});
     multiply(pass,
              {{in_, true}, {gradient}, weight_.gradient, inputs_, units_, rows(), pass.accumulate});
-    if (pass.gradient_ready) pass.gradient_ready(weight_.place.end);
+    if (pass.gradient_ready) pass.gradient_ready(weight_);
     if (!spare.empty()) {
       multiply(pass, {{gradient}, {weight_.values, true}, spare, rows(), inputs_, units_});
     }

@@ -17,7 +17,7 @@
 #undef __grid_constant__
 #define __shared__ static  // Blocks run one at a time.
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __grid_constant__
 
 inline constexpr simulated::BuiltIn<simulated::thread_number> threadIdx;

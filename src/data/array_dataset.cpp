@@ -1,4 +1,4 @@
-#include "src/data/dataset.h"
+#include "src/data/array_dataset.h"
 
 #include <cmath>
 
@@ -22,7 +22,7 @@ double single_value(const io::Array& array, Index sample) {
 
 }  // namespace
 
-Dataset::Dataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss)
+ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss)
     : files_(
           std::make_shared<Files>(Files{io::load_array(inputs_path), io::load_array(labels_path)})),
       task_{loss, inputs().sample_shape(), labels().sample_size()},
@@ -45,7 +45,7 @@ Dataset::Dataset(const io::Path& inputs_path, const io::Path& labels_path, LossK
     task_.outputs = std::max(task_.outputs, label(sample) + 1);
 }
 
-void Dataset::check_labels(Index classes) const {
+void ArrayDataset::check_labels(Index classes) const {
   for (Index sample = 0; sample < labels().samples(); ++sample) {
     const double value = single_value(labels(), sample);
     if (value != std::floor(value)) {
@@ -62,7 +62,7 @@ void Dataset::check_labels(Index classes) const {
   }
 }
 
-void Dataset::check_probabilities() const {
+void ArrayDataset::check_probabilities() const {
   std::vector<float> targets(task_.outputs);
   for (Index sample = 0; sample < size(); ++sample) {
     read_targets(sample, targets);
@@ -76,7 +76,7 @@ void Dataset::check_probabilities() const {
   }
 }
 
-void Dataset::check_fits(const Task& task) const {
+void ArrayDataset::check_fits(const Task& task) const {
   if (task_.input != task.input) {
     refuse("{} has samples of shape {}, but the model takes {}.", inputs().name(),
            format_shape(task_.input), format_shape(task.input));
@@ -89,23 +89,29 @@ void Dataset::check_fits(const Task& task) const {
   }
 }
 
-Dataset Dataset::shuffled_part(Key key, Range part) const {
-  Dataset subset = *this;
+ArrayDataset ArrayDataset::shuffled_part(Key key, Range part) const {
+  ArrayDataset subset = *this;
   subset.order_.emplace(key, inputs().samples());
   subset.part_ = part;
   return subset;
 }
 
-void Dataset::read_input(Index sample, Floats out) const {
-  inputs().read(in_file(sample), out, byte_divisor(inputs()));
+void ArrayDataset::read(Index sample, const SampleRoom& room, Index place) const {
+  const Index size = inputs().sample_size();
+  inputs().read(in_file(sample), room.inputs.subspan(place * size, size), byte_divisor(inputs()));
+  if (room.targets.empty()) {
+    room.labels[place] = label(sample);
+  } else {
+    read_targets(sample, room.targets.subspan(place * task_.outputs, task_.outputs));
+  }
 }
 
 // Bytes are numbers, unless they form an image, as the targets of an autoencoder do.
-void Dataset::read_targets(Index sample, Floats out) const {
+void ArrayDataset::read_targets(Index sample, Floats out) const {
   labels().read(in_file(sample), out, labels().axes() > 2 ? byte_divisor(labels()) : 1);
 }
 
-Index Dataset::label(Index sample) const {
+Index ArrayDataset::label(Index sample) const {
   return static_cast<Index>(single_value(labels(), in_file(sample)));
 }
 

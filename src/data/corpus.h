@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "io/array.h"
+#include "src/data/vocabulary.h"
+
+namespace lockstep {
+
+struct TextSettings {
+  TokenKind tokens = TokenKind::kWords;
+  Index context = 0;
+  Index min_count = 0;
+  Index largest_vocabulary = 0;  // 0: no limit.
+};
+
+// A text as a row of token ids. A .npy file of ids stays mapped.
+class Corpus {
+ public:
+  // With no vocabulary, it makes one from this text.
+  Corpus(const io::Path& path, const TextSettings& settings,
+         std::shared_ptr<const Vocabulary> vocabulary);
+
+  const std::string& name() const { return name_; }
+  Index size() const { return mapped_ ? mapped_->samples() : std::ssize(tokens_); }
+  Index operator[](Index place) const;
+  const std::shared_ptr<const Vocabulary>& vocabulary() const { return vocabulary_; }
+  // Of the tokens, so that packing, line ends and the cut into files make no difference.
+  std::string digest() const;
+
+ private:
+  void read_ids(const io::Path& path, Index limit);
+  void read_bytes(const std::vector<io::Path>& files);
+  void read_words(const std::vector<io::Path>& files, const TextSettings& settings);
+
+  std::string name_;
+  std::shared_ptr<const Vocabulary> vocabulary_;
+  std::vector<std::uint32_t> tokens_;
+  std::optional<io::Array> mapped_;
+};
+
+// The tokens of a short text, such as a prompt. Ids are written as numbers.
+std::vector<Index> tokens_in(std::string_view text, const Vocabulary& vocabulary);
+
+}  // namespace lockstep

@@ -1,0 +1,30 @@
+#include "src/data/text_dataset.h"
+
+#include "ops/error.h"
+
+namespace lockstep {
+
+TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const Task& task)
+    : corpus_(std::move(corpus)),
+      part_(part),
+      context_(task.input.front()),
+      labels_(task.labels_in_sample()) {
+  if (part.size() > context_) return;
+  refuse("{}{} is too short: it has {}, and the context alone is {}.",
+         part.size() < corpus_->size() ? "a part of " : "", corpus_->name(),
+         count_of(part.size(), "token"), context_);
+}
+
+void TextDataset::read(Index sample, const SampleRoom& room, Index place) const {
+  const Index first_label = part_.begin + sample * labels_;
+  const Index first_id = first_label + labels_ - 1 - context_;
+  const auto token = [&](Index at, Index outside) {
+    return at >= part_.begin && at < part_.end ? (*corpus_)[at] : outside;
+  };
+  for (Index i = 0; i < context_; ++i)
+    room.ids[place * context_ + i] = token(first_id + i, corpus_->vocabulary()->start());
+  for (Index i = 0; i < labels_; ++i)
+    room.labels[place * labels_ + i] = token(first_label + i, ops::kNoLabel);
+}
+
+}  // namespace lockstep

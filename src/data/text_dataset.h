@@ -1,0 +1,26 @@
+#pragma once
+
+#include "src/data/dataset.h"
+
+namespace lockstep {
+
+// Part of a text. Each of its tokens is predicted once, from those before it.
+class TextDataset : public Dataset {
+ public:
+  // Refuses a part that is shorter than the context.
+  TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const Task& task);
+
+  Index size() const override { return ceil_div(part_.size(), labels_); }
+  void read(Index sample, const SampleRoom& room, Index place) const override;
+  Index weight(Index sample) const override {
+    return std::min(labels_, part_.size() - sample * labels_);
+  }
+
+ private:
+  std::shared_ptr<const Corpus> corpus_;
+  Range part_;
+  Index context_;
+  Index labels_;  // Of a sample: one, or one for each place.
+};
+
+}  // namespace lockstep

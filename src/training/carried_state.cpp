@@ -1,0 +1,32 @@
+#include "src/training/carried_state.h"
+
+namespace lockstep {
+
+void save_carried(const World& world, const ExchangePlan& plan, const Model& model, Stream& stream,
+                  Index streams, io::Checkpoint& checkpoint) {
+  for (const Model::Stage& stage : model.stages()) {
+    if (stage.layer->carried().empty()) continue;
+    std::vector<float> state = read_back(stream, stage.layer->carried());
+    const Index width = std::ssize(state) / (2 * streams);
+    for (int shard = 0; shard < plan.shards(); ++shard) {
+      const Range own = piece_of({0, streams}, shard, plan.shards());
+      for (const Index first : {own.begin, streams + own.begin}) {
+        world.pass(std::as_writable_bytes(Floats(state).subspan(first * width, own.size() * width)),
+                   shard % world.size(), 0);
+      }
+    }
+    if (world.is_leader())
+      checkpoint.arrays.push_back({"carried/" + stage.name, {2, streams, width}, std::move(state)});
+  }
+}
+
+void load_carried(const Model& model, Stream& stream, const io::Checkpoint& checkpoint) {
+  for (const Model::Stage& stage : model.stages()) {
+    const io::NamedArray* saved = checkpoint.find("carried/" + stage.name);
+    if (saved != nullptr && saved->values.size() == stage.layer->carried().size())
+      stream.copy(saved->values, stage.layer->carried());
+  }
+  stream.synchronize();
+}
+
+}  // namespace lockstep
