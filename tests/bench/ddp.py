@@ -1,4 +1,4 @@
-"""The mlp workload in PyTorch's DistributedDataParallel, for mpirun. Prints one line of JSON."""
+"""The example models in PyTorch's DistributedDataParallel, for mpirun. Prints one line of JSON."""
 
 import argparse
 import gzip
@@ -6,6 +6,7 @@ import json
 import os
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
+TEXT = Path(__file__).resolve().parents[2] / "data/kjv/train.txt"
 BATCH = 256
 WARM_UP_STEPS = 15
 
@@ -26,14 +28,47 @@ def load(part: str) -> tuple[torch.Tensor, torch.Tensor]:
     return values("images-idx3", 16).reshape(-1, 784), values("labels-idx1", 8).long()
 
 
-def distributed_model(hook: str) -> nn.Module:
-    layers = nn.Sequential(
-        nn.Linear(784, 1024),
-        nn.ReLU(inplace=True),
-        nn.Linear(1024, 1024),
-        nn.ReLU(inplace=True),
-        nn.Linear(1024, 10),
-    )
+def load_text() -> tuple[torch.Tensor, torch.Tensor, int]:
+    words = TEXT.read_text().replace("\n", " </s> ").split()
+    counts = Counter(words)
+    known = Counter(word if counts[word] > 1 else "<unk>" for word in words).most_common()
+    ids = {word: number for number, (word, _) in enumerate(known)}
+    windows = torch.tensor([ids.get(word, ids["<unk>"]) for word in words]).unfold(0, 6, 1)
+    return windows[:, :5], windows[:, 5], len(ids)
+
+
+class Perceptron(nn.Sequential):
+    def __init__(self) -> None:
+        relu = nn.ReLU(inplace=True)
+        super().__init__(
+            nn.Linear(784, 1024), relu, nn.Linear(1024, 1024), relu, nn.Linear(1024, 10)
+        )
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor | None = None) -> torch.Tensor:
+        logits = super().forward(images / 255)
+        return logits if labels is None else nn.functional.cross_entropy(logits, labels)
+
+
+class Ngram(nn.Module):
+    """PyTorch has no softmax tree. Its adaptive softmax is the nearest thing."""
+
+    def __init__(self, words: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Embedding(words, 100, sparse=True),
+            nn.Flatten(),
+            nn.Linear(500, 200),
+            nn.Tanh(),
+            nn.Linear(200, 100),
+            nn.Tanh(),
+        )
+        self.head = nn.AdaptiveLogSoftmaxWithLoss(100, words, cutoffs=[200, 1500], div_value=2)
+
+    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self.head(self.body(ids), labels).loss
+
+
+def distributed(layers: nn.Module, hook: str) -> nn.Module:
     # Small buckets let the exchange overlap the backward pass. PowerSGD over Gloo needs just one.
     buckets = 1000 if hook == "powersgd" else 1
     model = nn.parallel.DistributedDataParallel(
@@ -52,13 +87,14 @@ def distributed_model(hook: str) -> nn.Module:
 @torch.no_grad()
 def accuracy(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
     mine = slice(dist.get_rank(), None, dist.get_world_size())
-    right = (model(images[mine] / 255).argmax(dim=1) == labels[mine]).sum()
+    right = (model(images[mine]).argmax(dim=1) == labels[mine]).sum()
     dist.all_reduce(right)
     return float(right) / len(labels)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=["mlp", "nnlm"], default="mlp")
     parser.add_argument("--hook", choices=["default", "fp16", "powersgd"], required=True)
     parser.add_argument(
         "--steps", type=int, help="stop here; else at --accuracy, or after 8 epochs"
@@ -72,9 +108,14 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(1)
     dist.init_process_group("gloo", flags.address, rank=rank, world_size=ranks)
-    (images, labels), test = load("train"), load("t10k")
-    model = distributed_model(flags.hook)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+    if flags.model == "mlp":
+        (inputs, labels), test = load("train"), load("t10k")
+        model = distributed(Perceptron(), flags.hook)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+    else:
+        inputs, labels, words = load_text()
+        model = distributed(Ngram(words), flags.hook)
+        optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * -(-len(labels) // BATCH))
 
     times: list[float] = []
@@ -84,7 +125,7 @@ def main() -> None:
             start = time.perf_counter()
             mine = batch[rank::ranks]
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[mine] / 255), labels[mine]).backward()
+            model(inputs[mine], labels[mine]).backward()
             optimizer.step()
             schedule.step()
             times.append(time.perf_counter() - start)

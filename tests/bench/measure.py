@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parents[2]
 TESTNET = str(ROOT / "tests/cluster/testnet")
 PROGRAM = str(Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build")) / "lockstep")
@@ -58,11 +60,11 @@ class Hosts:
             self.run(sys.executable, script, "--hook", hook, "--address", address, *flags)
         )
 
-    def train(self, *flags: str) -> Json:
+    def train(self, *flags: str, example: str = "mlp") -> Json:
         with tempfile.TemporaryDirectory() as out:
             config = [
                 "--config",
-                str(ROOT / "examples/mlp.ini"),
+                str(ROOT / f"examples/{example}.ini"),
                 "--device",
                 "cpu",
                 "--threads",
@@ -168,3 +170,48 @@ def cost_of_saving() -> float:
     clock = {m["step"]: m["seconds"] for m in Hosts(None).train(*flags)["metrics"]}
     spans = [(clock[s + 20] - clock[s], clock[s] - clock[s - 20]) for s in range(100, 1801, 100)]
     return statistics.median((after - before) / (5 * before) for after, before in spans)
+
+
+def ngram_step_times(rate: str | None, rounds: int = 3) -> dict[str, float]:
+    """DDP's hooks cannot take a sparse gradient."""
+    times: dict[str, list[float]] = {}
+    with hosts(rate) as on:
+        for _ in range(rounds):
+            theirs = on.ddp("default", "--model", "nnlm", "--steps", "300")
+            times.setdefault("DDP", []).append(theirs["step_ms"])
+            for codec in ("fp32", "1bit"):
+                ours = on.train("--codec", codec, "--stop-after", "600", example="nnlm")
+                times.setdefault(f"Lockstep {codec}", []).append(ours["step_ms_median"])
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def steps_by_vocabulary() -> dict[int, tuple[float, float]]:
+    """The median time and bytes of a step, on ids that follow Zipf's law."""
+    found = {}
+    for size in (8000, 800_000):
+        shares = 1 / np.arange(1, size + 1)
+        with tempfile.NamedTemporaryFile(suffix=".npy") as ids:
+            np.save(ids, np.random.default_rng(1).choice(size, 2_000_000, p=shares / shares.sum()))
+            ids.flush()
+            data = ["--train", ids.name, "--valid", ids.name, "--valid-size", "1000"]
+            run = Hosts(None).train(
+                *data, "--vocab-size", str(size), "--stop-after", "1000", example="nnlm"
+            )
+        found[size] = (
+            run["step_ms_median"],
+            statistics.median(m["bytes_sent"] for m in run["metrics"]),
+        )
+    return found
+
+
+def perplexities() -> dict[str, list[float]]:
+    """On the validation text, after each epoch."""
+    runs = [("nnlm", "fp32"), ("nnlm", "1bit"), ("lstm", "fp16")]
+    return {
+        f"`{example}.ini`, `{codec}`": [
+            m["valid"]["perplexity"]
+            for m in Hosts(None).train("--codec", codec, example=example)["metrics"]
+            if "valid" in m
+        ]
+        for example, codec in runs
+    }

@@ -127,6 +127,28 @@ def accuracy() -> str:
     return table(["Test accuracy", "Seed 1", "Seed 2", "Seed 3", "Mean"], rows)
 
 
+def ngram() -> str:
+    rows = []
+    for link in ("One host", "1 Gbit/s"):
+        times = measure.ngram_step_times(LINKS[link])
+        theirs, *ours = times.values()
+        rows.append([link, *(f"{t:.2f}" for t in times.values()), f"**{theirs / min(ours):.2f}x**"])
+    return table(["ms a step", *times, "Lead"], rows)
+
+
+def vocabulary() -> str:
+    rows = [
+        [f"{size:,}", f"{ms:.2f}", f"{sent:,.0f}"]
+        for size, (ms, sent) in measure.steps_by_vocabulary().items()
+    ]
+    return table(["Vocabulary", "ms a step", "Bytes a step"], rows)
+
+
+def perplexity() -> str:
+    rows = [[name, *(f"{p:.1f}" for p in each)] for name, each in measure.perplexities().items()]
+    return table(["Validation perplexity", "Epoch 1", "Epoch 2", "Epoch 3"], rows)
+
+
 def publish(part: str, text: str) -> None:
     marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
@@ -139,6 +161,9 @@ PARTS: dict[str, Callable[[], str]] = {
     "allreduce": allreduce,
     "bytes": link_bytes,
     "saving": saving,
+    "ngram": ngram,
+    "vocabulary": vocabulary,
+    "perplexity": perplexity,
     "accuracy": accuracy,
 }
 

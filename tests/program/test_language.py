@@ -29,7 +29,13 @@ def texts(project):
     (project.folder / "train.txt").write_text(lines(120, 1) + "rare café\n")
     (project.folder / "valid.txt").write_text(lines(45, 2))
     project.defaults = {"train": "train.txt", "valid": "valid.txt", "model": MODELS["tree"]}
-    project.defaults |= {"optimizer": "adagrad", "lr": 0.1, "batch": 37, "epochs": 2, "device": "cpu"}
+    project.defaults |= {
+        "optimizer": "adagrad",
+        "lr": 0.1,
+        "batch": 37,
+        "epochs": 2,
+        "device": "cpu",
+    }
     return project
 
 
@@ -44,14 +50,26 @@ def test_each_model_learns_and_keeps_the_same_bits(texts, name):
     texts.defaults |= {"model": MODELS[name], "shards": 4, "codec": "1bit", "max_norm": 3}
     texts.defaults |= {"batch": 7, "epochs": 4} if "lstm" in name else {}
     first = texts.train(1, test="valid.txt")
-    assert first.summary["valid"]["perplexity"] < 2 and first.summary["test"] == first.summary["valid"]
+    assert (
+        first.summary["valid"]["perplexity"] < 2 and first.summary["test"] == first.summary["valid"]
+    )
     texts.train(3, out="moved", stop_after=20)
     for run in (texts.train(4, allreduce="ring"), texts.train(2, out="moved", threads=3)):
         assert (run.digest, run.losses) == (first.digest, first.losses)
     scores = texts.json("eval", first.folder / "latest.h5", "--data", "valid.txt", ranks=3)
     assert scores == first.summary["valid"]
-    said = texts.call("generate", first.folder / "latest.h5", "--prompt", "w3 w4", "--temperature", 0, "--length", 5)
-    assert said.stdout == "w3 w4 w5 w6 w7 w8 w9\n", said.stderr
+    prompt = "w27 w28 w29\nw1 w2 w3 w4"
+    said = texts.call(
+        "generate",
+        first.folder / "latest.h5",
+        "--prompt",
+        prompt,
+        "--temperature",
+        0,
+        "--length",
+        5,
+    )
+    assert said.stdout == f"{prompt} w5 w6 w7 w8 w9\n", said.stderr
 
 
 @pytest.mark.parametrize("name", ["tree", "lstm"])
@@ -60,12 +78,22 @@ def test_ranks_and_pieces_change_only_rounding(texts, name):
     alone = texts.train(1)
     for run in (texts.train(3), texts.train(2, micro_batch=5), texts.train("aab")):
         assert run.losses == pytest.approx(alone.losses, rel=1e-4)
-    assert sum(line["samples"] for line in alone.metrics) == 2 * len(tokens_of(alone, texts.folder / "train.txt")[0])
+    assert sum(line["samples"] for line in alone.metrics) == 2 * len(
+        tokens_of(alone, texts.folder / "train.txt")[0]
+    )
 
 
-@pytest.mark.parametrize("settings", [{"optimizer": "adam"}, {"optimizer": "lion", "codec": "vote"}])
+@pytest.mark.parametrize(
+    "settings", [{"optimizer": "adam"}, {"optimizer": "lion", "codec": "vote"}]
+)
 def test_ranks_with_no_rows_resume_exactly(texts, settings):
-    texts.defaults |= settings | {"batch": 2, "epochs": None, "steps": 20, "lr": 0.01, "epoch_size": 7}
+    texts.defaults |= settings | {
+        "batch": 2,
+        "epochs": None,
+        "steps": 20,
+        "lr": 0.01,
+        "epoch_size": 7,
+    }
     texts.train(3, out="paused", stop_after=9)
     run = texts.train(3, out="paused")
     assert run.digest == texts.train(3).digest and run.summary["epochs"] == 5
@@ -98,7 +126,9 @@ def test_an_lstm_carries_its_state_as_numpy_does(texts):
         cell = cell / (1 + np.exp(-f)) + np.tanh(c) / (1 + np.exp(-i))
         hidden = np.tanh(cell) / (1 + np.exp(-o))
         losses.append(-reference.log_softmax((hidden @ w["dense_1/weight"])[None])[0, label])
-    assert run.losses == pytest.approx([np.mean(losses[i : i + 4]) for i in range(0, len(ids), 4)], rel=1e-5)
+    assert run.losses == pytest.approx(
+        [np.mean(losses[i : i + 4]) for i in range(0, len(ids), 4)], rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("ranks", "batch"), [(1, 503), (3, 503), (3, 2)])
@@ -114,14 +144,27 @@ def test_batchnorm_tracks_the_whole_batch(project, ranks, batch):
 
 def test_max_norm_limits_units_and_embeddings(texts):
     weights = texts.train(2, max_norm=0.3).weights()
-    for name, values, axis in (("dense_1/weight", ..., 0), ("embedding_1/weight", ..., 1), ("softmax_tree_1/nodes", np.s_[:, :-1], 1)):
-        assert np.linalg.norm(weights[name][values], axis=axis).max() == pytest.approx(0.3, rel=1e-4)
+    for name, values, axis in (
+        ("dense_1/weight", ..., 0),
+        ("embedding_1/weight", ..., 1),
+        ("softmax_tree_1/nodes", np.s_[:, :-1], 1),
+    ):
+        assert np.linalg.norm(weights[name][values], axis=axis).max() == pytest.approx(
+            0.3, rel=1e-4
+        )
 
 
 def test_a_step_sends_no_more_for_a_larger_table(texts):
     np.save(texts.folder / "ids.npy", np.arange(3000, dtype=np.uint16) % 50)
-    texts.defaults |= {"train": "ids.npy", "valid": None, "epochs": 1, "model": f"{NGRAM} softmax_tree"}
-    small, large = (texts.train(2, vocab_size=size).metrics[0]["bytes_sent"] for size in (8000, 80000))
+    texts.defaults |= {
+        "train": "ids.npy",
+        "valid": None,
+        "epochs": 1,
+        "model": f"{NGRAM} softmax_tree",
+    }
+    small, large = (
+        texts.train(2, vocab_size=size).metrics[0]["bytes_sent"] for size in (8000, 80000)
+    )
     assert large < 2 * small < 8000 * 16 * 2
 
 
@@ -129,7 +172,11 @@ def test_text_as_people_save_it(texts):
     text = (texts.folder / "train.txt").read_text()
     expected = texts.train().digest
     windows = ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode()
-    for contents in (windows, gzip.compress(windows), text.replace("\n", " \t\r").rstrip().encode()):
+    for contents in (
+        windows,
+        gzip.compress(windows),
+        text.replace("\n", " \t\r").rstrip().encode(),
+    ):
         (texts.folder / "saved").write_bytes(contents)
         assert texts.train(train="saved").digest == expected
     (texts.folder / "parts").mkdir()
