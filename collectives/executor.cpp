@@ -129,7 +129,7 @@ void Executor::exchange(int number, const Round& round) {
 void Executor::finish() {
   if (segments_started_ == 0) return;
   const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-  for (Watchdog watchdog(group_.timeout); segments_done_ < segments_started_;) {
+  for (Watchdog watchdog(group_.patience); segments_done_ < segments_started_;) {
     if (progress()) {
       watchdog.moved();
     } else {

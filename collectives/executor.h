@@ -9,6 +9,7 @@
 #include "collectives/schedule.h"
 #include "collectives/transport.h"
 #include "ops/buffer.h"
+#include "ops/watchdog.h"
 
 namespace lockstep {
 
@@ -24,7 +25,7 @@ struct Pipeline {
 struct Group {
   Topology topology;
   int rank = 0;
-  double timeout = 0;
+  Patience patience;
 };
 
 // Runs schedules with a codec over a transport. It allocates only when it meets a new shape.

@@ -33,7 +33,7 @@ class SharedAllreduce : public Allreduce {
                   std::vector<Bytes> boards, std::unique_ptr<Allreduce> fallback)
       : me_(group.rank),
         ranks_(group.topology.ranks()),
-        timeout_(group.timeout),
+        patience_(group.patience),
         stream_(stream),
         make_window_(std::move(make_window)),
         boards_(std::move(boards)),
@@ -87,7 +87,7 @@ class SharedAllreduce : public Allreduce {
       const auto finished = [&] {
         return next_[kCollected] == end() && (lent_.empty() || laggard(kCollected, end()) < 0);
       };
-      for (Watchdog watchdog(timeout_); !finished();) {
+      for (Watchdog watchdog(patience_); !finished();) {
         if (progress()) {
           watchdog.moved();
         } else {
@@ -221,7 +221,7 @@ class SharedAllreduce : public Allreduce {
 
   int me_;
   int ranks_;
-  double timeout_;
+  Patience patience_;
   Stream& stream_;
   MakeWindow make_window_;
   std::vector<Bytes> boards_;

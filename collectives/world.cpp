@@ -7,6 +7,7 @@
 
 #include "collectives/transports/mpi_calls.h"
 #include "ops/machine.h"
+#include "ops/ticker.h"
 
 namespace lockstep {
 namespace {
@@ -22,6 +23,19 @@ bool started_by_launcher() {
                      [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
+// For a world of one. The innermost launcher knows how many copies it has started.
+void refuse_lone_copies() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const char* copies = std::getenv(name);
+    if (copies == nullptr) continue;
+    if (std::strtol(copies, nullptr, 10) <= 1) return;
+    refuse(
+        "{} says that {} tasks were started, but they cannot find each other. Use srun --mpi=pmix, "
+        "or the mpirun of the MPI that Lockstep was built with.",
+        name, copies);
+  }
+}
+
 }  // namespace
 
 struct World::Pending {
@@ -32,24 +46,27 @@ World::~World() = default;
 
 World::World()
     : uses_mpi_(started_by_launcher()),
-      group_{Topology::one_node(1), 0, kStartUpTimeout},
+      group_{Topology::one_node(1), 0, {kStartUpTimeout}},
       hosts_{host_name()},
       gather_(std::make_unique<Pending>()) {
   if (!uses_mpi_) {
-    const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-    if (tasks != nullptr && std::strtol(tasks, nullptr, 10) > 1) {
-      refuse("srun started {} tasks that cannot find each other. Use srun --mpi=pmix.", tasks);
-    }
+    refuse_lone_copies();
     return;
   }
   int provided = 0;
-  mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
-  if (provided < MPI_THREAD_FUNNELED) fail("this MPI library does not allow threads.");
+  mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided),
+             "MPI_Init_thread");
+  if (provided < MPI_THREAD_SERIALIZED) fail("this MPI library does not allow threads.");
   mpi::check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   int ranks = 0;
   mpi::check(MPI_Comm_size(MPI_COMM_WORLD, &ranks), "MPI_Comm_size");
   mpi::check(MPI_Comm_rank(MPI_COMM_WORLD, &group_.rank), "MPI_Comm_rank");
+  if (ranks == 1) refuse_lone_copies();
   group_.topology = Topology::one_node(ranks);
+  if (ranks > 1) {
+    pulse_ = std::make_unique<Pulse>(rank(), ranks, kStartUpTimeout);
+    group_.patience.extends = [this] { return pulse_->attend(); };
+  }
   find_nodes();
 }
 
@@ -88,6 +105,8 @@ void World::leave() {
 
 void World::abort(ExitStatus status) const {
   std::fflush(nullptr);
+  // MPI_Abort waits for the launcher, which may be cut off.
+  const Ticker last_resort(2, [status] { std::_Exit(static_cast<int>(status)); });
   if (uses_mpi_) MPI_Abort(MPI_COMM_WORLD, static_cast<int>(status));
   std::_Exit(static_cast<int>(status));
 }
@@ -105,7 +124,7 @@ void World::start_gather(ConstBytes mine, Bytes all) const {
 }
 
 void World::finish_gather() const {
-  if (size() > 1) mpi::wait({&gather_->request, 1}, group_.timeout, kOthers);
+  if (size() > 1) mpi::wait({&gather_->request, 1}, group_.patience, kOthers);
 }
 
 void World::gather_bytes(ConstBytes mine, Bytes all) const {
@@ -119,7 +138,7 @@ void World::broadcast_bytes(Bytes bytes, int root) const {
     std::array<MPI_Request, 1> request{};
     mpi::check(MPI_Ibcast(piece, count, MPI_BYTE, root, MPI_COMM_WORLD, request.data()),
                "MPI_Ibcast");
-    mpi::wait(request, group_.timeout, kOthers);
+    mpi::wait(request, group_.patience, kOthers);
   });
 }
 
@@ -127,7 +146,7 @@ void World::barrier() const {
   if (size() == 1) return;
   std::array<MPI_Request, 1> request{};
   mpi::check(MPI_Ibarrier(MPI_COMM_WORLD, request.data()), "MPI_Ibarrier");
-  mpi::wait(request, group_.timeout, kOthers);
+  mpi::wait(request, group_.patience, kOthers);
 }
 
 void World::pass(Bytes bytes, int from, int to) const {
@@ -138,7 +157,7 @@ void World::pass(Bytes bytes, int from, int to) const {
                    ? MPI_Isend(piece, count, MPI_BYTE, to, 0, MPI_COMM_WORLD, request.data())
                    : MPI_Irecv(piece, count, MPI_BYTE, from, 0, MPI_COMM_WORLD, request.data()),
                "MPI_Isend or MPI_Irecv");
-    mpi::wait(request, group_.timeout, kOthers);
+    mpi::wait(request, group_.patience, kOthers);
   });
 }
 
@@ -151,10 +170,16 @@ std::string World::pass(std::string text, int from, int to) const {
 }
 
 void World::progress() const {
-  int found = 0;
-  if (size() > 1)
-    mpi::check(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE),
-               "MPI_Iprobe");
+  if (pulse_) pulse_->attend();
+}
+
+void World::while_busy(const std::function<void()>& work) const {
+  constexpr double kLongest = 3600;  // A file system can hang too.
+  if (!pulse_) return work();
+  const Ticker beats(group_.patience.seconds / 4, [this, start = now()] {
+    if (now() - start < kLongest) pulse_->say_busy();
+  });
+  work();
 }
 
 std::vector<std::string> World::gather(const std::string& mine) const {

@@ -115,14 +115,14 @@ std::string Checkpoint::weights_digest() const {
   return digest.hex();
 }
 
-void write_checkpoint(const Path& path, const Checkpoint& checkpoint) {
+void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Check& last_check) {
   PendingFile pending(path);
   try {
     write_contents(pending.temporary(), checkpoint);
   } catch (const hdf5::Failure& failure) {
     fail("cannot write {}: {}. Earlier checkpoints are untouched.", path.string(), failure.what());
   }
-  pending.commit();
+  pending.commit(last_check);
 }
 
 Checkpoint read_checkpoint(const Path& path) {

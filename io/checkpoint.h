@@ -37,7 +37,7 @@ class NewerFormat : public Error {
 };
 
 // The file appears whole or not at all.
-void write_checkpoint(const Path& path, const Checkpoint& checkpoint);
+void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Check& last_check = {});
 
 // Verifies every checksum. Refuses a file that is foreign, damaged or of a newer format.
 Checkpoint read_checkpoint(const Path& path);

@@ -49,10 +49,11 @@ PendingFile::PendingFile(Path destination)
 
 PendingFile::~PendingFile() { unlink(temporary_.c_str()); }
 
-void PendingFile::commit() {
+void PendingFile::commit(const Check& last_check) {
   const Descriptor file(open(temporary_.c_str(), O_RDONLY | O_CLOEXEC));
-  if (file.get() < 0 || fsync(file.get()) != 0 ||
-      rename(temporary_.c_str(), destination_.c_str()) != 0) {
+  const bool synced = file.get() >= 0 && fsync(file.get()) == 0;
+  if (synced && last_check) last_check();
+  if (!synced || rename(temporary_.c_str(), destination_.c_str()) != 0) {
     fail("cannot write {}: {}.", destination_.string(), last_system_error());
   }
   // Some network file systems cannot sync a folder. The file itself is safe by now.
@@ -76,22 +77,22 @@ void write_all(const Descriptor& file, std::string_view text, const Path& name) 
   }
 }
 
-void replace_file(const Path& path, std::string_view text) {
+void replace_file(const Path& path, std::string_view text, const Check& last_check) {
   PendingFile pending(path);
   const Descriptor file(
       open(pending.temporary().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (file.get() < 0) fail("cannot write {}: {}.", path.string(), last_system_error());
   write_all(file, text, path);
-  pending.commit();
+  pending.commit(last_check);
 }
 
-void replace_with_link(const Path& path, const Path& existing) {
+void replace_with_link(const Path& path, const Path& existing, const Check& last_check) {
   PendingFile pending(path);
   std::error_code error;
   std::filesystem::create_hard_link(existing, pending.temporary(), error);
   if (error) std::filesystem::copy_file(existing, pending.temporary(), error);
   if (error) fail("cannot write {}: {}.", path.string(), error.message());
-  pending.commit();
+  pending.commit(last_check);
 }
 
 }  // namespace lockstep::io

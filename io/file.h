@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -10,6 +11,8 @@
 namespace lockstep::io {
 
 using Path = std::filesystem::path;
+
+using Check = std::function<void()>;
 
 // Closes a file descriptor.
 class Descriptor {
@@ -57,7 +60,8 @@ class PendingFile {
   PendingFile& operator=(const PendingFile&) = delete;
 
   const Path& temporary() const { return temporary_; }
-  void commit();
+  // Calls `last_check`, which may throw, between the sync and the rename.
+  void commit(const Check& last_check = {});
 
  private:
   Path destination_;
@@ -68,9 +72,9 @@ class PendingFile {
 bool can_write_in(const Path& folder);
 
 void write_all(const Descriptor& file, std::string_view text, const Path& name);
-void replace_file(const Path& path, std::string_view text);
+void replace_file(const Path& path, std::string_view text, const Check& last_check = {});
 
 // Gives a file a second name, by a hard link or else by a copy.
-void replace_with_link(const Path& path, const Path& existing);
+void replace_with_link(const Path& path, const Path& existing, const Check& last_check = {});
 
 }  // namespace lockstep::io

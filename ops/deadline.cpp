@@ -9,16 +9,7 @@
 
 namespace lockstep {
 
-Deadline::Deadline(double timeout) : timeout_(timeout), thread_([this] { patrol(); }) {}
-
-Deadline::~Deadline() {
-  {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-  }
-  closing_.notify_one();
-  thread_.join();
-}
+Deadline::Deadline(double timeout) : timeout_(timeout), patrols_(0.5, [this] { patrol(); }) {}
 
 const char* Deadline::watch(const char* name) {
   const std::lock_guard lock(mutex_);
@@ -28,15 +19,13 @@ const char* Deadline::watch(const char* name) {
 
 void Deadline::patrol() {
   constexpr double kGraceSeconds = 5;  // A wait inside the call can give a better message.
-  std::unique_lock lock(mutex_);
-  while (!closing_.wait_for(lock, std::chrono::milliseconds(500), [this] { return closed_; })) {
-    if (watched_ == nullptr || now() - since_ < timeout_ + kGraceSeconds) continue;
-    fmt::print(stderr,
-               "lockstep: error: {} did not return within {} on {}. If that is only slow, raise "
-               "--timeout.\n",
-               watched_, format_duration(timeout_), host_name());
-    std::_Exit(static_cast<int>(ExitStatus::kFailed));
-  }
+  const std::lock_guard lock(mutex_);
+  if (watched_ == nullptr || now() - since_ < timeout_ + kGraceSeconds) return;
+  fmt::print(stderr,
+             "lockstep: error: {} did not return within {} on {}. If that is only slow, raise "
+             "--timeout.\n",
+             watched_, format_duration(timeout_), host_name());
+  std::_Exit(static_cast<int>(ExitStatus::kFailed));
 }
 
 }  // namespace lockstep

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
-#include <thread>
+
+#include "ops/ticker.h"
 
 namespace lockstep {
 
@@ -11,9 +11,6 @@ namespace lockstep {
 class Deadline {
  public:
   explicit Deadline(double timeout);
-  ~Deadline();
-  Deadline(const Deadline&) = delete;
-  Deadline& operator=(const Deadline&) = delete;
 
   // `name` must outlive the call.
   template <class Call>
@@ -35,11 +32,10 @@ class Deadline {
 
   double timeout_;
   std::mutex mutex_;
-  std::condition_variable closing_;
-  bool closed_ = false;
+
   const char* watched_ = nullptr;
   double since_ = 0;
-  std::thread thread_;
+  Ticker patrols_;
 };
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-enum class ExitStatus { kDone = 0, kFailed = 1, kBadInput = 2 };
+enum class ExitStatus { kDone = 0, kFailed = 1, kBadInput = 2, kStopped = 75 };
 
 class Error : public std::runtime_error {
  public:

@@ -13,19 +13,21 @@ bool Watchdog::rest() {
   constexpr long kSpins = 16;
   constexpr double kYieldSeconds = 0.005;
   if (++polls_ < kSpins) return true;
-  if (polls_ == kSpins) idle_since_ = now();
+  if (polls_ == kSpins) idle_since_ = excused_ = now();
   const double waited = now() - idle_since_;
   if (waited < kYieldSeconds) {
     std::this_thread::yield();
   } else {
     std::this_thread::sleep_for(std::chrono::microseconds(waited < 1 ? 20 : 1000));
+    if (patience_.extends && patience_.extends()) excused_ = now();
   }
-  return waited < timeout_;
+  return now() - excused_ < patience_.seconds;
 }
 
 void Watchdog::give_up(const std::string& awaited) const {
-  fail("gave up after waiting {} for {}. If that is only slow, raise --timeout.",
-       format_duration(timeout_), awaited);
+  throw TimedOut(
+      fmt::format("gave up after waiting {} for {}. If that is only slow, raise --timeout.",
+                  format_duration(patience_.seconds), awaited));
 }
 
 }  // namespace lockstep

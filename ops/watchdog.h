@@ -1,15 +1,28 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "ops/clock.h"
+#include "ops/error.h"
 
 namespace lockstep {
+
+struct Patience {
+  double seconds = 0;
+  // Called during a long wait. True starts the time anew. May be empty.
+  std::function<bool()> extends;
+};
+
+class TimedOut : public Error {
+ public:
+  explicit TimedOut(const std::string& message) : Error(ExitStatus::kFailed, message) {}
+};
 
 // Paces a loop that polls, and ends it when nothing has moved for too long.
 class Watchdog {
  public:
-  explicit Watchdog(double timeout) : timeout_(timeout) {}
+  explicit Watchdog(const Patience& patience) : patience_(patience) {}
 
   void moved() { polls_ = 0; }
 
@@ -23,8 +36,9 @@ class Watchdog {
   bool rest();
   [[noreturn]] void give_up(const std::string& awaited) const;
 
-  double timeout_;
+  const Patience& patience_;
   double idle_since_ = 0;
+  double excused_ = 0;
   long polls_ = 0;
 };
 

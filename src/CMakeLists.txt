@@ -17,7 +17,7 @@ add_library(lockstep_src STATIC
   training/exchange_plan.cpp training/optimizer.cpp training/rate_schedule.cpp training/reducer.cpp
   training/resume.cpp training/run.cpp training/saved_run.cpp training/settings.cpp
   training/setup.cpp training/stepper.cpp training/train_data.cpp training/voter.cpp
-  training/carried_state.cpp training/touched_rows.cpp)
+  training/carried_state.cpp training/saver.cpp training/stop_watch.cpp training/touched_rows.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json

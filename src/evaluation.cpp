@@ -37,7 +37,7 @@ Scores evaluate(const World& world, Replica& replica, const Dataset& data, Index
   Stream& stream = *replica.stream;
   const Buffer<LossTotals> totals(replica.device, turns);
   stream.zero(totals.span());
-  for (Index number = world.rank(); number < blocks; number += world.size()) {
+  const auto score_block = [&](Index number) {
     for (Index start = 0; start + number * block < data.size(); start += round) {
       const Range places{start + number * block,
                          std::min(data.size(), start + std::min(round, (number + 1) * block))};
@@ -49,8 +49,12 @@ Scores evaluate(const World& world, Replica& replica, const Dataset& data, Index
                                                         batch.inputs);
       replica.loss.add(stream, batch, outputs, &totals.span()[number / world.size()]);
     }
-  }
-  const std::vector<LossTotals> mine = read_back(stream, totals.span());
+  };
+  std::vector<LossTotals> mine;
+  world.while_busy([&] {
+    for (Index number = world.rank(); number < blocks; number += world.size()) score_block(number);
+    mine = read_back(stream, totals.span());
+  });
 
   std::vector<LossTotals> all(turns * world.size());
   world.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));

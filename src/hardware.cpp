@@ -41,6 +41,13 @@ void open_cpu(const World& world, const HardwareSettings& settings, Hardware& ha
   const int share = default_threads(world);
   const int threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;
   together(world, [&] { hardware.device = make_cpu_device(threads); });
+  const bool crowded = threads > 1 && allowed_cores().count() == 1;
+  const std::string warning =
+      first_complaint(world, !crowded ? ""
+                                      : fmt::format("{} threads are bound to one core. Use mpirun "
+                                                    "--bind-to none, or srun --cpus-per-task {}.",
+                                                    threads, threads));
+  if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
 }
 
 // Empty if every rank has a GPU to itself.

@@ -2,6 +2,7 @@
 
 #include "src/commands/command.h"
 #include "src/together.h"
+#include "src/training/stop_watch.h"
 
 namespace lockstep {
 namespace {
@@ -23,6 +24,7 @@ ExitStatus run_job(cli::Arguments arguments) {
 }  // namespace lockstep
 
 int main(int count, char** words) {
+  if (count > 1 && std::string_view(words[1]) == "train") lockstep::catch_stop_signals();
   std::signal(SIGXFSZ, SIG_IGN);  // A write past the size limit then fails, and is reported.
   try {
     return static_cast<int>(lockstep::run_job(std::vector<std::string>(words + 1, words + count)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 
 #include "collectives/world.h"
@@ -21,6 +22,9 @@ void together(const World& world, const std::function<void()>& work);
 
 // As `together`, for work that the leader does for all.
 void by_leader(const World& world, const std::function<void()>& work);
+
+// Refuses values that are not the same on all ranks, by their name.
+void check_same(const World& world, const std::map<std::string, std::string>& values);
 
 // Runs `work`, and if it fails on this rank alone, says so and ends the whole job. Nothing that
 // was made before the call is torn down, which could wait for ranks that will never answer.

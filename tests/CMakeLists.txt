@@ -34,7 +34,7 @@ file(GLOB program_tests CONFIGURE_DEPENDS program/test_*.py)
 foreach(file IN LISTS program_tests)
   cmake_path(GET file STEM name)
   string(REPLACE test_ "" name ${name})
-  add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTHON}" -B -m pytest -q -p no:cacheprovider "${file}")
+  add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTHON}" -B -m pytest -q -rs -p no:cacheprovider "${file}")
   set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 900 ENVIRONMENT
     "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};LOCKSTEP_MPIRUN=${MPIEXEC_EXECUTABLE}")
 endforeach()

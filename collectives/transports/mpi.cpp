@@ -17,7 +17,7 @@ class MpiTransport : public Transport {
  public:
   explicit MpiTransport(const Group& group)
       : group_(group),
-        communicator_(group.topology.ranks() > 1 ? mpi::new_communicator(group.timeout)
+        communicator_(group.topology.ranks() > 1 ? mpi::new_communicator(group.patience)
                                                  : MPI_COMM_NULL) {}
 
   void post(int lane, std::span<const Message> sends, std::span<const Message> receives) override {
@@ -61,8 +61,8 @@ class MpiAllreduce : public NativeAllreduce {
  public:
   explicit MpiAllreduce(const Group& group)
       : NativeAllreduce(group.topology.ranks()),
-        communicator_(mpi::new_communicator(group.timeout)),
-        deadline_(group.timeout) {}
+        communicator_(mpi::new_communicator(group.patience)),
+        deadline_(group.patience.seconds) {}
 
   bool progress() override { return false; }
   void finish() override {}

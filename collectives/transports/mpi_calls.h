@@ -37,17 +37,18 @@ inline bool all_complete(std::span<MPI_Request> requests) {
   return done != 0;
 }
 
-inline void wait(std::span<MPI_Request> requests, double timeout, const char* awaited) {
-  for (Watchdog watchdog(timeout); !all_complete(requests);) watchdog.idle([&] { return awaited; });
+inline void wait(std::span<MPI_Request> requests, const Patience& patience, const char* awaited) {
+  for (Watchdog watchdog(patience); !all_complete(requests);)
+    watchdog.idle([&] { return awaited; });
 }
 
 // A communicator of its own keeps one user's messages from matching another's. MPI_Finalize frees
 // it.
-inline MPI_Comm new_communicator(double timeout) {
+inline MPI_Comm new_communicator(const Patience& patience) {
   MPI_Comm communicator = MPI_COMM_NULL;
   std::array<MPI_Request, 1> request{};
   check(MPI_Comm_idup(MPI_COMM_WORLD, &communicator, request.data()), "MPI_Comm_idup");
-  wait(request, timeout, "the other ranks");
+  wait(request, patience, "the other ranks");
   return communicator;
 }
 

@@ -32,7 +32,7 @@ class Communicator : NcclLibrary {
   Communicator(const World& world, Device& device)
       : device_(device),
         stream_(device.make_stream(Urgency::kHigh)),
-        deadline_(world.group().timeout) {
+        deadline_(world.group().patience.seconds) {
     ncclUniqueId id{};
     if (world.is_leader()) call("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
     world.broadcast(id);

@@ -25,15 +25,15 @@ bool is_done(cudaError_t status) {
 struct Waiter {
   template <class Done>
   void until(const Done& done) const {
-    for (Watchdog watchdog(timeout); !done();) {
+    for (Watchdog watchdog(patience); !done();) {
       if (check) check();
       watchdog.idle([] { return "the GPU"; });
     }
   }
 
-  double timeout;
+  Patience patience;
   std::function<void()> check;
-  mutable Deadline deadline{timeout};  // For calls that cannot be polled.
+  mutable Deadline deadline{patience.seconds};  // For calls that cannot be polled.
 };
 
 class CudaEvent : public Event {
@@ -141,7 +141,7 @@ class CudaStream : public Stream {
 class CudaDevice : public Device {
  public:
   CudaDevice(const Gpu& gpu, double timeout)
-      : gpu_(gpu), waiter_{timeout}, blas_version_(Blas::version()) {
+      : gpu_(gpu), waiter_{{timeout}}, blas_version_(Blas::version()) {
     check(cudaSetDevice(gpu.ordinal), "cudaSetDevice");
   }
 

@@ -34,7 +34,8 @@ std::string overview() {
          "  lockstep inspect runs/mlp/latest.h5\n"
          "  lockstep train --help\n"
          "  lockstep --version\n\n"
-         "Exit status: 0 done, 1 failed while running, 2 bad flags or input.\n";
+         "Exit status: 0 done, 1 failed while running, 2 bad flags or input, 75 stopped with a "
+         "checkpoint.\n";
 }
 
 bool asks_for_help(const std::string& argument) {
@@ -70,6 +71,14 @@ ExitStatus run_command(World& world, cli::Arguments arguments) {
                                      command->examples()));
   }
   together(world, [&] { flags.parse(arguments.subspan(1)); });
+  std::map<std::string, std::string> shared{{"the build", build_digest()},
+                                            {"the command", arguments.front()}};
+  for (const cli::Flag& flag : flags.all()) {
+    // Files may lie anywhere, and are compared by their contents.
+    if (flag.name != "threads")
+      shared["--" + flag.name] = flag.value.is_path ? (flag.given ? "set" : "") : flag.value.show();
+  }
+  check_same(world, shared);
   return command->run(world, flags);
 }
 

@@ -26,8 +26,9 @@ class TrainCommand : public Command {
 
   ExitStatus run(World& world, const cli::Flags& flags) override {
     together(world, [&] { check_train_flags(flags, settings_); });
+    const StopWatch watch(settings_.time_limit);
     Setup setup(world, flags, settings_);
-    Run run(world, settings_, setup);
+    Run run(world, settings_, setup, watch);
     return abort_on_lone_failure(world, [&] { return run.train(); });
   }
 

@@ -31,6 +31,8 @@ struct Pass {
   Tokens tokens;
   bool continues = false;    // Each sample goes on from the one in its place in the last batch.
   float gradient_scale = 1;  // For a layer that works out the loss.
+  // If not empty, it is shown each layer's output and each gradient, with their names.
+  std::function<void(const std::string&, ConstFloats)> probe;
 };
 
 // What a layer is built from.

@@ -118,6 +118,7 @@ ConstFloats Model::forward(const Pass& pass, ConstFloats inputs) {
     const Index size = stage.layer->needs_output() ? size_of(stage.layer->output_shape()) : 0;
     const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " forward");
     values = stage.layer->forward(pass, values, stage.output.first(pass.samples * size));
+    if (pass.probe) pass.probe("the output of " + stage.name, values);
   }
   return values;
 }
@@ -139,6 +140,12 @@ ConstFloats Model::backward(const Pass& pass, Floats of_inputs) {
         i == first_trained_ ? of_inputs : spare.first(pass.samples * stages_[i].input_size);
     const TraceSpan span(pass.stream, Activity::kCompute, stages_[i].name, " backward");
     gradient = stages_[i].layer->backward(pass, gradient, room);
+    if (!pass.probe) continue;
+    for (const Parameter* parameter : stages_[i].layer->parameters()) {
+      if (parameter->role == Parameter::Role::kDense)
+        pass.probe("the gradient of " + parameter->name, parameter->gradient);
+    }
+    pass.probe("the gradient from " + stages_[i].name, gradient);
   }
   return gradient;
 }

@@ -77,8 +77,7 @@ void MetricsLog::flush() {
   flushed_ = now();
 }
 
-void MetricsLog::sync() {
-  flush();
+void MetricsLog::sync() const {
   if (fdatasync(file_->get()) != 0)
     fail("cannot write {}: {}.", path_.string(), last_system_error());
 }

@@ -25,8 +25,10 @@ class MetricsLog {
   MetricsLog(const io::Path& path, Index steps_done);
 
   void add(const StepReport& report);
-  // Call before a checkpoint is written, so that the log is never behind one.
-  void sync();
+  // Call both before a checkpoint is written, so that the log is never behind one. Any thread may
+  // sync.
+  void flush();
+  void sync() const;
 
   double seconds() const;         // Of training, over all starts.
   double median_step_ms() const;  // Of the latest steps.
@@ -35,7 +37,6 @@ class MetricsLog {
  private:
   Index read_kept_lines(Index steps_done);
   void remember(double step_ms);
-  void flush();
 
   io::Path path_;
   double started_ = 0;

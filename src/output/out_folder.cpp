@@ -33,6 +33,19 @@ OutFolder::OutFolder(const OutputSettings& settings) : settings_(settings) {
   if (!io::can_write_in(settings.folder)) {
     refuse("--out: cannot write in {}: {}.", settings.folder.string(), last_system_error());
   }
+  lease_ = std::make_unique<io::Lease>(settings.folder);
+  remove_stale_files();
+}
+
+// What a job that was killed in a save has left. Only our own names are touched.
+void OutFolder::remove_stale_files() const {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(settings_.folder, ignored)) {
+    const std::string name = entry.path().filename();
+    for (const char* start : {".checkpoint-", ".latest.h5.", ".best.h5.", ".summary.json."}) {
+      if (name.starts_with(start) && name.ends_with(".tmp")) fs::remove(entry.path(), ignored);
+    }
+  }
 }
 
 std::map<Index, io::Path> OutFolder::numbered() const {
@@ -85,7 +98,7 @@ std::optional<io::Checkpoint> OutFolder::newest(std::vector<std::string>& notes)
 
 void OutFolder::save(const io::Checkpoint& checkpoint, Index step, bool is_best) const {
   const io::Path path = *this / numbered_name(step);
-  io::write_checkpoint(path, checkpoint);
+  io::write_checkpoint(path, checkpoint, holds_lease_);
   restore_links(path, is_best);
   std::map<Index, io::Path> older = numbered();
   older.erase(older.lower_bound(step), older.end());
@@ -97,8 +110,9 @@ void OutFolder::save(const io::Checkpoint& checkpoint, Index step, bool is_best)
 
 void OutFolder::restore_links(const io::Path& checkpoint, bool is_best) const {
   if (is_best && !same_file(checkpoint, *this / kBest))
-    io::replace_with_link(*this / kBest, checkpoint);
-  if (!same_file(checkpoint, *this / kLatest)) io::replace_with_link(*this / kLatest, checkpoint);
+    io::replace_with_link(*this / kBest, checkpoint, holds_lease_);
+  if (!same_file(checkpoint, *this / kLatest))
+    io::replace_with_link(*this / kLatest, checkpoint, holds_lease_);
 }
 
 }  // namespace lockstep

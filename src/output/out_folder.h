@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "io/checkpoint.h"
+#include "io/lease.h"
 #include "src/training/saved_run.h"
 
 namespace lockstep {
@@ -10,10 +11,12 @@ namespace lockstep {
 // The checkpoints in --out. Only the leader has one.
 class OutFolder {
  public:
-  // Makes the folder, and refuses one that cannot be written.
+  // Makes the folder, and refuses one that cannot be written or that another job has.
   explicit OutFolder(const OutputSettings& settings);
 
   io::Path operator/(const std::string& name) const { return settings_.folder / name; }
+
+  const io::Lease& lease() const { return *lease_; }
 
   // The newest checkpoint that is whole, if the folder holds a run. Damaged ones are reported in
   // `notes`; if no other is left, they are refused.
@@ -27,8 +30,11 @@ class OutFolder {
 
  private:
   std::map<Index, io::Path> numbered() const;
+  void remove_stale_files() const;
 
   OutputSettings settings_;
+  std::unique_ptr<io::Lease> lease_;
+  io::Check holds_lease_ = [this] { lease_->check(); };
 };
 
 }  // namespace lockstep

@@ -14,30 +14,21 @@ namespace {
 
 constexpr Index kMostSkippedInARow = 5;
 
-void check_finite(const io::Checkpoint& checkpoint, Index step) {
-  for (const io::NamedArray& array : checkpoint.arrays) {
-    if (std::all_of(array.values.begin(), array.values.end(),
-                    [](float value) { return std::isfinite(value); }))
-      continue;
-    fail("training diverged: /{} is not finite after step {}, and was not saved. Lower --lr.",
-         array.path, step);
-  }
-}
-
 }  // namespace
 
-Run::Run(World& world, const TrainSettings& settings, Setup& setup)
+Run::Run(World& world, const TrainSettings& settings, Setup& setup, const StopWatch& watch)
     : world_(world),
       settings_(settings),
       setup_(setup),
       position_(setup.run().position),
       total_steps_(total_steps(settings.epochs, settings.steps, settings.batch,
                                setup.run().train_samples, position_)),
-      saved_at_(now()) {
+      watch_(watch) {
   by_leader(world, [&] {
     metrics_ = std::make_unique<MetricsLog>(setup.folder() / "metrics.jsonl", position_.step);
     progress_ = std::make_unique<Progress>(position_.step, total_steps_);
   });
+  saver_ = std::make_unique<Saver>(world, settings, setup, metrics_.get());
 }
 
 bool Run::out_of_patience() const {
@@ -63,12 +54,28 @@ ExitStatus Run::train() {
   } else if (setup_.resumed()) {
     say(world_, fmt::format("resuming the run in {} from step {}.", folder, first_step));
   } else if (paused()) {
-    save();
+    saver_->save();
   }
-  while (!finished() && !paused()) take_step();
+  while (!finished() && !paused() && !stopped_) {
+    const Index step = position_.step + 1;
+    try {
+      take_step();
+    } catch (const TimedOut& error) {
+      throw TimedOut(fmt::format("at step {} {}", step, error.what()));
+    }
+  }
+  saver_->wait();
   conclude(position_.step > first_step);
   if (Trace* trace = setup_.trace()) report_trace(world_, *trace, settings_.output.trace);
-  return ExitStatus::kDone;
+  return stopped_ ? ExitStatus::kStopped : ExitStatus::kDone;
+}
+
+unsigned Run::requests() {
+  if (world_.is_leader()) saver_->check();
+  const bool overdue =
+      world_.is_leader() && saver_->seconds_since_save() > settings_.output.checkpoint_interval;
+  return (overdue ? kSaveRequest : kNoRequest) |
+         (watch_.must_stop(saver_->longest_save()) ? kStopRequest : kNoRequest);
 }
 
 void Run::take_step() {
@@ -78,11 +85,8 @@ void Run::take_step() {
                                         total_steps_, report.epoch);
   const double started = now();
   const Index sent_before = stepper.bytes_sent();
-  const bool overdue =
-      world_.is_leader() && started - saved_at_ > settings_.output.checkpoint_interval;
-
-  const StepResult result =
-      stepper.step(position_, report.rate, overdue ? kSaveRequest : kNoRequest);
+  const StepResult result = stepper.step(position_, report.rate, requests());
+  stopped_ = (result.requests & kStopRequest) != 0 && !paused();
   report.step = position_.step;
   report.seconds = now() - started;
   report.bytes_sent = stepper.bytes_sent() - sent_before;
@@ -93,6 +97,7 @@ void Run::take_step() {
   current_valid_.reset();
   if (setup_.data().valid && (is_due(settings_.valid_every) || finished()))
     current_valid_ = validate();
+  if (finished()) stopped_ = false;
   report.valid = current_valid_;
   if (world_.is_leader()) {
     metrics_->add(report);
@@ -101,7 +106,8 @@ void Run::take_step() {
   const bool wanted =
       is_due(settings_.output.checkpoint_every) || (result.requests & kSaveRequest) != 0;
   // A step that was skipped may follow one that went astray, so keep the checkpoints from before.
-  if ((wanted && !report.skipped) || position_.is_best() || finished() || paused()) save();
+  if ((wanted && !report.skipped) || position_.is_best() || finished() || paused() || stopped_)
+    saver_->save();
 }
 
 bool Run::is_due(Index every) const {
@@ -110,15 +116,17 @@ bool Run::is_due(Index every) const {
 
 void Run::handle_skipped_step(const StepResult& result) {
   if (world_.is_leader()) progress_->erase_bar();
-  const std::string cause = fmt::format("the loss or the gradient on {} is not finite",
-                                        rank_name(world_, result.bad_shard % world_.size()));
-  if (position_.skipped_in_a_row < kMostSkippedInARow && !finished()) {
-    return note(world_, fmt::format("step {} was skipped: {}.", position_.step, cause));
-  }
-  throw SharedError(
-      ExitStatus::kFailed,
-      fmt::format("training diverged: at step {}, {}. Lower --lr, or use --clip-norm or --warmup.",
-                  position_.step, cause));
+  const std::string fault =
+      fmt::format("at step {}, {} on {} is not finite", position_.step, result.bad_place,
+                  rank_name(world_, result.bad_shard % world_.size()));
+  if (position_.skipped_in_a_row == 1 || first_fault_.empty()) first_fault_ = fault;
+  if (position_.skipped_in_a_row < kMostSkippedInARow && !finished())
+    return note(world_, fault + ". The step was skipped.");
+  saver_->wait();
+  throw SharedError(ExitStatus::kFailed,
+                    fmt::format("training diverged: {}, and no step has stood since. Lower --lr, "
+                                "or use --clip-norm or --warmup.",
+                                first_fault_));
 }
 
 Scores Run::score(const Dataset& data) {
@@ -144,39 +152,19 @@ Scores Run::validate() {
   return scores;
 }
 
-io::Checkpoint Run::snapshot(bool with_optimizer) {
-  io::Checkpoint checkpoint;
-  const Parameters& parameters = setup_.replica().model.parameters();
-  parameters.save(*setup_.replica().stream, parameters.values(), "model", checkpoint);
-  if (with_optimizer) setup_.stepper().optimizer().save(checkpoint);
-  setup_.run().write_to(checkpoint);
-  return checkpoint;
-}
-
-void Run::save() {
-  const TraceSpan span(setup_.trace(), Activity::kCheckpoint, "checkpoint");
-  io::Checkpoint checkpoint = world_.is_leader() ? snapshot(true) : io::Checkpoint();
-  if (const Voter* voter = setup_.stepper().voter()) voter->save(checkpoint);
-  save_carried(world_, setup_.run().plan, setup_.replica().model, *setup_.replica().stream,
-               settings_.batch, checkpoint);
-  by_leader(world_, [&] {
-    check_finite(checkpoint, position_.step);
-    metrics_->sync();
-    setup_.folder().save(checkpoint, position_.step, position_.is_best());
-  });
-  saved_at_ = now();
-}
-
 void Run::conclude(bool took_steps) {
   const TrainData& data = setup_.data();
-  Outcome outcome{.status = finished() ? "finished" : "paused",
+  Outcome outcome{.status = finished() ? "finished"
+                            : stopped_ ? "stopped"
+                                       : "paused",
                   .stopped_early = out_of_patience(),
                   .valid = current_valid_};
-  if (data.valid && !outcome.valid) outcome.valid = score(*data.valid);
+  if (data.valid && !outcome.valid && !stopped_) outcome.valid = score(*data.valid);
   if (data.test && finished()) outcome.test = score(*data.test);
+  outcome.weights_digest = saver_->weights_digest();
   by_leader(world_, [&] {
     progress_->erase_bar();
-    outcome.weights_digest = snapshot(false).weights_digest();
+    setup_.folder().lease().check();
     write_summary(setup_.folder() / "summary.json", outcome, setup_.run(), *metrics_, took_steps);
     print_outcome(outcome, position_.step);
   });

@@ -1,14 +1,15 @@
 #pragma once
 
 #include "src/output/progress.h"
-#include "src/training/setup.h"
+#include "src/training/saver.h"
+#include "src/training/stop_watch.h"
 
 namespace lockstep {
 
 // The training loop: steps, with validation and checkpoints between them.
 class Run {
  public:
-  Run(World& world, const TrainSettings& settings, Setup& setup);
+  Run(World& world, const TrainSettings& settings, Setup& setup, const StopWatch& watch);
 
   ExitStatus train();
 
@@ -22,8 +23,7 @@ class Run {
   Scores validate();
   Scores score(const Dataset& data);
   bool is_due(Index every) const;
-  io::Checkpoint snapshot(bool with_optimizer);
-  void save();
+  unsigned requests();
   void conclude(bool took_steps);
 
   World& world_;
@@ -31,11 +31,15 @@ class Run {
   Setup& setup_;
   Position& position_;
   Index total_steps_;
-  double saved_at_;
+  StopWatch watch_;
+  bool stopped_ = false;
+  std::string first_fault_;              // Of the skipped steps in a row.
   std::optional<Scores> current_valid_;  // Of the weights as they are now.
   // On the leader.
   std::unique_ptr<MetricsLog> metrics_;
   std::unique_ptr<Progress> progress_;
+
+  std::unique_ptr<Saver> saver_;
 };
 
 }  // namespace lockstep

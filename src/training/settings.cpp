@@ -100,6 +100,8 @@ void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Length");
   flags.add("stop-after", cli::whole(settings.stop_after, 0, cli::kLargestCount, "STEP"), "",
             "Pause after this step. The schedule is unchanged.");
+  flags.add("time-limit", cli::duration(settings.time_limit), "",
+            "Save and exit with status 75 before this much time has passed.");
 }
 
 void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {

@@ -55,6 +55,7 @@ struct TrainSettings {
   Index epoch_size = 0;
   Index patience = 0;
   Index stop_after = -1;
+  double time_limit = 0;
   ExchangeSettings exchange;
   Index seed = 0;
   HardwareSettings hardware;

@@ -50,6 +50,10 @@ Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
   find_checkpoint();
   std::unique_ptr<Model> model;
   together(world, [&] { model = std::make_unique<Model>(define_run(flags)); });
+  std::map<std::string, std::string> digests;
+  for (const auto& [flag, digest] : data_.digests) digests["the digest of --" + flag] = digest;
+  digests["the size of --test"] = std::to_string(data_.test ? data_.test->size() : 0);
+  check_same(world, digests);
   allocate(std::move(*model));
   together(world, [&] { load_state(); });
   by_leader(world, [&] {

@@ -1,6 +1,7 @@
 #include "src/training/stepper.h"
 
 #include <cmath>
+#include <utility>
 
 #include "ops/trace.h"
 #include "src/training/touched_rows.h"
@@ -56,7 +57,7 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   stream.copy(records_.span(), my_records_.span());
   stream.record(*records_copied_);
   const Index samples = batch_at(position).size();
-  position = after_batch(position);
+  const Position before = std::exchange(position, after_batch(position));
   prefetch(position);
 
   {
@@ -78,7 +79,7 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   if (result.bad_shard < 0) {
     apply(position, rate, coded_squares, samples);
   } else {
-    skip(position, result);
+    skip(before, position, result);
   }
   return result;
 }
@@ -111,11 +112,17 @@ void Stepper::apply(Position& position, double rate, double coded_squares, Index
   if (settings_.precision == ops::Precision::kFp16) position.loss_scale.after_calm_step();
 }
 
-void Stepper::skip(Position& position, StepResult& result) {
+void Stepper::skip(const Position& before, Position& position, StepResult& result) {
   ++position.skipped;
   result.rescaled = settings_.precision == ops::Precision::kFp16 &&
                     std::isfinite(result.totals.loss) && position.loss_scale.after_overflow();
-  if (!result.rescaled) ++position.skipped_in_a_row;
+  if (!result.rescaled) {
+    ++position.skipped_in_a_row;
+    const int culprit = result.bad_shard % plan_.ranks();
+    if (world_.rank() == culprit)
+      result.bad_place = find_bad_place(before, result.bad_shard / plan_.ranks());
+    world_.broadcast(result.bad_place, culprit);
+  }
   // What the streams carry may be as bad as the step was.
   for (const Model::Stage& stage : replica_.model.stages())
     replica_.stream->zero(stage.layer->carried());
@@ -125,36 +132,67 @@ float Stepper::loss_scale(const Position& position) const {
   return settings_.precision == ops::Precision::kFp16 ? position.loss_scale.value() : 1;
 }
 
+// Takes the shard through the model again, and this time looks at everything on the way.
+std::string Stepper::find_bad_place(const Position& position, int pass) {
+  std::string place;
+  const Buffer<double> sum(replica_.device, 1);
+  const Buffer<LossTotals> totals(replica_.device, 1);
+  Pass trip = pass_at(position);
+  trip.stream.zero(totals.span());
+  trip.probe = [&](const std::string& name, ConstFloats values) {
+    const bool is_gradient = name.starts_with("the gradient");
+    if (place.empty() && is_gradient &&
+        !std::isfinite(read_back(trip.stream, totals.span())[0].loss))
+      place = "the loss";
+    trip.stream.zero(sum.span());
+    trip.stream.run(ops::AddUp{is_gradient ? ops::Summand::kSquare : ops::Summand::kValue, values,
+                               sum.span().data()});
+    const double found = read_back(trip.stream, sum.span())[0];
+    if (place.empty() && !(is_gradient ? found < kLargestSquares : std::isfinite(found)))
+      place = name;
+  };
+  run_pieces(position, shard_of(batch_at(position), pass), trip, totals.span().data());
+  return place.empty() ? "the gradient as a whole" : place;
+}
+
+Pass Stepper::pass_at(const Position& position) const {
+  return {.stream = *replica_.stream,
+          .training = true,
+          .key = settings_.key(Purpose::kDropout).with(position.step),
+          .continues = replica_.task.streams && position.offset > 0,
+          .gradient_scale = loss_scale(position) / static_cast<float>(predictions_)};
+}
+
 void Stepper::work_on_shard(const Position& position, int pass, Record* record) {
-  Model& model = replica_.model;
   const Range batch = batch_at(position);
   const Range shard = shard_of(batch, pass);
-  Pass trip{.stream = *replica_.stream,
-            .training = true,
-            .key = settings_.key(Purpose::kDropout).with(position.step),
-            .continues = replica_.task.streams && position.offset > 0,
-            .gradient_scale = loss_scale(position) / static_cast<float>(predictions_)};
   if (voter_) {
     const float to_mean =
         shard.empty() ? 0 : static_cast<float>(batch.size()) / static_cast<float>(shard.size());
     voter_->begin_pass(pass, to_mean / loss_scale(position), &record->squares.coded);
   }
-  const auto announce = [this](const Parameter& ready) { reducer_.add(ready); };
-  if (shard.empty()) {
-    trip.stream.zero(model.parameters().gradient().first(model.parameters().exact().end));
-    model.announce_gradients(announce);  // Every rank must cut the same buckets.
-  }
+  Pass trip = pass_at(position);
+  trip.gradient_ready = [this](const Parameter& ready) { reducer_.add(ready); };
+  if (!shard.empty()) return run_pieces(position, shard, trip, &record->totals);
+  const Parameters& parameters = replica_.model.parameters();
+  trip.stream.zero(parameters.gradient().first(parameters.exact().end));
+  replica_.model.announce_gradients(trip.gradient_ready);  // Every rank must cut the same buckets.
+}
+
+void Stepper::run_pieces(const Position& position, Range shard, Pass trip, LossTotals* totals) {
+  Model& model = replica_.model;
+  const GradientReady at_the_end = std::exchange(trip.gradient_ready, {});
   for (Index begin = shard.begin; begin < shard.end; begin += piece_) {
     const Range places{begin, std::min(begin + piece_, shard.end)};
     const Batch samples = replica_.loader.fetch(selection(position, places));
     trip.samples = samples.samples;
     trip.tokens = samples.tokens;
-    trip.first_sample = begin - batch.begin;
+    trip.first_sample = begin - position.offset;
     trip.accumulate = begin > shard.begin;
-    if (places.end == shard.end) trip.gradient_ready = announce;
+    if (places.end == shard.end) trip.gradient_ready = at_the_end;
     const ConstFloats outputs = model.forward(trip, samples.inputs);
-    replica_.loss.add(trip.stream, samples, outputs, &record->totals,
-                      model.output_gradient(trip.samples), trip.gradient_scale);
+    replica_.loss.add(trip.stream, samples, outputs, totals, model.output_gradient(trip.samples),
+                      trip.gradient_scale);
     model.backward(trip);
   }
 }

@@ -6,12 +6,13 @@
 namespace lockstep {
 
 // Asks all ranks to act after the same step.
-enum Request : unsigned { kNoRequest = 0, kSaveRequest = 1 };
+enum Request : unsigned { kNoRequest = 0, kSaveRequest = 1, kStopRequest = 2 };
 
 struct StepResult {
   LossTotals totals;
   Index samples = 0;
   int bad_shard = -1;     // The first whose loss or gradient was not finite. Then nothing changed.
+  std::string bad_place;  // Where that began, as in "the output of dense_2".
   bool rescaled = false;  // The loss scale was to blame, and has shrunk.
   unsigned requests = kNoRequest;  // Of all ranks together.
 };
@@ -50,7 +51,10 @@ class Stepper {
   void work_on_shard(const Position& position, int pass, Record* record);
   void agree_on_rows(const Position& position);
   void apply(Position& position, double rate, double coded_squares, Index samples);
-  void skip(Position& position, StepResult& result);
+  void skip(const Position& before, Position& position, StepResult& result);
+  std::string find_bad_place(const Position& position, int pass);
+  Pass pass_at(const Position& position) const;
+  void run_pieces(const Position& position, Range shard, Pass trip, LossTotals* totals);
   void prefetch(const Position& position);
   StepResult merge_records(double& coded_squares) const;
 

@@ -60,7 +60,7 @@ Outcome allreduce(const Backend& backend, const Method& method, const Topology& 
   std::vector<Floats> inputs;
   std::vector<Floats> outputs;
   for (int rank = 0; rank < ranks; ++rank) {
-    executors.emplace_back(Group{topology, rank, 1}, bench.device(), bench.stream(),
+    executors.emplace_back(Group{topology, rank, {1}}, bench.device(), bench.stream(),
                            fabric.transport(rank), pipeline);
     inputs.push_back(bench.blank(length));
     outputs.push_back(method.passes(ranks) == 1 ? inputs.back() : bench.blank(length));
@@ -213,7 +213,7 @@ Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& sha
   const auto work = [&](int rank) {
     const std::unique_ptr<Device> device = make_cpu_device(1);
     const std::unique_ptr<Stream> stream = device->make_stream();
-    const Group group{Topology::one_node(ranks), rank, 60};
+    const Group group{Topology::one_node(ranks), rank, {60}};
     const auto window = [&, number = 0](Index bytes) mutable {
       const Index stride = round_up(bytes, 4096);
       std::call_once(made[number], [&] {
@@ -263,7 +263,7 @@ TEST(SharedMemory, GivesTheBitsOfDirect) {
 TEST(Executor, NamesThePeerThatNeverAnswers) {
   Bench bench({});
   Fabric fabric(bench);
-  Executor executor({Topology::one_node(2), 0, 0.05}, bench.device(), bench.stream(),
+  Executor executor({Topology::one_node(2), 0, {0.05}}, bench.device(), bench.stream(),
                     fabric.transport(0));
   const Floats values = bench.upload(Vector(10));
   executor.start({{}, values, values});

@@ -1,6 +1,9 @@
 """Runs the built program as a user would."""
 
+import contextlib
 import itertools
+import re
+import time
 import json
 import os
 import subprocess
@@ -20,6 +23,7 @@ ENVIRONMENT = os.environ | {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
 }
+LONG = os.environ.get("LOCKSTEP_LONG_TESTS") == "1"
 CODECS = ["fp32", "fp16", "bf16", "4bit", "2bit", "1bit"]
 DEFAULTS = {
     "train": "train.npy",
@@ -38,6 +42,24 @@ DEFAULTS = {
 
 def launcher(ranks):
     return [MPIRUN, "--oversubscribe", "--bind-to", "none", "-np", str(ranks)] if ranks > 1 else []
+
+
+def wait_until(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "it did not happen in time"
+        time.sleep(0.005)
+
+
+def processes_in(folder):
+    """The rank of each live Lockstep process that works in this folder, by process id."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink() == folder and (process / "exe").readlink() == PROGRAM.resolve():
+                rank = re.search(rb"PMIX_RANK=(\d+)", (process / "environ").read_bytes())
+                found[int(process.name)] = int(rank[1]) if rank else 0
+    return found
 
 
 def flags(settings):
@@ -121,6 +143,19 @@ class Project:
 
     def train_words(self, **settings):
         return ["train", *flags(self.defaults | settings)]
+
+    def begin(self, ranks, out="run", start=None, **settings):
+        """Starts a run, and returns it and each rank's process id once it has saved anew."""
+        latest = self.folder / out / "latest.h5"
+        before = set(latest.parent.glob("checkpoint-*"))
+        words = self.train_words(out=out, **settings)
+        process = self.start(*(start or launcher(ranks)), self.program, *words)
+        wait_until(lambda: process.poll() is not None or (latest.exists() and set(latest.parent.glob("checkpoint-*")) - before))
+        assert process.poll() is None, process.communicate()[1]
+        return process, {rank: pid for pid, rank in processes_in(self.folder).items()}
+
+    def end(self, process, out="run", timeout=240):
+        return Run(self.wait(process, timeout), self.folder / out)
 
     def attempt(self, ranks=1, out=None, **settings):
         out = out or next(self.names)

@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# What the batch scripts beside this file share.
+#
+#   LOCKSTEP            the program. Default: ../build/lockstep, or the one on the PATH.
+#   LOCKSTEP_LAUNCHER   srun or mpirun. Default: srun, if it has PMIx.
+
+if [[ -z ${LOCKSTEP:-} ]]; then
+  LOCKSTEP=$(dirname "${BASH_SOURCE[0]}")/../build/lockstep
+  [[ -x $LOCKSTEP ]] || LOCKSTEP=lockstep
+fi
+if [[ -z ${LOCKSTEP_LAUNCHER:-} ]]; then
+  LOCKSTEP_LAUNCHER=mpirun
+  [[ $(srun --mpi=list 2>&1) != *pmix* ]] || LOCKSTEP_LAUNCHER=srun
+fi
+
+# Runs the program on all tasks, and passes Slurm's signals on as SIGUSR1, which leaves it time to
+# save. The shell can take a signal only while the launcher is in the background.
+launch() {
+  local threads=(--threads "${SLURM_CPUS_PER_TASK:-1}") status
+  if [[ $LOCKSTEP_LAUNCHER == srun ]]; then
+    srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+      "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" &
+  else
+    mpirun --bind-to none -np "${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))}" \
+      --map-by slot "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" &
+  fi
+  local launcher=$! interrupted=true
+  trap 'interrupted=true; kill -USR1 "$launcher" 2>/dev/null' USR1 TERM
+  while $interrupted; do
+    interrupted=false
+    wait "$launcher" && status=0 || status=$?
+  done
+  trap '' USR1 TERM
+  return "$status"
+}
+
+# Trains, and requeues the job if it stopped with a checkpoint. Slurm does not count a job that was
+# cancelled as running.
+train() {
+  local status=0
+  launch train "$@" || status=$?
+  if ((status == 75)) && [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING* ]]; then
+    echo "Requeueing job $SLURM_JOB_ID." >&2
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+  return "$status"
+}
+
+# Prints the folder that the arguments or their config file give as --out, or else the first argument.
+out_folder() {
+  local out=$1 flag config="" given="" in_config
+  shift
+  while (($# > 0)); do
+    flag=${1%%=*}
+    if [[ $1 == *=* ]]; then set -- "${1#*=}" "${@:2}"; else shift; fi
+    [[ $flag != --out ]] || given=${1:-}
+    [[ $flag != --config ]] || config=${1:-}
+  done
+  if [[ -f $config ]]; then
+    in_config=$(tr -d '\r' <"$config" | sed -nE 's/^\s*out\s*=\s*"?([^"#]*[^"# ]).*/\1/p')
+    [[ -z $in_config || $in_config == /* ]] || in_config=$(dirname "$config")/$in_config
+    out=${in_config:-$out}
+  fi
+  echo "${given:-$out}"
+}

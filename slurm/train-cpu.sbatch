@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Trains on CPU nodes, and goes on after preemption or the time limit.
+#   sbatch --nodes 4 --cpus-per-task 32 slurm/train-cpu.sbatch --config my.ini
+#SBATCH --job-name=lockstep
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@180
+set -euo pipefail
+
+# Slurm runs a copy of this file, and knows where the original is.
+script=$(scontrol show job "$SLURM_JOB_ID" | sed -nE '0,/Command=/s/^ *Command=(.*\.sbatch).*/\1/p')
+# shellcheck source=slurm/common.sh
+source "$(dirname "$script")/common.sh"
+
+train --device cpu "$@" --out "$(out_folder "runs/job-$SLURM_JOB_ID" "$@")"

@@ -1,0 +1,117 @@
+"""Test hosts in network namespaces, and a real Slurm on two of them."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from launch import PROGRAM, ROOT, processes_in, wait_until
+
+TESTNET = ROOT / "tests/cluster/testnet"
+TESTSLURM = ROOT / "tests/cluster/testslurm"
+can_make_hosts = os.geteuid() == 0 and subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode == 0
+pytestmark = pytest.mark.skipif(not can_make_hosts, reason="needs root and network namespaces")
+
+
+def test_a_cut_link_ends_the_job_and_names_the_host(project):
+    subprocess.run([TESTNET, "up", "3", "none"], check=True)
+    try:
+        process, _ = project.begin(3, start=[TESTNET, "mpirun", "-np", 3], timeout=2, epochs=10**5)
+        subprocess.run([TESTNET, "cut", "2"], check=True)
+        run = project.end(process, timeout=2 + 10)
+        assert run.status != 0 and "no answer from rank 2 (lsnode2)" in run.log, run.log
+        wait_until(lambda: not processes_in(project.folder), 10)
+    finally:
+        subprocess.run([TESTNET, "down"], check=True)
+
+
+@pytest.fixture(scope="module")
+def state():
+    if not shutil.which("slurmctld"):
+        pytest.skip("needs slurm-wlm, munge and libpmix-dev")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Sockets need a short path.
+        try:
+            subprocess.run([TESTSLURM, "up", folder], check=True)
+            yield folder
+        finally:
+            subprocess.run([TESTSLURM, "down", folder], check=True)
+
+
+class Slurm:
+    def __init__(self, project, state):
+        self.project, self.state = project, state
+        project.environment |= {"LOCKSTEP": str(PROGRAM), "OMPI_MCA_btl": "self,vader,tcp"}
+
+    def run(self, *words):
+        result = self.project.wait(self.project.start(TESTSLURM, "run", self.state, *words))
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def submit(self, script, *words, options=()):
+        self.job = self.run("sbatch", "--parsable", "--nodes", 2, "--output", "log", *options, ROOT / f"slurm/{script}.sbatch", *words)
+
+    def train(self, script="train-cpu", options=(), **settings):
+        self.submit(script, *self.project.train_words(**settings)[1:], options=options)
+
+    def states(self):
+        return set(self.run("squeue", "-h", "-t", "all", "-j", self.job, "-o", "%T").split())
+
+    def outcome(self):
+        wait_until(lambda: not self.states() & {"PENDING", "RUNNING", "COMPLETING"}, 120)
+        return self.states().pop(), (self.project.folder / "log").read_text()
+
+
+@pytest.fixture
+def slurm(project, state):
+    return Slurm(project, state)
+
+
+def digest_in(folder):
+    return json.loads(Path(folder / "summary.json").read_text())["weights_digest"]
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_a_signalled_job_requeues_itself_and_ends_with_the_same_bits(project, slurm, launcher):
+    project.environment |= {"LOCKSTEP_LAUNCHER": launcher, "OMPI_MCA_rtc": "^hwloc"}
+    project.defaults |= {"epochs": 250, "codec": "1bit", "out": None}
+    slurm.train()
+    folder = project.folder / f"runs/job-{slurm.job}"
+    wait_until((folder / "latest.h5").exists)
+    slurm.run("scancel", "--batch", "--signal", "USR1", slurm.job)
+    wait_until(lambda: slurm.states() == {"PENDING"})
+    slurm.run("scontrol", "update", f"job={slurm.job}", "StartTime=now")
+    outcome, log = slurm.outcome()
+    assert outcome == "COMPLETED" and "stopped at step" in log and "2 ranks on 2 nodes" in log, log
+    assert digest_in(folder) == project.train("ab").digest
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(project, slurm):
+    slurm.train(out="run", epochs=10**5)
+    wait_until((project.folder / "run/latest.h5").exists)
+    slurm.run("scancel", slurm.job)
+    outcome, log = slurm.outcome()
+    assert outcome == "CANCELLED" and "Requeueing" not in log, log
+    assert json.loads((project.folder / "run/summary.json").read_text())["status"] == "stopped"
+
+
+def test_a_failed_job_is_not_requeued(slurm):
+    slurm.train(train="missing.npy")
+    outcome, log = slurm.outcome()
+    assert outcome == "FAILED" and "missing.npy" in log and "Requeueing" not in log, log
+
+
+def test_an_array_trains_each_seed(project, slurm):
+    (project.folder / "my.ini").write_text("out = sweep  # A comment\n")
+    slurm.train("seeds", options=["--array", "4,5"], config="my.ini")
+    assert slurm.outcome()[0] == "COMPLETED"
+    assert digest_in(project.folder / "sweep/seed-5") == project.train("ab", seed=5).digest
+    assert digest_in(project.folder / "sweep/seed-4") != digest_in(project.folder / "sweep/seed-5")
+
+
+def test_the_check_runs_selftest_and_bench(slurm):
+    slurm.submit("check", "--device", "cpu")
+    outcome, log = slurm.outcome()
+    assert outcome == "COMPLETED" and "All checks hold" in log and "Recommended" in log, log
