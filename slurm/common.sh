@@ -21,6 +21,8 @@ launch() {
     srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
       "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" &
   else
+    # Without keepalives, mpirun waits for a node that is cut off long after the ranks have given up.
+    export OMPI_MCA_oob_tcp_keepalive_{time,intvl}=20 OMPI_MCA_oob_tcp_keepalive_probes=6
     mpirun --bind-to none -np "${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))}" \
       --map-by slot "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" &
   fi

@@ -135,21 +135,18 @@ float Stepper::loss_scale(const Position& position) const {
 // Takes the shard through the model again, and this time looks at everything on the way.
 std::string Stepper::find_bad_place(const Position& position, int pass) {
   std::string place;
-  const Buffer<double> sum(replica_.device, 1);
+
   const Buffer<LossTotals> totals(replica_.device, 1);
   Pass trip = pass_at(position);
   trip.stream.zero(totals.span());
   trip.probe = [&](const std::string& name, ConstFloats values) {
+    if (!place.empty()) return;
     const bool is_gradient = name.starts_with("the gradient");
-    if (place.empty() && is_gradient &&
-        !std::isfinite(read_back(trip.stream, totals.span())[0].loss))
+    double squares = 0;
+    for (const double value : read_back(trip.stream, values)) squares += value * value;
+    if (is_gradient ? !(squares < kLargestSquares) : !std::isfinite(squares)) place = name;
+    if (is_gradient && !std::isfinite(read_back(trip.stream, totals.span())[0].loss))
       place = "the loss";
-    trip.stream.zero(sum.span());
-    trip.stream.run(ops::AddUp{is_gradient ? ops::Summand::kSquare : ops::Summand::kValue, values,
-                               sum.span().data()});
-    const double found = read_back(trip.stream, sum.span())[0];
-    if (place.empty() && !(is_gradient ? found < kLargestSquares : std::isfinite(found)))
-      place = name;
   };
   run_pieces(position, shard_of(batch_at(position), pass), trip, totals.span().data());
   return place.empty() ? "the gradient as a whole" : place;

@@ -2,11 +2,11 @@
 
 import contextlib
 import itertools
-import re
-import time
 import json
 import os
+import re
 import subprocess
+import time
 from pathlib import Path
 
 import h5py
@@ -56,7 +56,9 @@ def processes_in(folder):
     found = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (process / "cwd").readlink() == folder and (process / "exe").readlink() == PROGRAM.resolve():
+            if (process / "cwd").readlink() == folder and (
+                process / "exe"
+            ).readlink() == PROGRAM.resolve():
                 rank = re.search(rb"PMIX_RANK=(\d+)", (process / "environ").read_bytes())
                 found[int(process.name)] = int(rank[1]) if rank else 0
     return found
@@ -150,7 +152,12 @@ class Project:
         before = set(latest.parent.glob("checkpoint-*"))
         words = self.train_words(out=out, **settings)
         process = self.start(*(start or launcher(ranks)), self.program, *words)
-        wait_until(lambda: process.poll() is not None or (latest.exists() and set(latest.parent.glob("checkpoint-*")) - before))
+        wait_until(
+            lambda: (
+                process.poll() is not None
+                or (latest.exists() and set(latest.parent.glob("checkpoint-*")) - before)
+            )
+        )
         assert process.poll() is None, process.communicate()[1]
         return process, {rank: pid for pid, rank in processes_in(self.folder).items()}
 

@@ -12,20 +12,36 @@ from launch import PROGRAM, ROOT, processes_in, wait_until
 
 TESTNET = ROOT / "tests/cluster/testnet"
 TESTSLURM = ROOT / "tests/cluster/testslurm"
-can_make_hosts = os.geteuid() == 0 and subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode == 0
+can_make_hosts = (
+    os.geteuid() == 0
+    and subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode == 0
+)
 pytestmark = pytest.mark.skipif(not can_make_hosts, reason="needs root and network namespaces")
 
 
-def test_a_cut_link_ends_the_job_and_names_the_host(project):
+@pytest.fixture
+def three_hosts():
     subprocess.run([TESTNET, "up", "3", "none"], check=True)
-    try:
-        process, _ = project.begin(3, start=[TESTNET, "mpirun", "-np", 3], timeout=2, epochs=10**5)
-        subprocess.run([TESTNET, "cut", "2"], check=True)
-        run = project.end(process, timeout=2 + 10)
-        assert run.status != 0 and "no answer from rank 2 (lsnode2)" in run.log, run.log
-        wait_until(lambda: not processes_in(project.folder), 10)
-    finally:
-        subprocess.run([TESTNET, "down"], check=True)
+    yield [TESTNET, "mpirun", "-np", 3]
+    subprocess.run([TESTNET, "down"], check=True)
+
+
+def test_a_cut_link_ends_every_rank_and_names_the_host(project, three_hosts):
+    process, _ = project.begin(3, start=three_hosts, timeout=2, epochs=10**5)
+    subprocess.run([TESTNET, "cut", "2"], check=True)
+    wait_until(lambda: not processes_in(project.folder), 2 + 10)
+    process.kill()  # mpirun would go on waiting for its daemon on that host.
+    assert "no answer from rank 2 (lsnode2)" in project.end(process).log
+
+
+def test_with_keepalives_mpirun_ends_too(project, three_hosts):
+    for name in ("time", "intvl", "probes"):
+        project.environment[f"OMPI_MCA_oob_tcp_keepalive_{name}"] = "2"
+    process, _ = project.begin(3, start=three_hosts, timeout=8, epochs=10**5)
+    subprocess.run([TESTNET, "cut", "2"], check=True)
+    run = project.end(process, timeout=8 + 10)
+    assert run.status != 0 and "lsnode2" in run.log.split("a step")[1], run.log
+    wait_until(lambda: not processes_in(project.folder), 10)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +67,17 @@ class Slurm:
         return result.stdout.strip()
 
     def submit(self, script, *words, options=()):
-        self.job = self.run("sbatch", "--parsable", "--nodes", 2, "--output", "log", *options, ROOT / f"slurm/{script}.sbatch", *words)
+        self.job = self.run(
+            "sbatch",
+            "--parsable",
+            "--nodes",
+            2,
+            "--output",
+            "log",
+            *options,
+            ROOT / f"slurm/{script}.sbatch",
+            *words,
+        )
 
     def train(self, script="train-cpu", options=(), **settings):
         self.submit(script, *self.project.train_words(**settings)[1:], options=options)

@@ -19,7 +19,9 @@ from launch import LONG, launcher, processes_in, wait_until
 ENDLESS = {"epochs": 10**5}
 
 
-@pytest.mark.parametrize(("number", "rank"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 2), (signal.SIGINT, 1)])
+@pytest.mark.parametrize(
+    ("number", "rank"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 2), (signal.SIGINT, 1)]
+)
 def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(project, number, rank):
     process, ranks = project.begin(3, **ENDLESS)
     os.kill(ranks[rank], number)
@@ -69,7 +71,9 @@ def test_a_rank_that_is_loading_is_not_taken_for_stuck(project):
     lease = project.folder / "run/.lease"
     os.mkfifo(lease)
     os.utime(lease, (0, 0))
-    process = project.start(*launcher(2), project.program, *project.train_words(out="run", timeout=1))
+    process = project.start(
+        *launcher(2), project.program, *project.train_words(out="run", timeout=1)
+    )
     time.sleep(4)
     assert process.poll() is None
     lease.write_text("elsewhere")
@@ -94,7 +98,10 @@ def test_delays_change_no_bit(project):
 
 def test_threads_and_saves_in_the_background(project):
     project.defaults["model"] = "flatten dense(600) relu dense(300) dense(outputs)"
-    assert project.train(threads=3, checkpoint_every=2, shards=2).digest == project.train(threads=1, shards=2).digest
+    assert (
+        project.train(threads=3, checkpoint_every=2, shards=2).digest
+        == project.train(threads=1, shards=2).digest
+    )
 
 
 def test_memory_is_flat(project):
@@ -103,7 +110,9 @@ def test_memory_is_flat(project):
 
     def resident_at(step):
         wait_until((project.folder / f"run/checkpoint-{step}.h5").exists, 200)
-        return [int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096 for pid in ranks.values()]
+        return [
+            int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096 for pid in ranks.values()
+        ]
 
     early, late = resident_at(1500), resident_at(steps)
     os.kill(ranks[0], signal.SIGUSR1)
@@ -138,7 +147,9 @@ def test_a_lock_on_the_checkpoint_is_no_obstacle(project):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(project):
     disk = project.folder / "run"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=900k", "none", disk], check=False).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=900k", "none", disk], check=False
+    ).returncode:
         pytest.skip("needs root to mount a small disk")
     try:
         assert "No space left" in project.attempt(2, out="run", keep=99, epochs=9).error(status=1)
@@ -153,7 +164,7 @@ def test_no_corruption_loads_other_values(project):
     whole = (project.train(model="flatten dense(outputs)").folder / "latest.h5").read_bytes()
     expected = project.call("inspect", "run-0/latest.h5", "--json").stdout
     chance = random.Random(3)
-    for _ in range(1000):
+    for _ in range(1000 if LONG else 300):
         spoiled = bytearray(whole)
         for _ in range(chance.randrange(4)):
             spoiled[chance.randrange(len(whole))] ^= 1 << chance.randrange(8)
@@ -185,7 +196,11 @@ def test_a_bad_step_is_skipped_and_its_layer_named(project):
     samples = np.load(project.folder / "train.npy")
     samples[7] = 3e38
     np.save(project.folder / "train.npy", samples)
-    project.defaults |= {"epochs": None, "steps": 19, "model": "flatten dropout(0.5) dense(outputs)"}
+    project.defaults |= {
+        "epochs": None,
+        "steps": 19,
+        "model": "flatten dropout(0.5) dense(outputs)",
+    }
     run = project.train(3)
     assert run.summary["skipped_steps"] == 2 and run.summary["valid"]["accuracy"] > 0.9
     assert len(re.findall(r"at step \d+, the output of dropout_1 on rank \d", run.log)) == 2
@@ -195,14 +210,28 @@ def test_a_bad_step_is_skipped_and_its_layer_named(project):
 
 def second_rank_with(project, *start, **settings):
     first, second = project.train_words(out="run"), project.train_words(**{"out": "run"} | settings)
-    words = [*launcher(2)[:-1], 1, project.program, *first, ":", "-np", 1, *(start or [project.program]), *second]
+    words = [
+        *launcher(2)[:-1],
+        1,
+        project.program,
+        *first,
+        ":",
+        "-np",
+        1,
+        *(start or [project.program]),
+        *second,
+    ]
     return project.end(project.start(*words))
 
 
 def test_ranks_that_differ_are_named(project):
-    assert re.search(r"rank 1 .*--lr is 0.5, but on rank 0 .* 0.05", second_rank_with(project, lr=0.5).error())
+    assert re.search(
+        r"rank 1 .*--lr is 0.5, but on rank 0 .* 0.05", second_rank_with(project, lr=0.5).error()
+    )
     np.save(project.folder / "other.npy", np.load(project.folder / "train.npy")[::-1])
-    assert re.search("rank 1 .*digest of --train is", second_rank_with(project, train="other.npy").error())
+    assert re.search(
+        "rank 1 .*digest of --train is", second_rank_with(project, train="other.npy").error()
+    )
     program = bytearray(project.program.read_bytes())
     program[program.index(b"\x14\0\0\0\x03\0\0\0GNU\0") + 12] ^= 1  # Its build id.
     (project.folder / "rebuilt").write_bytes(program)
@@ -221,11 +250,17 @@ def test_weights_that_drift_on_one_rank_are_not_saved(project):
     with h5py.File(project.folder / "run/latest.h5") as file:
         weights = file["model/dense_2/weight"][0].tobytes()
     with open(f"/proc/{ranks[1]}/mem", "r+b", buffering=0) as memory:
-        for begin, end in re.findall(r"^(\w+)-(\w+) rw-p \S+ \S+ 0 ", Path(f"/proc/{ranks[1]}/maps").read_text(), re.MULTILINE):
+        for begin, end in re.findall(
+            r"^(\w+)-(\w+) rw-p \S+ \S+ 0 ",
+            Path(f"/proc/{ranks[1]}/maps").read_text(),
+            re.MULTILINE,
+        ):
             contents = os.pread(memory.fileno(), int(end, 16) - int(begin, 16), int(begin, 16))
             for found in re.finditer(re.escape(weights), contents):
                 os.pwrite(memory.fileno(), bytes(4), int(begin, 16) + found.start())
-    assert re.search(r"the weights on rank 1 \S+ differ", project.end(process, timeout=60).error(status=1))
+    assert re.search(
+        r"the weights on rank 1 \S+ differ", project.end(process, timeout=60).error(status=1)
+    )
 
 
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
@@ -237,5 +272,7 @@ def test_copies_that_cannot_find_each_other_write_nothing(project, variable):
 
 def test_threads_on_one_core_get_a_warning(project):
     core = min(os.sched_getaffinity(0))
-    process = project.start("taskset", "-c", core, project.program, *project.train_words(out="run", threads=2))
+    process = project.start(
+        "taskset", "-c", core, project.program, *project.train_words(out="run", threads=2)
+    )
     assert "--bind-to none" in project.end(process).log
