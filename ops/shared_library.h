@@ -26,7 +26,9 @@ class SharedLibrary {
 // Declares a member that points to the library's function of that name. Headers rename some
 // functions by macro, which the second step lets happen first.
 #define LOCKSTEP_IMPORT(library, function) LOCKSTEP_IMPORT_AS_NAMED(library, function)
+// NOLINTBEGIN(bugprone-macro-parentheses): `function` is a name that is being declared.
 #define LOCKSTEP_IMPORT_AS_NAMED(library, function) \
   decltype(&::function) function = (library).find<decltype(::function)>(#function)
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace lockstep

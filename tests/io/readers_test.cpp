@@ -34,7 +34,8 @@ class Readers : public testing::Test {
 std::vector<std::string> files_of_one_to_six() {
   const std::string header = "{'descr': '>i2', 'fortran_order': True, 'shape': (2, 3), }\n";
   return {"\0\0\x08\x02\0\0\0\x02\0\0\0\x03\1\2\3\4\5\6"s,
-          "\x93NUMPY\1\0"s + static_cast<char>(header.size()) + '\0' + header + "\0\1\0\4\0\2\0\5\0\3\0\6"s};
+          "\x93NUMPY\1\0"s + static_cast<char>(header.size()) + '\0' + header +
+              "\0\1\0\4\0\2\0\5\0\3\0\6"s};
 }
 
 TEST_F(Readers, ReadAWholeFileAndRefuseEveryPartOfIt) {
@@ -54,7 +55,8 @@ TEST_F(Readers, NameTheFileOrReadSixValuesWhenAByteIsSpoiled) {
       for (const char byte : {'\0', '9', '(', '\xff'}) {
         store(std::string(file).replace(place, 1, 1, byte));
         const std::string message = message_of([&] { EXPECT_EQ(read_all().size(), 6); });
-        EXPECT_TRUE(message == "(no error)" || message.find(path.string()) != std::string::npos) << message;
+        EXPECT_TRUE(message == "(no error)" || message.find(path.string()) != std::string::npos)
+            << message;
       }
     }
   }
@@ -64,7 +66,8 @@ TEST_F(Readers, NeverReturnOtherValuesFromASpoiledCheckpoint) {
   const io::Checkpoint written{.texts = {{"settings", "{}"}},
                                .arrays = {{"model/dense_1/weight", {5, 4}, normal_values(20, 1)}}};
   io::write_checkpoint(path, written);
-  const std::string file = (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
+  const std::string file =
+      (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
   int refused = 0;
   for (size_t place = 0; place < file.size(); place += 3) {
     store(std::string(file).replace(place, 1, 1, static_cast<char>(file[place] ^ 0x41)));

@@ -30,7 +30,8 @@ TEST_P(Losses, SoftmaxMatchesItsFormulaAtAnyOffset) {
         gradient.push_back(0.5 * (std::exp(double{own[i]}) / total - (i == label ? 1 : 0)));
       }
     }
-    const ops::LossRows rows{upload(logits), columns, blank(kRows), blank(kRows), blank(kRows * columns), 0.5F};
+    const ops::LossRows rows{upload(logits),         columns, blank(kRows), blank(kRows),
+                             blank(kRows * columns), 0.5F};
     run(ops::SoftmaxLoss{rows, upload(labels)});
     EXPECT_TRUE(close(download(rows.losses), losses, 5e-6));
     EXPECT_TRUE(close(download(rows.scores), scores, 0));
@@ -53,7 +54,8 @@ double distance(ops::Distance kind, double output, double target) {
 }
 
 TEST_P(Losses, DistancesMatchTheirFormulas) {
-  for (const auto kind : {ops::Distance::kSquared, ops::Distance::kAbsolute, ops::Distance::kLogistic}) {
+  for (const auto kind :
+       {ops::Distance::kSquared, ops::Distance::kAbsolute, ops::Distance::kLogistic}) {
     for (const Index columns : {1, 19, 300}) {
       Vector outputs = normal_values(kRows * columns, 2, 2);
       outputs[0] = 150;
@@ -68,10 +70,14 @@ TEST_P(Losses, DistancesMatchTheirFormulas) {
         const double target = targets.emplace_back(i % 3 == 0 ? 1 : 0);
         const double right = (y > 0) == (target == 1) ? 1 : 0;
         losses[i / columns] += share * distance(kind, y, target);
-        scores[i / columns] += share * (kind == ops::Distance::kLogistic ? right : std::pow(y - target, 2));
-        gradient.push_back(3 * share * (distance(kind, y + 1e-6, target) - distance(kind, y - 1e-6, target)) / 2e-6);
+        scores[i / columns] +=
+            share * (kind == ops::Distance::kLogistic ? right : std::pow(y - target, 2));
+        gradient.push_back(3 * share *
+                           (distance(kind, y + 1e-6, target) - distance(kind, y - 1e-6, target)) /
+                           2e-6);
       }
-      const ops::LossRows rows{upload(outputs), columns, blank(kRows), blank(kRows), blank(kRows * columns), 3};
+      const ops::LossRows rows{upload(outputs),        columns, blank(kRows), blank(kRows),
+                               blank(kRows * columns), 3};
       run(ops::DistanceLoss{kind, rows, upload(targets)});
       EXPECT_TRUE(close(download(rows.losses), losses, 1e-5));
       EXPECT_TRUE(close(download(rows.scores), scores, 1e-5));

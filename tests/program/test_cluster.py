@@ -102,7 +102,7 @@ def digest_in(folder):
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_a_signalled_job_requeues_itself_and_ends_with_the_same_bits(project, slurm, launcher):
     project.environment |= {"LOCKSTEP_LAUNCHER": launcher, "OMPI_MCA_rtc": "^hwloc"}
-    project.defaults |= {"epochs": 250, "codec": "1bit", "out": None}
+    project.defaults |= {"epochs": 500, "codec": "1bit", "out": None}
     slurm.train()
     folder = project.folder / f"runs/job-{slurm.job}"
     wait_until((folder / "latest.h5").exists)

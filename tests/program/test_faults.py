@@ -1,5 +1,6 @@
 """Real processes, really harmed. LOCKSTEP_LONG_TESTS=1 takes the long forms."""
 
+import contextlib
 import fcntl
 import os
 import random
@@ -82,17 +83,16 @@ def test_a_rank_that_is_loading_is_not_taken_for_stuck(project):
 
 def test_delays_change_no_bit(project):
     chance = random.Random(2)
-    project.defaults |= {"epochs": 80, "codec": "1bit", "allreduce": "ring"}
+    project.defaults |= {"epochs": 200, "codec": "1bit", "allreduce": "ring"}
     process, ranks = project.begin(3)
     delays = 0
-    while len(processes_in(project.folder)) == 3 and delays < 40:
-        victim = ranks[chance.randrange(3)]
-        os.kill(victim, signal.SIGSTOP)
-        time.sleep(chance.uniform(0, 0.02))
-        os.kill(victim, signal.SIGCONT)
-        delays += 1
-        if (project.folder / "run/checkpoint-540.h5").exists():
-            break
+    with contextlib.suppress(ProcessLookupError):  # The run may end first.
+        while delays < 40:
+            victim = ranks[chance.randrange(3)]
+            os.kill(victim, signal.SIGSTOP)
+            time.sleep(chance.uniform(0, 0.02))
+            os.kill(victim, signal.SIGCONT)
+            delays += 1
     assert project.end(process).digest == project.train(3).digest and delays > 3
 
 

@@ -47,7 +47,7 @@ def test_fewer_ranks_keep_the_shards_of_the_checkpoint(project):
 
 
 def test_a_killed_run_resumes_to_the_same_bits(project):
-    project.defaults |= {"epochs": 60, "checkpoint_every": 7, "valid_every": 200}
+    project.defaults |= {"epochs": 400, "checkpoint_every": 70, "valid_every": 200}
     process = project.start(project.program, *project.train_words(out="killed"))
     while not (project.folder / "killed/latest.h5").exists():
         assert process.poll() is None

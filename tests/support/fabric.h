@@ -32,7 +32,8 @@ class Fabric {
    public:
     Port(Fabric& fabric, int rank) : fabric_(fabric), rank_(rank) {}
 
-    void post(int lane, std::span<const Message> sends, std::span<const Message> receives) override {
+    void post(int lane, std::span<const Message> sends,
+              std::span<const Message> receives) override {
       int& pending = pending_[lane] = static_cast<int>(sends.size() + receives.size());
       fabric_.open_ += pending;
       for (const auto& [peer, bytes] : sends) {

@@ -46,7 +46,8 @@ testing::AssertionResult close(const std::vector<A>& actual, const std::vector<B
   for (size_t i = 0; i < actual.size(); ++i) {
     const double wanted = expected[i];
     if (std::abs(actual[i] - wanted) <= tolerance * (floor + std::abs(wanted))) continue;
-    return testing::AssertionFailure() << "value " << i << " is " << actual[i] << ", not " << wanted;
+    return testing::AssertionFailure()
+           << "value " << i << " is " << actual[i] << ", not " << wanted;
   }
   return testing::AssertionSuccess();
 }
