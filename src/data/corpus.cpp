@@ -13,7 +13,8 @@ namespace {
 constexpr Index kLargestVocabulary = Index{1} << 27;
 constexpr size_t kLongestWord = 1000;
 
-// Words end at ASCII white space. A line that has any ends with a token of its own.
+// Words end at ASCII white space or a no-break space. A line with words ends with a token of its
+// own.
 template <class Take>
 class WordSplitter {
  public:
@@ -21,7 +22,9 @@ class WordSplitter {
 
   void add(std::string_view text) {
     for (const char byte : text) {
-      if (byte != ' ' && (byte < '\t' || byte > '\r')) {
+      if (byte == '\xa0' && word_.ends_with('\xc2')) {
+        word_.pop_back();
+      } else if (byte != ' ' && (byte < '\t' || byte > '\r')) {
         word_ += byte;
         if (word_.size() <= kLongestWord) continue;
         refuse(

@@ -175,7 +175,7 @@ def test_text_as_people_save_it(texts):
     for contents in (
         windows,
         gzip.compress(windows),
-        text.replace("\n", " \t\r").rstrip().encode(),
+        text.replace(" ", "\xa0").replace("\n", " \t\r").rstrip().encode(),
     ):
         (texts.folder / "saved").write_bytes(contents)
         assert texts.train(train="saved").digest == expected
