@@ -12,7 +12,8 @@ target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src GTest::gmock_main 
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE lockstep_unit_tests lockstep_gpu)
 add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
-set_tests_properties(unit PROPERTIES LABELS unit TIMEOUT 900)
+set_tests_properties(unit PROPERTIES LABELS unit TIMEOUT 900
+  ENVIRONMENT "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp")
 
 # The simulator has its own use for the sanitizers' hooks, and needs GCC's.
 if(LOCKSTEP_HAS_NCCL AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT LOCKSTEP_SANITIZE)

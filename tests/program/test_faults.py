@@ -249,6 +249,8 @@ def test_weights_that_drift_on_one_rank_are_not_saved(project):
     process, ranks = project.begin(3, lr=0, **ENDLESS)
     with h5py.File(project.folder / "run/latest.h5") as file:
         weights = file["model/dense_2/weight"][0].tobytes()
+    os.kill(ranks[1], signal.SIGSTOP)
+    wait_until(lambda: ") T " in Path(f"/proc/{ranks[1]}/stat").read_text())
     with open(f"/proc/{ranks[1]}/mem", "r+b", buffering=0) as memory:
         for begin, end in re.findall(
             r"^(\w+)-(\w+) rw-p \S+ \S+ 0 ",
@@ -258,6 +260,7 @@ def test_weights_that_drift_on_one_rank_are_not_saved(project):
             contents = os.pread(memory.fileno(), int(end, 16) - int(begin, 16), int(begin, 16))
             for found in re.finditer(re.escape(weights), contents):
                 os.pwrite(memory.fileno(), bytes(4), int(begin, 16) + found.start())
+    os.kill(ranks[1], signal.SIGCONT)
     assert re.search(
         r"the weights on rank 1 \S+ differ", project.end(process, timeout=60).error(status=1)
     )

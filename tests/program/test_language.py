@@ -48,7 +48,7 @@ def tokens_of(run, path):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_learns_and_keeps_the_same_bits(texts, name):
     texts.defaults |= {"model": MODELS[name], "shards": 4, "codec": "1bit", "max_norm": 3}
-    texts.defaults |= {"batch": 7, "epochs": 4} if "lstm" in name else {}
+    texts.defaults |= {"batch": 7, "epochs": 10} if "lstm" in name else {}
     first = texts.train(1, test="valid.txt")
     assert (
         first.summary["valid"]["perplexity"] < 2 and first.summary["test"] == first.summary["valid"]

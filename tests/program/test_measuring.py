@@ -5,6 +5,7 @@ import pytest
 
 
 def test_a_trace_has_every_span_of_every_rank_on_one_clock(project):
+    project.defaults["allreduce"] = "direct"  # So that every rank decodes.
     words = project.train_words(out="run", trace="trace.json", codec="1bit")
     result = project.call(*words, ranks="abb")
     assert all(text in result.stdout for text in ("dense_2 backward", "waiting", "slowest is rank"))
