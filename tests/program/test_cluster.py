@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -108,10 +109,11 @@ def test_a_signalled_job_requeues_itself_and_ends_with_the_same_bits(project, sl
     wait_until((folder / "latest.h5").exists)
     slurm.run("scancel", "--batch", "--signal", "USR1", slurm.job)
     wait_until(lambda: slurm.states() == {"PENDING"})
+    time.sleep(3)  # Slurm delays a requeued job so that its nodes can forget the old start.
     slurm.run("scontrol", "update", f"job={slurm.job}", "StartTime=now")
     outcome, log = slurm.outcome()
     assert outcome == "COMPLETED" and "stopped at step" in log and "2 ranks on 2 nodes" in log, log
-    assert digest_in(folder) == project.train("ab").digest
+    assert "finished at step" in log and digest_in(folder) == project.train("ab").digest, log
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(project, slurm):
