@@ -38,12 +38,10 @@ double KnownSum::error_of(Allreduce& allreduce, const Method& method, Floats val
   double errors = 0;
   double power = 0;
   io::Digest digest;
-  std::vector<float> piece;
   for (Index begin = 0; begin < length; begin += kPiece) {
-    piece.resize(std::min(kPiece, length - begin));
-    stream_.copy(values.subspan(begin, piece.size()), Floats(piece));
-    stream_.synchronize();
-    digest.add(std::as_bytes(Floats(piece)));
+    const std::vector<float> piece =
+        read_back(stream_, values.subspan(begin, std::min(kPiece, length - begin)));
+    digest.add(std::as_bytes(std::span(piece)));
     for (Index i = std::ssize(piece) - 1; i >= 0; i -= stride) {
       double sum = 0;
       for (int rank = 0; rank < world_.size(); ++rank) {
