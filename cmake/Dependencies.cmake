@@ -10,6 +10,11 @@ find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(Highway REQUIRED IMPORTED_TARGET libhwy>=1.0)
 pkg_check_modules(XxHash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
+pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip>=1.5)
+
+# Optional: it reads HDF5 files that h5py wrote with compression="lzf".
+find_path(LZF_INCLUDE_DIR lzf.h PATH_SUFFIXES liblzf)
+find_library(LZF_LIBRARY lzf)
 
 # oneDNN's own package file asks for OpenCL's headers, which nothing here needs.
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)

@@ -1,4 +1,11 @@
 add_library(lockstep_io STATIC
-  array.cpp checkpoint.cpp digest.cpp file.cpp formats.cpp hdf5.cpp idx.cpp npy.cpp source.cpp
-  lease.cpp text_file.cpp)
-target_link_libraries(lockstep_io PUBLIC lockstep_ops PRIVATE HDF5::HDF5 PkgConfig::XxHash ZLIB::ZLIB)
+  array.cpp block_cache.cpp checkpoint.cpp csv_dialect.cpp csv_records.cpp digest.cpp encoding.cpp
+  file.cpp formats.cpp hdf5.cpp hdf5_array.cpp idx.cpp keras_file.cpp lease.cpp npy.cpp
+  predictions.cpp source.cpp table.cpp text_file.cpp zip_file.cpp)
+target_link_libraries(lockstep_io
+  PUBLIC lockstep_ops PRIVATE HDF5::HDF5 PkgConfig::XxHash PkgConfig::Zip ZLIB::ZLIB)
+if(LZF_INCLUDE_DIR AND LZF_LIBRARY)
+  target_compile_definitions(lockstep_io PRIVATE LOCKSTEP_HAS_LZF)
+  target_include_directories(lockstep_io SYSTEM PRIVATE "${LZF_INCLUDE_DIR}")
+  target_link_libraries(lockstep_io PRIVATE "${LZF_LIBRARY}")
+endif()

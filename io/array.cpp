@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "io/digest.h"
 #include "ops/error.h"
@@ -77,31 +78,49 @@ std::string ElementType::name() const {
                      8 * bytes);
 }
 
-Array::Array(Source& source, ArrayLayout layout)
-    : name_(source.name()), layout_(std::move(layout)) {
-  const std::vector<Index>& shape = layout_.shape;
-  if (shape.empty()) refuse("{} holds a single number, not a list of samples.", name_);
-  Index bytes = layout_.type.bytes;
+Index ArrayLayout::checked_bytes(const std::string& name) const {
+  if (shape.empty()) refuse("{} holds a single number, not a list of samples.", name);
+  Index bytes = type.bytes;
   for (const Index extent : shape) {
-    if (extent == 0) refuse("{} holds no values: its shape is {}.", name_, format_shape(shape));
-    if (__builtin_mul_overflow(bytes, extent, &bytes)) {
-      refuse("{} is damaged: its header claims the shape {}, more than any file holds.", name_,
+    if (extent == 0) refuse("{} holds no values: its shape is {}.", name, format_shape(shape));
+    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) {
+      refuse("{} is damaged: its header claims the shape {}, more than any file holds.", name,
              printable(format_shape(shape)));
     }
   }
-  sample_size_ = bytes / layout_.type.bytes / samples();
-  body_ = source.read_body(bytes);
-  if (layout_.fortran_order) fortran_offsets_ = fortran_offsets(shape);
-  if (layout_.type.kind == Kind::kFloat) check_finite();
+  return bytes;
 }
 
-void Array::check_finite() const {
-  visit_type(layout_.type, [&](auto stored) {
-    for (Index i = 0; i < samples() * sample_size_; ++i) {
-      const auto value = static_cast<double>(stored.load(body_.bytes.data(), i));
+Array::Array(std::string name, ArrayLayout layout, Source::Body body)
+    : name_(std::move(name)),
+      layout_(std::move(layout)),
+      sample_size_(layout_.checked_bytes(name_) / type().bytes / samples()),
+      body_(std::move(body)) {
+  if (layout_.fortran_order) fortran_offsets_ = fortran_offsets(layout_.shape);
+  check_finite(body_.bytes, 0);
+}
+
+Array::Array(std::string name, ArrayLayout layout, std::unique_ptr<BlockCache> blocks)
+    : Array(std::move(name), std::move(layout), Source::Body()) {
+  blocks_ = std::move(blocks);
+  // The blocks decide the order of samples, so they are part of what the data is.
+  Digest digest = digest_of_layout().add(std::to_string(samples_in_block()));
+  for (Index first = 0; first < samples(); first += samples_in_block()) {
+    const ConstBytes values = blocks_->from(first);
+    check_finite(values, first);
+    digest.add(values);
+  }
+  digest_ = digest.hex();
+}
+
+void Array::check_finite(ConstBytes values, Index first_sample) const {
+  if (type().kind != Kind::kFloat) return;
+  visit_type(layout_.type, [&, count = std::ssize(values) / type().bytes](auto stored) {
+    for (Index i = 0; i < count; ++i) {
+      const auto value = static_cast<double>(stored.load(values.data(), i));
       if (std::abs(value) <= std::numeric_limits<float>::max()) continue;
       refuse("{}: sample {} (counting from 0) holds {}.", name_,
-             layout_.fortran_order ? i % samples() : i / sample_size_,
+             layout_.fortran_order ? i % samples() : first_sample + i / sample_size_,
              std::isnan(value)   ? "a NaN"
              : std::isinf(value) ? "an infinity"
                                  : fmt::format("{}, which is too large for fp32", value));
@@ -111,7 +130,8 @@ void Array::check_finite() const {
 
 template <class Out>
 void Array::convert(Index sample, std::span<Out> out, Out divisor) const {
-  visit_type(layout_.type, [&, values = body_.bytes.data(), size = sample_size_](auto stored) {
+  const ConstBytes all = blocks_ ? blocks_->from(std::exchange(sample, 0)) : body_.bytes;
+  visit_type(layout_.type, [&, values = all.data(), size = sample_size_](auto stored) {
     if (layout_.fortran_order) {
       for (Index i = 0; i < size; ++i) {
         out[i] = static_cast<Out>(stored.load(values, sample + fortran_offsets_[i])) / divisor;
@@ -128,12 +148,13 @@ void Array::read(Index sample, Floats out, float divisor) const { convert(sample
 void Array::read(Index sample, std::span<double> out) const { convert(sample, out, 1.0); }
 
 std::string Array::digest() const {
+  return blocks_ ? digest_ : digest_of_layout().add(body_.bytes).hex();
+}
+
+Digest Array::digest_of_layout() const {
   const bool swapped = type().bytes > 1 && type().order == std::endian::big;
-  return Digest()
-      .add(fmt::format("{} {} {} {}", type().name(), format_shape(layout_.shape), swapped,
-                       layout_.fortran_order))
-      .add(body_.bytes)
-      .hex();
+  return Digest().add(fmt::format("{} {} {} {}", type().name(), format_shape(layout_.shape),
+                                  swapped, layout_.fortran_order));
 }
 
 }  // namespace lockstep::io

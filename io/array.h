@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "io/block_cache.h"
+#include "io/digest.h"
 #include "io/source.h"
 
 namespace lockstep::io {
@@ -22,13 +24,19 @@ struct ArrayLayout {
   ElementType type;
   std::vector<Index> shape;  // The first axis counts samples.
   bool fortran_order = false;
+
+  // Refuses a shape that is empty or impossible.
+  Index checked_bytes(const std::string& name) const;
 };
 
 // The samples in a file. They stay as stored, and are converted when they are read.
 class Array {
  public:
-  // Takes the rest of the source as the values, and refuses any that is not a finite fp32 number.
-  Array(Source& source, ArrayLayout layout);
+  // All refuse a value that is not a finite fp32 number. The first takes the rest of the source.
+  Array(Source& source, const ArrayLayout& layout)
+      : Array(source.name(), layout, source.read_body(layout.checked_bytes(source.name()))) {}
+  Array(std::string name, ArrayLayout layout, Source::Body body);
+  Array(std::string name, ArrayLayout layout, std::unique_ptr<BlockCache> blocks);
 
   const std::string& name() const { return name_; }
   const ElementType& type() const { return layout_.type; }
@@ -38,6 +46,12 @@ class Array {
     return {layout_.shape.begin() + 1, layout_.shape.end()};
   }
   Index sample_size() const { return sample_size_; }
+
+  // Where this is not 0, samples come in blocks, and should be announced before they are read.
+  Index samples_in_block() const { return blocks_ ? blocks_->samples_in_block() : 0; }
+  void expect(const std::vector<Range>& samples) const {
+    if (blocks_) blocks_->expect(samples);
+  }
 
   // One sample's values in C order.
   void read(Index sample, Floats out, float divisor = 1) const;
@@ -49,21 +63,39 @@ class Array {
  private:
   template <class Out>
   void convert(Index sample, std::span<Out> out, Out divisor) const;
-  void check_finite() const;
+  void check_finite(ConstBytes values, Index first_sample) const;
+  Digest digest_of_layout() const;
 
   std::string name_;
   ArrayLayout layout_;
   Index sample_size_ = 1;
   Source::Body body_;
+  std::unique_ptr<BlockCache> blocks_;
+  std::string digest_;  // Of blocks, which are unpacked only once for it and for the check.
   std::vector<Index> fortran_offsets_;  // Of each value of a sample, from its first.
 };
 
-// Reads any of the formats below, gzipped or not, going by contents and not by name.
+// Reads IDX and .npy, gzipped or not, and FILE:NAME in HDF5 and .npz. It goes by contents.
 Array load_array(const Path& path);
 
 // What a file that starts so seems to be, and what to do about it. Empty if that is unknown.
 std::string_view advice_on(std::string_view start);
 
+// Refuses a file that starts as some known binary format does. It should be `wanted`.
+void check_not_binary(const std::string& name, std::string_view start, std::string_view wanted);
+
+// Whether load_array would know the format.
+bool holds_arrays(const Path& path);
+
+namespace hdf5 {
+class Handle;
+}
+
+// `contents` are the file's, to read plain data sets in place. They may be left out.
+Array hdf5_array(const hdf5::Handle& file, const std::string& path, const std::string& name,
+                 Mapping contents);
+
+Array read_array(Source& source);  // IDX or .npy.
 ArrayLayout read_idx_header(Source& source);
 ArrayLayout read_npy_header(Source& source);
 

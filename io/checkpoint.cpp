@@ -18,31 +18,37 @@ constexpr const char* kContents = "contents";
 constexpr std::string_view kTextEntry = "text ";
 constexpr std::string_view kArrayEntry = "array ";
 
-ConstBytes bytes_in(const NamedArray& array) { return std::as_bytes(std::span(array.values)); }
+// Adds an array as it lies in the file.
+Digest add_to(Digest digest, const NamedArray& array) {
+  if (!array.is_int8) return digest.add(std::as_bytes(std::span(array.values)));
+  const std::vector<std::int8_t> narrow(array.values.begin(), array.values.end());
+  return digest.add(std::as_bytes(std::span(narrow)));
+}
 
-void seal(hdf5::Handle dataset, ConstBytes bytes) {
-  hdf5::write_attribute(dataset, kChecksum, Digest().add(bytes).hex());
+void seal(hdf5::Handle dataset, const Digest& digest) {
+  hdf5::write_attribute(dataset, kChecksum, digest.hex());
   dataset.close();
 }
 
-void verify(const hdf5::Handle& dataset, ConstBytes bytes, const std::string& path) {
-  if (hdf5::text_attribute(dataset, kChecksum) != Digest().add(bytes).hex()) {
+void verify(const hdf5::Handle& dataset, const Digest& digest, const std::string& path) {
+  if (hdf5::text_attribute(dataset, kChecksum) != digest.hex()) {
     throw hdf5::Failure(fmt::format("/{} does not match its checksum", printable(path)));
   }
 }
 
 void write_sealed_text(const hdf5::Handle& file, const std::string& path, const std::string& text) {
-  seal(hdf5::write_text(file, path, text), std::as_bytes(std::span(text)));
+  seal(hdf5::write_text(file, path, text), Digest().add(text));
 }
 
 std::string read_verified_text(const hdf5::Handle& file, const std::string& path) {
   const hdf5::Handle dataset = hdf5::open_dataset(file, path);
   std::string text = hdf5::read_text(dataset);
-  verify(dataset, std::as_bytes(std::span(text)), path);
+  verify(dataset, Digest().add(text), path);
   return text;
 }
 
 void write_contents(const Path& path, const Checkpoint& checkpoint) {
+  const hdf5::Lock lock;
   hdf5::Handle file = hdf5::create_file(path);
   hdf5::write_attribute(file, "format", kFormatName);
   hdf5::write_attribute(file, "format_version", checkpoint.format_version);
@@ -53,7 +59,9 @@ void write_contents(const Path& path, const Checkpoint& checkpoint) {
     contents.append(kTextEntry).append(name).append("\n");
   }
   for (const NamedArray& array : checkpoint.arrays) {
-    seal(hdf5::write_floats(file, array.path, array.shape, array.values), bytes_in(array));
+    seal(hdf5::write_numbers(file, array.path, array.shape, array.values,
+                             array.is_int8 ? hdf5::Stored::kInt8 : hdf5::Stored::kFloat32),
+         add_to({}, array));
     contents.append(kArrayEntry).append(array.path).append("\n");
   }
   write_sealed_text(file, kContents, contents);
@@ -61,6 +69,7 @@ void write_contents(const Path& path, const Checkpoint& checkpoint) {
 }
 
 Checkpoint read_contents(const Path& path) {
+  const hdf5::Lock lock;
   const hdf5::Handle file = hdf5::open_file(path);
   if (!hdf5::has_attribute(file, "format") || hdf5::text_attribute(file, "format") != kFormatName) {
     refuse("{} is an HDF5 file, but not a Lockstep checkpoint.", path.string());
@@ -83,8 +92,9 @@ Checkpoint read_contents(const Path& path) {
     } else if (entry.starts_with(kArrayEntry)) {
       const std::string name = entry.substr(kArrayEntry.size());
       const hdf5::Handle dataset = hdf5::open_dataset(file, name);
-      checkpoint.arrays.push_back({name, hdf5::shape_of(dataset), hdf5::read_floats(dataset)});
-      verify(dataset, bytes_in(checkpoint.arrays.back()), name);
+      checkpoint.arrays.push_back(
+          {name, hdf5::shape_of(dataset), hdf5::read_floats(dataset), hdf5::holds_int8(dataset)});
+      verify(dataset, add_to({}, checkpoint.arrays.back()), name);
     } else if (!entry.empty()) {
       throw hdf5::Failure(fmt::format(R"(/{} lists "{}")", kContents, printable(entry)));
     }
@@ -110,7 +120,7 @@ bool Checkpoint::has_folder(const std::string& path) const {
 std::string Checkpoint::weights_digest() const {
   Digest digest;
   for (const NamedArray& array : arrays) {
-    if (array.path.starts_with("model/")) digest.add(bytes_in(array));
+    if (array.path.starts_with("model/")) digest = add_to(digest, array);
   }
   return digest.hex();
 }

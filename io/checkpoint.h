@@ -16,6 +16,7 @@ struct NamedArray {
   std::string path;  // model/dense_1/weight
   std::vector<Index> shape;
   std::vector<float> values;
+  bool is_int8 = false;  // In the file.
 };
 
 struct Checkpoint {

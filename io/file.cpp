@@ -31,6 +31,12 @@ Mapping Mapping::of_file(const Path& path) {
   return {pages, static_cast<size_t>(status.st_size)};
 }
 
+void Mapping::forget(Range bytes) const {
+  const Index page = sysconf(_SC_PAGESIZE);
+  madvise(pages_.get() + bytes.begin / page * page, (bytes.end / page - bytes.begin / page) * page,
+          MADV_DONTNEED);
+}
+
 Mapping Mapping::anonymous(Index bytes) {
   if (bytes == 0) return {};
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,

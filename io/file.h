@@ -35,6 +35,10 @@ class Mapping {
   static Mapping of_file(const Path& path);
   static Mapping anonymous(Index bytes);
 
+  // Gives up the pages from the one that holds the first byte to before the one that holds the end.
+  // A file's come back if they are touched; others turn to zeros.
+  void forget(Range bytes) const;
+
   Bytes bytes() const { return {pages_.get(), pages_ ? pages_.get_deleter().size : 0}; }
   std::string_view text() const {
     return {reinterpret_cast<const char*>(pages_.get()), bytes().size()};

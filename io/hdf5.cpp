@@ -1,16 +1,14 @@
-#include "io/hdf5.h"
-
-#include <hdf5.h>
-
+#include <algorithm>
 #include <cerrno>
+#include <cstring>
+
+#include "io/hdf5_calls.h"
 
 #include "ops/text.h"
 
 namespace lockstep::io::hdf5 {
-namespace {
 
-// The innermost message, or the system's own if the disk is at fault.
-std::string last_hdf5_error() {
+std::string last_error() {
   const int system_error = errno;
   if (system_error == ENOSPC || system_error == EDQUOT || system_error == EFBIG ||
       system_error == EIO || system_error == EACCES || system_error == EROFS) {
@@ -28,15 +26,14 @@ std::string last_hdf5_error() {
   return text.empty() ? "HDF5 gave no reason" : text;
 }
 
-template <class Status>
-Status checked(Status status) {
-  if (status < 0) throw Failure(last_hdf5_error());
-  return status;
+namespace {
+
+std::recursive_mutex& library_mutex() {
+  static std::recursive_mutex mutex;
+  return mutex;
 }
 
-void require(bool holds, const std::string& otherwise) {
-  if (!holds) throw Failure(otherwise);
-}
+bool is_too_deep(std::string_view path) { return std::ranges::count(path, '/') > 32; }
 
 Handle file_access() {
   H5dont_atexit();  // Its exit handler crashes on a file that could not be closed.
@@ -91,25 +88,34 @@ Handle open_scalar_attribute(const Handle& object, const char* name) {
 
 // `read` fills a buffer of the given type. h5py writes text of variable length.
 template <class Read>
-std::string read_string(const Handle& type, const Read& read) {
+std::vector<std::string> read_strings(const Handle& type, size_t count, const Read& read) {
   require(H5Tget_class(type.id()) == H5T_STRING, "something that should be text is not");
+  std::vector<std::string> texts;
   if (checked(H5Tis_variable_str(type.id())) > 0) {
-    char* letters = nullptr;
-    checked(read(static_cast<void*>(&letters)));
-    std::string text = letters != nullptr ? letters : "";
-    H5free_memory(letters);
-    return text;
+    std::vector<char*> all(count);
+    checked(read(static_cast<void*>(all.data())));
+    for (char* letters : all) {
+      texts.emplace_back(letters != nullptr ? letters : "");
+      H5free_memory(letters);
+    }
+    return texts;
   }
-  std::string text(H5Tget_size(type.id()), '\0');
-  checked(read(text.data()));
-  return text.substr(0, text.find('\0'));
+  const size_t size = H5Tget_size(type.id());
+  std::string all(count * size, '\0');
+  checked(read(all.data()));
+  for (size_t i = 0; i < count; ++i)
+    texts.emplace_back(&all[i * size], strnlen(&all[i * size], size));
+  return texts;
 }
 
 }  // namespace
 
 Handle::Handle(std::int64_t id) : id_(checked(id)) {}
 
+Lock::Lock() : guard_(library_mutex()) {}
+
 Handle::~Handle() {
+  const Lock lock;
   if (id_ >= 0) H5Idec_ref(id_);
 }
 
@@ -121,14 +127,32 @@ Handle create_file(const Path& path) {
   return Handle(H5Fcreate(path.c_str(), H5F_ACC_EXCL, timeless(H5P_FILE_CREATE).id(), access.id()));
 }
 
-Handle write_floats(const Handle& file, const std::string& path, std::span<const Index> shape,
-                    ConstFloats values) {
+Handle write_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
+                     ConstFloats values, Stored as) {
   const std::vector<hsize_t> extents(shape.begin(), shape.end());
   const Handle space(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr));
-  Handle dataset = create_dataset(file, path, H5T_IEEE_F32LE, space);
+  Handle dataset = create_dataset(file, path,
+                                  as == Stored::kFloat32 ? H5T_IEEE_F32LE
+                                  : as == Stored::kInt8  ? H5T_STD_I8LE
+                                                         : H5T_STD_I32LE,
+                                  space);
   if (!values.empty()) {
     checked(H5Dwrite(dataset.id(), H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
   }
+  return dataset;
+}
+
+Handle write_texts(const Handle& file, const std::string& path,
+                   const std::vector<std::string>& texts) {
+  const Handle type = text_type("");
+  checked(H5Tset_size(type.id(), H5T_VARIABLE));
+  std::vector<const char*> all;
+  all.reserve(texts.size());
+  for (const std::string& text : texts) all.push_back(text.c_str());
+  const hsize_t count = all.size();
+  Handle dataset =
+      create_dataset(file, path, type.id(), Handle(H5Screate_simple(1, &count, nullptr)));
+  checked(H5Dwrite(dataset.id(), type.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT, all.data()));
   return dataset;
 }
 
@@ -151,15 +175,58 @@ Handle open_file(const Path& path) {
   return Handle(H5Fopen(path.c_str(), H5F_ACC_RDONLY, file_access().id()));
 }
 
+// A header of the user's, as MATLAB writes one, may come before the signature.
+bool is_hdf5(std::string_view contents) {
+  for (size_t at = 0; at < contents.size(); at = std::max<size_t>(512, 2 * at)) {
+    if (contents.substr(at).starts_with("\x89HDF\r\n\x1a\n")) return true;
+  }
+  return false;
+}
+
+Handle open_image(ConstBytes contents) {
+  const Handle access = file_access();
+  checked(H5Pset_fapl_core(access.id(), contents.size(), false));
+  checked(H5Pset_file_image(access.id(), const_cast<std::byte*>(contents.data()), contents.size()));
+  return Handle(
+      H5Fopen("/dev/null/image", H5F_ACC_RDONLY, access.id()));  // No file may have the name.
+}
+
+std::vector<std::string> datasets_in(const Handle& file) {
+  constexpr size_t kMostLinks = size_t{1} << 16;
+  std::vector<std::string> paths;
+  const auto note = [](hid_t /*root*/, const char* path, const H5L_info_t* link,
+                       void* out) -> herr_t {
+    auto& found = *static_cast<std::vector<std::string>*>(out);
+    if (link->type == H5L_TYPE_HARD) found.emplace_back(path);
+    return found.size() > kMostLinks || is_too_deep(path) ? 1 : 0;
+  };
+  require(checked(H5Lvisit(file.id(), H5_INDEX_NAME, H5_ITER_INC, note, &paths)) == 0,
+          "it is past the limit of 65,536 objects, or of 32 groups inside each other");
+  std::erase_if(paths, [&](const std::string& path) {
+    return H5Iget_type(open_object(file, path).id()) != H5I_DATASET;
+  });
+  return paths;
+}
+
 bool has_attribute(const Handle& object, const char* name) {
   return checked(H5Aexists(object.id(), name)) > 0;
 }
 
 std::string text_attribute(const Handle& object, const char* name) {
-  const Handle attribute = open_scalar_attribute(object, name);
+  open_scalar_attribute(object, name);
+  return texts_attribute(object, name).front();
+}
+
+std::vector<std::string> texts_attribute(const Handle& object, const char* name) {
+  const Handle attribute(H5Aopen(object.id(), name, H5P_DEFAULT));
   const Handle type(H5Aget_type(attribute.id()));
-  return read_string(type,
-                     [&](void* buffer) { return H5Aread(attribute.id(), type.id(), buffer); });
+  const auto count = static_cast<size_t>(
+      checked(H5Sget_simple_extent_npoints(Handle(H5Aget_space(attribute.id())).id())));
+  if (count == 0) return {};
+  require(count <= (size_t{1} << 26) / std::max<size_t>(1, H5Tget_size(type.id())),
+          std::string("the attribute ") + name + " is too large");
+  return read_strings(type, count,
+                      [&](void* buffer) { return H5Aread(attribute.id(), type.id(), buffer); });
 }
 
 Index number_attribute(const Handle& object, const char* name) {
@@ -168,22 +235,47 @@ Index number_attribute(const Handle& object, const char* name) {
   return number;
 }
 
-Handle open_dataset(const Handle& file, const std::string& path) {
+Handle open_object(const Handle& file, const std::string& path) {
   const std::string shown = "/" + printable(path);
   std::string reached;
   for (const std::string& part : split(path, '/')) {
+    if (part.empty()) continue;
     reached.append("/").append(part);
     require(checked(H5Lexists(file.id(), reached.c_str(), H5P_DEFAULT)) > 0, shown + " is missing");
     H5L_info_t link;
     checked(H5Lget_info(file.id(), reached.c_str(), &link, H5P_DEFAULT));
     require(link.type == H5L_TYPE_HARD, shown + " is a link to somewhere else");
   }
-  Handle dataset(H5Dopen2(file.id(), path.c_str(), H5P_DEFAULT));
+  return Handle(H5Oopen(file.id(), reached.empty() ? "/" : reached.c_str(), H5P_DEFAULT));
+}
+
+bool has_link(const Handle& file, const std::string& path) {
+  const size_t slash = path.rfind('/');
+  try {
+    const Handle group = open_object(file, slash == std::string::npos ? "" : path.substr(0, slash));
+    return H5Lexists(group.id(), path.substr(slash + 1).c_str(), H5P_DEFAULT) > 0;
+  } catch (const Failure&) {
+    return false;
+  }
+}
+
+Handle open_own_dataset(const Handle& file, const std::string& path) {
+  const std::string shown = "/" + printable(path);
+  Handle dataset = open_object(file, path);
+  require(H5Iget_type(dataset.id()) == H5I_DATASET, shown + " is a group, not a data set");
+  const Handle creation(H5Dget_create_plist(dataset.id()));
+  require(H5Pget_layout(creation.id()) != H5D_VIRTUAL && H5Pget_external_count(creation.id()) == 0,
+          shown + " is not stored plainly in this file");
+  return dataset;
+}
+
+Handle open_dataset(const Handle& file, const std::string& path) {
+  const std::string shown = "/" + printable(path);
+  Handle dataset = open_own_dataset(file, path);
   const Handle creation(H5Dget_create_plist(dataset.id()));
   require(H5Pget_nfilters(creation.id()) == 0, shown + " needs a filter");
-  require(
-      H5Pget_layout(creation.id()) == H5D_CONTIGUOUS && H5Pget_external_count(creation.id()) == 0,
-      shown + " is not stored plainly in this file");
+  require(H5Pget_layout(creation.id()) == H5D_CONTIGUOUS,
+          shown + " is not stored plainly in this file");
 
   hsize_t file_bytes = 0;
   checked(H5Fget_filesize(file.id(), &file_bytes));
@@ -201,9 +293,14 @@ std::vector<Index> shape_of(const Handle& dataset) {
   return {extents.begin(), extents.end()};
 }
 
+bool holds_int8(const Handle& dataset) {
+  return H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_STD_I8LE) > 0;
+}
+
 std::vector<float> read_floats(const Handle& dataset) {
-  require(H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_IEEE_F32LE) > 0,
-          "an array is not fp32");
+  require(
+      holds_int8(dataset) || H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_IEEE_F32LE) > 0,
+      "an array is not fp32");
   std::vector<float> values(
       checked(H5Sget_simple_extent_npoints(Handle(H5Dget_space(dataset.id())).id())));
   if (!values.empty()) {
@@ -215,9 +312,12 @@ std::vector<float> read_floats(const Handle& dataset) {
 std::string read_text(const Handle& dataset) {
   require(shape_of(dataset).empty(), "something that should be one text is an array");
   const Handle type(H5Dget_type(dataset.id()));
-  return read_string(type, [&](void* buffer) {
-    return H5Dread(dataset.id(), type.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT, buffer);
-  });
+  return read_strings(type, 1,
+                      [&](void* buffer) {
+                        return H5Dread(dataset.id(), type.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT,
+                                       buffer);
+                      })
+      .front();
 }
 
 }  // namespace lockstep::io::hdf5

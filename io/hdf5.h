@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -8,11 +9,20 @@
 
 #include "io/file.h"
 
-// The little of HDF5 that checkpoints need. Failures are thrown as hdf5::Failure.
+// The little of HDF5 that Lockstep needs. Failures are thrown as hdf5::Failure.
 namespace lockstep::io::hdf5 {
 
 struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// Not every build of HDF5 is safe on threads. Hold one of these around the calls below.
+class Lock {
+ public:
+  Lock();
+
+ private:
+  std::lock_guard<std::recursive_mutex> guard_;
 };
 
 // Owns any HDF5 identifier.
@@ -33,24 +43,35 @@ class Handle {
   std::int64_t id_;
 };
 
+enum class Stored { kFloat32, kInt8, kInt32 };
+
 // Files carry no times and no locks, and all their metadata has checksums.
 Handle create_file(const Path& path);
-Handle write_floats(const Handle& file, const std::string& path, std::span<const Index> shape,
-                    ConstFloats values);
+Handle write_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
+                     ConstFloats values, Stored as = Stored::kFloat32);
+Handle write_texts(const Handle& file, const std::string& path,
+                   const std::vector<std::string>& texts);
 Handle write_text(const Handle& file, const std::string& path, const std::string& text);
 void write_attribute(const Handle& object, const char* name, const std::string& text);
 void write_attribute(const Handle& object, const char* name, Index number);
 
+bool is_hdf5(std::string_view contents);
 Handle open_file(const Path& path);
+Handle open_image(ConstBytes contents);
+Handle open_object(const Handle& file, const std::string& path);  // By hard links alone.
+bool has_link(const Handle& file, const std::string& path);
+std::vector<std::string> datasets_in(const Handle& file);
 bool has_attribute(const Handle& object, const char* name);
 std::string text_attribute(const Handle& object, const char* name);
+std::vector<std::string> texts_attribute(const Handle& object, const char* name);
 Index number_attribute(const Handle& object, const char* name);
 
 // Accepts only a plain data set that lies whole inside this file, reached by hard links. Anything
 // else could make HDF5 open other files or run filter code.
 Handle open_dataset(const Handle& file, const std::string& path);
 std::vector<Index> shape_of(const Handle& dataset);
-std::vector<float> read_floats(const Handle& dataset);
+bool holds_int8(const Handle& dataset);
+std::vector<float> read_floats(const Handle& dataset);  // From fp32 or int8.
 std::string read_text(const Handle& dataset);
 
 }  // namespace lockstep::io::hdf5

@@ -16,7 +16,8 @@ class NpyHeader {
   NpyHeader(std::string text, std::string file) : text_(std::move(text)), file_(std::move(file)) {}
 
   ElementType type() const {
-    using Kind = ElementType::Kind;
+    using enum ElementType::Kind;
+
     const std::string_view value = after("descr");
     if (value.starts_with('[')) {
       refuse("{} holds records with named fields. Save a plain array of numbers.", file_);
@@ -26,10 +27,10 @@ class NpyHeader {
       const int bytes = code[2] - '0';
       const std::endian order = code[0] == '>' ? std::endian::big : std::endian::little;
       const bool usual = bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8;
-      if (usual && code[1] == 'u') return {Kind::kUnsigned, bytes, order};
-      if (usual && code[1] == 'i') return {Kind::kSigned, bytes, order};
-      if (usual && code[1] == 'f' && bytes > 1) return {Kind::kFloat, bytes, order};
-      if (code[1] == 'b' && bytes == 1) return {Kind::kBool, bytes, order};
+      if (usual && code[1] == 'u') return {kUnsigned, bytes, order};
+      if (usual && code[1] == 'i') return {kSigned, bytes, order};
+      if (usual && code[1] == 'f' && bytes > 1) return {kFloat, bytes, order};
+      if (code[1] == 'b' && bytes == 1) return {kBool, bytes, order};
     }
     refuse(
         "{} holds values of NumPy's type '{}', which are not real numbers of at most 64 bits. "

@@ -17,7 +17,19 @@ constexpr Index kLargestZlibCall = Index{1} << 30;
 
 }  // namespace
 
-Source::Source(const Path& path) : name_(path.string()), file_(Mapping::of_file(path)) {
+void check_expansion(const std::string& name, Index packed, Index unpacked) {
+  constexpr Index kHarmless = Index{32} << 20;
+  constexpr Index kLargestRatio = 250;
+  if (unpacked <= kHarmless || unpacked / kLargestRatio <= packed) return;
+  refuse(
+      "{} unpacks from {} to {}, past the limit of {} times its size: it may be a compression "
+      "bomb. If it is real data, store it unpacked.",
+      name, format_bytes(static_cast<double>(packed)), format_bytes(static_cast<double>(unpacked)),
+      kLargestRatio);
+}
+
+Source::Source(std::string name, Mapping contents)
+    : name_(std::move(name)), file_(std::move(contents)) {
   if (!file_.text().starts_with(kGzipMagic)) return;
   inflater_.reset(new z_stream{}, [](z_stream* stream) {
     inflateEnd(stream);
@@ -73,6 +85,19 @@ std::string Source::read_header(Index count) {
   return header;
 }
 
+std::string Source::read_some(Index count) {
+  const Index start = position_;
+  std::string piece = inflater_ ? peek(count) : std::string(file_.text().substr(position_, count));
+  if (inflater_) {
+    unpacked_.erase(0, piece.size());
+    check_expansion(name_, position_, inflated_ += std::ssize(piece));
+  } else {
+    position_ += std::ssize(piece);
+  }
+  file_.forget({start, position_});
+  return piece;
+}
+
 void Source::refuse_size(Index claimed, const std::string& held) const {
   refuse("{} is truncated or damaged: its header claims {} bytes of values, but it holds {}.",
          name_, with_commas(claimed), held);
@@ -86,6 +111,7 @@ Source::Body Source::read_body(Index claimed) {
   }
   const Index most = kBestDeflateRatio * std::ssize(file_.bytes());
   if (claimed > most) refuse_size(claimed, "at most " + with_commas(most));
+  check_expansion(name_, std::ssize(file_.bytes()), claimed);
   if (claimed > available_host_bytes()) {
     refuse(
         "{} unpacks to {}, more than the free memory. Unpack it with gunzip: plain files are "

@@ -9,16 +9,22 @@ struct z_stream_s;
 
 namespace lockstep::io {
 
+// Refuses what unpacks to far more than real data does, before it takes memory or time.
+void check_expansion(const std::string& name, Index packed, Index unpacked);
+
 // The bytes of a file from start to end, unpacked if it is gzipped.
 class Source {
  public:
-  explicit Source(const Path& path);
+  explicit Source(const Path& path) : Source(path.string(), Mapping::of_file(path)) {}
+  Source(std::string name, Mapping contents);
 
   const std::string& name() const { return name_; }
 
   // Up to `count` bytes from the current place, which does not move.
   std::string peek(Index count);
   std::string read_header(Index count);
+  // Up to `count` bytes; none at the end. What has been read no longer takes memory.
+  std::string read_some(Index count);
 
   struct Body {
     Mapping memory;
@@ -38,6 +44,7 @@ class Source {
   Index position_ = 0;
   std::shared_ptr<z_stream_s> inflater_;
   bool member_ended_ = false;
+  Index inflated_ = 0;
   std::string unpacked_;  // Peeked at but not yet read.
 };
 

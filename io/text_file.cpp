@@ -6,52 +6,18 @@
 #include <utility>
 
 #include "io/array.h"
+#include "io/encoding.h"
 #include "ops/error.h"
 
 namespace lockstep::io {
 namespace {
 
-using namespace std::string_view_literals;
-
 void check_start(const std::string& name, std::string_view start) {
-  const auto zeros_at = [&](size_t first) {
-    return start.size() >= 4 && start[first] == 0 && start[first + 2] == 0 &&
-           start[1 - first] != 0 && start[3 - first] != 0;
-  };
-  const bool wider = start.starts_with("\xff\xfe\0\0"sv) || start.starts_with("\0\0\xfe\xff"sv);
-  if (wider || start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff") || zeros_at(0) ||
-      zeros_at(1)) {
-    refuse("{0} is text in {1}, not UTF-8. Convert it: iconv -f {1} -t UTF-8.", name,
-           wider ? "UTF-32" : "UTF-16");
-  }
-  // Text may well start with "<" or "PK", but not with those and a byte below the space.
-  const bool controls =
-      std::ranges::any_of(start, [](unsigned char byte) { return byte < '\t' || byte >= 0xf8; });
-  if (const std::string_view advice = advice_on(start); controls && !advice.empty())
-    refuse("{} is not text. {}", name, advice);
+  if (const std::string_view wide = wide_encoding(start); !wide.empty())
+    refuse("{} is text in {}, not UTF-8. Convert it: iconv -f {} -t UTF-8.", name,
+           wide.substr(0, 6), wide);
+  check_not_binary(name, start, "text");
 }
-
-// Follows the table of well-formed sequences in the Unicode standard, section 3.9.
-class Utf8Check {
- public:
-  bool takes(unsigned char byte) {
-    if (missing_ > 0) {
-      --missing_;
-      return byte >= std::exchange(least_, 0x80) && byte <= std::exchange(most_, 0xbf);
-    }
-    if (byte < 0x80) return true;
-    missing_ = byte < 0xe0 ? 1 : byte < 0xf0 ? 2 : 3;
-    least_ = byte == 0xe0 ? 0xa0 : byte == 0xf0 ? 0x90 : 0x80;
-    most_ = byte == 0xed ? 0x9f : byte == 0xf4 ? 0x8f : 0xbf;
-    return byte >= 0xc2 && byte <= 0xf4;
-  }
-  bool is_complete() const { return missing_ == 0; }
-
- private:
-  int missing_ = 0;
-  int least_ = 0;
-  int most_ = 0;
-};
 
 }  // namespace
 
@@ -82,7 +48,7 @@ void read_text(const Path& path, const std::function<void(std::string_view)>& ta
   Utf8Check check;
   Index line = 1;
   char previous = 0;
-  for (std::string piece; !(piece = source.read_header(std::ssize(source.peek(kPiece)))).empty();) {
+  for (std::string piece; !(piece = source.read_some(kPiece)).empty();) {
     size_t kept = 0;
     for (const char byte : piece) {
       if (byte == 0)

@@ -14,6 +14,14 @@ struct Copy {
   Bytes to;
 };
 
+struct Add {
+  ConstFloats left;
+  ConstFloats right;
+  Floats out;
+
+  constexpr Extent extent() const { return {1, std::ssize(out)}; }
+};
+
 enum class Summand { kValue, kSquare };
 
 // *total += the sum, taken in an order that depends on the length alone.

@@ -22,6 +22,8 @@ using ConstIndices = std::span<const Index>;
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
+constexpr float kLowest = -3.4028235e38F;
+
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
 
@@ -31,6 +33,7 @@ struct Range {
 
   constexpr Index size() const { return end - begin; }
   constexpr bool empty() const { return end <= begin; }
+  constexpr bool contains(Index place) const { return place >= begin && place < end; }
   bool operator==(const Range&) const = default;
 };
 
@@ -44,6 +47,12 @@ struct Extent {
 template <class T>
 concept RowOp = requires(const T& op) {
   op.extent();
+};
+
+// An op that needs sums over each of its rows.
+template <class T>
+concept WholeRowOp = requires(const T& op) {
+  op.whole_rows();
 };
 
 template <class T>

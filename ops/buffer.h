@@ -23,6 +23,17 @@ class Buffer {
   std::span<T> first(Index count) const { return span().first(count); }
   std::span<T> operator[](Range range) const { return slice(span(), range); }
 
+  // For memory that only `stream` uses, and that grows in a run's first step. Growing loses the
+  // contents.
+  std::span<T> at_least(Index count, Device& device, Stream& stream) {
+    if (size() < count) {
+      stream.synchronize();
+      *this = {};
+      *this = {device, count};
+    }
+    return first(count);
+  }
+
  private:
   struct Release {
     Device* device;

@@ -57,7 +57,7 @@ enum class Urgency { kNormal, kHigh };
 class Device {
  public:
   virtual ~Device() = default;
-  virtual std::string kind() const = 0;   // As --device spells it.
+
   virtual std::string model() const = 0;  // Equal models give equal bits.
   virtual std::string description() const = 0;
   // Whether its memory is the host's, and its ops are complete when `run` returns.

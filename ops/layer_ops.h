@@ -6,7 +6,7 @@
 #include "ops/codec_ops.h"
 #include "ops/random.h"
 
-// The work of layers. Matrices are row-major and dense; an output may be the same memory as an
+// The work of layers. Matrices are row-major; an output may be the same memory as an
 // input of the same shape, except in Matmul.
 namespace lockstep::ops {
 
@@ -25,6 +25,13 @@ constexpr std::optional<Codec> codec_of(Precision precision) {
   return std::nullopt;
 }
 
+// A distance, in values, for each matrix of a product.
+struct Strides {
+  Index left = 0;
+  Index right = 0;
+  Index out = 0;
+};
+
 // out[rows, columns] = left[rows, depth] * right[depth, columns], plus out if `accumulate`.
 struct Matmul {
   Operand left;
@@ -35,6 +42,18 @@ struct Matmul {
   Index depth = 0;
   bool accumulate = false;
   Precision precision = Precision::kFp32;
+  // The rest is for fp32 and tf32 alone.
+  Strides steps;    // From row to row as they are stored. 0: they lie side by side.
+  Index count = 1;  // Of products,
+  Strides next;     // and from one to the next.
+
+  constexpr Index left_step() const {
+    return steps.left > 0 ? steps.left : left.transposed ? rows : depth;
+  }
+  constexpr Index right_step() const {
+    return steps.right > 0 ? steps.right : right.transposed ? depth : columns;
+  }
+  constexpr Index out_step() const { return steps.out > 0 ? steps.out : columns; }
 };
 
 enum class Activation { kIdentity, kRelu, kTanh, kSigmoid, kGelu, kGeluTanh };
@@ -77,11 +96,21 @@ struct Dropout {
   constexpr Extent extent() const { return {std::ssize(out) / columns, columns}; }
 };
 
-// sums[column] = the sum over rows, plus what was there if `accumulate`.
+// sums[column] = the sum of a term over the rows, plus what was there if `accumulate`.
 struct ColumnSums {
+  enum class Term {
+    kValue,
+    kSquaredDeviation,  // (value - share * moments[column])^2
+    kTimesNormal,       // value * (x - mean) * scale, with those two in `moments` as [2, columns]
+    kTimesRowNormal,    // The same, with `moments` as [rows, 2].
+  };
   ConstFloats matrix;
   Floats sums;
   bool accumulate = false;
+  Term term = Term::kValue;
+  ConstFloats moments;
+  ConstFloats x;
+  float share = 1;
 };
 
 }  // namespace lockstep::ops

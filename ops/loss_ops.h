@@ -20,6 +20,10 @@ constexpr Index kNoLabel = -1;  // A row with this has no loss and no gradient.
 struct SoftmaxLoss {
   LossRows rows;
   std::span<const Index> labels;
+  float smoothing = 0;  // The share of the target that is spread evenly over all classes.
+  Floats in_top_five;   // 1 or 0 for each row. May be empty.
+
+  constexpr Extent whole_rows() const { return {std::ssize(rows.losses), rows.columns}; }
 };
 
 enum class Distance { kSquared, kAbsolute, kLogistic };
@@ -29,6 +33,10 @@ struct DistanceLoss {
   Distance kind = Distance::kSquared;
   LossRows rows;
   ConstFloats targets;
+  Floats absolute_errors;  // The mean of each row. May be empty.
+  ConstFloats units;  // What each column's error is multiplied by, except in the loss. Likewise.
+
+  constexpr Extent whole_rows() const { return {std::ssize(rows.losses), rows.columns}; }
 };
 
 }  // namespace lockstep::ops

@@ -4,19 +4,23 @@
 
 #include "ops/array_ops.h"
 #include "ops/codec_ops.h"
+#include "ops/image_ops.h"
+#include "ops/int8_ops.h"
 #include "ops/layer_ops.h"
 #include "ops/loss_ops.h"
 #include "ops/optimizer_ops.h"
 #include "ops/row_ops.h"
+#include "ops/sequence_ops.h"
 
 namespace lockstep {
 
 // Everything that a stream can run. Each back end visits this type, so one that lacks an op does
 // not compile.
-using Op = std::variant<ops::Zero, ops::Copy, ops::AddUp, ops::Matmul, ops::Activate,
-                        ops::ActivateBackward, ops::Dropout, ops::ColumnSums, ops::SoftmaxLoss,
-                        ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum,
-                        ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
-                        ops::NodeProducts, ops::MixPaths, ops::LstmStep, ops::BatchNorm>;
+using Op = std::variant<
+    ops::Zero, ops::Copy, ops::AddUp, ops::Matmul, ops::Activate, ops::ActivateBackward,
+    ops::Dropout, ops::ColumnSums, ops::SoftmaxLoss, ops::DistanceLoss, ops::Update, ops::Ballot,
+    ops::Encode, ops::DecodeSum, ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
+    ops::NodeProducts, ops::MixPaths, ops::LstmStep, ops::BatchNorm, ops::Add, ops::Convolve,
+    ops::Patches, ops::Pool, ops::LayerNorm, ops::Attend, ops::AttentionWeights, ops::Int8Convolve>;
 
 }  // namespace lockstep

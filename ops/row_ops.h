@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/base.h"
+#include "ops/layer_ops.h"
 
 // Ops on the rows of tables and on trees of them. Index arrays are on the device.
 namespace lockstep::ops {
@@ -37,7 +37,7 @@ struct ScaleRows {
 };
 
 // Shrinks each column whose norm exceeds `limit`, in matrices of [depth, columns] that begin at
-// `stride` times each id, or with no ids in the first one.
+// `stride` times each id, or with no ids in all of them.
 struct LimitColumns {
   Floats weights;
   ConstIndices ids;
@@ -46,7 +46,9 @@ struct LimitColumns {
   Index columns = 0;
   float limit = 0;
 
-  constexpr Extent extent() const { return {ids.empty() ? 1 : std::ssize(ids), columns, depth}; }
+  constexpr Extent extent() const {
+    return {ids.empty() ? std::ssize(weights) / stride : std::ssize(ids), columns, depth};
+  }
 };
 
 // Consecutive visits of samples to one node of a softmax tree.
@@ -115,29 +117,30 @@ struct LstmStep {
 // The stages of batch normalisation between its column sums. Vectors have a value for each column.
 struct BatchNorm {
   enum class Stage {
-    kDeviations,  // out = (x - mean)^2
-    kNormalize,   // out = gain * normal + bias
-    kProducts,    // out *= normal
-    kBackward,    // out = the gradient of x, from that of the output in `out`
-    kReport,      // out[0] += the sum of x - running mean; out[1] += that of its square
-    kTrack,       // Moves the running statistics in `out` towards the reports summed in `sums`.
+    kNormalize,  // out = activation(gain * normal + bias)
+    kBackward,   // out = the gradient of x, from that of the output in `out`
+    kMoments,    // out = [2, columns]: the mean, and one over the deviation
+    kReport,     // out[0] += the sum of x - running mean; out[1] += that of its square
+    kTrack,      // Moves the running statistics in `out` towards the reports summed in `sums`.
   };
   Stage stage = Stage::kNormalize;
   ConstFloats x;
   ConstFloats sums;  // [2, columns]: of x and of its squared deviations, over `count` rows.
+  ConstFloats moments;
   ConstFloats gain;
   ConstFloats bias;
   ConstFloats running;  // [2, columns]: mean and variance.
-  ConstFloats
-      gradient_sums;  // [2, columns]: of it and its products. Empty if `sums` are constants.
+  // [2, columns]: of the gradient, and of it times the normal. Empty if `sums` are constants.
+  ConstFloats gradient_sums;
   Floats out;
   Index columns = 0;
   float count = 1;
   float epsilon = 0;
   float momentum = 0;
+  Activation activation = Activation::kIdentity;
 
   constexpr Extent extent() const {
-    return {stage >= Stage::kReport ? 1 : std::ssize(x) / columns, columns};
+    return {stage >= Stage::kMoments ? 1 : std::ssize(x) / columns, columns};
   }
 };
 

@@ -1,24 +1,31 @@
 add_library(lockstep_src STATIC
-  evaluation.cpp hardware.cpp known_sum.cpp replica.cpp share_checkpoint.cpp together.cpp
-  version.cpp
+  evaluation.cpp hardware.cpp known_sum.cpp replica.cpp saved_model.cpp scoring.cpp
+  share_checkpoint.cpp together.cpp version.cpp
   bench/advice.cpp bench/measure.cpp
   cli/flags.cpp cli/value.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
-  commands/inspect.cpp commands/selftest.cpp commands/train.cpp
-  data/array_dataset.cpp data/corpus.cpp data/loader.cpp data/text_dataset.cpp data/vocabulary.cpp
-  model/loss.cpp model/model.cpp model/parameters.cpp model/spec.cpp
-  model/layers/activation.cpp model/layers/batchnorm.cpp model/layers/dense.cpp
-  model/layers/dropout.cpp model/layers/embedding.cpp model/layers/lstm.cpp
+  commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
+  commands/selftest.cpp commands/train.cpp
+  data/array_dataset.cpp data/corpus.cpp data/images.cpp data/loader.cpp data/new_data.cpp
+  data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp data/task.cpp
+  data/text_dataset.cpp data/vocabulary.cpp
+  int8/calibration.cpp int8/weights.cpp
+  keras/description.cpp keras/weights.cpp
+  model/loss.cpp model/memory_plan.cpp model/model.cpp model/parameters.cpp model/spec.cpp
+  model/stage.cpp model/window.cpp
+  model/layers/activation.cpp model/layers/affine.cpp model/layers/attention.cpp
+  model/layers/batchnorm.cpp model/layers/conv.cpp model/layers/dropout.cpp
+  model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/lstm.cpp model/layers/pool.cpp
   model/layers/softmax_tree.cpp model/layers/view.cpp
   output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
   output/summary.cpp output/trace_report.cpp
-  selftest/collectives.cpp selftest/kernels.cpp selftest/row_trials.cpp selftest/training.cpp
-  selftest/trials.cpp
-  training/carried_state.cpp training/exchange_plan.cpp training/optimizer.cpp
-  training/rate_schedule.cpp training/reducer.cpp training/resume.cpp training/run.cpp
-  training/saved_run.cpp training/saver.cpp training/settings.cpp training/setup.cpp
-  training/stepper.cpp training/stop_watch.cpp training/touched_rows.cpp training/train_data.cpp
-  training/voter.cpp)
+  selftest/collectives.cpp selftest/kernels.cpp selftest/network_trials.cpp selftest/row_trials.cpp
+  selftest/training.cpp selftest/trials.cpp
+  training/carried_state.cpp training/exchange_plan.cpp training/initial_model.cpp
+  training/optimizer.cpp training/rate_schedule.cpp training/reducer.cpp training/resume.cpp
+  training/run.cpp training/saved_run.cpp training/saver.cpp training/settings.cpp
+  training/setup.cpp training/stepper.cpp training/stop_watch.cpp training/touched_rows.cpp
+  training/train_data.cpp training/voter.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json

@@ -13,7 +13,16 @@ struct Scores {
   double loss = 0;
   double score = 0;
 
-  static Scores of(Metric metric, const LossTotals& totals, Index samples);
+  std::optional<double> second_score;  // The top-5 accuracy, or the mean absolute error.
+
+  struct OfTarget {
+    std::string name;
+    double rmse;
+    double mae;
+  };
+  std::vector<OfTarget> targets;  // Where a table has several.
+
+  static Scores of(const Task& task, const LossTotals& totals, Index samples);
   const char* score_name() const;
   std::string describe() const;
   nlohmann::ordered_json to_json() const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "collectives/world.h"
+#include "ops/upload.h"
 #include "src/data/loader.h"
 #include "src/model/model.h"
 
@@ -16,10 +17,12 @@ struct Replica {
   Model model;
   Loss loss;
   Loader loader;
+  Upload<float> target_units;
 };
 
-// Refuses a replica that would not fit. `copies` counts the buffers of the parameters' size.
-void check_replica_fits(const World& world, const Device& device, const Model& model,
-                        const Task& task, Index most_samples, int copies);
+// Refuses a replica that would not fit, or says what it needs. `copies` counts the buffers of the
+// parameters' size.
+std::string check_replica_fits(const World& world, const Device& device, const Model& model,
+                               const Task& task, Index most_samples, int copies);
 
 }  // namespace lockstep

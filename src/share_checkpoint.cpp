@@ -1,5 +1,7 @@
 #include "src/share_checkpoint.h"
 
+#include "src/together.h"
+
 namespace lockstep {
 namespace {
 
@@ -32,9 +34,17 @@ void share_checkpoint(const World& world, io::Checkpoint& checkpoint) {
   share_length(world, checkpoint.arrays);
   for (io::NamedArray& array : checkpoint.arrays) {
     world.broadcast(array.path);
+    world.broadcast(array.is_int8);
     share_values(world, array.shape);
     share_values(world, array.values);
   }
+}
+
+io::Checkpoint read_shared_checkpoint(const World& world, const io::Path& path) {
+  io::Checkpoint checkpoint;
+  by_leader(world, [&] { checkpoint = io::read_checkpoint(path); });
+  share_checkpoint(world, checkpoint);
+  return checkpoint;
 }
 
 }  // namespace lockstep

@@ -6,8 +6,9 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/convolver.h"
 #include "ops/error.h"
+#include "ops/lowering.h"
 #include "ops/machine.h"
 #include "ops/text.h"
 
@@ -19,6 +20,11 @@ void run(ThreadPool& /*pool*/, const Zero& op) {
 
 void run(ThreadPool& /*pool*/, const Copy& op) {
   if (!op.from.empty()) std::memcpy(op.to.data(), op.from.data(), op.from.size());
+}
+
+bool uses_plain_kernels() {
+  return vector_target() == hwy::TargetName(HWY_SCALAR) ||
+         vector_target() == hwy::TargetName(HWY_EMU128);
 }
 
 namespace {
@@ -55,6 +61,13 @@ class CpuStream : public Stream {
     cpu::run(pool_, op);
   }
 
+  // The plain kernels check oneDNN, and only matrix products know how to round.
+  void execute(const Convolve& op) {
+    if (!codec_of(op.precision) && !uses_plain_kernels()) return convolver_.convolve(pool_, op);
+    lower(op, patches_.take(std::max(8 * kTaskValues, op.window.patch())),
+          [this](const Op& part) { run(part); });
+  }
+
   ConstFloats rounded(ConstFloats values, Codec codec, std::vector<float>& result) {
     halves_.resize(std::max<size_t>(halves_.size(), encoded_bytes(codec, std::ssize(values))));
     result.resize(std::max(result.size(), values.size()));
@@ -65,6 +78,8 @@ class CpuStream : public Stream {
   }
 
   ThreadPool& pool_;
+  Convolver convolver_;
+  Scratch patches_;
   std::vector<std::byte> halves_;
   std::array<std::vector<float>, 2> operands_;
 };
@@ -73,7 +88,6 @@ class CpuDevice : public Device {
  public:
   explicit CpuDevice(int threads) : pool_(threads) {}
 
-  std::string kind() const override { return "cpu"; }
   std::string model() const override {
     return fmt::format("{} ({})", processor_name(), vector_target());
   }

@@ -1,4 +1,4 @@
-// Row ops, column sums and optimizer updates.
+// Row ops and optimizer updates.
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -11,6 +11,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::ops::cpu::HWY_NAMESPACE {
 namespace {
 
+#include "ops/math/images.inl"
 #include "ops/math/layers.inl"
 #include "ops/math/rows.inl"
 #include "ops/math/update.inl"
@@ -19,7 +20,8 @@ namespace {
 template <RowOp Chosen>
 HWY_NOINLINE void apply_to(const Chosen op, Range rows, Range columns) {
   for (Index row = rows.begin; row < rows.end; ++row) {
-    for_lanes(columns, [&](auto at) HWY_ATTR { apply(op, row, at); });
+    const auto place = place_of(op, row);
+    for_lanes(columns, [&](auto at) HWY_ATTR { apply(op, place, at); });
   }
 }
 
@@ -32,15 +34,6 @@ HWY_INLINE void apply_if_kind(const Op& op, Range rows, Range columns) {
 }
 
 void apply_tile(const Op& op, Range rows, Range columns) { apply_if_kind(op, rows, columns); }
-
-void sum_columns(const ColumnSums op, Range columns) {
-  if (!op.accumulate) std::fill_n(&op.sums[columns.begin], columns.size(), 0.0F);
-  for (size_t start = 0; start < op.matrix.size(); start += op.sums.size()) {
-    for_lanes(columns, [&](auto at) HWY_ATTR {
-      at.store(op.sums.data(), at.load(op.sums.data()) + at.load(&op.matrix[start]));
-    });
-  }
-}
 
 template <class Rule>
 HWY_INLINE void update_with(const Rule op, Range values) {
@@ -66,7 +59,7 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::ops::cpu {
 
 HWY_EXPORT(apply_tile);
-HWY_EXPORT(sum_columns);
+
 HWY_EXPORT(update_values);
 HWY_EXPORT(cast_ballots);
 HWY_EXPORT(target_name);
@@ -81,11 +74,6 @@ void run_rows(ThreadPool& pool, const Op& op, Extent extent) {
     kernel(op, piece_of({0, extent.rows}, tile / across, down),
            piece_of({0, extent.columns}, tile % across, across, 16));
   });
-}
-
-void run(ThreadPool& pool, const ColumnSums& op) {
-  constexpr Index kTaskColumns = 512;
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(sum_columns), op, std::ssize(op.sums), kTaskColumns);
 }
 
 void run(ThreadPool& pool, const Update& op) {

@@ -23,8 +23,8 @@ void run(ThreadPool& pool, const AddUp& op);
 void run(ThreadPool& pool, const Matmul& op);  // In fp32, whatever its precision.
 void run(ThreadPool& pool, const NodeProducts& op);
 void run(ThreadPool& pool, const ColumnSums& op);
-void run(ThreadPool& pool, const SoftmaxLoss& op);
-void run(ThreadPool& pool, const DistanceLoss& op);
+void run(ThreadPool& pool, const Attend& op);
+void run(ThreadPool& pool, const Int8Convolve& op);
 void run(ThreadPool& pool, const Update& op);
 void run(ThreadPool& pool, const Ballot& op);
 void run(ThreadPool& pool, const Encode& op);
@@ -33,6 +33,9 @@ void run(ThreadPool& pool, const DecodeSum& op);
 void run_rows(ThreadPool& pool, const Op& op, Extent extent);
 void run(ThreadPool& pool, const RowOp auto& op) { run_rows(pool, op, op.extent()); }
 
+void run_whole_rows(ThreadPool& pool, const Op& op, Extent extent);
+void run(ThreadPool& pool, const WholeRowOp auto& op) { run_whole_rows(pool, op, op.whole_rows()); }
+
 // Works out part of a product, at most kPackedColumns wide. Null where oneDNN serves.
 constexpr Index kPackedColumns = 256;
 using TileProduct = void (*)(const Matmul& op, Range rows, Range columns);
@@ -40,5 +43,6 @@ TileProduct packed_product();
 
 // The instruction set that the vector kernels dispatch to.
 std::string vector_target();
+bool uses_plain_kernels();
 
 }  // namespace lockstep::ops::cpu

@@ -55,6 +55,7 @@ LOCKSTEP_LANES FloatMask operator<(Real a, Real b) { return hn::Lt(a.v, b.v); }
 LOCKSTEP_LANES Real select(FloatMask mask, Real a, Real b) {
   return hn::IfThenElse(mask, a.v, b.v);
 }
+LOCKSTEP_LANES Real larger(Real a, Real b) { return select(a < b, b, a); }
 LOCKSTEP_LANES Real abs(Real a) { return hn::Abs(a.v); }
 LOCKSTEP_LANES Real sqrt(Real a) { return hn::Sqrt(a.v); }
 LOCKSTEP_LANES Real exp(Real a) { return hn::Exp(kFloats, select(a < -104.0F, -104.0F, a).v); }
@@ -76,6 +77,9 @@ struct Whole {
     hn::StoreU(value.v, kFloats, base + offset);
   }
   HWY_INLINE Word indices() const { return hn::Iota(kWords, static_cast<std::uint32_t>(offset)); }
+  HWY_INLINE Real past(Index place) const {
+    return Real(hn::Iota(kFloats, 0)) + static_cast<float>(offset - place);
+  }
   static HWY_INLINE Real inside(Real value, Real /*outside*/ = {}) { return value; }
   Index offset;
 };
@@ -94,6 +98,7 @@ struct Tail {
     std::memcpy(base + offset, lanes.data(), count * sizeof(float));
   }
   HWY_INLINE Word indices() const { return Whole{offset}.indices(); }
+  HWY_INLINE Real past(Index place) const { return Whole{offset}.past(place); }
   HWY_INLINE Real inside(Real value, Real outside = {}) const {
     return select(hn::FirstN(kFloats, count), value, outside);
   }
@@ -108,9 +113,27 @@ HWY_INLINE void for_lanes(Range range, const Body& body) {
   if (i < range.end) body(Tail{i, range.end - i});
 }
 
-LOCKSTEP_LANES float sum_of_lanes(Real value) {
-  return hn::GetLane(hn::SumOfLanes(kFloats, value.v));
-}
+// One thread serves a whole row.
+struct Team {
+  template <class Body>
+  HWY_INLINE void each(const Body& body) const {
+    for_lanes({0, columns}, body);
+  }
+  template <class Body>
+  HWY_INLINE float sum(const Body& body) const {
+    Real sums;
+    each([&](auto at) HWY_ATTR { sums = sums + at.inside(body(at)); });
+    return hn::GetLane(hn::SumOfLanes(kFloats, sums.v));
+  }
+  template <class Body>
+  HWY_INLINE float largest(const Body& body) const {
+    Real best = kLowest;
+    each([&](auto at) HWY_ATTR { best = larger(best, at.inside(body(at), kLowest)); });
+    return hn::GetLane(hn::MaxOfLanes(kFloats, best.v));
+  }
+  static constexpr bool leads() { return true; }
+  Index columns;
+};
 
 // A sum that keeps 64 running totals on every target, so that all targets get the same bits.
 class WideSum {

@@ -16,12 +16,11 @@ dnnl_status_t multiply_tile(const Matmul& op, Range rows, Range columns) {
   omp_set_num_threads(1);
   const bool flip_left = op.left.transposed;
   const bool flip_right = op.right.transposed;
-  return dnnl_sgemm(flip_left ? 'T' : 'N', flip_right ? 'T' : 'N', rows.size(), columns.size(),
-                    op.depth, 1, &op.left.values[rows.begin * (flip_left ? 1 : op.depth)],
-                    flip_left ? op.rows : op.depth,
-                    &op.right.values[columns.begin * (flip_right ? op.depth : 1)],
-                    flip_right ? op.depth : op.columns, op.accumulate ? 1 : 0,
-                    &op.out[rows.begin * op.columns + columns.begin], op.columns);
+  return dnnl_sgemm(
+      flip_left ? 'T' : 'N', flip_right ? 'T' : 'N', rows.size(), columns.size(), op.depth, 1,
+      &op.left.values[rows.begin * (flip_left ? 1 : op.left_step())], op.left_step(),
+      &op.right.values[columns.begin * (flip_right ? op.right_step() : 1)], op.right_step(),
+      op.accumulate ? 1 : 0, &op.out[rows.begin * op.out_step() + columns.begin], op.out_step());
 }
 
 // Tall tiles pack the right operand less often, and narrow ones keep more threads busy.
@@ -40,9 +39,7 @@ void multiply_packed(ThreadPool& pool, const Matmul& op, TileProduct multiply) {
   });
 }
 
-}  // namespace
-
-void run(ThreadPool& pool, const Matmul& op) {
+void multiply_one(ThreadPool& pool, const Matmul& op) {
   if (const TileProduct multiply = packed_product()) return multiply_packed(pool, op, multiply);
   const Index down = ceil_div(op.rows, kTileRows);
   const Index across = ceil_div(op.columns, kTileColumns);
@@ -56,6 +53,18 @@ void run(ThreadPool& pool, const Matmul& op) {
   if (failure != dnnl_success) {
     fail("oneDNN could not multiply [{}, {}] by [{}, {}] (status {}).", op.rows, op.depth, op.depth,
          op.columns, static_cast<int>(failure.load()));
+  }
+}
+
+}  // namespace
+
+void run(ThreadPool& pool, const Matmul& op) {
+  for (Index i = 0; i < op.count; ++i) {
+    Matmul one = op;
+    one.left.values = op.left.values.subspan(i * op.next.left);
+    one.right.values = op.right.values.subspan(i * op.next.right);
+    one.out = op.out.subspan(i * op.next.out);
+    multiply_one(pool, one);
   }
 }
 

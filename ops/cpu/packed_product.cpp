@@ -117,8 +117,8 @@ HWY_INLINE void transpose_4x8(const float* from, Index step, float* to) {
 void pack_right(const Matmul& op, Range depth, Range columns, float* packed) {
   const Index whole = columns.size() / kPanel * kPanel;
   const bool flipped = op.right.transposed;
-  const Index depth_step = flipped ? 1 : op.columns;
-  const Index column_step = flipped ? op.depth : 1;
+  const Index depth_step = flipped ? 1 : op.right_step();
+  const Index column_step = flipped ? op.right_step() : 1;
   const float* from = &op.right.values[depth.begin * depth_step + columns.begin * column_step];
   const auto place = [&](Index k, Index column) {
     return packed + (column / kPanel * depth.size() + k) * kPanel + column % kPanel;
@@ -161,20 +161,20 @@ void multiply_tile(const Matmul& op, Range rows, Range columns) {
     const bool adds = op.accumulate || block > 0;
     pack_right(op, depth, columns, packed->right);
     for (Index row = rows.begin; row < rows.end; row += kPatchRows) {
-      float* out = &op.out[row * op.columns + columns.begin];
+      float* out = &op.out[row * op.out_step() + columns.begin];
       if (!op.left.transposed) {
-        multiply_strip<false>({&op.left.values[row * op.depth + depth.begin], op.depth},
+        multiply_strip<false>({&op.left.values[row * op.left_step() + depth.begin], op.left_step()},
                               rows.end - row, packed->right, depth.size(), out, columns.size(),
-                              op.columns, adds);
+                              op.out_step(), adds);
         continue;
       }
       const Index inside = (row - rows.begin) % kLeftRows;
       for (Index k = 0; inside == 0 && k < depth.size(); ++k) {
-        std::copy_n(&op.left.values[(depth.begin + k) * op.rows + row],
+        std::copy_n(&op.left.values[(depth.begin + k) * op.left_step() + row],
                     std::min(kLeftRows, rows.end - row), packed->left + k * kLeftRows);
       }
       multiply_strip<true>({packed->left + inside, 1}, rows.end - row, packed->right, depth.size(),
-                           out, columns.size(), op.columns, adds);
+                           out, columns.size(), op.out_step(), adds);
     }
   }
 }

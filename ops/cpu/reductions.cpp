@@ -1,8 +1,9 @@
-// Losses and sums.
+// Sums, and the ops that need them over whole rows.
 #include <cmath>
 #include <numeric>
 
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/scratch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/reductions.cpp"
@@ -15,47 +16,34 @@ namespace lockstep::ops::cpu::HWY_NAMESPACE {
 namespace {
 
 #include "ops/math/layers.inl"
-#include "ops/math/losses.inl"
+#include "ops/math/whole_rows.inl"
 
-void softmax_row(const SoftmaxLoss& op, Index row) {
-  const Range columns{0, op.rows.columns};
-  if (op.labels[row] == kNoLabel) {
-    op.rows.losses[row] = op.rows.scores[row] = 0;
-    if (!op.rows.gradient.empty())
-      std::fill_n(&op.rows.gradient[row * columns.end], columns.end, 0.0F);
-    return;
-  }
-  const float* logits = &op.rows.outputs[row * columns.end];
-  const float* largest = std::max_element(logits, logits + columns.end);
-  const Real shift = *largest;
-  Real totals;
-  // Highway's exp turns a NaN into 0; the product with 0 brings it back.
-  for_lanes(columns, [&](auto at) HWY_ATTR {
-    const Real shifted = at.load(logits) - shift;
-    totals = totals + at.inside(exp(shifted) + shifted * 0.0F);
-  });
-  const float total = sum_of_lanes(totals);
-  const Index label = op.labels[row];
-  op.rows.losses[row] = std::log(total) + (*largest - logits[label]);
-  op.rows.scores[row] = largest - logits == label ? 1 : 0;
-  if (op.rows.gradient.empty()) return;
-  float* gradient = &op.rows.gradient[row * columns.end];
-  const Real scale = op.rows.gradient_scale / total;
-  for_lanes(columns,
-            [&](auto at) HWY_ATTR { at.store(gradient, exp(at.load(logits) - shift) * scale); });
-  gradient[label] -= op.rows.gradient_scale;
+// Ops come by value, so that the compiler knows that no store changes them.
+template <WholeRowOp Chosen>
+HWY_NOINLINE void apply_to(const Chosen op, Range rows) {
+  for (Index row = rows.begin; row < rows.end; ++row) apply(op, row, Team{op.whole_rows().columns});
 }
 
-void distance_row(const DistanceLoss& op, Index row) {
-  Real loss;
-  Real score;
-  for_lanes({0, op.rows.columns}, [&](auto at) HWY_ATTR {
-    const DistanceTerms terms = apply(op, row, at);
-    loss = loss + at.inside(terms.loss);
-    score = score + at.inside(terms.score);
-  });
-  op.rows.losses[row] = sum_of_lanes(loss) / static_cast<float>(op.rows.columns);
-  op.rows.scores[row] = sum_of_lanes(score) / static_cast<float>(op.rows.columns);
+void apply_to_rows(const Op& op, Range rows) {
+  std::visit(
+      [&]<class Chosen>(const Chosen& chosen) {
+        if constexpr (WholeRowOp<Chosen>) apply_to(chosen, rows);
+      },
+      op);
+}
+
+// A few rows at a time are summed in a register, which is faster and loses less.
+void sum_columns(const ColumnSums op, Range rows, Range columns, float* sums) {
+  constexpr Index kTogether = 8;
+  if (!op.accumulate) std::fill_n(sums + columns.begin, columns.size(), 0.0F);
+  for (Index first = rows.begin; first < rows.end; first += kTogether) {
+    const Index end = std::min(first + kTogether, rows.end);
+    for_lanes(columns, [&](auto at) HWY_ATTR {
+      Real sum;
+      for (Index row = first; row < end; ++row) sum = sum + term(op, row, at);
+      at.store(sums, at.load(sums) + sum);
+    });
+  }
 }
 
 double add_up(Summand summand, ConstFloats values) {
@@ -87,25 +75,34 @@ HWY_AFTER_NAMESPACE();
 namespace lockstep::ops::cpu {
 namespace {
 
-HWY_EXPORT(softmax_row);
-HWY_EXPORT(distance_row);
+HWY_EXPORT(apply_to_rows);
+HWY_EXPORT(sum_columns);
 HWY_EXPORT(add_up);
-
-template <class Task>
-void for_loss_rows(ThreadPool& pool, const LossRows& rows, const Task& task) {
-  pool.for_tiles(std::ssize(rows.losses), ceil_div(kTaskValues, rows.columns), [&](Range range) {
-    for (Index row = range.begin; row < range.end; ++row) task(row);
-  });
-}
 
 }  // namespace
 
-void run(ThreadPool& pool, const SoftmaxLoss& op) {
-  for_loss_rows(pool, op.rows, [&](Index row) { HWY_DYNAMIC_DISPATCH(softmax_row)(op, row); });
+void run_whole_rows(ThreadPool& pool, const Op& op, Extent extent) {
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(apply_to_rows), op, extent.rows,
+            ceil_div(kTaskValues, extent.columns));
 }
 
-void run(ThreadPool& pool, const DistanceLoss& op) {
-  for_loss_rows(pool, op.rows, [&](Index row) { HWY_DYNAMIC_DISPATCH(distance_row)(op, row); });
+void run(ThreadPool& pool, const ColumnSums& op) {
+  constexpr Index kTaskColumns = 512;
+  constexpr Index kBandRows = 1024;
+  const Index columns = std::ssize(op.sums);
+  const Index rows = std::ssize(op.matrix) / columns;
+  const Index strips = ceil_div(columns, kTaskColumns);
+  const Index bands = std::clamp<Index>(rows / kBandRows, 1, kBandRows);
+  thread_local Scratch room;
+  const Floats sums = bands == 1 ? op.sums : room.take(bands * columns);
+  ColumnSums of_band = op;
+  of_band.accumulate = op.accumulate && bands == 1;
+  pool.for_each(bands * strips, [&](Index tile) {
+    HWY_DYNAMIC_DISPATCH(sum_columns)
+    (of_band, piece_of({0, rows}, tile / strips, bands),
+     piece_of({0, columns}, tile % strips, strips, 16), &sums[tile / strips * columns]);
+  });
+  if (bands > 1) run(pool, ColumnSums{sums, op.sums, op.accumulate});
 }
 
 void run(ThreadPool& pool, const AddUp& op) {

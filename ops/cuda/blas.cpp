@@ -12,11 +12,17 @@ namespace {
 
 constexpr Index kWorkspaceBytes = Index{32} << 20;  // What NVIDIA advises from Hopper on.
 
-// The header also has an overload for old callers, so decltype cannot name this one.
+// The header also has overloads for old callers, so decltype cannot name these.
 using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
                               const void*, const void*, cudaDataType, int, const void*,
                               cudaDataType, int, const void*, void*, cudaDataType, int,
                               cublasComputeType_t, cublasGemmAlgo_t);
+
+using GemmStridedBatchedEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t,
+                                            int, int, int, const void*, const void*, cudaDataType,
+                                            int, long long, const void*, cudaDataType, int,
+                                            long long, const void*, void*, cudaDataType, int,
+                                            long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 
 int dimension(Index size) {
   if (size > std::numeric_limits<int>::max()) {
@@ -38,6 +44,7 @@ struct Blas::Library {
   LOCKSTEP_IMPORT(file, cublasSetStream);
   LOCKSTEP_IMPORT(file, cublasSetWorkspace);
   GemmEx* gemm = file.find<GemmEx>("cublasGemmEx");
+  GemmStridedBatchedEx* gemms = file.find<GemmStridedBatchedEx>("cublasGemmStridedBatchedEx");
   cublasHandle_t handle = nullptr;
 
   void check(cublasStatus_t status, const char* call) const {
@@ -77,14 +84,9 @@ Blas::Blas(Device& device, Stream& stream, const Queue& queue)
 Blas::~Blas() { library_->cublasDestroy(library_->handle); }
 
 const void* Blas::narrowed(ConstFloats values, Codec codec, Buffer<std::byte>& halves) {
-  const Index bytes = encoded_bytes(codec, std::ssize(values));
-  if (halves.size() < bytes) {  // Only in the first step.
-    stream_.synchronize();
-    halves = {};
-    halves = Buffer<std::byte>(device_, bytes);
-  }
-  stream_.run(Encode{codec, values, halves.span()});
-  return halves.span().data();
+  const Bytes wire = halves.at_least(encoded_bytes(codec, std::ssize(values)), device_, stream_);
+  stream_.run(Encode{codec, values, wire});
+  return wire.data();
 }
 
 void Blas::multiply(const Matmul& op) {
@@ -103,15 +105,27 @@ void Blas::multiply(const Matmul& op) {
   const float one = 1;
   const float keep = op.accumulate ? 1 : 0;
   // cuBLAS is column-major, so it sees every matrix transposed: out' = right' * left'.
+  const auto flip = [](const Operand& operand) {
+    return operand.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+  };
+  const int left_step = dimension(op.left_step());
+  const int right_step = dimension(op.right_step());
+  const int out_step = dimension(op.out_step());
+  const cublasComputeType_t compute =
+      op.precision == Precision::kTf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  if (op.count == 1) {
+    return library_->check(
+        library_->gemm(library_->handle, flip(op.right), flip(op.left), columns, rows, depth, &one,
+                       right, type, right_step, left, type, left_step, &keep, op.out.data(),
+                       CUDA_R_32F, out_step, compute, CUBLAS_GEMM_DEFAULT),
+        "cublasGemmEx");
+  }
   library_->check(
-      library_->gemm(
-          library_->handle, op.right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-          op.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, columns, rows, depth, &one, right, type,
-          op.right.transposed ? depth : columns, left, type, op.left.transposed ? rows : depth,
-          &keep, op.out.data(), CUDA_R_32F, columns,
-          op.precision == Precision::kTf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-          CUBLAS_GEMM_DEFAULT),
-      "cublasGemmEx");
+      library_->gemms(library_->handle, flip(op.right), flip(op.left), columns, rows, depth, &one,
+                      right, type, right_step, op.next.right, left, type, left_step, op.next.left,
+                      &keep, op.out.data(), CUDA_R_32F, out_step, op.next.out, dimension(op.count),
+                      compute, CUBLAS_GEMM_DEFAULT),
+      "cublasGemmStridedBatchedEx");
 }
 
 }  // namespace lockstep::ops::cuda

@@ -4,6 +4,7 @@
 #include "ops/deadline.h"
 #include "ops/error.h"
 #include "ops/gpu.h"
+#include "ops/lowering.h"
 #include "ops/text.h"
 #include "ops/watchdog.h"
 
@@ -15,6 +16,8 @@ void check(cudaError_t status, const char* call) {
 }
 
 namespace {
+
+constexpr Index kWorkspaceValues = Index{1} << 25;  // 128 MiB.
 
 bool is_done(cudaError_t status) {
   if (status != cudaErrorNotReady) check(status, "work on the GPU");
@@ -86,9 +89,7 @@ class CudaStream : public Stream {
 
   void run(const Op& op) override {
     // A launch blocks if the queue is full, or if its kernel must be loaded while others run.
-    waiter_.deadline.guard("a launch on the GPU", [&] {
-      std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
-    });
+    waiter_.deadline.guard("a launch on the GPU", [&] { enqueue_any_(op); });
   }
   void record(Event& event) override {
     check(cudaEventRecord(CudaEvent::of(event), handle()), "cudaEventRecord");
@@ -125,6 +126,26 @@ class CudaStream : public Stream {
     blas_->multiply(op);
   }
 
+  void enqueue(const Convolve& op) {
+    const Index patch = op.window.patch();
+    const Index all = op.samples * op.window.pixels_out() * patch;
+    lower(op, workspace(std::max(patch, std::min(all, kWorkspaceValues))), enqueue_any_);
+  }
+
+  // Each product serves one head of as many samples as fit.
+  void enqueue(const Attend& op) {
+    constexpr Index kTile = 256;
+    const Index most =
+        std::clamp<Index>(kWorkspaceValues / attention_workspace(op, 1, kTile), 1, op.samples);
+    const Floats scores = workspace(attention_workspace(op, most, kTile));
+    for (Index first = 0; first < op.samples; first += most) {
+      for (Index head = 0; head < op.heads; ++head)
+        lower(op, {first, std::min(first + most, op.samples)}, head, kTile, scores, enqueue_any_);
+    }
+  }
+
+  Floats workspace(Index values) { return workspace_.at_least(values, device_, *this); }
+
   static bool is_pageable(const void* pointer) {
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, pointer), "cudaPointerGetAttributes");
@@ -136,6 +157,10 @@ class CudaStream : public Stream {
   Buffer<std::byte> partials_;
   Queue queue_;
   std::unique_ptr<Blas> blas_;
+  Buffer<float> workspace_;
+  const RunOp enqueue_any_ = [this](const Op& op) {
+    std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
+  };
 };
 
 class CudaDevice : public Device {
@@ -145,7 +170,6 @@ class CudaDevice : public Device {
     check(cudaSetDevice(gpu.ordinal), "cudaSetDevice");
   }
 
-  std::string kind() const override { return "cuda"; }
   std::string model() const override { return fmt::format("{} ({})", gpu_.name, blas_version_); }
   std::string description() const override { return fmt::format("{}, {}", model(), gpu_.uuid); }
   bool is_host() const override { return false; }

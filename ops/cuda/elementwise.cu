@@ -4,6 +4,7 @@
 namespace lockstep::ops::cuda {
 namespace {
 
+#include "ops/math/images.inl"
 #include "ops/math/layers.inl"
 #include "ops/math/rows.inl"
 #include "ops/math/update.inl"
@@ -21,13 +22,18 @@ Index grid_over(Extent extent) { return blocks_for(extent.rows * quads_in(extent
 
 template <class Chosen>
 LOCKSTEP_KERNEL apply_to_rows(const Chosen op, Extent extent) {
-  for_each_place(extent, [&](Index row, Quad at) { apply(op, row, at); });
+  for_each_place(extent, [&](Index row, Quad at) { apply(op, place_of(op, row), at); });
 }
 
 template <class Rule>
 LOCKSTEP_KERNEL update_values(const Rule op, Extent extent) {
   const float factor = gradient_factor(op);
   for_each_place(extent, [&](Index row, Quad at) { update(op, factor, row, extent.columns, at); });
+}
+
+// Models are quantized for CPUs. This gives their results, and is slower than fp32.
+LOCKSTEP_KERNEL convolve_bytes(const Int8Convolve op) {
+  for_each_item(std::ssize(op.out), [&](Index place) { op.out[place] = op.at(place); });
 }
 
 template <class Rule>
@@ -50,5 +56,9 @@ void run_rows(const Queue& queue, const Op& op) {
 
 void run(const Queue& queue, const Update& op) { launch_update(queue, op); }
 void run(const Queue& queue, const Ballot& op) { launch_update(queue, op); }
+
+void run(const Queue& queue, const Int8Convolve& op) {
+  launch(queue, "the int8 kernel", convolve_bytes, blocks_for(std::ssize(op.out)), op);
+}
 
 }  // namespace lockstep::ops::cuda

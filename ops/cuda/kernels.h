@@ -19,14 +19,16 @@ void check(cudaError_t status, const char* call);
 void run(const Queue& queue, const AddUp& op);
 void run(const Queue& queue, const NodeProducts& op);
 void run(const Queue& queue, const ColumnSums& op);
-void run(const Queue& queue, const SoftmaxLoss& op);
-void run(const Queue& queue, const DistanceLoss& op);
+
 void run(const Queue& queue, const Update& op);
 void run(const Queue& queue, const Ballot& op);
+void run(const Queue& queue, const Int8Convolve& op);
 void run(const Queue& queue, const Encode& op);
 void run(const Queue& queue, const DecodeSum& op);
 
 void run_rows(const Queue& queue, const Op& op);
 void run(const Queue& queue, const RowOp auto& op) { run_rows(queue, op); }
+void run_whole_rows(const Queue& queue, const Op& op);
+void run(const Queue& queue, const WholeRowOp auto& op) { run_whole_rows(queue, op); }
 
 }  // namespace lockstep::ops::cuda

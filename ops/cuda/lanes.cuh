@@ -36,6 +36,7 @@ LOCKSTEP_LANES Real operator/(Real a, Real b) LOCKSTEP_EACH(a.v[i] / b.v[i]);
 LOCKSTEP_LANES Real operator-(Real a) LOCKSTEP_EACH(-a.v[i]);
 LOCKSTEP_LANES Mask operator<(Real a, Real b) LOCKSTEP_EACH(a.v[i] < b.v[i]);
 LOCKSTEP_LANES Real select(Mask mask, Real a, Real b) LOCKSTEP_EACH(mask.v[i] ? a.v[i] : b.v[i]);
+LOCKSTEP_LANES Real larger(Real a, Real b) LOCKSTEP_EACH(a.v[i] < b.v[i] ? b.v[i] : a.v[i]);
 LOCKSTEP_LANES Real abs(Real a) LOCKSTEP_EACH(fabsf(a.v[i]));
 LOCKSTEP_LANES Real sqrt(Real a) LOCKSTEP_EACH(sqrtf(a.v[i]));
 LOCKSTEP_LANES Real exp(Real a) LOCKSTEP_EACH(expf(a.v[i]));
@@ -78,6 +79,10 @@ struct Quad {
     return four([&](int i) { return static_cast<std::uint32_t>(offset + i); });
   }
 
+  LOCKSTEP_LANES Real past(Index place) const {
+    return Real(0, 1, 2, 3) + static_cast<float>(offset - place);
+  }
+
   LOCKSTEP_LANES Real inside(Real value, float outside = 0) const {
     return four([&](int i) { return offset + i < end ? value.v[i] : outside; });
   }
@@ -98,12 +103,30 @@ LOCKSTEP_LANES void for_each_quad(Index length, const Body& body) {
   for_each_item(quads_in(length), [&](Index quad) { body(Quad{quad * kLanes, length}); });
 }
 
-// Spreads a row over a team.
-template <int kTeam, class Body>
-LOCKSTEP_LANES void for_team_quads(Index length, const Body& body) {
-  for (Index offset = threadIdx.x % kTeam * kLanes; offset < length; offset += kTeam * kLanes) {
-    body(Quad{offset, length});
+// The warp or the block that serves a row. A thread always gets the same places.
+template <int kTeam>
+struct Team {
+  template <class Body>
+  LOCKSTEP_LANES void each(const Body& body) const {
+    for (Index offset = threadIdx.x % kTeam * kLanes; offset < columns; offset += kTeam * kLanes) {
+      body(Quad{offset, columns});
+    }
   }
-}
+  template <class Body>
+  LOCKSTEP_LANES float sum(const Body& body) const {
+    Real sums = 0.0F;
+    each([&](Quad at) { sums = sums + at.inside(body(at)); });
+    return sum_over<kTeam>(sum_of_lanes(sums));
+  }
+  template <class Body>
+  LOCKSTEP_LANES float largest(const Body& body) const {
+    Real best = kLowest;
+    each([&](Quad at) { best = larger(best, at.inside(body(at), kLowest)); });
+    return largest_over<kTeam>(fmaxf(fmaxf(best.v[0], best.v[1]), fmaxf(best.v[2], best.v[3])));
+  }
+  LOCKSTEP_LANES bool leads() const { return threadIdx.x % kTeam == 0; }
+
+  Index columns;
+};
 
 }  // namespace lockstep::ops::cuda

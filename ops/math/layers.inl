@@ -1,4 +1,10 @@
-// Activations and dropout. See README.md.
+// The ops of layer_ops.h. See README.md.
+
+// What `apply` gets for a row. An op may have an overload that works out more, once for the row.
+template <class Chosen>
+LOCKSTEP_LANES Index place_of(const Chosen& /*op*/, Index row) {
+  return row;
+}
 
 LOCKSTEP_LANES Real sigmoid(Real x) {
   const Real small = exp(-abs(x));  // Cannot overflow.
@@ -62,6 +68,27 @@ template <class At>
 LOCKSTEP_LANES void apply(const ActivateBackward& op, Index /*row*/, At at) {
   at.store(op.gradient.data(),
            at.load(op.gradient.data()) * slope(op.kind, at.load(op.saved.data())));
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Add& op, Index /*row*/, At at) {
+  at.store(op.out.data(), at.load(op.left.data()) + at.load(op.right.data()));
+}
+
+template <class At>
+LOCKSTEP_LANES Real term(const ColumnSums& op, Index row, At at) {
+  using Term = ColumnSums::Term;
+  const Index columns = std::ssize(op.sums);
+  const Real value = at.load(op.matrix.data() + row * columns);
+  if (op.term == Term::kValue) return value;
+  if (op.term == Term::kSquaredDeviation) {
+    const Real deviation = value - op.share * at.load(op.moments.data());
+    return deviation * deviation;
+  }
+  const Real x = at.load(op.x.data() + row * columns);
+  if (op.term == Term::kTimesRowNormal)
+    return value * ((x - op.moments[2 * row]) * op.moments[2 * row + 1]);
+  return value * ((x - at.load(op.moments.data())) * at.load(op.moments.data() + columns));
 }
 
 // A 32-bit mixer with the constants that Chris Wellons found; 64-bit products are slow in vectors.

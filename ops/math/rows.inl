@@ -23,7 +23,7 @@ LOCKSTEP_LANES void apply(const ScaleRows& op, Index row, At at) {
 
 template <class At>
 LOCKSTEP_LANES void apply(const LimitColumns& op, Index row, At at) {
-  float* matrix = op.weights.data() + (op.ids.empty() ? 0 : op.ids[row] * op.stride);
+  float* matrix = op.weights.data() + (op.ids.empty() ? row : op.ids[row]) * op.stride;
   Real squares = 0.0F;
   for (Index k = 0; k < op.depth; ++k) {
     const Real weight = at.load(matrix + k * op.columns);
@@ -119,11 +119,22 @@ template <class At>
 LOCKSTEP_LANES void apply(const BatchNorm& op, Index row, At at) {
   using Stage = BatchNorm::Stage;
   float* out = op.out.data() + row * op.columns;
-  const Real mean = at.load(op.sums.data()) / op.count;
-  if (op.stage == Stage::kDeviations) {
-    const Real deviation = at.load(op.x.data() + row * op.columns) - mean;
-    return at.store(out, deviation * deviation);
+  if (op.stage < Stage::kMoments) {
+    const Real scale = at.load(op.moments.data() + op.columns);
+    const Real gain = at.load(op.gain.data());
+    const Real normal =
+        (at.load(op.x.data() + row * op.columns) - at.load(op.moments.data())) * scale;
+    if (op.stage == Stage::kNormalize)
+      return at.store(out, activation(op.activation, gain * normal + at.load(op.bias.data())));
+    Real gradient = at.load(out);
+    if (!op.gradient_sums.empty()) {
+      gradient = gradient - (at.load(op.gradient_sums.data()) +
+                             normal * at.load(op.gradient_sums.data() + op.columns)) *
+                                (1 / op.count);
+    }
+    return at.store(out, gradient * gain * scale);
   }
+  const Real mean = at.load(op.sums.data()) / op.count;
   const Real variance = at.load(op.sums.data() + op.columns) / op.count;
   if (op.stage == Stage::kReport) {
     const Real shift = mean - at.load(op.running.data());
@@ -138,16 +149,6 @@ LOCKSTEP_LANES void apply(const BatchNorm& op, Index row, At at) {
     return at.store(out + op.columns, (1.0F - op.momentum) * at.load(out + op.columns) +
                                           op.momentum * select(spread < 0.0F, 0.0F, spread));
   }
-  const Real scale = 1.0F / sqrt(variance + op.epsilon);
-  const Real normal = (at.load(op.x.data() + row * op.columns) - mean) * scale;
-  if (op.stage == Stage::kNormalize)
-    return at.store(out, at.load(op.gain.data()) * normal + at.load(op.bias.data()));
-  if (op.stage == Stage::kProducts) return at.store(out, at.load(out) * normal);
-  Real gradient = at.load(out);
-  if (!op.gradient_sums.empty()) {
-    gradient = gradient - (at.load(op.gradient_sums.data()) +
-                           normal * at.load(op.gradient_sums.data() + op.columns)) /
-                              op.count;
-  }
-  at.store(out, gradient * at.load(op.gain.data()) * scale);
+  at.store(out, mean);
+  at.store(out + op.columns, 1.0F / sqrt(variance + op.epsilon));
 }

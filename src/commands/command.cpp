@@ -15,8 +15,11 @@ struct Entry {
 constexpr std::array kCommands{
     Entry{"train", make_train_command, "Train a model, or resume a run."},
     Entry{"eval", make_eval_command, "Score a checkpoint on labelled samples."},
+    Entry{"predict", make_predict_command, "Give classes or values for new samples."},
     Entry{"generate", make_generate_command, "Write text with a language model."},
     Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
+    Entry{"import", make_import_command, "Turn a Keras model into a checkpoint."},
+    Entry{"quantize", make_quantize_command, "Turn a checkpoint into a small int8 one."},
     Entry{"selftest", make_selftest_command, "Check the devices and links of a cluster."},
     Entry{"bench", make_bench_command, "Time the allreduces, and recommend flags."},
 };

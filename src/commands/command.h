@@ -22,7 +22,11 @@ class Command {
 std::unique_ptr<Command> make_bench_command();
 std::unique_ptr<Command> make_eval_command();
 std::unique_ptr<Command> make_generate_command();
+std::unique_ptr<Command> make_import_command();
 std::unique_ptr<Command> make_inspect_command();
+std::unique_ptr<Command> make_predict_command();
+std::unique_ptr<Command> make_quantize_command();
+
 std::unique_ptr<Command> make_selftest_command();
 std::unique_ptr<Command> make_train_command();
 

@@ -1,10 +1,8 @@
 #include <cmath>
 
 #include "src/commands/command.h"
-#include "src/replica.h"
+#include "src/scoring.h"
 #include "src/together.h"
-#include "src/training/saved_run.h"
-#include "src/training/train_data.h"
 
 namespace lockstep {
 namespace {
@@ -12,22 +10,25 @@ namespace {
 // Gives the scores of the token that follows a text, which may only grow from call to call.
 class Predictor {
  public:
-  Predictor(Device& device, const io::Checkpoint& checkpoint, SavedRun saved) : task_(saved.task) {
+  Predictor(Device& device, const io::Checkpoint& checkpoint, SavedModel saved)
+      : task_(saved.task) {
     if (task_.streams) saved.task.input = {1};
     context_ = saved.task.input.front();
     replica_ = std::make_unique<Replica>(device, saved.model(), saved.task, Capacity{1});
-    const Parameters& parameters = replica_->model.parameters();
-    parameters.load(*replica_->stream, checkpoint, "model", parameters.values());
+    load_weights(checkpoint, *replica_);
   }
 
   std::vector<double> scores_after(const std::vector<Index>& text) {
     const Index length = std::ssize(text);
     std::vector<Index> ids(context_);
+    // Where every place predicts, a short text starts at the first, as the samples of training did.
+    const Index row = task_.every_place ? std::min(length, context_ - 1) : 0;
+    const Index before = task_.every_place ? row + 1 : context_;
     ConstFloats outputs;
     for (fed_ = task_.streams ? fed_ : length; fed_ <= length; ++fed_) {
       for (Index i = 0; i < context_; ++i) {
-        const Index place = fed_ - context_ + i;
-        ids[i] = place < 0 ? task_.vocabulary->start() : text[place];
+        const Index place = fed_ - before + i;
+        ids[i] = place < 0 || place >= length ? task_.vocabulary->start() : text[place];
       }
       outputs = replica_->model.forward({.stream = *replica_->stream,
                                          .samples = 1,
@@ -37,8 +38,9 @@ class Predictor {
     }
     if (is_tree(task_.loss))
       return replica_->model.stages().back().layer->log_probabilities(replica_->device,
-                                                                      *replica_->stream);
-    const std::vector<float> logits = read_back(*replica_->stream, outputs);
+                                                                      *replica_->stream, row);
+    const std::vector<float> logits =
+        read_back(*replica_->stream, outputs.subspan(row * task_.outputs, task_.outputs));
     return {logits.begin(), logits.end()};
   }
 
@@ -111,7 +113,7 @@ class GenerateCommand : public Command {
  private:
   void write_text(Device& device) const {
     const io::Checkpoint checkpoint = io::read_checkpoint(path_);
-    const SavedRun saved = SavedRun::read_from(checkpoint);
+    const SavedModel saved = SavedModel::read_from(checkpoint);
     if (!saved.task.vocabulary) refuse("{} is not a language model.", path_.string());
     const Vocabulary& vocabulary = *saved.task.vocabulary;
     std::vector<Index> text;

@@ -1,34 +1,45 @@
-#include <nlohmann/json.hpp>
+
 
 #include "src/commands/command.h"
 #include "src/output/layer_table.h"
+#include "src/saved_json.h"
 #include "src/together.h"
 #include "src/training/saved_run.h"
 
 namespace lockstep {
 namespace {
 
-void print_json(const io::Checkpoint& checkpoint, const SavedRun& saved) {
-  using Json = nlohmann::ordered_json;
+// An imported or quantized model has no run.
+std::optional<SavedRun> run_in(const io::Checkpoint& checkpoint) {
+  return checkpoint.kind == "training" ? std::optional(SavedRun::read_from(checkpoint))
+                                       : std::nullopt;
+}
+
+void print_json(const io::Checkpoint& checkpoint, const SavedModel& saved) {
+  const std::optional<SavedRun> run = run_in(checkpoint);
   Json json{{"format_version", checkpoint.format_version},
             {"kind", checkpoint.kind},
-            {"step", saved.position.step},
+            {"step", run ? run->position.step : 0},
             {"weights_digest", checkpoint.weights_digest()},
             {"model", saved.settings.at("model")},
             {"parameters", saved.model().parameters().count()}};
-  for (const char* name : {"settings", "data", "position", "origin"})
-    json[name] = Json::parse(checkpoint.texts.at(name));
+  for (const char* name : {"settings", "data", "columns", "position", "origin"}) {
+    if (checkpoint.texts.contains(name)) json[name] = json_in(checkpoint, name);
+  }
   for (const io::NamedArray& array : checkpoint.arrays) json["arrays"][array.path] = array.shape;
   fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-void print_text(const io::Checkpoint& checkpoint, const SavedRun& saved) {
-  fmt::print("{}: a {} checkpoint of format {}; all checksums hold\n", checkpoint.name,
-             checkpoint.kind, checkpoint.format_version);
-  fmt::print("step {}, after {}\nweights_digest {}\n", saved.position.step,
-             count_of(saved.position.epochs_done, "whole epoch"), checkpoint.weights_digest());
-  fmt::print("written by version {} on {} of {}\n", printable(saved.origin.version),
-             count_of(saved.plan.ranks(), "rank"), printable(saved.origin.device));
+void print_text(const io::Checkpoint& checkpoint, const SavedModel& saved) {
+  fmt::print("{}: {} {} checkpoint of format {}; all checksums hold\n", checkpoint.name,
+             checkpoint.kind == "int8" ? "an" : "a", checkpoint.kind, checkpoint.format_version);
+  if (const std::optional<SavedRun> run = run_in(checkpoint)) {
+    fmt::print("step {}, after {}\n", run->position.step,
+               count_of(run->position.epochs_done, "whole epoch"));
+    fmt::print("written by version {} on {} of {}\n", printable(run->origin.version),
+               count_of(run->plan.ranks(), "rank"), printable(run->origin.device));
+  }
+  fmt::print("weights_digest {}\n", checkpoint.weights_digest());
   fmt::print("{}\nsettings:\n", layer_table(saved.model(), saved.task.input));
   for (const auto& [flag, value] : saved.settings) {
     if (!value.empty() && flag != "model")
@@ -55,7 +66,7 @@ class InspectCommand : public Command {
   ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
     by_leader(world, [&] {
       const io::Checkpoint checkpoint = io::read_checkpoint(path_);
-      (json_ ? print_json : print_text)(checkpoint, SavedRun::read_from(checkpoint));
+      (json_ ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
     });
     return ExitStatus::kDone;
   }

@@ -8,6 +8,7 @@ namespace lockstep {
 namespace {
 
 constexpr Index kMostClasses = Index{1} << 24;
+constexpr Index kWindowBytes = Index{64} << 20;
 
 float byte_divisor(const io::Array& array) {
   const io::ElementType& type = array.type();
@@ -20,32 +21,69 @@ double single_value(const io::Array& array, Index sample) {
   return value;
 }
 
+bool can_crop(const Shape& image, const Shape& to) {
+  return image.size() >= 2 && to.size() >= 2 && image[0] >= to[0] && image[1] >= to[1] &&
+         is_alike({image.begin() + 2, image.end()}, {to.begin() + 2, to.end()});
+}
+
 }  // namespace
 
+bool is_alike(Shape one, Shape other) {
+  std::erase(one, 1);
+  std::erase(other, 1);
+  return one == other;
+}
+
 ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss)
-    : files_(
-          std::make_shared<Files>(Files{io::load_array(inputs_path), io::load_array(labels_path)})),
-      task_{loss, inputs().sample_shape(), labels().sample_size()},
-      part_{0, inputs().samples()} {
-  if (task_.input.empty()) task_.input = {1};
+    : files_(std::make_shared<Files>(
+          Files{io::load_array(inputs_path),
+                labels_path.empty() ? std::nullopt : std::optional(io::load_array(labels_path))})),
+      least_{loss, inputs().axes() > 1 ? inputs().sample_shape() : Shape{1}},
+      task_(least_),
+      subset(all_samples()) {
+  if (!files_->labels) return;
   if (labels().samples() != size()) {
     refuse("{} has {}, but {} has {}.", labels().name(), count_of(labels().samples(), "label"),
            inputs().name(), count_of(size(), "sample"));
   }
+  least_.outputs = labels().sample_size();
   if (loss == LossKind::kLogistic) check_probabilities();
   if (loss != LossKind::kSoftmax) return;
   if (labels().sample_size() != 1) {
     refuse(
-        "{} has values of shape {} for each sample, but --loss softmax needs one class number. "
-        "For rows of targets use --loss mse, mae or logistic.",
+        "{} has values of shape {} for each sample, but --loss softmax needs one class number. For "
+        "rows of targets use --loss mse, mae or logistic.",
         labels().name(), format_shape(labels().sample_shape()));
   }
-  check_labels(kMostClasses);
-  for (Index sample = 0; sample < size(); ++sample)
-    task_.outputs = std::max(task_.outputs, label(sample) + 1);
+  least_.outputs = count_classes(kMostClasses);
 }
 
-void ArrayDataset::check_labels(Index classes) const {
+Subset ArrayDataset::all_samples() const {
+  Index block = 0;
+  Index largest = 1;
+  for (const io::Array* array : {&inputs(), files_->labels ? &labels() : &inputs()}) {
+    if (array->samples_in_block() == 0) continue;
+    if (block == 0) block = array->samples_in_block();
+    largest = std::max(largest, std::max(block, array->samples_in_block()) * array->sample_size() *
+                                    array->type().bytes);
+  }
+  return Subset(inputs().samples(), block, std::max<Index>(2, kWindowBytes / largest));
+}
+
+void ArrayDataset::expect(std::optional<Key> key, Index place) const {
+  if (inputs().samples_in_block() == 0 && (!files_->labels || labels().samples_in_block() == 0))
+    return;
+  const Index window = subset.window_at(key, place);
+  if (const decltype(Files::expected) now{this, key, window};
+      std::exchange(files_->expected, now) == now)
+    return;
+  const std::vector<Range> ahead = subset.file_ranges(key, {window, window + 2});
+  inputs().expect(ahead);
+  if (files_->labels) labels().expect(ahead);
+}
+
+Index ArrayDataset::count_classes(Index most) const {
+  Index classes = 0;
   for (Index sample = 0; sample < labels().samples(); ++sample) {
     const double value = single_value(labels(), sample);
     if (value != std::floor(value)) {
@@ -54,16 +92,18 @@ void ArrayDataset::check_labels(Index classes) const {
           "mse.",
           labels().name(), sample, value);
     }
-    if (value < 0 || value >= static_cast<double>(classes)) {
+    if (value < 0 || value >= static_cast<double>(most)) {
       refuse(
           "{}: label {} (counting from 0) is {}, which is out of range: classes run from 0 to {}.",
-          labels().name(), sample, value, with_commas(classes - 1));
+          labels().name(), sample, value, with_commas(most - 1));
     }
+    classes = std::max(classes, static_cast<Index>(value) + 1);
   }
+  return classes;
 }
 
 void ArrayDataset::check_probabilities() const {
-  std::vector<float> targets(task_.outputs);
+  std::vector<float> targets(least_.outputs);
   for (Index sample = 0; sample < size(); ++sample) {
     read_targets(sample, targets);
     for (const float target : targets) {
@@ -76,43 +116,65 @@ void ArrayDataset::check_probabilities() const {
   }
 }
 
-void ArrayDataset::check_fits(const Task& task) const {
-  if (task_.input != task.input) {
-    refuse("{} has samples of shape {}, but the model takes {}.", inputs().name(),
-           format_shape(task_.input), format_shape(task.input));
-  }
-  if (task.loss == LossKind::kSoftmax) {
-    if (task_.outputs > task.outputs) check_labels(task.outputs);
-  } else if (task_.outputs != task.outputs) {
-    refuse("{} has {} for each sample, but the model has {}.", labels().name(),
-           count_of(task_.outputs, "target"), count_of(task.outputs, "output"));
+void ArrayDataset::check_ids(Index limit) const {
+  ids_.resize(inputs().sample_size());
+  for (Index sample = 0; sample < inputs().samples(); ++sample) {
+    inputs().read(sample, ids_);
+    for (const double id : ids_) {
+      if (id == std::floor(id) && id >= 0 && id < static_cast<double>(limit)) continue;
+      refuse("{}: sample {} (counting from 0) holds {}, and the embedding takes ids from 0 to {}.",
+             inputs().name(), sample, id, with_commas(limit - 1));
+    }
   }
 }
 
-ArrayDataset ArrayDataset::shuffled_part(Key key, Range part) const {
-  ArrayDataset subset = *this;
-  subset.order_.emplace(key, inputs().samples());
-  subset.part_ = part;
-  return subset;
+void ArrayDataset::serve(const Task& task) {
+  if (!is_alike(least_.input, task.input) && !(task.crops && can_crop(least_.input, task.input))) {
+    refuse("{} has samples of shape {}, but the model takes {}.", inputs().name(),
+           format_shape(least_.input), format_shape(task.input));
+  }
+  if (task.ids > 0) check_ids(task.ids);
+  task_ = task;
+  if (!files_->labels) return;
+  if (task.loss == LossKind::kSoftmax) {
+    if (least_.outputs > task.outputs) count_classes(task.outputs);
+  } else if (least_.outputs != task.outputs) {
+    refuse("{} has {} for each sample, but the model has {}.", labels().name(),
+           count_of(least_.outputs, "target"), count_of(task.outputs, "output"));
+  }
 }
 
 void ArrayDataset::read(Index sample, const SampleRoom& room, Index place) const {
-  const Index size = inputs().sample_size();
-  inputs().read(in_file(sample), room.inputs.subspan(place * size, size), byte_divisor(inputs()));
-  if (room.targets.empty()) {
-    room.labels[place] = label(sample);
+  const Index stored = subset.in_file(sample);
+  const Index size = size_of(task_.input);
+  if (task_.ids > 0) {
+    inputs().read(stored, ids_);
+    std::ranges::copy(ids_, room.ids.begin() + place * size);
   } else {
-    read_targets(sample, room.targets.subspan(place * task_.outputs, task_.outputs));
+    read_inputs(stored, room.variation, room.inputs.subspan(place * size, size));
   }
+  if (!room.labels.empty())
+    room.labels[place] =
+        files_->labels ? static_cast<Index>(single_value(labels(), stored)) : ops::kNoLabel;
+  if (!room.targets.empty() && files_->labels)
+    read_targets(stored, room.targets.subspan(place * task_.outputs, task_.outputs));
+}
+
+void ArrayDataset::read_inputs(Index sample, std::optional<Key> variation, Floats out) const {
+  if (std::ssize(out) == inputs().sample_size() &&
+      !(variation && (augmentation.pad > 0 || augmentation.flip))) {
+    inputs().read(sample, out, byte_divisor(inputs()));
+  } else {
+    image_.resize(inputs().sample_size());
+    inputs().read(sample, image_, byte_divisor(inputs()));
+    crop_image(image_, least_.input, augmentation, variation, out, task_.input);
+  }
+  normalize(task_.normalization, out);
 }
 
 // Bytes are numbers, unless they form an image, as the targets of an autoencoder do.
 void ArrayDataset::read_targets(Index sample, Floats out) const {
-  labels().read(in_file(sample), out, labels().axes() > 2 ? byte_divisor(labels()) : 1);
-}
-
-Index ArrayDataset::label(Index sample) const {
-  return static_cast<Index>(single_value(labels(), in_file(sample)));
+  labels().read(sample, out, labels().axes() > 2 ? byte_divisor(labels()) : 1);
 }
 
 }  // namespace lockstep

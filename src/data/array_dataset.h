@@ -1,46 +1,57 @@
 #pragma once
 
 #include "io/array.h"
-#include "src/data/dataset.h"
+#include "src/data/images.h"
+#include "src/data/subset.h"
 
 namespace lockstep {
 
 // Samples with their labels or targets. Copies and subsets share the files.
 class ArrayDataset : public Dataset {
  public:
-  // Refuses labels that do not match the samples or do not suit the loss.
+  // Refuses labels that do not match the samples or do not suit the loss. They may be left out.
   ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss);
 
-  Index size() const override { return part_.size(); }
+  Index size() const override { return subset.size(); }
   void read(Index sample, const SampleRoom& room, Index place) const override;
+  Index shuffled(Key key, Index place) const override { return subset.shuffled(key, place); }
+  void expect(std::optional<Key> key, Index place) const override;
 
   const io::Array& inputs() const { return files_->inputs; }
-  const io::Array& labels() const { return files_->labels; }
+  const io::Array& labels() const { return files_->labels.value(); }
 
   // The least that a model must be able to do for these files.
-  const Task& task() const { return task_; }
-  // Refuses files that a model for `task` cannot take.
-  void check_fits(const Task& task) const;
+  const Task& least_task() const { return least_; }
+  // From now on samples come as a model for `task` takes them. Refuses files that do not fit it.
+  void serve(const Task& task);
 
-  // Part of a keyed random order of all samples.
-  ArrayDataset shuffled_part(Key key, Range part) const;
+  Augmentation augmentation;
 
  private:
   struct Files {
     io::Array inputs;
-    io::Array labels;
+    std::optional<io::Array> labels;
+    std::tuple<const void*, std::optional<Key>, Index> expected;  // By whom, and which window.
   };
 
-  Index in_file(Index sample) const { return order_ ? (*order_)[part_.begin + sample] : sample; }
+  Subset all_samples() const;
+  void read_inputs(Index sample, std::optional<Key> variation, Floats out) const;
   void read_targets(Index sample, Floats out) const;
-  Index label(Index sample) const;
-  void check_labels(Index classes) const;
+  Index count_classes(Index most) const;
   void check_probabilities() const;
+  void check_ids(Index limit) const;
 
-  std::shared_ptr<const Files> files_;
+  std::shared_ptr<Files> files_;
+  Task least_;
   Task task_;
-  std::optional<Permutation> order_;
-  Range part_;
+  mutable std::vector<float> image_;
+  mutable std::vector<double> ids_;
+
+ public:
+  Subset subset;
 };
+
+// Whether two shapes differ only in axes of length one.
+bool is_alike(Shape one, Shape other);
 
 }  // namespace lockstep

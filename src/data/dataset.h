@@ -5,35 +5,17 @@
 #include <optional>
 
 #include "src/data/corpus.h"
-#include "src/model/loss.h"
-#include "src/model/parameters.h"
+#include "src/data/task.h"
 
 namespace lockstep {
 
-// What a model takes and gives. With it a checkpoint can read new data.
-struct Task {
-  LossKind loss = LossKind::kSoftmax;
-  Shape input;
-  Index outputs = 0;
-  std::shared_ptr<const Vocabulary> vocabulary;  // Null unless the samples are text.
-  // The model predicts a token at each place of a sample. Then a text is read as streams, one for
-  // each sample of a batch, and each batch goes on where the last one ended.
-  bool streams = false;
-
-  Index labels_in_sample() const { return !takes_classes(loss) ? 0 : streams ? input.front() : 1; }
-  Metric metric() const {
-    return vocabulary            ? Metric::kPerplexity
-           : is_regression(loss) ? Metric::kRmse
-                                 : Metric::kAccuracy;
-  }
-};
-
-// Where samples go, one after the other. What the task has no use for is empty.
+// Where samples go, one after the other. What is not wanted is empty.
 struct SampleRoom {
   Floats inputs;
   std::span<Index> ids;
   std::span<Index> labels;
   Floats targets;
+  std::optional<Key> variation;  // For the sample at hand, if it is to be trained on.
 };
 
 class Dataset {
@@ -45,6 +27,12 @@ class Dataset {
   virtual void read(Index sample, const SampleRoom& room, Index place) const = 0;
   // How many predictions a sample counts as.
   virtual Index weight(Index /*sample*/) const { return 1; }
+  // The sample at a place of a random order.
+  virtual Index shuffled(Key key, Index place) const { return Permutation(key, size())[place]; }
+  // Says that reading goes on from this place of that order, or with no key of the plain one.
+  virtual void expect(std::optional<Key> /*key*/, Index /*place*/) const {}
+
+  std::vector<std::string> findings;  // What was inferred about its file, for the user.
 };
 
 // Some consecutive places in an order of a data set's samples, which starts anew after each round.
@@ -54,23 +42,31 @@ struct Selection {
   Range places;
   Index streams = 0;  // If not 0, place p is the next sample of stream p % streams.
 
+  std::optional<Key> order_at(Index place) const {
+    return shuffle ? std::optional(shuffle->with(place / data->size())) : std::nullopt;
+  }
+
   Index sample_at(Index place) const {
     const Index inside = place % data->size();
     if (streams > 0)
       return piece_of({0, data->size()}, inside % streams, streams).begin + inside / streams;
-    return shuffle ? Permutation(shuffle->with(place / data->size()), data->size())[inside]
-                   : inside;
+    const std::optional<Key> order = order_at(place);
+    return order ? data->shuffled(*order, inside) : inside;
   }
 
-  void read(const SampleRoom& room) const {
-    for (Index i = 0; i < places.size(); ++i) data->read(sample_at(places.begin + i), room, i);
+  void read(SampleRoom room) const {
+    for (Index place = places.begin; place < places.end; ++place) {
+      if (shuffle) room.variation = shuffle->with(-2 - place);  // Rounds have the labels from 0 up.
+      data->expect(order_at(place), place % data->size());
+      data->read(sample_at(place), room, place - places.begin);
+    }
   }
 
   Index weight() const {
     Index total = 0;
-    for (Index place = places.begin; streams > 0 && place < places.end; ++place)
+    for (Index place = places.begin; place < places.end; ++place)
       total += data->weight(sample_at(place));
-    return streams > 0 ? total : places.size();
+    return total;
   }
 
   bool operator==(const Selection&) const = default;

@@ -21,7 +21,7 @@ void Loader::Staged<T>::upload(Stream& stream, Index count) const {
 Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_samples)
     : compute_(compute),
       uploads_(device.make_stream()),
-      input_size_(task.vocabulary ? 0 : size_of(task.input)),
+      input_size_(task.ids > 0 ? 0 : size_of(task.input)),
       id_size_(size_of(task.input) - input_size_),
       label_size_(task.labels_in_sample()),
       target_size_(label_size_ > 0 ? 0 : task.outputs) {
@@ -32,6 +32,7 @@ Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_sam
             .targets = {device, most_samples * target_size_},
             .uploaded = device.make_event(),
             .consumed = device.make_event()};
+    std::ranges::fill(slot.targets.host.span(), 0.0F);  // Samples to predict for have none.
   }
 }
 

@@ -21,6 +21,8 @@ struct Capacity {
 
 // One trip of some samples through the model.
 struct Pass {
+  using Watcher = std::function<void(const std::string&, ConstFloats)>;
+
   Stream& stream;
   Index samples = 0;
   bool training = false;
@@ -32,16 +34,40 @@ struct Pass {
   bool continues = false;    // Each sample goes on from the one in its place in the last batch.
   float gradient_scale = 1;  // For a layer that works out the loss.
   // If not empty, it is shown each layer's output and each gradient, with their names.
-  std::function<void(const std::string&, ConstFloats)> probe;
+  Watcher probe;
+  // Likewise for each layer's input, with the layer's name.
+  Watcher watch_input;
 };
+
+// What the plan of a model's memory must know about a layer.
+struct MemoryUse {
+  bool is_view = false;      // Its output is its input.
+  bool keeps_input = false;  // The backward pass reads it.
+  bool keeps_output = false;
+  bool may_overwrite_input = false;
+  bool gradient_in_place = false;  // The backward pass needs no spare memory.
+};
+
+// Uniform values within this have GPT-2's deviation of 0.02.
+constexpr float kTransformerBound = 0.035F;
+
+// In host memory.
+struct Int8Weights {
+  std::vector<std::int8_t> codes;
+  std::vector<float> scales;  // For each unit: the step of its weights times that of the input.
+  ops::ByteCode input;
+};
+
+class Layer;
 
 // What a layer is built from.
 struct LayerSetup {
   LayerArguments& arguments;
   const Shape& input;  // Of one sample.
   std::string name;
-  Index number;         // Its place in the model.
-  ConstIndices counts;  // Of each token of the vocabulary, if there is one.
+  Index number;            // Its place in the model.
+  ConstIndices counts;     // Of each token of the vocabulary, if there is one.
+  Layer* first = nullptr;  // Of the model. Null for that layer itself.
 };
 
 class Layer {
@@ -64,9 +90,10 @@ class Layer {
   virtual Floats carried() const { return {}; }
   // After a step that stood, with the gradient summed over all its samples.
   virtual void after_step(Stream& /*stream*/, ConstFloats /*summed_gradient*/, Index /*samples*/) {}
-  // Of each token, after a forward pass of one row with no label. For a layer that works out the
+  // Of each token at one row, after a forward pass with no labels. For a layer that works out the
   // loss.
-  virtual std::vector<double> log_probabilities(Device& /*device*/, Stream& /*stream*/) {
+  virtual std::vector<double> log_probabilities(Device& /*device*/, Stream& /*stream*/,
+                                                Index /*row*/) {
     return {};
   }
 
@@ -76,12 +103,21 @@ class Layer {
   // Offers the layer the activation that follows it. True if it will apply that itself.
   virtual bool absorb(ops::Activation /*activation*/) { return false; }
 
-  // False for a layer whose output is its input.
-  virtual bool needs_output() const { return true; }
+  virtual MemoryUse memory_use() const = 0;
+
+  // An embedding makes its table dense and returns it, once. Whoever takes it sets its gradient.
+  virtual const Parameter* share_table() { return nullptr; }
+
+  // A dense or convolution layer returns its own weights, and can run in int8 in their place.
+  virtual const Parameter* quantizable() const { return nullptr; }
+  virtual void use_int8(Device& /*device*/, Stream& /*stream*/, const Int8Weights& /*weights*/) {}
+
+  // Whether the output at one place of a text depends on later places.
+  virtual bool sees_ahead() const { return false; }
 
   void set_precision(ops::Precision precision) { precision_ = precision; }
 
-  // Returns the result, in `out` or `in`. Both stay as they are until the backward pass.
+  // Returns the result: `out`, or for a view `in`.
   virtual ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) = 0;
 
   // Takes the gradient of the output, and returns that of the input, in the same memory or in
@@ -89,6 +125,7 @@ class Layer {
   virtual Floats backward(const Pass& pass, Floats gradient, Floats spare) = 0;
 
  protected:
+  ops::Precision precision() const { return precision_; }
   void multiply(const Pass& pass, ops::Matmul product) const {
     product.precision = precision_;
     pass.stream.run(product);
@@ -102,18 +139,28 @@ class Layer {
 // `previous` is null for the first layer.
 using LayerFactory = std::unique_ptr<Layer> (*)(const LayerSetup& setup, Layer* previous);
 
+std::unique_ptr<Layer> make_avgpool(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_batchnorm(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_lstm(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_softmax_forest(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_softmax_tree(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_conv(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_dense(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_dropout(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_flatten(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_gelu(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_globalpool(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_layernorm(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_lstm(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_maxpool(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_positions(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_relu(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_reshape(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_sigmoid(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_softmax_forest(const LayerSetup& setup, Layer* previous);
+std::unique_ptr<Layer> make_softmax_tree(const LayerSetup& setup, Layer* previous);
 std::unique_ptr<Layer> make_tanh(const LayerSetup& setup, Layer* previous);
+
+// The part between attention's two dense layers. `shape` is that of its output.
+std::unique_ptr<Layer> make_attention(const Shape& shape, Index heads, bool causal);
 
 // Passes values through unchanged, under the given shape.
 std::unique_ptr<Layer> make_view(Shape shape);

@@ -3,7 +3,10 @@
 namespace lockstep {
 
 Loss::Loss(LossKind kind, Device& device, Index most_rows)
-    : kind_(kind), losses_(device, most_rows), scores_(device, most_rows) {}
+    : kind_(kind),
+      losses_(device, most_rows),
+      scores_(device, most_rows),
+      second_scores_(device, most_rows) {}
 
 void Loss::add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTotals* totals,
                Floats gradient, float gradient_scale) const {
@@ -15,11 +18,14 @@ void Loss::add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTota
                            scores_.first(count),
                            gradient,
                            gradient_scale};
+  const Floats second = second_scores_.first(counts_top_five || is_regression(kind_) ? count : 0);
   const auto distance = [&](ops::Distance kind) {
-    stream.run(ops::DistanceLoss{kind, rows, batch.targets});
+    stream.run(ops::DistanceLoss{kind, rows, batch.targets, second, units});
   };
   switch (kind_) {
-    case LossKind::kSoftmax: stream.run(ops::SoftmaxLoss{rows, batch.labels}); break;
+    case LossKind::kSoftmax:
+      stream.run(ops::SoftmaxLoss{rows, batch.labels, gradient.empty() ? 0 : smoothing, second});
+      break;
     case LossKind::kTree:
     case LossKind::kForest: break;
     case LossKind::kSquared: distance(ops::Distance::kSquared); break;
@@ -28,6 +34,7 @@ void Loss::add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTota
   }
   stream.run(ops::AddUp{ops::Summand::kValue, rows.losses, &totals->loss});
   stream.run(ops::AddUp{ops::Summand::kValue, rows.scores, &totals->score});
+  if (!second.empty()) stream.run(ops::AddUp{ops::Summand::kValue, second, &totals->second_score});
 }
 
 }  // namespace lockstep

@@ -48,10 +48,12 @@ struct Batch {
 struct LossTotals {
   double loss = 0;
   double score = 0;
+  double second_score = 0;  // The share among the top five, or the mean absolute error.
 
   void operator+=(const LossTotals& other) {
     loss += other.loss;
     score += other.score;
+    second_score += other.second_score;
   }
 };
 
@@ -64,10 +66,15 @@ class Loss {
   void add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTotals* totals,
            Floats gradient = {}, float gradient_scale = 1) const;
 
+  float smoothing = 0;  // Of labels, where there is a gradient.
+  bool counts_top_five = false;
+  ConstFloats units;  // On the device: what each target was divided by. May be empty.
+
  private:
   LossKind kind_;
   Buffer<float> losses_;
   Buffer<float> scores_;
+  Buffer<float> second_scores_;
 };
 
 }  // namespace lockstep

@@ -1,96 +1,42 @@
 #include "src/model/model.h"
 
-#include <map>
-
 #include "ops/error.h"
 #include "ops/trace.h"
 
 namespace lockstep {
-namespace {
 
-constexpr std::array<Named<LayerFactory>, 12> kLayers{{
-    {"batchnorm", make_batchnorm},
-    {"dense", make_dense},
-    {"dropout", make_dropout},
-    {"embedding", make_embedding},
-    {"flatten", make_flatten},
-    {"gelu", make_gelu},
-    {"lstm", make_lstm},
-    {"relu", make_relu},
-    {"sigmoid", make_sigmoid},
-    {"softmax_forest", make_softmax_forest},
-    {"softmax_tree", make_softmax_tree},
-    {"tanh", make_tanh},
-}};
-
-// Keeps every later product of sizes inside 64 bits.
-void check_size(const Shape& shape) {
-  constexpr double kLargest = 0x1p40;
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>()) > kLargest) {
-    refuse("an array of shape {} does not fit in memory.", format_shape(shape));
-  }
-}
-
-}  // namespace
+using Wiring = Stage::Wiring;
 
 Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndices token_counts,
              const std::string& prefix) {
-  std::map<std::string, int> counts;
+  BuiltStages built = build_stages(text, input, outputs, token_counts, prefix);
+  stages_ = std::move(built.stages);
+  spelled_ = std::move(built.spelled);
   std::vector<Parameter*> parameters;
-  for (const LayerSpec& spec : parse_model(text)) {
-    Layer* previous = stages_.empty() ? nullptr : stages_.back().layer.get();
-    const Shape& shape = previous == nullptr ? input : previous->output_shape();
-    Stage stage{.name = fmt::format("{}{}_{}", prefix, spec.kind, ++counts[spec.kind]),
-                .input_size = size_of(shape)};
-    try {
-      if (previous == nullptr && !token_counts.empty() && spec.kind != "embedding")
-        refuse("a model of text starts with embedding.");
-      if (previous != nullptr && stages_.back().spelled.starts_with("softmax_"))
-        refuse("nothing may follow {}.", stages_.back().name);
-      LayerArguments arguments(spec, outputs);
-      stage.layer = value_in(kLayers, spec.kind)(
-          {arguments, shape, stage.name, std::ssize(stages_), token_counts}, previous);
-      stage.spelled = arguments.finish();
-      check_size(stage.layer->output_shape());
-      for (Parameter* parameter : stage.layer->parameters()) {
-        check_size(parameter->shape);
-        if (parameters.empty()) first_trained_ = stages_.size();
-        parameters.push_back(parameter);
-      }
-    } catch (const Error& error) {
-      refuse("--model: layer {}, {}: {}", stages_.size() + 1, printable(spec.text), error.what());
-    }
-    stages_.push_back(std::move(stage));
+  for (size_t i = 0; i < stages_.size(); ++i) {
+    if (parameters.empty()) first_trained_ = i;
+    std::ranges::copy(stages_[i].layer->parameters(), std::back_inserter(parameters));
   }
   if (parameters.empty()) refuse("--model has nothing to train. End it with dense(outputs).");
   parameters_ = Parameters(std::move(parameters));
 }
 
-std::string Model::spelled_out() const {
-  std::vector<std::string> layers;
-  layers.reserve(stages_.size());
-  for (const Stage& stage : stages_) layers.push_back(stage.spelled);
-  return join(layers, " ");
+bool Model::has(std::string_view kind) const {
+  return std::ranges::any_of(stages_, [&](const Stage& stage) { return stage.kind() == kind; });
 }
 
 void Model::set_precision(ops::Precision precision) {
   for (Stage& stage : stages_) stage.layer->set_precision(precision);
 }
 
-Index Model::widest_gradient() const {
-  Index widest = 0;
-  for (size_t i = first_trained_; i < stages_.size(); ++i) {
-    widest = std::max(widest, size_of(stages_[i].layer->output_shape()));
-  }
-  return widest;
+MemoryPlan Model::plan_memory(bool training) const {
+  return {stages_, training ? first_trained_ : stages_.size()};
 }
 
-double Model::activation_bytes(Index samples, bool training) const {
-  Index values = training ? std::ssize(gradients_) * widest_gradient() : 0;
-  for (const Stage& stage : stages_) {
-    if (stage.layer->needs_output()) values += size_of(stage.layer->output_shape());
-    values += stage.layer->scratch_of_a_sample();
-  }
+double Model::activation_bytes(Index samples, bool training, bool shared) const {
+  const MemoryPlan plan = plan_memory(training);
+  Index values = shared ? plan.size : plan.unshared_size;
+  for (const Stage& stage : stages_) values += stage.layer->scratch_of_a_sample();
   return sizeof(float) * static_cast<double>(values) * static_cast<double>(samples);
 }
 
@@ -101,30 +47,35 @@ void Model::allocate(Device& device, Stream& stream, const Capacity& capacity) {
 
 void Model::allocate_as_part(Device& device, Stream& stream, const Capacity& capacity,
                              bool training) {
-  const Index samples = capacity.samples;
-  for (Stage& stage : stages_) {
-    stage.layer->allocate(device, stream, capacity);
-    if (!stage.layer->needs_output()) continue;
-    stage.output = Buffer<float>(device, samples * size_of(stage.layer->output_shape()));
-  }
-  for (Buffer<float>& gradient : gradients_) {
-    gradient = Buffer<float>(device, training ? samples * widest_gradient() : 0);
-  }
+  most_samples_ = capacity.samples;
+  plan_ = plan_memory(training);
+  activations_ = {device, most_samples_ * plan_.size};
+  for (Stage& stage : stages_) stage.layer->allocate(device, stream, capacity);
+}
+
+Floats Model::room(Range place, Index samples) const {
+  return activations_.span().subspan(place.begin * most_samples_, place.size() * samples);
 }
 
 ConstFloats Model::forward(const Pass& pass, ConstFloats inputs) {
   ConstFloats values = inputs;
-  for (Stage& stage : stages_) {
-    const Index size = stage.layer->needs_output() ? size_of(stage.layer->output_shape()) : 0;
+  for (size_t i = 0; i < stages_.size(); ++i) {
+    const Stage& stage = stages_[i];
+    const Floats out = room(plan_.of_stage[i].output, pass.samples);
     const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " forward");
-    values = stage.layer->forward(pass, values, stage.output.first(pass.samples * size));
+    if (pass.watch_input) pass.watch_input(stage.name, values);
+    switch (stage.wiring) {
+      case Wiring::kLayer: values = stage.layer->forward(pass, values, out); break;
+      case Wiring::kFork: values_aside_.push_back(values); continue;
+      case Wiring::kSwap: std::swap(values, values_aside_.back()); continue;
+      case Wiring::kJoin:
+        pass.stream.run(ops::Add{values, values_aside_.back(), out});
+        values_aside_.pop_back();
+        values = out;
+    }
     if (pass.probe) pass.probe("the output of " + stage.name, values);
   }
   return values;
-}
-
-Floats Model::output_gradient(Index samples) const {
-  return gradients_[0].first(samples * size_of(output_shape()));
 }
 
 void Model::announce_gradients(const GradientReady& ready) const {
@@ -134,18 +85,26 @@ void Model::announce_gradients(const GradientReady& ready) const {
 
 ConstFloats Model::backward(const Pass& pass, Floats of_inputs) {
   Floats gradient = output_gradient(pass.samples);
+  gradients_aside_.clear();
   for (size_t i = stages_.size(); i-- > first_trained_;) {
-    const Buffer<float>& spare = gradients_[gradient.data() == gradients_[0].span().data() ? 1 : 0];
-    const Floats room =
-        i == first_trained_ ? of_inputs : spare.first(pass.samples * stages_[i].input_size);
-    const TraceSpan span(pass.stream, Activity::kCompute, stages_[i].name, " backward");
-    gradient = stages_[i].layer->backward(pass, gradient, room);
+    const Stage& stage = stages_[i];
+    const Floats spare =
+        i == first_trained_ ? of_inputs : room(plan_.of_stage[i].input_gradient, pass.samples);
+    const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " backward");
+    switch (stage.wiring) {
+      case Wiring::kLayer: gradient = stage.layer->backward(pass, gradient, spare); break;
+      case Wiring::kJoin: pass.stream.copy(gradient, gradients_aside_.emplace_back(spare)); break;
+      case Wiring::kSwap: std::swap(gradient, gradients_aside_.back()); break;
+      case Wiring::kFork:
+        pass.stream.run(ops::Add{gradient, gradients_aside_.back(), gradient});
+        gradients_aside_.pop_back();
+    }
     if (!pass.probe) continue;
-    for (const Parameter* parameter : stages_[i].layer->parameters()) {
+    for (const Parameter* parameter : stage.layer->parameters()) {
       if (parameter->role == Parameter::Role::kDense)
         pass.probe("the gradient of " + parameter->name, parameter->gradient);
     }
-    pass.probe("the gradient from " + stages_[i].name, gradient);
+    pass.probe("the gradient from " + stage.name, gradient);
   }
   return gradient;
 }

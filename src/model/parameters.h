@@ -35,8 +35,8 @@ struct Parameter {
   Range ones;               // or else at 1 here and 0 elsewhere.
   Role role = Role::kDense;
   Index rows_of_a_sample = 0;  // The most of a table that one sample touches.
-  std::pair<Index, Index>
-      unit_shape;  // The matrix at the start of a table's row whose columns --max-norm limits.
+  // The matrix at the start of each row whose columns --max-norm limits. Default: the whole array.
+  std::pair<Index, Index> unit_shape;
 
   Range place;  // In the flat buffers.
   Floats values;

@@ -9,6 +9,8 @@ namespace lockstep {
 namespace {
 
 constexpr Index kLargestSize = Index{1} << 31;
+constexpr size_t kLongestText = size_t{1} << 20;
+constexpr int kDeepest = 16;
 
 std::vector<LayerSpec::Argument> parse_arguments(std::string_view list, const std::string& layer) {
   std::vector<LayerSpec::Argument> arguments;
@@ -26,11 +28,10 @@ std::vector<LayerSpec::Argument> parse_arguments(std::string_view list, const st
   return arguments;
 }
 
-}  // namespace
-
-std::vector<LayerSpec> parse_model(std::string_view text) {
+// Takes layers off the text, up to its end or a closing brace.
+std::vector<LayerSpec> parse_layers(std::string_view& text, int depth) {
   std::vector<LayerSpec> layers;
-  for (text = trim(text); !text.empty(); text = trim(text)) {
+  for (text = trim(text); !text.empty() && !text.starts_with('}'); text = trim(text)) {
     const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
     size_t length = std::find_if_not(text.begin(), text.end(), is_letter) - text.begin();
     if (length == 0) refuse(R"(--model: expected the name of a layer at "{}".)", printable(text));
@@ -47,12 +48,58 @@ std::vector<LayerSpec> parse_model(std::string_view text) {
     }
     layer.text = text.substr(0, length);
     layer.arguments = parse_arguments(list, layer.text);
-    layers.push_back(std::move(layer));
     text = trim(text.substr(length));
+    if (text.starts_with('{')) {
+      if (depth == kDeepest)
+        refuse("--model: {} is nested beyond the limit of {} blocks.", printable(layer.text),
+               kDeepest);
+      text.remove_prefix(1);
+      layer.body = parse_layers(text, depth + 1);
+      if (text.empty()) refuse("--model: the brace after {} is not closed.", printable(layer.text));
+      if (layer.body.empty())
+        refuse("--model: the braces after {} hold no layers.", printable(layer.text));
+      text = trim(text.substr(1));
+    }
+    layers.push_back(std::move(layer));
     if (text.starts_with(',')) text.remove_prefix(1);
   }
+  return layers;
+}
+
+}  // namespace
+
+std::vector<LayerSpec> parse_model(std::string_view text) {
+  if (text.size() > kLongestText)
+    refuse("--model is longer than the limit of {} characters.", with_commas(kLongestText));
+  std::vector<LayerSpec> layers = parse_layers(text, 0);
+  if (!text.empty()) refuse(R"(--model: no brace is open at "{}".)", printable(text));
   if (layers.empty()) refuse("--model has no layers.");
   return layers;
+}
+
+std::string spell(const std::vector<LayerSpec>& layers) {
+  std::vector<std::string> spelled;
+  for (const LayerSpec& layer : layers) {
+    std::vector<std::string> arguments;
+    arguments.reserve(layer.arguments.size());
+    for (const auto& [name, value] : layer.arguments)
+      arguments.push_back(name.empty() ? value : fmt::format("{}={}", name, value));
+    spelled.push_back(layer.kind + (arguments.empty() ? "" : "(" + join(arguments, ", ") + ")") +
+                      (layer.body.empty() ? "" : "{" + spell(layer.body) + "}"));
+  }
+  return join(spelled, " ");
+}
+
+std::string spell(Sides sides) {
+  return sides[0] == sides[1] ? std::to_string(sides[0]) : fmt::format("{}x{}", sides[0], sides[1]);
+}
+
+Sides parse_sides(std::string_view text, Index least) {
+  constexpr Index kLongestSide = 1 << 10;
+  const size_t cross = text.find('x');
+  return {cli::parse_whole(text.substr(0, cross), least, kLongestSide),
+          cli::parse_whole(cross == std::string_view::npos ? text : text.substr(cross + 1), least,
+                           kLongestSide)};
 }
 
 std::optional<std::string> LayerArguments::take(const std::string& name) {
@@ -114,6 +161,37 @@ std::vector<Index> LayerArguments::sizes(const std::string& name) {
 bool LayerArguments::boolean(const std::string& name, bool fallback) {
   const std::optional<std::string> text = take(name);
   const bool value = text ? cli::parse_boolean(*text) : fallback;
+  spelled_.push_back(fmt::format("{}={}", name, value));
+  return value;
+}
+
+bool LayerArguments::option(const std::string& name) {
+  const bool value = cli::parse_boolean(take(name).value_or("false"));
+  if (value) spelled_.push_back(name + "=true");
+  return value;
+}
+
+Index LayerArguments::optional_size(const std::string& name) {
+  const std::optional<std::string> text = take(name);
+  const Index value = text ? cli::parse_whole(*text, 1, kLargestSize) : 0;
+  if (text) spelled_.push_back(fmt::format("{}={}", name, value));
+  return value;
+}
+
+Sides LayerArguments::sides(const std::string& name) {
+  const Sides value = parse_sides(require(name), 1);
+  spelled_.push_back(spell(value));
+  return value;
+}
+
+Sides LayerArguments::sides(const std::string& name, Sides fallback) {
+  const Sides value = parse_sides(take(name).value_or(spell(fallback)), 1);
+  spelled_.push_back(fmt::format("{}={}", name, spell(value)));
+  return value;
+}
+
+std::string LayerArguments::word(const std::string& name, const std::string& fallback) {
+  std::string value = take(name).value_or(fallback);
   spelled_.push_back(fmt::format("{}={}", name, value));
   return value;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "src/cli/value.h"
 
 // The model language: layers, each a word with optional arguments, as in dense(10, bias=false).
+// A block has more layers in braces.
 namespace lockstep {
 
 struct LayerSpec {
@@ -17,10 +19,17 @@ struct LayerSpec {
 
   std::string kind;
   std::vector<Argument> arguments;
-  std::string text;  // As the user wrote it.
+  std::string text;  // As the user wrote it, without its body.
+  std::vector<LayerSpec> body;
 };
 
+using Sides = std::array<Index, 2>;  // Height and width.
+
+Sides parse_sides(std::string_view text, Index least);  // As in 3, or 3x5.
+std::string spell(Sides sides);
+
 std::vector<LayerSpec> parse_model(std::string_view text);
+std::string spell(const std::vector<LayerSpec>& layers);
 
 // Hands a layer its arguments, in the order in which they may be given without names, and keeps
 // what they came to.
@@ -34,6 +43,12 @@ class LayerArguments {
   double number(const std::string& name, cli::Bounds bounds);
   double number(const std::string& name, cli::Bounds bounds, double fallback);
   bool boolean(const std::string& name, bool fallback);
+  // These two are spelled out only where they are given.
+  bool option(const std::string& name);
+  Index optional_size(const std::string& name);  // Default: 0.
+  Sides sides(const std::string& name);
+  Sides sides(const std::string& name, Sides fallback);
+  std::string word(const std::string& name, const std::string& fallback);
 
   // Refuses arguments that nothing asked for. Returns the layer with every default spelled out.
   std::string finish() const;

@@ -6,7 +6,8 @@ namespace lockstep {
 
 std::string layer_table(const Model& model, const Shape& input) {
   std::vector<std::array<std::string, 4>> rows{{"input", "", format_shape(input), ""}};
-  for (const Model::Stage& stage : model.stages()) {
+  for (const Stage& stage : model.stages()) {
+    if (stage.spelled.empty()) continue;
     Index count = 0;
     for (const Parameter* parameter : stage.layer->parameters()) count += size_of(parameter->shape);
     rows.push_back({stage.name, stage.spelled, format_shape(stage.layer->output_shape()),

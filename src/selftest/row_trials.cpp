@@ -25,7 +25,8 @@ void add_table_checks(Checks& checks) {
                       return Trial{op, {op.values}, 8};
                     }});
   checks.push_back({"limit columns", 1e-6, [](Workbench& on) {
-                      const ops::LimitColumns op{on.matrix(), {}, 0, on.rows, on.columns, 1};
+                      const ops::LimitColumns op{on.matrix(), {},         on.rows * on.columns,
+                                                 on.rows,     on.columns, 1};
                       return Trial{op, {op.weights}};
                     }});
   checks.push_back({"sparse adagrad", 1e-6, [](Workbench& on) {
@@ -107,6 +108,7 @@ void add_layer_stage_checks(Checks& checks) {
            const auto two = [&] { return on.random(2 * on.columns, 1, 2); };
            const ops::BatchNorm op{static_cast<ops::BatchNorm::Stage>(stage),
                                    on.matrix(),
+                                   two(),
                                    two(),
                                    two(),
                                    two(),

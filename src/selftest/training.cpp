@@ -44,9 +44,9 @@ ShortRun train_briefly(const World& world, const Hardware& hardware, const Array
   TrainSettings settings{
       .optimizer = {.rate = 0.05, .momentum = 0.9}, .batch = kSamples / 2, .exchange = {codec}};
   settings.optimizer.resolve();
-  Model model("dense(128) relu dropout(0.1) dense(outputs)", data.task().input, kClasses);
+  Model model("dense(128) relu dropout(0.1) dense(outputs)", data.least_task().input, kClasses);
   const ExchangePlan plan = plan_exchange(settings.exchange, hardware, model.parameters());
-  Replica replica(*hardware.device, std::move(model), data.task(),
+  Replica replica(*hardware.device, std::move(model), data.least_task(),
                   {settings.batch, settings.batch});
   const Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));

@@ -24,10 +24,25 @@ void add_array_checks(Checks& checks) {
          auto* total = reinterpret_cast<double*>(on.zeros(sizeof(double)).data());
          return Trial{ops::AddUp{ops::Summand::kSquare, on.matrix(), total}, {}, 4, total};
        }});
-  checks.push_back({"column sums", 1e-4, [](Workbench& on) {
-                      const Floats sums = on.random(on.columns);
-                      return Trial{ops::ColumnSums{on.matrix(0, 1), sums, true}, {sums}, 4};
+  checks.push_back({"add", 0, [](Workbench& on) {
+                      const ops::Add op{on.matrix(), on.matrix(), on.matrix()};
+                      return Trial{op, {op.out}, 12};
                     }});
+  using Term = ops::ColumnSums::Term;
+  for (const Term term :
+       {Term::kValue, Term::kSquaredDeviation, Term::kTimesNormal, Term::kTimesRowNormal}) {
+    checks.push_back(
+        {"column sums " + std::to_string(static_cast<int>(term) + 1), 1e-4, [=](Workbench& on) {
+           const ops::ColumnSums op{on.matrix(0, 1),
+                                    on.random(on.columns),
+                                    true,
+                                    term,
+                                    on.random(2 * (on.rows + on.columns), 0, 1),
+                                    on.matrix(1, 2),
+                                    0.5F};
+           return Trial{op, {op.sums}, term < Term::kTimesNormal ? 4.0 : 8.0};
+         }});
+  }
 }
 
 void add_product_checks(Checks& checks) {
@@ -80,22 +95,24 @@ void add_loss_checks(Checks& checks) {
     return ops::LossRows{on.matrix(),        on.columns,  on.random(on.rows),
                          on.random(on.rows), on.matrix(), 0.5F};
   };
-  checks.push_back({"softmax loss", 1e-4, [=](Workbench& on) {
-                      const ops::LossRows rows = rows_on(on);
-                      return Trial{ops::SoftmaxLoss{rows, on.indices(on.rows, on.columns)},
-                                   {rows.losses, rows.scores, rows.gradient},
-                                   8};
-                    }});
+  checks.push_back(
+      {"softmax loss", 1e-4, [=](Workbench& on) {
+         const ops::LossRows rows = rows_on(on);
+         const ops::SoftmaxLoss op{rows, on.indices(on.rows, on.columns),
+                                   on.rows % 2 == 0 ? 0.1F : 0, on.random(on.rows)};
+         return Trial{op, {rows.losses, rows.scores, rows.gradient, op.in_top_five}, 8};
+       }});
   for (const Named<ops::Distance>& distance :
        std::array<Named<ops::Distance>, 3>{{{"mse", ops::Distance::kSquared},
                                             {"mae", ops::Distance::kAbsolute},
                                             {"logistic", ops::Distance::kLogistic}}}) {
-    checks.push_back({fmt::format("{} loss", distance.name), 1e-4, [=](Workbench& on) {
-                        const ops::LossRows rows = rows_on(on);
-                        return Trial{ops::DistanceLoss{distance.value, rows, on.matrix(0, 1)},
-                                     {rows.losses, rows.scores, rows.gradient},
-                                     12};
-                      }});
+    checks.push_back(
+        {fmt::format("{} loss", distance.name), 1e-4, [=](Workbench& on) {
+           const ops::LossRows rows = rows_on(on);
+           const ops::DistanceLoss op{distance.value, rows, on.matrix(0, 1), on.random(on.rows),
+                                      on.random(on.columns)};
+           return Trial{op, {rows.losses, rows.scores, rows.gradient, op.absolute_errors}, 12};
+         }});
   }
 }
 
@@ -186,8 +203,9 @@ ConstIndices Workbench::multiples(Index count, Index step) {
 
 std::vector<KernelCheck> kernel_checks() {
   Checks checks;
-  for (const auto add : {add_array_checks, add_product_checks, add_layer_checks, add_loss_checks,
-                         add_optimizer_checks, add_row_checks, add_codec_checks}) {
+  for (const auto add :
+       {add_array_checks, add_product_checks, add_layer_checks, add_loss_checks,
+        add_optimizer_checks, add_row_checks, add_network_checks, add_codec_checks}) {
     add(checks);
   }
   return checks;

@@ -54,6 +54,7 @@ struct KernelCheck {
 };
 
 void add_row_checks(std::vector<KernelCheck>& checks);
+void add_network_checks(std::vector<KernelCheck>& checks);
 
 // A new op needs an entry here; a test sees to that.
 std::vector<KernelCheck> kernel_checks();

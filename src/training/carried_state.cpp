@@ -4,7 +4,7 @@ namespace lockstep {
 
 void save_carried(const World& world, const ExchangePlan& plan, const Model& model, Stream& stream,
                   Index streams, io::Checkpoint& checkpoint) {
-  for (const Model::Stage& stage : model.stages()) {
+  for (const Stage& stage : model.stages()) {
     if (stage.layer->carried().empty()) continue;
     std::vector<float> state = read_back(stream, stage.layer->carried());
     const Index width = std::ssize(state) / (2 * streams);
@@ -21,7 +21,7 @@ void save_carried(const World& world, const ExchangePlan& plan, const Model& mod
 }
 
 void load_carried(const Model& model, Stream& stream, const io::Checkpoint& checkpoint) {
-  for (const Model::Stage& stage : model.stages()) {
+  for (const Stage& stage : model.stages()) {
     const io::NamedArray* saved = checkpoint.find("carried/" + stage.name);
     if (saved != nullptr && saved->values.size() == stage.layer->carried().size())
       stream.copy(saved->values, stage.layer->carried());

@@ -118,10 +118,12 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
                                     table.unit_shape.second, limit});
   }
   for (const Parameter* matrix : parameters_.all()) {
-    if (limit == 0 || matrix->role != Parameter::Role::kDense || matrix->shape.size() != 2)
-      continue;
-    stream_.run(
-        ops::LimitColumns{matrix->values, {}, 0, matrix->shape[0], matrix->shape[1], limit});
+    if (limit == 0 || matrix->role != Parameter::Role::kDense || matrix->shape.size() < 2) continue;
+    const Index last = matrix->shape.back();
+    const auto [depth, columns] = matrix->unit_shape.first > 0
+                                      ? matrix->unit_shape
+                                      : std::pair(matrix->place.size() / last, last);
+    stream_.run(ops::LimitColumns{matrix->values, {}, depth * columns, depth, columns, limit});
   }
 }
 

@@ -91,7 +91,7 @@ void Run::take_step() {
   report.seconds = now() - started;
   report.bytes_sent = stepper.bytes_sent() - sent_before;
   report.skipped = result.bad_shard >= 0;
-  report.train = Scores::of(setup_.data().task.metric(), result.totals, result.samples);
+  report.train = Scores::of(setup_.data().task, result.totals, result.samples);
   if (report.skipped && !result.rescaled) handle_skipped_step(result);
 
   current_valid_.reset();

@@ -2,8 +2,7 @@
 
 #include <map>
 
-#include "src/data/dataset.h"
-#include "src/model/model.h"
+#include "src/saved_model.h"
 #include "src/training/exchange_plan.h"
 #include "src/training/position.h"
 
@@ -17,17 +16,14 @@ struct Origin {
 };
 
 // All of a checkpoint but its arrays. docs/checkpoints.md describes how it is stored.
-struct SavedRun {
-  std::map<std::string, std::string> settings;  // By flag.
-  std::map<std::string, std::string> digests;   // By flag.
-  Task task;
+struct SavedRun : SavedModel {
+  std::map<std::string, std::string> digests;  // By flag.
+
   Index train_samples = 0;  // In an epoch.
-  Index evaluation_block = 0;
+
   ExchangePlan plan;
   Position position;
   Origin origin;
-
-  Model model() const;
 
   void write_to(io::Checkpoint& checkpoint) const;
   static SavedRun read_from(const io::Checkpoint& checkpoint);

@@ -46,18 +46,22 @@ io::Checkpoint Saver::weights() const {
   io::Checkpoint checkpoint;
   const Parameters& parameters = setup_.replica().model.parameters();
   parameters.save(*setup_.replica().stream, parameters.values(), "model", checkpoint);
-  if (world_.size() > 1)
-    check_replicas(world_, checkpoint.weights_digest(), setup_.run().position.step);
   return checkpoint;
 }
 
-std::string Saver::weights_digest() const { return weights().weights_digest(); }
+std::string Saver::weights_digest() const {
+  std::string digest = weights().weights_digest();
+  check_replicas(world_, digest, setup_.run().position.step);
+  return digest;
+}
 
 void Saver::save() {
   const TraceSpan span(setup_.trace(), Activity::kCheckpoint, "checkpoint");
   wait();  // So that there is never more than one snapshot.
   saved_at_ = now();
   io::Checkpoint checkpoint = weights();
+  if (world_.size() > 1)
+    check_replicas(world_, checkpoint.weights_digest(), setup_.run().position.step);
   if (const Voter* voter = setup_.stepper().voter()) voter->save(checkpoint);
   save_carried(world_, setup_.run().plan, setup_.replica().model, *setup_.replica().stream,
                settings_.batch, checkpoint);

@@ -11,8 +11,9 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
   DataSettings& data = settings.data;
   flags.topic("Data");
   flags.add("train", cli::path(data.train.inputs), "",
-            "Training samples: IDX or .npy, gzipped or not. With no labels: token ids in a .npy "
-            "file, or text in a file, a folder or files that match a pattern.");
+            "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME. With --target: a CSV or "
+            "TSV file. With neither that nor labels: token ids in a .npy file, or text in a file, "
+            "a folder or files that match a pattern.");
   flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
   flags.add("valid", cli::path(data.valid.inputs), "", "Validation samples.");
   flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
@@ -26,6 +27,19 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
             "Validate on at most N samples. Alone, it holds out N training samples.");
   flags.add("valid-every", cli::steps(settings.valid_every, 1), "",
             "How often to validate. Default: after each epoch.");
+  add_table_flags(flags, data.tables, true);
+  flags.topic("Images", Role::kDefines);
+  flags.add(
+      "crop",
+      {"N|HxW", [&](const std::string& text) { data.images.crop = spell(parse_sides(text, 1)); },
+       [&] { return data.images.crop; }},
+      "", "Cut images to this size: at random in training, and else around the centre.");
+  flags.add("crop-pad", cli::whole(data.images.augmentation.pad, 0, 1 << 10), "",
+            "In training, shift images at random up to N pixels past their edges.");
+  flags.add("flip", cli::on_off(data.images.augmentation.flip), "",
+            "In training, mirror half of the images, at random.");
+  flags.add("normalize", cli::on_off(data.images.normalize), "",
+            "Give each channel a mean of 0 and a deviation of 1.");
   flags.topic("Text", Role::kDefines);
   flags.add("tokens", cli::choice(data.text.tokens, kTokenKinds), "words",
             "What a text is made of. A .npy file always holds ids.");
@@ -37,14 +51,21 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
 }
 
 void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
+  flags.topic("Model");
+  flags.add("init", cli::path(settings.init, "CHECKPOINT"), "",
+            "Start from these weights. Their model and loss are the defaults.");
   flags.topic("Model", Role::kDefines);
+  flags.add("replace-last", cli::on_off(settings.replace_last), "",
+            "With --init: start the last layer afresh, with as many outputs as the data needs.");
   flags.add("model", cli::text(settings.model, "LAYERS"), "",
-            "A list of dense(N, bias=true), relu, tanh, sigmoid, gelu(approx=false), dropout(P), "
-            "flatten, batchnorm(eps=1e-5, momentum=0.1), "
-            "embedding(D), lstm(H, last=false), softmax_tree(branching=100) and "
-            "softmax_forest(branching=100, trees=3, gate=none). "
+            "A list of dense(N), conv(CHANNELS, SIZE), maxpool(K), avgpool(K), globalpool, relu, "
+            "tanh, sigmoid, gelu, dropout(P), flatten, reshape(AxB), batchnorm, layernorm, "
+            "embedding(D), positions, attention(HEADS), lstm(H), softmax_tree, softmax_forest, "
+            "residual{LAYERS} and repeat(TIMES){LAYERS}. "
             "N may be the word outputs: the number of classes, targets or tokens.");
   flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
+  flags.add("label-smoothing", cli::number(settings.label_smoothing, cli::kBelowOne), "",
+            "In training, spread this share of each label evenly over all classes.");
   flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
             "What matrix products round their operands to. Weights and sums stay fp32.");
   flags.add("seed", cli::whole(settings.seed, 0, std::numeric_limits<Index>::max()), "0",
@@ -141,8 +162,10 @@ void check_pair(const DataFiles& files, std::string_view flag, bool labelled) {
 void resolve_tree(const cli::Flags& flags, TrainSettings& settings) {
   const std::vector<LayerSpec> layers = parse_model(settings.model);
   const bool text = layers.front().kind == "embedding";
-  if (settings.data.train.labels.empty() && !text)
-    refuse("--train needs --train-labels, or for a text a --model that starts with embedding.");
+  if (settings.data.is_text() && !text)
+    refuse(
+        "--train needs --train-labels, for a table --target, or for a text a --model that starts "
+        "with embedding.");
   std::string in_model = layers.back().kind;
   std::ranges::replace(in_model, '_', '-');
   const std::string_view loss = name_in(kLosses, settings.loss);
@@ -153,9 +176,10 @@ void resolve_tree(const cli::Flags& flags, TrainSettings& settings) {
   } else if (is_tree(settings.loss)) {
     settings.model += settings.loss == LossKind::kTree ? " softmax_tree" : " softmax_forest";
   }
-  if (text && !takes_classes(settings.loss))
+  if (settings.label_smoothing > 0 && settings.loss != LossKind::kSoftmax)
+    refuse("--label-smoothing needs --loss softmax.");
+  if (settings.data.is_text() && !takes_classes(settings.loss))
     refuse("--loss {} is not for text. Use softmax, softmax-tree or softmax-forest.", loss);
-  settings.optimizer.has_tables = text;
 }
 
 }  // namespace
@@ -174,6 +198,14 @@ void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
   for (const char* name : {"train", "out"}) {
     if (!flags.given(name)) refuse("--{} is needed. See lockstep train --help.", name);
   }
+  const DataSettings& data = settings.data;
+  if (data.is_table() && flags.given("train-labels"))
+    refuse("give --target or --train-labels, not both.");
+  for (const char* name : {"crop", "crop-pad", "flip", "normalize"}) {
+    if (flags.given(name) && data.train.labels.empty())
+      refuse("--{} is for arrays, with --train-labels.", name);
+  }
+  if (flags.given("replace-last") && !flags.given("init")) refuse("--replace-last needs --init.");
   check_pair(settings.data.valid, "valid", !settings.data.train.labels.empty());
   check_pair(settings.data.test, "test", !settings.data.train.labels.empty());
   if (flags.given("epochs") && flags.given("steps")) refuse("give --epochs or --steps, not both.");

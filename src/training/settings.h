@@ -2,7 +2,8 @@
 
 #include "collectives/method.h"
 #include "src/cli/flags.h"
-#include "src/data/corpus.h"
+#include "src/data/images.h"
+#include "src/data/new_data.h"
 #include "src/hardware.h"
 #include "src/model/loss.h"
 #include "src/model/model.h"
@@ -11,9 +12,10 @@
 
 namespace lockstep {
 
-struct DataFiles {
-  io::Path inputs;
-  io::Path labels;
+struct ImageSettings {
+  std::string crop;
+  Augmentation augmentation;
+  bool normalize = false;
 };
 
 struct DataSettings {
@@ -23,6 +25,11 @@ struct DataSettings {
   double valid_split = 0;
   Index valid_size = 0;
   TextSettings text;
+  TableSettings tables;
+  ImageSettings images;
+
+  bool is_table() const { return !tables.targets.empty(); }
+  bool is_text() const { return !is_table() && train.labels.empty(); }
 };
 
 struct ExchangeSettings {
@@ -44,7 +51,10 @@ struct TrainSettings {
   DataSettings data;
   Index valid_every = 0;
   std::string model;
+  io::Path init;
+  bool replace_last = false;
   LossKind loss = LossKind::kSoftmax;
+  double label_smoothing = 0;
   ops::Precision precision = ops::Precision::kFp32;
   OptimizerSettings optimizer;
   RateSchedule schedule;

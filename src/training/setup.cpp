@@ -10,8 +10,7 @@
 namespace lockstep {
 namespace {
 
-constexpr Index kLargestEvaluationBlock = 256;
-constexpr Index kMostScoredStreams = 16;
+constexpr Index kMostScoredSequences = 16;
 
 std::string describe_data(const TrainData& data, const TrainSettings& settings) {
   const Task& task = data.task;
@@ -48,6 +47,10 @@ Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
   hardware_ = open_hardware(world, settings.hardware);
   if (!settings.output.trace.empty()) trace_ = std::make_unique<Trace>(*hardware_.device);
   find_checkpoint();
+  // A run that resumes needs the file no more, and only makes sure that it is not another.
+  bool has_initial = !settings.init.empty() && (!saved_ || std::filesystem::exists(settings.init));
+  world.broadcast(has_initial);
+  if (has_initial) initial_ = read_shared_checkpoint(world, settings.init);
   std::unique_ptr<Model> model;
   together(world, [&] { model = std::make_unique<Model>(define_run(flags)); });
   std::map<std::string, std::string> digests;
@@ -60,6 +63,7 @@ Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
     if (checkpoint_) folder_->restore_links(checkpoint_->name, run_.position.is_best());
   });
   checkpoint_.reset();
+  initial_.reset();
 }
 
 void Setup::add_notes(const std::vector<std::string>& notes) {
@@ -84,10 +88,22 @@ void Setup::find_checkpoint() {
   saved_ = SavedRun::read_from(*checkpoint_);
 }
 
+std::optional<Precedent> Setup::find_precedent(const cli::Flags& flags) {
+  if (saved_ && saved_->digests.contains("init")) return Precedent{saved_->task};
+  if (!initial_) return {};
+  const SavedModel initial = SavedModel::read_from(*initial_);
+  inherit_model(initial, flags, settings_);
+  return Precedent{initial.task, !settings_.replace_last};
+}
+
 Model Setup::define_run(const cli::Flags& flags) {
   if (saved_) add_notes(inherit_settings(*saved_, flags));
+  const std::optional<Precedent> precedent = find_precedent(flags);
   add_notes(resolve_settings(flags, settings_));
-  Model model = read_data(settings_, data_);
+  Model model = read_data(settings_, precedent, data_);
+  if (precedent)
+    data_.digests["init"] = initial_ ? initial_->weights_digest() : saved_->digests.at("init");
+  settings_.optimizer.has_tables = !model.parameters().tables().empty();
   settings_.model = model.spelled_out();
   if (settings_.precision == ops::Precision::kBf16 && !hardware_.device->multiplies_bf16()) {
     refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", hardware_.device->model());
@@ -96,13 +112,12 @@ Model Setup::define_run(const cli::Flags& flags) {
 
   const Index piece = settings_.micro_batch > 0 ? std::min(settings_.micro_batch, settings_.batch)
                                                 : settings_.batch;
-  run_ = {.settings = defining_settings(flags),
-          .digests = data_.digests,
-          .task = data_.task,
-          .train_samples = settings_.epoch_size > 0 ? settings_.epoch_size : data_.train->size(),
-          .evaluation_block =
-              std::min(data_.task.streams ? kMostScoredStreams : kLargestEvaluationBlock, piece),
-          .origin = {version(), build_digest(), hardware_.device->model()}};
+  run_ = {
+      {defining_settings(flags), data_.task,
+       std::min(data_.task.every_place ? kMostScoredSequences : kLargestEvaluationBlock, piece)},
+      data_.digests,
+      settings_.epoch_size > 0 ? settings_.epoch_size : data_.train->size()};
+  run_.origin = {version(), build_digest(), hardware_.device->model()};
   if (saved_) {
     continue_saved_run(model.parameters());
   } else {
@@ -144,21 +159,27 @@ void Setup::allocate(Model model) {
   const int votes = settings_.optimizer.by_vote ? 2 * run_.plan.passes() : 0;
   const int copies = 2 + votes + state + snapshot + (run_.plan.passes() > 1 ? 1 : 0);
   together(world_, [&] {
-    check_replica_fits(world_, *hardware_.device, model, run_.task, most_samples(), copies);
+    memory_ =
+        check_replica_fits(world_, *hardware_.device, model, run_.task, most_samples(), copies);
   });
   together(world_, [&] {
     replica_ = std::make_unique<Replica>(
         *hardware_.device, std::move(model), run_.task,
         Capacity{most_samples(), settings_.batch, run_.task.streams ? settings_.batch : 0});
   });
+  replica_->loss.smoothing = static_cast<float>(settings_.label_smoothing);
   stepper_ = std::make_unique<Stepper>(world_, hardware_.carrier, settings_, run_.plan, *replica_,
                                        *data_.train);
 }
 
 void Setup::load_state() {
   const Parameters& parameters = replica_->model.parameters();
-  if (!checkpoint_)
-    return parameters.initialize(*replica_->stream, settings_.key(Purpose::kWeights));
+  if (!checkpoint_) {
+    parameters.initialize(*replica_->stream, settings_.key(Purpose::kWeights));
+    if (initial_)
+      add_notes(load_initial_weights(std::move(*initial_), settings_.replace_last, *replica_));
+    return;
+  }
   parameters.load(*replica_->stream, *checkpoint_, "model", parameters.values());
   load_carried(replica_->model, *replica_->stream, *checkpoint_);
   const bool must_have_state = unchanged(*saved_, run_, "optimizer") &&
@@ -177,10 +198,12 @@ void Setup::print_summary() const {
   say(world_, fmt::format("lockstep {}: {} on {}", version(), count_of(world_.size(), "rank"),
                           count_of(world_.topology().nodes(), "node")));
   print_ranks(world_, hardware_);
+  for (const std::string& finding : data_.findings) say(world_, finding);
   say(world_, describe_data(data_, settings_));
   say(world_, layer_table(replica_->model, run_.task.input));
+  say(world_, memory_);
   say(world_, describe_exchange(run_.plan, stepper_->reducer()));
-  if (run_.task.vocabulary && run_.plan.exchanges()) {
+  if (settings_.optimizer.has_tables && run_.plan.exchanges()) {
     say(world_, fmt::format("  and the rows that a step touches, in {}",
                             name_in(kCodecs, run_.plan.for_tables().codec)));
   }

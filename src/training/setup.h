@@ -2,6 +2,7 @@
 
 #include "ops/trace.h"
 #include "src/output/out_folder.h"
+#include "src/training/initial_model.h"
 #include "src/training/stepper.h"
 #include "src/training/train_data.h"
 
@@ -26,6 +27,7 @@ class Setup {
 
  private:
   void find_checkpoint();
+  std::optional<Precedent> find_precedent(const cli::Flags& flags);
   Model define_run(const cli::Flags& flags);
   void continue_saved_run(const Parameters& parameters);
   Index most_samples() const;
@@ -39,6 +41,8 @@ class Setup {
   std::unique_ptr<OutFolder> folder_;
   std::optional<io::Checkpoint> checkpoint_;
   std::optional<SavedRun> saved_;
+  std::optional<io::Checkpoint> initial_;
+  std::string memory_;
   SavedRun run_;
   Hardware hardware_;
   std::unique_ptr<Trace> trace_;

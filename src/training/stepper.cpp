@@ -94,8 +94,7 @@ void Stepper::agree_on_rows(const Position& position) {
     ids_.resize(shard.size() * size_of(replica_.task.input));
     labels_.resize(shard.size() * replica_.task.labels_in_sample());
     selection(position, shard).read({.ids = ids_, .labels = labels_});
-    for (const Model::Stage& stage : replica_.model.stages())
-      stage.layer->want_rows({ids_, labels_});
+    for (const Stage& stage : replica_.model.stages()) stage.layer->want_rows({ids_, labels_});
   }
   id_bytes_sent_ += unite_rows(world_, tables);
 }
@@ -107,7 +106,7 @@ void Stepper::apply(Position& position, double rate, double coded_squares, Index
   gradient.scale = 1 / loss_scale(position);
   optimizer_.step(gradient, rate, ++position.updates);
   if (voter_) voter_->commit();
-  for (const Model::Stage& stage : replica_.model.stages())
+  for (const Stage& stage : replica_.model.stages())
     stage.layer->after_step(*replica_.stream, gradient.values, samples);
   if (settings_.precision == ops::Precision::kFp16) position.loss_scale.after_calm_step();
 }
@@ -124,8 +123,7 @@ void Stepper::skip(const Position& before, Position& position, StepResult& resul
     world_.broadcast(result.bad_place, culprit);
   }
   // What the streams carry may be as bad as the step was.
-  for (const Model::Stage& stage : replica_.model.stages())
-    replica_.stream->zero(stage.layer->carried());
+  for (const Stage& stage : replica_.model.stages()) replica_.stream->zero(stage.layer->carried());
 }
 
 float Stepper::loss_scale(const Position& position) const {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "src/data/array_dataset.h"
+#include "src/data/table_dataset.h"
 #include "src/data/text_dataset.h"
 
 namespace lockstep {
@@ -26,60 +27,166 @@ Index capped(const DataSettings& data, Index size) {
   return data.valid_size > 0 ? std::min(size, data.valid_size) : size;
 }
 
-// Widens the task to the classes that the model has.
-void fit_task(const ArrayDataset& train, const Shape& model_output, Task& task) {
-  const Index outputs = size_of(model_output);
-  const bool classes = task.loss == LossKind::kSoftmax;
-  if (model_output.back() != outputs && (classes || outputs != task.outputs)) {
+// Moves samples to validation, if the settings ask for that.
+template <class Samples>
+std::optional<Samples> hold_out(const TrainSettings& settings, Samples& train,
+                                const std::string& name) {
+  const Index count = held_out(settings.data, train.size(), name);
+  if (count == 0) return {};
+  Samples valid = train;
+  std::tie(valid.subset, train.subset) = train.subset.split(settings.key(Purpose::kSplit), count);
+  return valid;
+}
+
+template <class Samples>
+void validate_on(const TrainSettings& settings, Samples valid, TrainData& data) {
+  if (const Index size = capped(settings.data, valid.size()); size < valid.size())
+    valid.subset = valid.subset.split(settings.key(Purpose::kSplit), size).first;
+  data.valid = std::make_unique<Samples>(std::move(valid));
+}
+
+// Returns how many outputs it has.
+Index check_output(const Model& model, const Task& task, const std::string& labels) {
+  const Shape& shape = model.output_shape();
+  const Index outputs = size_of(shape);
+  if (shape.back() != outputs && (task.loss == LossKind::kSoftmax || outputs != task.outputs)) {
     refuse(
         "--model does not fit the data: it turns a sample of shape {} into {}, and {} needs [{}]. "
         "dense acts on the last axis only: put flatten before it.",
-        format_shape(task.input), format_shape(model_output), train.labels().name(), task.outputs);
+        format_shape(task.input), format_shape(shape), labels, task.outputs);
   }
-  if (classes && outputs == 1 && task.outputs == 1)
-    refuse("{} holds only class 0: there is nothing to learn.", train.labels().name());
-  task.outputs = outputs;
-  try {
-    train.check_fits(task);
-  } catch (const Error& error) {
-    refuse("--model does not fit the data: {} End the model with dense(outputs).", error.what());
-  }
+  return outputs;
 }
 
-Model read_arrays(const TrainSettings& settings, TrainData& data) {
+std::string_view advice_on_outputs(const std::optional<Precedent>& precedent) {
+  return precedent && precedent->keeps_outputs
+             ? "For other outputs than those of --init, add --replace-last."
+             : "End the model with dense(outputs).";
+}
+
+// The shape and the scale in which the model gets its samples.
+Task prepare_images(const ImageSettings& images, const std::optional<Precedent>& precedent,
+                    ArrayDataset& train) {
+  Task task = train.least_task();
+  const bool varies =
+      !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip;
+  if (varies && task.input.size() != 2 && task.input.size() != 3)
+    refuse("--crop, --crop-pad and --flip need images, and {} has samples of shape {}.",
+           train.inputs().name(), format_shape(task.input));
+  if (varies && train.labels().axes() > 2)
+    refuse("--crop, --crop-pad and --flip would move the images, but not their targets.");
+  if (precedent && (is_alike(task.input, precedent->task.input) ||
+                    (precedent->task.crops && images.crop.empty()))) {
+    task.input = precedent->task.input;
+    task.crops = precedent->task.crops;
+  }
+  if (!images.crop.empty()) {
+    std::ranges::copy(parse_sides(images.crop, 1), task.input.begin());
+    task.crops = true;
+  }
+  train.serve(task);
+  train.augmentation = images.augmentation;
+  if (precedent) task.normalization = precedent->task.normalization;
+  if (images.normalize && task.normalization.mean.empty())
+    task.normalization = measure_channels(train, task.input);
+  return task;
+}
+
+Model read_arrays(const TrainSettings& settings, const std::optional<Precedent>& precedent,
+                  TrainData& data) {
   const DataSettings& files = settings.data;
-  const Key key = settings.key(Purpose::kSplit);
   ArrayDataset train(files.train.inputs, files.train.labels, settings.loss);
-  data.task = train.task();
   data.digests = {{"train", train.inputs().digest()}, {"train-labels", train.labels().digest()}};
-  Model model = model_for(settings.model, data.task);
-  fit_task(train, model.output_shape(), data.task);
+  std::optional<ArrayDataset> valid = hold_out(settings, train, train.inputs().name());
+  Task& task = data.task = prepare_images(files.images, precedent, train);
+  if (precedent && precedent->keeps_outputs) task.outputs = precedent->task.outputs;
+  Model model = task.build_model(settings.model);
+  task.outputs = check_output(model, task, train.labels().name());
+  if (task.loss == LossKind::kSoftmax && task.outputs == 1 && train.least_task().outputs == 1)
+    refuse("{} holds only class 0: there is nothing to learn.", train.labels().name());
+  try {
+    train.serve(task);
+  } catch (const Error& error) {
+    refuse("--model does not fit the data: {} {}", error.what(),
+           task.outputs < train.least_task().outputs || task.ids == 0 ? advice_on_outputs(precedent)
+                                                                      : "");
+  }
   if (!files.valid.inputs.empty()) {
-    const ArrayDataset valid(files.valid.inputs, files.valid.labels, settings.loss);
-    valid.check_fits(data.task);
-    data.digests["valid"] = valid.inputs().digest();
-    data.digests["valid-labels"] = valid.labels().digest();
-    const Index size = capped(files, valid.size());
-    data.valid = std::make_unique<ArrayDataset>(
-        size < valid.size() ? valid.shuffled_part(key, {0, size}) : valid);
-  } else if (const Index count = held_out(files, train.size(), train.inputs().name()); count > 0) {
-    data.valid =
-        std::make_unique<ArrayDataset>(train.shuffled_part(key, {0, capped(files, count)}));
-    train = train.shuffled_part(key, {count, train.size()});
+    valid.emplace(files.valid.inputs, files.valid.labels, settings.loss);
+    data.digests["valid"] = valid->inputs().digest();
+    data.digests["valid-labels"] = valid->labels().digest();
+  }
+  if (valid) {
+    valid->serve(task);
+    validate_on(settings, *valid, data);
   }
   data.train = std::make_unique<ArrayDataset>(train);
   return model;
 }
 
-Model read_texts(const TrainSettings& settings, TrainData& data) {
+Schema schema_for(const io::CsvFile& file, const TrainSettings& settings,
+                  const std::optional<Precedent>& precedent) {
+  Schema schema = choose_columns(file, settings.data.tables, settings.loss);
+  if (!precedent) return schema;
+  const Schema known = precedent->task.schema
+                           ? *precedent->task.schema
+                           : plain_columns(file, settings.data.tables, precedent->task);
+  schema.features = known.features;
+  if (!precedent->keeps_outputs) return schema;
+  if (!std::ranges::equal(schema.targets, known.targets, {}, &Column::is_text, &Column::is_text))
+    refuse("--target and --loss do not match the model. {}", advice_on_outputs(precedent));
+  for (size_t i = 0; i < known.targets.size(); ++i) {
+    const std::string name = schema.targets[i].name;
+    schema.targets[i] = known.targets[i];
+    schema.targets[i].name = name;
+  }
+  return schema;
+}
+
+Model read_tables(const TrainSettings& settings, const std::optional<Precedent>& precedent,
+                  TrainData& data) {
   const DataSettings& files = settings.data;
-  const auto train = std::make_shared<Corpus>(files.train.inputs, files.text, nullptr);
+  io::CsvFile file = open_table(files.train.inputs, files.tables,
+                                precedent ? precedent->task.schema.get() : nullptr);
+  TableDataset train(file, schema_for(file, settings, precedent), files.tables, settings.loss);
+  data.digests = {{"train", train.digest()}};
+  std::optional<TableDataset> valid = hold_out(settings, train, file.name());
+  if (!precedent) train.learn_features();
+  if (!precedent || !precedent->keeps_outputs) train.learn_targets();
+  train.bind();
+  data.findings = train.findings;
+  data.findings.push_back(train.describe_columns());
+  Task& task = data.task = train.task();
+  Model model = task.build_model(settings.model);
+  if (const Index outputs = check_output(model, task, file.name()); outputs != task.outputs)
+    refuse("--model does not fit the data: it has {}, and --target needs {}. {}",
+           count_of(outputs, "output"), task.outputs, advice_on_outputs(precedent));
+  if (valid) {
+    TableDataset scaled_alike = train;
+    scaled_alike.subset = valid->subset;
+    validate_on(settings, scaled_alike, data);
+  } else if (!files.valid.inputs.empty()) {
+    io::CsvFile other = open_table(files.valid.inputs, files.tables, task.schema.get());
+    valid.emplace(other, *task.schema, files.tables, settings.loss).bind();
+    data.digests["valid"] = valid->digest();
+    std::ranges::copy(valid->findings, std::back_inserter(data.findings));
+    validate_on(settings, *valid, data);
+  }
+  data.train = std::make_unique<TableDataset>(train);
+  return model;
+}
+
+Model read_texts(const TrainSettings& settings, const std::optional<Precedent>& precedent,
+                 TrainData& data) {
+  const DataSettings& files = settings.data;
+  const auto train = std::make_shared<Corpus>(files.train.inputs, files.text,
+                                              precedent ? precedent->task.vocabulary : nullptr);
   Task& task = data.task = {
       settings.loss, {files.text.context}, train->vocabulary()->size(), train->vocabulary()};
   data.digests = {{"train", train->digest()}};
-  Model model = model_for(settings.model, task);
+  Model model = task.build_model(settings.model);
   const Shape& output = model.output_shape();
-  task.streams = output.size() > 1;
+
   if (output.back() != (is_tree(task.loss) ? 1 : task.outputs)) {
     refuse(
         "--model does not fit the data: it gives {} for a vocabulary of {}. End it with "
@@ -105,27 +212,21 @@ Model read_texts(const TrainSettings& settings, TrainData& data) {
 
 }  // namespace
 
-Model model_for(const std::string& text, const Task& task) {
-  return {text, task.input, task.outputs,
-          task.vocabulary ? ConstIndices(task.vocabulary->counts()) : ConstIndices()};
-}
-
-Model read_data(const TrainSettings& settings, TrainData& data) {
-  Model model =
-      settings.data.train.labels.empty() ? read_texts(settings, data) : read_arrays(settings, data);
-  if (!settings.data.test.inputs.empty())
-    data.test = read_scored_data(settings.data.test, data.task);
-  return model;
-}
-
-std::unique_ptr<Dataset> read_scored_data(const DataFiles& files, const Task& task) {
-  if (task.vocabulary) {
-    const auto text = std::make_shared<Corpus>(files.inputs, TextSettings(), task.vocabulary);
-    return std::make_unique<TextDataset>(text, Range{0, text->size()}, task);
+Model read_data(const TrainSettings& settings, const std::optional<Precedent>& precedent,
+                TrainData& data) {
+  const DataSettings& files = settings.data;
+  if (precedent && precedent->task.schema && !files.is_table())
+    refuse("the model of --init was trained on a table, and takes no other data. Give --target.");
+  if (precedent && precedent->task.vocabulary && !files.is_text())
+    refuse("the model of --init was trained on a text, and takes no other data.");
+  Model model = (files.is_table()  ? read_tables
+                 : files.is_text() ? read_texts
+                                   : read_arrays)(settings, precedent, data);
+  if (!files.test.inputs.empty()) {
+    data.test = read_new_data(files.test, files.tables, data.task, true);
+    std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
   }
-  auto samples = std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss);
-  samples->check_fits(task);
-  return samples;
+  return model;
 }
 
 }  // namespace lockstep

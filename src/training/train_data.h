@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "src/data/dataset.h"
 #include "src/training/settings.h"
 
 namespace lockstep {
@@ -14,14 +13,17 @@ struct TrainData {
   std::unique_ptr<Dataset> test;
   Task task;
   std::map<std::string, std::string> digests;  // By flag, of the files that shape the run.
+  std::vector<std::string> findings;
+};
+
+// The task of the model that a run starts from. Data must reach its weights in the same form.
+struct Precedent {
+  Task task;
+  bool keeps_outputs = true;
 };
 
 // Reads the data, and builds the model for it. Refuses the two if they do not fit each other.
-Model read_data(const TrainSettings& settings, TrainData& data);
-
-// Samples to score with a model for `task`.
-std::unique_ptr<Dataset> read_scored_data(const DataFiles& files, const Task& task);
-
-Model model_for(const std::string& text, const Task& task);
+Model read_data(const TrainSettings& settings, const std::optional<Precedent>& precedent,
+                TrainData& data);
 
 }  // namespace lockstep

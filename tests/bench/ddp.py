@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 TEXT = Path(__file__).resolve().parents[2] / "data/kjv/train.txt"
-BATCH = 256
+CONTEXT = 128
 WARM_UP_STEPS = 15
 
 
@@ -47,6 +47,47 @@ class Perceptron(nn.Sequential):
     def forward(self, images: torch.Tensor, labels: torch.Tensor | None = None) -> torch.Tensor:
         logits = super().forward(images / 255)
         return logits if labels is None else nn.functional.cross_entropy(logits, labels)
+
+
+class Convolutional(nn.Sequential):
+    """Channels-last, and pooling before relu, are the fastest ways to write it."""
+
+    def __init__(self) -> None:
+        relu, pool = nn.ReLU(inplace=True), nn.MaxPool2d(2)
+        first, second = nn.Conv2d(1, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=1)
+        super().__init__(first, pool, relu, second, pool, relu, nn.Flatten(), nn.Linear(3136, 256), relu, nn.Linear(256, 10))
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        normal = ((images - 73.0) / 90).reshape(-1, 28, 28, 1).permute(0, 3, 1, 2)
+        return nn.functional.cross_entropy(super().forward(normal), labels, label_smoothing=0.1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.output = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (part.unflatten(2, (3, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2))
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Gpt(nn.Module):
+    def __init__(self, width: int = 96) -> None:
+        super().__init__()
+        self.table = nn.Parameter(0.02 * torch.randn(256, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
+        self.body = nn.Sequential(*(Block(width) for _ in range(3)), nn.LayerNorm(width))
+
+    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        x = self.body(nn.functional.embedding(ids.long(), self.table) + self.positions)
+        logits = nn.functional.linear(x, self.table).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, labels.long().flatten())
 
 
 class Ngram(nn.Module):
@@ -94,7 +135,7 @@ def accuracy(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["mlp", "nnlm"], default="mlp")
+    parser.add_argument("--model", choices=["mlp", "cnn", "nnlm", "gpt"], default="mlp")
     parser.add_argument("--hook", choices=["default", "fp16", "powersgd"], required=True)
     parser.add_argument(
         "--steps", type=int, help="stop here; else at --accuracy, or after 8 epochs"
@@ -108,24 +149,33 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(1)
     dist.init_process_group("gloo", flags.address, rank=rank, world_size=ranks)
-    if flags.model == "mlp":
+    size = 16 if flags.model == "gpt" else 256
+    if flags.model in ("mlp", "cnn"):
         (inputs, labels), test = load("train"), load("t10k")
-        model = distributed(Perceptron(), flags.hook)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+        model = distributed(Perceptron() if flags.model == "mlp" else Convolutional(), flags.hook)
+        rate = 0.1 if flags.model == "mlp" else 0.01  # This has no warm-up.
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9, fused=True)
+    elif flags.model == "gpt":
+        text = torch.frombuffer(bytearray(TEXT.read_bytes()), dtype=torch.uint8)
+        inputs, labels = (part.unfold(0, CONTEXT, CONTEXT) for part in (text[:-1], text[1:]))
+        model = distributed(Gpt(), flags.hook)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.001, fused=True)
     else:
         inputs, labels, words = load_text()
         model = distributed(Ngram(words), flags.hook)
         optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * -(-len(labels) // BATCH))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * -(-len(labels) // size))
 
     times: list[float] = []
     reached = 0.0
     for _ in range(8):
-        for batch in torch.randperm(len(labels)).split(BATCH)[: flags.steps]:
+        for batch in torch.randperm(len(labels)).split(size)[: flags.steps]:
             start = time.perf_counter()
             mine = batch[rank::ranks]
             optimizer.zero_grad()
             model(inputs[mine], labels[mine]).backward()
+            if flags.model == "gpt":
+                nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
             optimizer.step()
             schedule.step()
             times.append(time.perf_counter() - start)

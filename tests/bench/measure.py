@@ -39,6 +39,7 @@ class Hosts:
 
     rate: str | None
     count: int = 2
+    wrapper: tuple[str, ...] = ()  # Goes before the command of each rank.
 
     def run(self, *words: str) -> str:
         interface = ["-x", f"GLOO_SOCKET_IFNAME={'eth0' if self.rate else 'lo'}"]
@@ -50,7 +51,7 @@ class Hosts:
         ):  # Or MPI_Allreduce would spin on shared cores.
             launcher += ["--mca", "mpi_yield_when_idle", "1"]
         return output_of(
-            *launcher, *interface, "-x", "OMP_NUM_THREADS=1", "-np", str(self.count), *words
+            *launcher, *interface, "-x", "OMP_NUM_THREADS=1", "-np", str(self.count), *self.wrapper, *words
         )
 
     def ddp(self, hook: str, *flags: str) -> Json:
@@ -183,6 +184,45 @@ def ngram_step_times(rate: str | None, rounds: int = 3) -> dict[str, float]:
                 ours = on.train("--codec", codec, "--stop-after", "600", example="nnlm")
                 times.setdefault(f"Lockstep {codec}", []).append(ours["step_ms_median"])
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def network_steps(example: str, rounds: int = 3) -> dict[str, tuple[float, float]]:
+    """The median step in ms, and the peak resident memory of a rank in MiB."""
+    found: dict[str, list[tuple[float, float]]] = {"DDP": [], "Lockstep": []}
+    with tempfile.NamedTemporaryFile("r") as peaks:
+        on = Hosts(None, wrapper=("/usr/bin/time", "-a", "-o", peaks.name, "-f", "%M"))
+        for _ in range(rounds):
+            theirs = on.ddp("default", "--model", example, "--steps", "80")["step_ms"]
+            found["DDP"].append((theirs, max(map(int, peaks.read().split())) / 1024))
+            ours = on.train("--stop-after", "80", example=example)["step_ms_median"]
+            found["Lockstep"].append((ours, max(map(int, peaks.read().split())) / 1024))
+    return {name: (statistics.median(ms for ms, _ in each), max(mib for _, mib in each)) for name, each in found.items()}
+
+
+def image_accuracies() -> dict[str, float]:
+    runs = [("cnn", "fp32"), ("cnn", "1bit"), ("resnet", "fp16")]
+    return {
+        f"`{example}.ini`, `{codec}`": Hosts(None).train("--codec", codec, example=example)["valid"]["accuracy"]
+        for example, codec in runs
+    }
+
+
+def gpt_losses(seconds: float = 45) -> dict[str, tuple[float, float, int, float]]:
+    """Bytes a step and the loss at the example's length; then steps and loss within `seconds`.
+
+    A run gives the same bits on any link, so the slow one only has to tell how many steps fit.
+    """
+    found = {}
+    lion = ["--optimizer", "lion", "--lr", "0.0015", "--weight-decay", "0.3"]
+    for codec in ("fp32", "fp16", "4bit", "2bit", "1bit", "vote"):
+        flags = ["--codec", codec, "--valid-every", "100000", *(lion if codec == "vote" else [])]
+        with hosts("100mbit") as on:
+            timed = on.train(*flags, "--stop-after", "40", "--valid-size", "256", example="gpt")
+        steps = int(1000 * seconds / timed["step_ms_median"])
+        whole = Hosts(None).train(*flags, example="gpt")
+        short = Hosts(None).train(*flags, "--steps", str(steps), example="gpt")
+        found[codec] = (timed["bytes_sent_per_step"], whole["valid"]["loss"], steps, short["valid"]["loss"])
+    return found
 
 
 def steps_by_vocabulary() -> dict[int, tuple[float, float]]:

@@ -149,6 +149,27 @@ def perplexity() -> str:
     return table(["Validation perplexity", "Epoch 1", "Epoch 2", "Epoch 3"], rows)
 
 
+def networks() -> str:
+    rows = []
+    for example in ("cnn", "gpt"):
+        (their_ms, their_mib), (ms, mib) = measure.network_steps(example).values()
+        rows.append([f"`{example}.ini`", f"{their_ms:.1f}", f"{ms:.1f}", f"**{their_ms / ms:.2f}x**", f"{their_mib:.0f}", f"{mib:.0f}"])
+    return table(["", "DDP, ms", "Lockstep, ms", "Lead", "DDP, MiB", "Lockstep, MiB"], rows)
+
+
+def images() -> str:
+    return table(["", "Test accuracy"], [[name, f"{a:.4f}"] for name, a in measure.image_accuracies().items()])
+
+
+def gpt_codecs() -> str:
+    found = measure.gpt_losses()
+    rows = [
+        [f"`{codec}`", f"{found['fp32'][0] / sent:.1f}", f"{loss:.3f}", str(steps), f"{early:.3f}"]
+        for codec, (sent, loss, steps, early) in found.items()
+    ]
+    return table(["", "Times fewer bytes", "Loss after 1,500 steps", "Steps in 45 s", "Loss after 45 s"], rows)
+
+
 def publish(part: str, text: str) -> None:
     marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
@@ -161,6 +182,9 @@ PARTS: dict[str, Callable[[], str]] = {
     "allreduce": allreduce,
     "bytes": link_bytes,
     "saving": saving,
+    "networks": networks,
+    "images": images,
+    "gpt": gpt_codecs,
     "ngram": ngram,
     "vocabulary": vocabulary,
     "perplexity": perplexity,

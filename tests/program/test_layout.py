@@ -10,7 +10,7 @@ MAY_INCLUDE = {
 }
 WRAPPED_IN = {
     r"mpi": ("collectives/world.cpp", "collectives/transports/"),
-    r"hdf5": ("io/hdf5.cpp",),
+    r"hdf5": ("io/hdf5",),
     r"oneapi/|hwy/": ("ops/cpu/",),
     r"cuda|cublas|nvtx": ("ops/cuda/", "collectives/transports/"),
     r"nccl": ("collectives/transports/",),

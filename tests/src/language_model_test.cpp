@@ -29,7 +29,7 @@ class Network {
         model_("embedding(6) " + layers, {kContext}, kWords, random_words(kWords, 1)) {
     const Index samples = std::ssize(ids_) / kContext;
     model_.allocate(bench.device(), bench.stream(), {samples, samples});
-    for (const Model::Stage& stage : model_.stages()) stage.layer->want_rows({ids_, labels_});
+    for (const Stage& stage : model_.stages()) stage.layer->want_rows({ids_, labels_});
     unite_rows(World(), parameters().tables());
   }
 

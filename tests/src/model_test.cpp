@@ -39,7 +39,7 @@ class Gradients : public OnBackend {
     model.backward(pass);
     const Vector gradient = download(parameters.gradient());
     const Vector direction = normal_values(parameters.flat_size(), 5);
-    for (const Model::Stage& stage : model.stages()) {
+    for (const Stage& stage : model.stages()) {
       for (const Parameter* parameter : stage.layer->parameters()) {
         if (parameter->role == Parameter::Role::kStatistics) continue;
         constexpr float kStep = 5e-4F;

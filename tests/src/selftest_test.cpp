@@ -41,7 +41,6 @@ class ShortDropout : public Stream {
 
 class FaultyDevice : public Device {
  public:
-  std::string kind() const override { return "cpu"; }
   std::string model() const override { return "faulty"; }
   std::string description() const override { return model(); }
   bool is_host() const override { return true; }

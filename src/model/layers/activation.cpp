@@ -7,6 +7,14 @@ class ActivationLayer : public Layer {
  public:
   ActivationLayer(Shape shape, ops::Activation kind) : Layer(std::move(shape)), kind_(kind) {}
 
+  MemoryUse memory_use() const override {
+    const bool by_output = slope_from_output(kind_);
+    return {.keeps_input = !by_output,
+            .keeps_output = by_output,
+            .may_overwrite_input = true,
+            .gradient_in_place = true};
+  }
+
   ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
     pass.stream.run(ops::Activate{kind_, in, {}, out, size_of(output_shape())});
     saved_ = slope_from_output(kind_) ? out : in;

@@ -20,28 +20,39 @@ class BatchNormLayer : public Layer {
                  .role = Parameter::Role::kStatistics} {}
 
   std::vector<Parameter*> parameters() override { return {&gain_, &bias_, &running_}; }
-  Index scratch_of_a_sample() const override { return size_of(output_shape()); }
 
-  void allocate(Device& device, Stream& /*stream*/, const Capacity& capacity) override {
-    scratch_ = {device, capacity.samples * scratch_of_a_sample()};
-    sums_ = {device, 2 * columns_};
-    gradient_sums_ = {device, 2 * columns_};
+  bool absorb(ops::Activation activation) override {
+    if (slope_from_output(activation)) activation_ = activation;
+    return activation_ == activation;
+  }
+
+  MemoryUse memory_use() const override {
+    return {.keeps_input = true,
+            .keeps_output = activation_ != ops::Activation::kIdentity,
+            .gradient_in_place = true};
+  }
+
+  void allocate(Device& device, Stream& /*stream*/, const Capacity& /*capacity*/) override {
+    for (Buffer<float>* pair : {&sums_, &moments_, &gradient_sums_}) *pair = {device, 2 * columns_};
   }
 
   ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
     const Index rows = std::ssize(in) / columns_;
     op_ = {.x = in,
            .sums = sums_.span(),
+           .moments = moments_.span(),
            .gain = gain_.values,
            .bias = bias_.values,
            .running = running_.values,
            .columns = columns_,
            .count = static_cast<float>(rows),
-           .epsilon = epsilon_};
+           .epsilon = epsilon_,
+           .activation = activation_};
+    out_ = out;
     if (pass.training) {
       pass.stream.run(ops::ColumnSums{in, half(sums_, 0)});
-      run(pass, Stage::kDeviations, out);
-      pass.stream.run(ops::ColumnSums{out, half(sums_, 1)});
+      pass.stream.run(ops::ColumnSums{
+          in, half(sums_, 1), false, Term::kSquaredDeviation, half(sums_, 0), {}, 1 / op_.count});
       if (!pass.accumulate) pass.stream.zero(running_.gradient);
       run(pass, Stage::kReport, running_.gradient);
     }
@@ -51,16 +62,17 @@ class BatchNormLayer : public Layer {
       op_.sums = running_.values;
       op_.count = 1;
     }
+    run(pass, Stage::kMoments, moments_.span());
     run(pass, Stage::kNormalize, out);
     return out;
   }
 
   Floats backward(const Pass& pass, Floats gradient, Floats /*spare*/) override {
-    const Floats products = scratch_.first(std::ssize(gradient));
-    pass.stream.copy(gradient, products);
-    run(pass, Stage::kProducts, products);
+    if (activation_ != ops::Activation::kIdentity)
+      pass.stream.run(ops::ActivateBackward{activation_, out_, gradient});
     pass.stream.run(ops::ColumnSums{gradient, half(gradient_sums_, 0)});
-    pass.stream.run(ops::ColumnSums{products, half(gradient_sums_, 1)});
+    pass.stream.run(ops::ColumnSums{gradient, half(gradient_sums_, 1), false, Term::kTimesNormal,
+                                    op_.moments, op_.x});
     pass.stream.run(ops::ColumnSums{half(gradient_sums_, 0), bias_.gradient, pass.accumulate});
     pass.stream.run(ops::ColumnSums{half(gradient_sums_, 1), gain_.gradient, pass.accumulate});
     run(pass, Stage::kBackward, gradient);
@@ -79,6 +91,7 @@ class BatchNormLayer : public Layer {
 
  private:
   using Stage = ops::BatchNorm::Stage;
+  using Term = ops::ColumnSums::Term;
 
   Floats half(const Buffer<float>& sums, Index which) const {
     return sums.span().subspan(which * columns_, columns_);
@@ -96,7 +109,9 @@ class BatchNormLayer : public Layer {
   Parameter gain_;
   Parameter bias_;
   Parameter running_;
-  Buffer<float> scratch_;
+  ops::Activation activation_ = ops::Activation::kIdentity;
+  ConstFloats out_;
+  Buffer<float> moments_;
   Buffer<float> sums_;
   Buffer<float> gradient_sums_;
   ops::BatchNorm op_;

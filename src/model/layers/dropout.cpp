@@ -10,8 +10,14 @@ class DropoutLayer : public Layer {
         rate_(static_cast<float>(setup.arguments.number("rate", cli::kBelowOne))),
         number_(setup.number) {}
 
+  MemoryUse memory_use() const override {
+    return {.may_overwrite_input = true, .gradient_in_place = true};
+  }
+
   ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
-    return pass.training ? drop(pass, in, out) : in;
+    if (pass.training) return drop(pass, in, out);
+    if (in.data() != out.data()) pass.stream.copy(in, out);
+    return out;
   }
 
   Floats backward(const Pass& pass, Floats gradient, Floats /*spare*/) override {

@@ -7,17 +7,26 @@ namespace {
 
 class Embedding : public Layer {
  public:
-  Embedding(const LayerSetup& setup, Index width)
+  Embedding(const LayerSetup& setup, Index width, Index tokens)
       : Layer({setup.input.front(), width}),
         width_(width),
         table_{.name = setup.name + "/weight",
-               .shape = {std::ssize(setup.counts), width},
+               .shape = {tokens, width},
                .initial_bound = 0.1F,
                .role = Parameter::Role::kTable,
                .rows_of_a_sample = setup.input.front(),
                .unit_shape = {width, 1}} {}
 
   std::vector<Parameter*> parameters() override { return {&table_}; }
+
+  MemoryUse memory_use() const override { return {}; }
+
+  const Parameter* share_table() override {
+    if (is_shared()) return nullptr;
+    table_.role = Parameter::Role::kDense;
+    table_.initial_bound = kTransformerBound;
+    return &table_;
+  }
 
   void allocate(Device& device, Stream& /*stream*/, const Capacity& capacity) override {
     const Index tokens = capacity.samples * table_.rows_of_a_sample;
@@ -26,7 +35,7 @@ class Embedding : public Layer {
   }
 
   void want_rows(const Tokens& tokens) override {
-    table_.rows.insert(table_.rows.end(), tokens.ids.begin(), tokens.ids.end());
+    if (!is_shared()) table_.rows.insert(table_.rows.end(), tokens.ids.begin(), tokens.ids.end());
   }
   void announce_gradients(const GradientReady& ready) const override { ready(table_); }
 
@@ -49,7 +58,8 @@ class Embedding : public Layer {
       lists_[i] = places_[i].second;
       if (i > 0 && places_[i].first == places_[i - 1].first) continue;
       lists_[count + groups] = i;
-      lists_[2 * count + 1 + groups++] = table_.slot_of(places_[i].first);
+      lists_[2 * count + 1 + groups++] =
+          is_shared() ? places_[i].first : table_.slot_of(places_[i].first);
     }
     lists_[count + groups] = count;
     const ConstIndices lists = groups_.send(pass.stream, lists_);
@@ -60,6 +70,8 @@ class Embedding : public Layer {
   }
 
  private:
+  bool is_shared() const { return table_.role == Parameter::Role::kDense; }
+
   Index width_;
   Parameter table_;
   Upload<Index> ids_;
@@ -71,10 +83,17 @@ class Embedding : public Layer {
 }  // namespace
 
 std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous) {
-  if (setup.counts.empty())
-    refuse("it needs a text or token ids as --train, with no --train-labels.");
   if (previous != nullptr) refuse("it must be the first layer.");
-  return std::make_unique<Embedding>(setup, setup.arguments.size("width"));
+  const Index width = setup.arguments.size("width");
+  const Index given = setup.arguments.optional_size("tokens");
+  const Index known = std::ssize(setup.counts);
+  if (given == 0 && known == 0)
+    refuse("for samples with labels, say how many ids there are: embedding({}, tokens=N).", width);
+  if (given > 0 && known > 0 && given != known)
+    refuse("the vocabulary has {}.", count_of(known, "token"));
+  if (setup.input.size() != 1)
+    refuse("it takes a row of ids for each sample, not {}.", format_shape(setup.input));
+  return std::make_unique<Embedding>(setup, width, std::max(given, known));
 }
 
 }  // namespace lockstep

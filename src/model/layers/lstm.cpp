@@ -36,6 +36,7 @@ class Lstm : public Layer {
     stream.zero(training_state_.span());
   }
 
+  MemoryUse memory_use() const override { return {.keeps_input = true}; }
   Floats carried() const override { return training_state_.span(); }
 
   ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {

@@ -38,6 +38,8 @@ class SoftmaxTree : public Layer {
     return all;
   }
 
+  MemoryUse memory_use() const override { return {.keeps_input = true}; }
+
   Index scratch_of_a_sample() const override {
     return nodes_.rows_of_a_sample * (inputs_ + 2 * trees_.branching() + 32);
   }
@@ -120,13 +122,12 @@ class SoftmaxTree : public Layer {
                                  inputs_});
     if (gate_) {
       const ConstFloats from_gate = gate_->backward(pass, from_gate_.first(std::ssize(spare)));
-      pass.stream.run(
-          ops::DecodeSum{Codec::kFp32, spare, {{{std::as_bytes(from_gate).data()}}}, 1, spare});
+      pass.stream.run(ops::Add{spare, from_gate, spare});
     }
     return spare;
   }
 
-  std::vector<double> log_probabilities(Device& device, Stream& stream) override {
+  std::vector<double> log_probabilities(Device& device, Stream& stream, Index row) override {
     const Index nodes = trees_.nodes();
     const Index width = trees_.branching();
     std::vector<ops::NodeGroup> groups(nodes);
@@ -138,8 +139,8 @@ class SoftmaxTree : public Layer {
     Upload<Index> sent_rows(device, nodes);
     const Buffer<float> x(device, nodes * inputs_);
     const Buffer<float> logits(device, nodes * width);
-    stream.run(
-        ops::GatherRows{in_, sent_rows.send(stream, std::vector<Index>(nodes)), x.span(), inputs_});
+    stream.run(ops::GatherRows{in_, sent_rows.send(stream, std::vector<Index>(nodes, row)),
+                               x.span(), inputs_});
     stream.run(ops::NodeProducts{Kind::kLogits,
                                  sent_groups.send(stream, groups),
                                  sent_each.send(stream, each),
@@ -150,7 +151,9 @@ class SoftmaxTree : public Layer {
                                  inputs_,
                                  width});
     const std::vector<float> all = read_back(stream, logits.span());
-    const std::vector<float> gate = gate_ ? read_back(stream, gate_logits_) : std::vector<float>{0};
+    const std::vector<float> gate =
+        gate_ ? read_back(stream, gate_logits_.subspan(row * trees_.trees(), trees_.trees()))
+              : std::vector<float>{0};
 
     std::vector<std::optional<double>> norms(nodes);
     std::vector<double> words(trees_.words());

@@ -1,3 +1,4 @@
+#include "ops/error.h"
 #include "src/model/layer.h"
 
 namespace lockstep {
@@ -6,7 +7,7 @@ namespace {
 class View : public Layer {
  public:
   using Layer::Layer;
-  bool needs_output() const override { return false; }
+  MemoryUse memory_use() const override { return {.is_view = true, .gradient_in_place = true}; }
   ConstFloats forward(const Pass& /*pass*/, ConstFloats in, Floats /*out*/) override { return in; }
   Floats backward(const Pass& /*pass*/, Floats gradient, Floats /*spare*/) override {
     return gradient;
@@ -19,6 +20,15 @@ std::unique_ptr<Layer> make_view(Shape shape) { return std::make_unique<View>(st
 
 std::unique_ptr<Layer> make_flatten(const LayerSetup& setup, Layer* /*previous*/) {
   return make_view({size_of(setup.input)});
+}
+
+std::unique_ptr<Layer> make_reshape(const LayerSetup& setup, Layer* /*previous*/) {
+  const Shape shape = setup.arguments.sizes("shape");
+  if (shape.empty() || std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>()) !=
+                           static_cast<double>(size_of(setup.input)))
+    refuse("it needs a shape, such as 28x28x1, with as many values as {}.",
+           format_shape(setup.input));
+  return make_view(shape);
 }
 
 }  // namespace lockstep

@@ -143,3 +143,23 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
           });
   return CUBLAS_STATUS_SUCCESS;
 }
+
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t op_a,
+                                          cublasOperation_t op_b, int m, int n, int k,
+                                          const void* alpha, const void* a, cudaDataType type_a,
+                                          int lda, long long stride_a, const void* b,
+                                          cudaDataType type_b, int ldb, long long stride_b,
+                                          const void* beta, void* c, cudaDataType type_c, int ldc,
+                                          long long stride_c, int count,
+                                          cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+  require(stride_c >= static_cast<long long>(ldc) * (n - 1) + m, "the results of a batch overlap");
+  if (type_a != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
+  for (int i = 0; i < count; ++i) {
+    const cublasStatus_t status = cublasGemmEx(
+        handle, op_a, op_b, m, n, k, alpha, static_cast<const float*>(a) + i * stride_a, type_a,
+        lda, static_cast<const float*>(b) + i * stride_b, type_b, ldb, beta,
+        static_cast<float*>(c) + i * stride_c, type_c, ldc, compute, algorithm);
+    if (status != CUBLAS_STATUS_SUCCESS) return status;
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}

@@ -1,0 +1,223 @@
+#include "io/csv_dialect.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "io/csv_records.h"
+#include "io/encoding.h"
+#include "ops/error.h"
+#include "ops/text.h"
+
+namespace lockstep::io {
+namespace {
+
+constexpr size_t kMostTitleRows = 30;
+constexpr size_t kEnoughCells = size_t{1} << 17;
+
+using Row = std::vector<std::string>;
+
+bool is_number(std::string_view cell) { return number_in(cell, '.') || number_in(cell, ','); }
+
+// Such as $1,200.50 or 12 %. A column of these must not pass for text.
+bool is_dressed_number(std::string_view cell) {
+  return cell.find_first_of("0123456789") != std::string_view::npos &&
+         cell.find_first_not_of("0123456789.,' $%()\xe2\x82\xac\xc2\xa3\xa0\x80\xaf\x88\x92",
+                                cell.starts_with('-') ? 1 : 0) == std::string_view::npos;
+}
+
+// The first rows, as one delimiter cuts them.
+struct Reading {
+  Reading(const std::string& file, std::string_view start, bool is_whole, char chosen,
+          const CsvHints& hints)
+      : delimiter(chosen) {
+    bool ran_out = false;
+    CsvRecords records(file, delimiter, [&] {
+      ran_out = start.empty();
+      return std::string(std::exchange(start, {}));
+    });
+    try {
+      size_t count = 0;
+      for (Cells cells; (count < kEnoughCells || rows.size() < 4) && records.next(cells) &&
+                        (is_whole || !ran_out);
+           count += cells.size()) {
+        rows.emplace_back(cells.begin(), cells.end());
+        lines.push_back(records.line());
+      }
+    } catch (const Error& error) {
+      if (is_whole || !ran_out) complaint = error.what();
+    }
+    find_width();
+    for (size_t row = 0; row < std::min(rows.size(), kMostTitleRows) && !named_row; ++row) {
+      if (names_one_of(rows[row], hints.expected) && (rows[row].size() > 1 || width == 1) &&
+          !is_title(rows[row]))
+        named_row = row;
+    }
+  }
+
+  void find_width() {
+    std::map<size_t, size_t> widths;
+    double numbers = 0;
+    double cells = 1e-9;
+    for (const Row& row : rows) {
+      if (++widths[row.size()] >= widths[width]) width = row.size();
+      numbers += static_cast<double>(std::ranges::count_if(row, is_number));
+      cells += static_cast<double>(row.size());
+    }
+    share_of_numbers = numbers / cells;
+  }
+
+  static bool names_one_of(const Row& row, const std::vector<std::string>& expected) {
+    std::set<std::string> names;
+    for (const std::string& cell : row) names.insert(folded(as_utf8(cell)));
+    return std::ranges::any_of(expected, [&](const std::string& name) {
+      return !is_number(name) && names.contains(folded(name));
+    });
+  }
+
+  // Spreadsheets pad a title with empty cells.
+  bool is_title(const Row& row) const {
+    return width > 1 && !is_number(row[0]) &&
+           std::all_of(row.begin() + 1, row.end(),
+                       [](const std::string& cell) { return cell.empty(); });
+  }
+
+  auto rank() const {
+    return std::tuple(named_row && rows[*named_row].size() == width, width > 1,
+                      named_row.has_value(), complaint.empty(), share_of_numbers);
+  }
+
+  char delimiter;
+  std::vector<Row> rows;
+  std::vector<Index> lines;
+  std::string complaint;
+  size_t width = 0;  // The commonest.
+  std::optional<size_t> named_row;
+  double share_of_numbers = 0;
+};
+
+Reading best_reading(const std::string& file, std::string_view start, bool is_whole,
+                     const CsvHints& hints) {
+  std::vector<Reading> readings;
+  for (const char delimiter : {',', ';', '\t'}) {
+    if (hints.delimiter == 0 || hints.delimiter == delimiter)
+      readings.emplace_back(file, start, is_whole, delimiter, hints);
+  }
+  std::ranges::stable_sort(readings, std::greater<>(), &Reading::rank);
+  Reading& best = readings.front();
+  if (!best.complaint.empty()) refuse("{}", best.complaint);
+  if (best.rows.empty())
+    refuse("{} holds no rows{}.", file,
+           is_whole ? "" : " that end within the limit of its first megabytes");
+  if (readings.size() > 1 && best.width > 1 && readings[1].rank() == best.rank())
+    refuse(
+        "{} is ambiguous: more than one of comma, semicolon and tab could part its columns. Give "
+        "--delimiter.",
+        file);
+  return std::move(best);
+}
+
+// Whether the mark could be a thousands separator.
+bool may_group(std::string_view cell, char mark) {
+  if (cell.starts_with('-')) cell.remove_prefix(1);
+  const size_t place = cell.find(mark);
+  return place >= 1 && place <= 3 && cell[0] != '0' && cell.size() == place + 4 &&
+         cell.find_first_of("eE") == std::string_view::npos;
+}
+
+char find_decimal(const std::string& file, const Reading& reading, size_t first_row) {
+  struct Evidence {
+    std::string example;
+    Index count = 0;
+    bool is_clear = false;
+  };
+  std::map<char, Evidence> of;
+  for (size_t row = first_row; row < reading.rows.size(); ++row) {
+    for (const std::string& cell : reading.rows[row]) {
+      for (const char mark : {'.', ','}) {
+        if (cell.find(mark) == std::string::npos || !number_in(cell, mark)) continue;
+        if (of[mark].count++ == 0)
+          of[mark].example = fmt::format(R"("{}" in line {})", cell, reading.lines[row]);
+        of[mark].is_clear |= !may_group(cell, mark);
+      }
+    }
+  }
+  // Where both occur, the rarer one is refused in its place, if its column is used.
+  const char mark = of[','].count > of['.'].count ? ',' : '.';
+  if (of[mark].count > 0 && !of[mark].is_clear && (mark == ',' || reading.delimiter == ';')) {
+    refuse(
+        "{} is ambiguous: {} may have decimals or a thousands separator. Give --decimal {}, or "
+        "save it without separators.",
+        file, of[mark].example, mark == ',' ? "comma" : "point");
+  }
+  return mark;
+}
+
+// A few words among numbers are mistakes, to be refused in their place.
+std::vector<bool> numeric_columns(const Reading& reading, size_t first_row) {
+  std::vector<Index> lead(reading.width);
+  for (size_t row = first_row; row < reading.rows.size(); ++row) {
+    for (size_t column = 0; column < std::min(reading.width, reading.rows[row].size()); ++column) {
+      const std::string& cell = reading.rows[row][column];
+      if (is_number(cell) || is_dressed_number(cell)) {
+        ++lead[column];
+      } else if (!is_missing_number(cell)) {
+        --lead[column];
+      }
+    }
+  }
+  std::vector<bool> numeric(lead.size());
+  std::transform(lead.begin(), lead.end(), numeric.begin(), [](Index count) { return count >= 0; });
+  return numeric;
+}
+
+bool is_header(const std::string& file, const Reading& reading, size_t first) {
+  const Row& row = reading.rows[first];
+  const std::vector<bool> numeric = numeric_columns(reading, first + 1);
+  size_t words = 0;
+  size_t numbers = 0;
+  size_t counting = 0;  // pandas names columns 0, 1, 2.
+  for (size_t column = 0; column < row.size(); ++column) {
+    if (numeric[column] && !is_missing_number(row[column]))
+      ++(is_number(row[column]) ? numbers : words);
+    if (row[column] == std::to_string(column)) ++counting;
+  }
+  if (words > 0 && numbers == 0) return true;
+  if (words == 0 && numbers > 0 && (counting < row.size() || row.size() == 1) && first == 0)
+    return false;
+  refuse("{} is ambiguous: line {} may be a header or a sample. Give --header yes or --header no.",
+         file, reading.lines[first]);
+}
+
+}  // namespace
+
+CsvDialect find_dialect(const std::string& file, std::string_view start, bool is_whole,
+                        const CsvHints& hints) {
+  const Reading reading = best_reading(file, start, is_whole, hints);
+  size_t first = reading.named_row.value_or(0);
+  while (!reading.named_row && first + 1 < std::min(reading.rows.size(), kMostTitleRows) &&
+         (reading.rows[first].size() != reading.width || reading.is_title(reading.rows[first])) &&
+         !is_number(reading.rows[first][0])) {
+    ++first;
+  }
+  const Row& top = reading.rows[first];
+  if (top.size() != reading.width) {
+    refuse("{} line {} has {}, and most lines have {}.{}", file, reading.lines[first],
+           count_of(std::ssize(top), "cell"), reading.width,
+           reading.delimiter == ',' && top.size() < reading.width
+               ? " A comma inside a cell needs quotes."
+               : "");
+  }
+  CsvDialect dialect{.delimiter = reading.delimiter, .title_rows = static_cast<Index>(first)};
+  dialect.has_header =
+      hints.header ? *hints.header : reading.named_row || is_header(file, reading, first);
+  for (size_t column = 0; column < top.size(); ++column)
+    dialect.names.push_back(dialect.has_header ? as_utf8(top[column]) : std::to_string(column + 1));
+  if (dialect.has_header) ++first;
+  dialect.decimal = hints.decimal != 0 ? hints.decimal : find_decimal(file, reading, first);
+  dialect.is_numeric = numeric_columns(reading, first);
+  return dialect;
+}
+
+}  // namespace lockstep::io

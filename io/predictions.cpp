@@ -1,0 +1,155 @@
+#include "io/predictions.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "io/csv_records.h"
+#include "io/encoding.h"
+#include "io/hdf5.h"
+#include "ops/error.h"
+#include "ops/text.h"
+
+namespace lockstep::io {
+namespace {
+
+Index likeliest(ConstFloats row) { return std::ranges::max_element(row) - row.begin(); }
+
+class StreamWriter : public PredictionWriter {
+ public:
+  explicit StreamWriter(const Path& path) : name_(path.empty() ? "standard output" : path) {
+    if (!path.empty()) pending_.emplace(path);
+    file_.emplace(pending_ ? open(pending_->temporary().c_str(),
+                                  O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)
+                           : dup(STDOUT_FILENO));
+    if (file_->get() < 0) fail("cannot write {}: {}.", name_.string(), last_system_error());
+  }
+
+  void finish() override {
+    if (pending_) pending_->commit();
+  }
+
+ protected:
+  void write(std::string_view text) const { write_all(*file_, text, name_); }
+
+ private:
+  Path name_;
+  std::optional<PendingFile> pending_;
+  std::optional<Descriptor> file_;
+};
+
+class CsvWriter : public StreamWriter {
+ public:
+  CsvWriter(const Path& path, const PredictionLayout& layout, char delimiter)
+      : StreamWriter(path), delimiter_(delimiter), has_classes_(!layout.class_column.empty()) {
+    std::vector<std::string> header;
+    if (has_classes_) header.push_back(cell(layout.class_column));
+    for (const std::string& name : layout.columns) {
+      names_.push_back(cell(name));
+      header.push_back(cell(has_classes_ ? "p_" + name : name));
+    }
+    const std::string line = join(header, {&delimiter_, 1}) + "\n";
+    // Without the mark, Excel takes UTF-8 for its own code page.
+    if (!path.empty() && std::ranges::any_of(line, [](unsigned char byte) { return byte >= 0x80; }))
+      write("\xef\xbb\xbf");
+    write(line);
+  }
+
+  void add(ConstFloats rows) override {
+    std::string text;
+    for (size_t start = 0; start < rows.size(); start += names_.size()) {
+      const ConstFloats row = rows.subspan(start, names_.size());
+      if (has_classes_) text.append(names_[likeliest(row)]) += delimiter_;
+      for (const float value : row)
+        fmt::format_to(std::back_inserter(text), "{}{}", value, delimiter_);
+      text.back() = '\n';
+    }
+    write(text);
+  }
+
+ private:
+  // A spreadsheet would run text that starts as a formula does, even in quotes.
+  static std::string cell(const std::string& text) {
+    const bool is_formula = text.find_first_of("=+-@\t\r") == 0 && !number_in(text, '.');
+    if (!is_formula && text.find_first_of(",;\t\"\r\n") == std::string::npos) return text;
+    std::string quoted = is_formula ? "\"'" : "\"";
+    for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
+    return quoted + '"';
+  }
+
+  char delimiter_;
+  bool has_classes_;
+  std::vector<std::string> names_;
+};
+
+class NpyWriter : public StreamWriter {
+ public:
+  NpyWriter(const Path& path, const PredictionLayout& layout) : StreamWriter(path) {
+    // With its ten bytes of preamble, the header takes 128.
+    write(
+        std::string("\x93NUMPY\1\0\x76\0", 10) +
+        fmt::format("{:<117}\n",
+                    fmt::format("{{'descr': '{}f4', 'fortran_order': False, 'shape': ({}, {}), }}",
+                                std::endian::native == std::endian::little ? '<' : '>', layout.rows,
+                                layout.columns.size())));
+  }
+
+  void add(ConstFloats rows) override {
+    write({reinterpret_cast<const char*>(rows.data()), rows.size_bytes()});
+  }
+};
+
+class Hdf5Writer : public PredictionWriter {
+ public:
+  Hdf5Writer(const Path& path, PredictionLayout layout) : path_(path), layout_(std::move(layout)) {}
+
+  void add(ConstFloats rows) override { values_.insert(values_.end(), rows.begin(), rows.end()); }
+
+  void finish() override {
+    PendingFile pending(path_);
+    try {
+      const hdf5::Lock lock;
+      hdf5::Handle file = hdf5::create_file(pending.temporary());
+      const bool has_classes = !layout_.class_column.empty();
+      const Index width = std::ssize(layout_.columns);
+      hdf5::write_numbers(file, has_classes ? "probabilities" : "values",
+                          std::array{layout_.rows, width}, values_)
+          .close();
+      hdf5::write_texts(file, "names", layout_.columns).close();
+      if (has_classes) {
+        std::vector<float> classes(layout_.rows);
+        for (Index row = 0; row < layout_.rows; ++row)
+          classes[row] =
+              static_cast<float>(likeliest(ConstFloats(values_).subspan(row * width, width)));
+        hdf5::write_numbers(file, "class", std::array{layout_.rows}, classes, hdf5::Stored::kInt32)
+            .close();
+      }
+      file.close();
+    } catch (const hdf5::Failure& failure) {
+      fail("cannot write {}: {}.", path_.string(), failure.what());
+    }
+    pending.commit();
+  }
+
+ private:
+  Path path_;
+  PredictionLayout layout_;
+  std::vector<float> values_;
+};
+
+}  // namespace
+
+std::unique_ptr<PredictionWriter> write_predictions(const Path& path, PredictionLayout layout) {
+  const std::string extension = folded(path.extension().string());
+  if (path.empty() || extension == ".csv" || extension == ".tsv")
+    return std::make_unique<CsvWriter>(path, layout, extension == ".tsv" ? '\t' : ',');
+  if (extension == ".npy") return std::make_unique<NpyWriter>(path, layout);
+  if (extension == ".h5" || extension == ".hdf5")
+    return std::make_unique<Hdf5Writer>(path, std::move(layout));
+  refuse("--out: {} must end in .csv, .tsv, .npy, .h5 or .hdf5.", path.string());
+}
+
+}  // namespace lockstep::io

@@ -1,0 +1,219 @@
+#include "io/table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <unordered_map>
+#include <utility>
+
+#include "io/array.h"
+#include "io/csv_records.h"
+#include "io/digest.h"
+#include "ops/error.h"
+#include "ops/machine.h"
+#include "ops/text.h"
+
+namespace lockstep::io {
+namespace {
+
+constexpr Index kPiece = Index{1} << 20;
+constexpr Index kPageCells = Index{1} << 20;
+constexpr size_t kLongestText = 1000;
+constexpr float kEmpty = std::numeric_limits<float>::quiet_NaN();
+
+// Turns the cells of one column into four bytes each.
+class ColumnReader {
+ public:
+  ColumnReader(const CsvFile& file, const CsvRecords& records, const ColumnRequest& request,
+               std::vector<Table::Text>& texts)
+      : file_(file),
+        records_(records),
+        request_(request),
+        texts_(texts),
+        decimal_(file.dialect().decimal) {}
+
+  float read(const Cells& cells) {
+    const std::string_view cell = cells[request_.place];
+    if (request_.is_text) return cell.empty() ? empty(cell) : text(cell);
+    const std::optional<double> number = number_in(cell, decimal_);
+    if (number && std::abs(*number) <= std::numeric_limits<float>::max())
+      return static_cast<float>(*number);
+    if (number) complain(cell, "is too large for fp32.");
+    if (is_missing_number(cell)) return empty(cell);
+    if (number_in(cell, decimal_ == '.' ? ',' : '.'))
+      complain(cell,
+               fmt::format(
+                   "is not a number with a decimal {}. Use one mark throughout, or give --decimal.",
+                   decimal_ == '.' ? "point" : "comma"));
+    complain(cell, "is not a number. Mend it, or name the column in --categorical or --ignore.");
+  }
+
+  bool met_utf8 = false;
+  bool met_western = false;
+
+ private:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  float empty(std::string_view cell) const {
+    if (request_.on_empty != OnEmpty::kRefuse) return kEmpty;
+    complain(cell, fmt::format("{}. --missing drop leaves such rows out of training, and --missing "
+                               "fill puts in a feature's mean.",
+                               cell.empty() ? "is empty" : "marks a missing value"));
+  }
+
+  float text(std::string_view cell) {
+    if (const auto found = numbers_.find(cell); found != numbers_.end()) return found->second;
+    if (cell.size() > kLongestText)
+      complain(cell, "is longer than the limit of 1,000 bytes. Name the column in --ignore.");
+    if (std::ssize(numbers_) == request_.most_texts) {
+      complain(cell, fmt::format("makes more than the limit of {} different values. Name a column "
+                                 "of names in --ignore; for a numeric target use --loss mse.",
+                                 with_commas(request_.most_texts)));
+    }
+    std::string spelled = as_utf8(cell);
+    met_western |= spelled != cell;
+    met_utf8 |= spelled == cell &&
+                std::ranges::any_of(cell, [](unsigned char byte) { return byte >= 0x80; });
+    const std::optional<double> number = number_in(cell, decimal_);
+    if (number && cell.find(decimal_) != std::string_view::npos)
+      spelled = fmt::format("{}", *number);  // 1.0 is 1.
+    const auto [entry, is_new] = of_spelling_.emplace(spelled, static_cast<float>(texts_.size()));
+    if (is_new) texts_.push_back({spelled, records_.line()});
+    return numbers_[std::string(cell)] = entry->second;
+  }
+
+  [[noreturn]] void complain(std::string_view cell, const std::string& complaint) const {
+    refuse(R"({} line {}, column "{}": {} {})", file_.name(), records_.line(),
+           printable(file_.dialect().names[request_.place]),
+           cell.empty() ? "the cell" : '"' + printable(as_utf8(cell.substr(0, kLongestText))) + '"',
+           complaint);
+  }
+
+  const CsvFile& file_;
+  const CsvRecords& records_;
+  ColumnRequest request_;
+  std::vector<Table::Text>& texts_;
+  char decimal_;
+  std::unordered_map<std::string, float, Hash, std::equal_to<>> numbers_;
+  std::unordered_map<std::string, float> of_spelling_;
+};
+
+}  // namespace
+
+Table::Table(Index columns)
+    : texts(columns), columns_(columns), page_rows_(ceil_div(kPageCells, columns)) {}
+
+void Table::append(ConstFloats cells) {
+  if (rows_++ % page_rows_ == 0) {
+    if (rows_ > 1 && available_host_bytes() < 64 * kPageCells)
+      refuse(
+          "the table does not fit in memory beyond row {}. Save it as .npy or HDF5, which are not "
+          "loaded.",
+          with_commas(rows_));
+    pages_.emplace_back().cells.reserve(page_rows_ * columns_);
+  }
+  pages_.back().cells.insert(pages_.back().cells.end(), cells.begin(), cells.end());
+}
+
+std::string Table::digest() const {
+  Digest digest;
+  for (const std::vector<Text>& column : texts) {
+    for (const Text& text : column) digest.add(text.spelled).add("\t");
+    digest.add("\n");
+  }
+  for (const Page& page : pages_) digest.add(std::as_bytes(std::span(page.cells)));
+  return digest.hex();
+}
+
+CsvFile::CsvFile(const Path& path, const CsvHints& hints) : CsvFile(Source(path), hints) {}
+
+CsvFile::CsvFile(Source source, const CsvHints& hints)
+    : source_(std::move(source)), encoding_(wide_encoding(source_.peek(4))) {
+  if (encoding_.empty()) {
+    check_not_binary(name(), source_.peek(32), "a CSV or TSV file");
+  } else {
+    decoder_.emplace(encoding_);
+  }
+  constexpr size_t kLongestStart = 16 * kPiece;
+  do {
+    start_ += next_piece();
+  } while (start_.size() < kLongestStart && !source_.peek(1).empty() &&
+           std::ranges::count_if(start_, [](char c) { return c == '\n' || c == '\r'; }) < 16);
+  if (start_.starts_with("\xef\xbb\xbf")) start_.erase(0, 3);
+  dialect_ = find_dialect(name(), start_, source_.peek(1).empty(), hints);
+  for (Index place = 0; place < std::ssize(dialect_.names); ++place)
+    places_.emplace(folded(dialect_.names[place]), place);
+}
+
+std::string CsvFile::next_piece() {
+  std::string piece = source_.read_some(kPiece);
+  if (!decoder_) return piece;
+  const std::optional<std::string> decoded = decoder_->decode(piece);
+  if (!decoded || (source_.peek(1).empty() && !decoder_->is_complete()))
+    refuse("{} starts as {} does, but is damaged or truncated.", name(), encoding_);
+  return *decoded;
+}
+
+std::string CsvFile::describe() const {
+  return fmt::format(
+      "{}{}, decimal {}, {}{}", encoding_.empty() ? "" : encoding_ + ", ",
+      dialect_.delimiter == ','   ? "commas"
+      : dialect_.delimiter == ';' ? "semicolons"
+                                  : "tabs",
+      dialect_.decimal == '.' ? "point" : "comma", dialect_.has_header ? "a header" : "no header",
+      dialect_.title_rows > 0 ? " below " + count_of(dialect_.title_rows, "title row") : "");
+}
+
+std::optional<Index> CsvFile::find(const std::string& column) const {
+  const std::string key = folded(trim(column));
+  if (places_.count(key) > 1)
+    refuse(R"({} is ambiguous: more than one column is named "{}".)", name(), printable(column));
+  if (const auto found = places_.find(key); found != places_.end()) return found->second;
+  return {};
+}
+
+Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
+  CsvRecords records(name(), dialect_.delimiter,
+                     [this] { return start_.empty() ? next_piece() : std::exchange(start_, {}); });
+  Table table(std::ssize(columns));
+  std::vector<ColumnReader> readers;
+  readers.reserve(columns.size());
+  for (size_t i = 0; i < columns.size(); ++i)
+    readers.emplace_back(*this, records, columns[i], table.texts[i]);
+  Cells cells;
+  for (Index skipped = dialect_.has_header ? -1 : 0; skipped < dialect_.title_rows; ++skipped)
+    records.next(cells);
+  std::vector<float> row(columns.size());
+  while (records.next(cells)) {
+    if (cells.size() != dialect_.names.size())
+      refuse("{} line {} has {}, and the table has {}.", name(), records.line(),
+             count_of(std::ssize(cells), "cell"), count_of(std::ssize(dialect_.names), "column"));
+    const auto drops = [&](const ColumnRequest& column) {
+      return column.on_empty == OnEmpty::kDropRow &&
+             (column.is_text ? cells[column.place].empty()
+                             : is_missing_number(cells[column.place]));
+    };
+    if (columns.front().on_empty == OnEmpty::kDropRow && std::ranges::any_of(columns, drops)) {
+      ++table.dropped_rows;
+      continue;
+    }
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = readers[i].read(cells);
+      table.empty_cells += std::isnan(row[i]) ? 1 : 0;
+    }
+    table.append(row);
+  }
+  if (table.rows() == 0)
+    refuse("{} has no {}rows of samples.", name(), table.dropped_rows > 0 ? "complete " : "");
+  if (std::ranges::any_of(readers, &ColumnReader::met_western)) {
+    if (std::ranges::any_of(readers, &ColumnReader::met_utf8))
+      refuse("{} is ambiguous: some of its text is UTF-8 and some is not. Save it again as UTF-8.",
+             name());
+    encoding_ = "Windows-1252";
+  }
+  return table;
+}
+
+}  // namespace lockstep::io

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <map>
+
+#include "io/csv_dialect.h"
+#include "io/encoding.h"
+#include "io/source.h"
+
+namespace lockstep::io {
+
+enum class OnEmpty { kRefuse, kKeep, kDropRow };
+
+struct ColumnRequest {
+  Index place = 0;
+  bool is_text = false;
+  OnEmpty on_empty = OnEmpty::kRefuse;
+  Index most_texts = 0;  // Different ones.
+};
+
+// Some columns of a file, at four bytes a cell. An empty cell is a NaN, and a text is its number.
+class Table {
+ public:
+  struct Text {
+    std::string spelled;
+    Index first_line;
+  };
+
+  explicit Table(Index columns);
+
+  Index rows() const { return rows_; }
+  ConstFloats row(Index number) const {
+    return pages_[number / page_rows_].span(number % page_rows_, columns_);
+  }
+  void append(ConstFloats cells);
+
+  // The way that the file was saved makes no difference.
+  std::string digest() const;
+
+  std::vector<std::vector<Text>> texts;  // Of each column, as they first appear.
+  Index dropped_rows = 0;
+  Index empty_cells = 0;
+
+ private:
+  struct Page {
+    ConstFloats span(Index row, Index width) const {
+      return ConstFloats(cells).subspan(row * width, width);
+    }
+    std::vector<float> cells;
+  };
+
+  Index columns_;
+  Index page_rows_;
+  Index rows_ = 0;
+  std::vector<Page> pages_;  // One array would need twice its memory as it grew.
+};
+
+// A CSV or TSV file, gzipped or not. docs/data.md has the rules.
+class CsvFile {
+ public:
+  CsvFile(const Path& path, const CsvHints& hints);
+  CsvFile(Source source, const CsvHints& hints);
+
+  const std::string& name() const { return source_.name(); }
+  const CsvDialect& dialect() const { return dialect_; }
+  std::string describe() const;
+
+  // By name, whatever its case and the spaces around it.
+  std::optional<Index> find(const std::string& column) const;
+
+  Table read(const std::vector<ColumnRequest>& columns);  // Only once.
+
+ private:
+  std::string next_piece();
+
+  Source source_;
+  std::string encoding_;
+  std::optional<Decoder> decoder_;
+  std::string start_;
+  CsvDialect dialect_;
+  std::multimap<std::string, Index> places_;
+};
+
+}  // namespace lockstep::io

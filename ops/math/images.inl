@@ -1,0 +1,96 @@
+// The ops of image_ops.h. See README.md.
+
+// A pixel of one image, with the pixels of the other image that a window ties it to.
+struct Pixel {
+  Index row;     // Counted through all samples.
+  Index others;  // The first pixel of the other image.
+  Index y;
+  Index x;
+  Range ys;
+  Range xs;
+};
+
+LOCKSTEP_LANES Pixel pixel_at(const Window& window, Index row, bool of_input) {
+  const Index width = of_input ? window.across.in : window.across.out;
+  const Index height = of_input ? window.down.in : window.down.out;
+  const Index line = row / width;
+  const Index sample = line / height;
+  const Index y = line - sample * height;
+  const Index x = row - line * width;
+  if (of_input) {
+    return {row, sample * window.pixels_out(), y,
+            x,   window.down.outputs_of(y),    window.across.outputs_of(x)};
+  }
+  return {row, sample * window.pixels_in(), y,
+          x,   window.down.inputs_of(y),    window.across.inputs_of(x)};
+}
+
+LOCKSTEP_LANES Index tap_of(const Window& window, Index in_y, Index in_x, Index out_y,
+                            Index out_x) {
+  return (in_y - window.down.start_of(out_y)) * window.across.size + in_x -
+         window.across.start_of(out_x);
+}
+
+LOCKSTEP_LANES Pixel place_of(const Pool& op, Index row) {
+  return pixel_at(op.window, row, op.backward);
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Pool& op, const Pixel& pixel, At at) {
+  const Window& window = op.window;
+  const bool means = op.choices.empty();
+  Real result = means || op.backward ? 0.0F : kLowest;
+  Real choice = 0.0F;
+  for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
+    for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
+      const Index other =
+          (pixel.others + y * (op.backward ? window.across.out : window.across.in) + x) *
+          window.channels;
+      const Real value = at.load(op.in.data() + other);
+      if (op.backward && means) {
+        result = result + value / static_cast<float>(window.down.inputs_of(y).size() *
+                                                     window.across.inputs_of(x).size());
+      } else if (op.backward) {
+        const auto tap = static_cast<float>(tap_of(window, pixel.y, pixel.x, y, x));
+        result = result + select(abs(at.load(op.choices.data() + other) - tap) < 0.5F, value, 0.0F);
+      } else if (means) {
+        result = result + value;
+      } else {
+        choice = select(result < value, static_cast<float>(tap_of(window, y, x, pixel.y, pixel.x)),
+                        choice);
+        result = larger(result, value) + value * 0.0F;  // The product keeps a NaN.
+      }
+    }
+  }
+  if (!op.backward && means)
+    result = result / static_cast<float>(pixel.ys.size() * pixel.xs.size());
+  if (!op.backward && !means) at.store(op.choices.data() + pixel.row * window.channels, choice);
+  at.store(op.out.data() + pixel.row * window.channels, result);
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Patches& op, Index row, At at) {
+  const Window& window = op.window;
+  if (!op.backward) {
+    const Pixel pixel = pixel_at(window, op.pixels.begin + row / window.taps(), false);
+    const Index tap = row % window.taps();
+    const Index y = window.down.start_of(pixel.y) + tap / window.across.size;
+    const Index x = window.across.start_of(pixel.x) + tap % window.across.size;
+    Real value = 0.0F;
+    if (pixel.ys.contains(y) && pixel.xs.contains(x))
+      value = at.load(op.in.data() + (pixel.others + y * window.across.in + x) * window.channels);
+    return at.store(op.out.data() + row * window.channels, value);
+  }
+  const Pixel pixel = pixel_at(window, op.samples().begin * window.pixels_in() + row, true);
+  float* out = op.out.data() + pixel.row * window.channels;
+  Real sum = at.load(out);
+  for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
+    for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
+      const Index output = pixel.others + y * window.across.out + x;
+      if (!op.pixels.contains(output)) continue;
+      sum = sum + at.load(op.in.data() + (output - op.pixels.begin) * window.patch() +
+                          tap_of(window, pixel.y, pixel.x, y, x) * window.channels);
+    }
+  }
+  at.store(out, sum);
+}

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "src/data/dataset.h"
+#include "src/data/table_settings.h"
+
+namespace lockstep {
+
+struct DataFiles {
+  io::Path inputs;
+  io::Path labels;
+};
+
+// Reads samples for a model that exists. Unless they are `scored`, they need no labels.
+std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettings& tables,
+                                       const Task& task, bool scored);
+
+}  // namespace lockstep

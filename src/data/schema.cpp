@@ -1,0 +1,120 @@
+#include "src/data/schema.h"
+
+#include <set>
+
+#include "io/csv_records.h"
+
+namespace lockstep {
+namespace {
+
+[[noreturn]] void refuse_column(const io::CsvFile& file, const std::string& name,
+                                std::string_view wanted_by) {
+  const io::CsvDialect& dialect = file.dialect();
+  if (!dialect.has_header) {
+    refuse(R"({} has no header that names "{}", which {}. Its {} go by number from 1.)",
+           file.name(), printable(name), wanted_by, count_of(std::ssize(dialect.names), "column"));
+  }
+  refuse(R"({} has no column "{}", which {}. Did you mean "{}"? It has {}.)", file.name(),
+         printable(name), wanted_by, printable(nearest_name(name, dialect.names)),
+         printable(join(dialect.names, ", ")));
+}
+
+std::vector<Index> places_of(const io::CsvFile& file, const std::vector<std::string>& names,
+                             std::string_view flag) {
+  std::vector<Index> places;
+  for (const std::string& name : names) {
+    std::optional<Index> place = file.find(name);
+    for (Index i = 0; !place && i < std::ssize(file.dialect().names); ++i) {
+      if (name == std::to_string(i + 1)) place = i;
+    }
+    if (!place) refuse_column(file, name, fmt::format("--{} names", flag));
+    if (std::ranges::count(places, *place) > 0)
+      refuse(R"(--{} names "{}" twice.)", flag, printable(name));
+    places.push_back(*place);
+  }
+  return places;
+}
+
+}  // namespace
+
+io::CsvFile open_table(const io::Path& path, const TableSettings& settings, const Schema* known) {
+  io::CsvHints hints = settings.hints();
+  if (known != nullptr) {
+    for (const Column& column : known->features) hints.expected.push_back(column.name);
+  }
+  return {path, hints};
+}
+
+Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, LossKind loss) {
+  const io::CsvDialect& dialect = file.dialect();
+  const std::vector<Index> targets = places_of(file, settings.targets, "target");
+  std::set<Index> unused(targets.begin(), targets.end());
+  for (const Index place : places_of(file, settings.ignored, "ignore")) {
+    if (!unused.insert(place).second)
+      refuse(R"(--target and --ignore both name "{}".)", printable(dialect.names[place]));
+  }
+  const std::vector<Index> categorical = places_of(file, settings.categorical, "categorical");
+  if (loss == LossKind::kSoftmax && targets.size() > 1)
+    refuse(
+        "--loss softmax takes one column of classes. For several targets use --loss mse, mae or "
+        "logistic.");
+  Schema schema;
+  for (const Index place : targets) {
+    const bool is_text =
+        loss == LossKind::kSoftmax || (loss == LossKind::kLogistic && !dialect.is_numeric[place]);
+    schema.targets.push_back({dialect.names[place], is_text});
+  }
+  for (Index place = 0; place < std::ssize(dialect.names); ++place) {
+    // pandas and R write their row numbers under an empty name.
+    if (unused.contains(place) || dialect.names[place].empty()) continue;
+    schema.features.push_back(
+        {dialect.names[place],
+         !dialect.is_numeric[place] || std::ranges::count(categorical, place) > 0});
+  }
+  if (schema.features.empty())
+    refuse("{} has no columns left to predict from: it was read with {}.", file.name(),
+           file.describe());
+  return schema;
+}
+
+Schema plain_columns(const io::CsvFile& file, const TableSettings& settings, const Task& task) {
+  Schema schema = choose_columns(file, settings, task.loss);
+  if (task.ids > 0 || !task.normalization.mean.empty() ||
+      task.input != Shape{std::ssize(schema.features)}) {
+    refuse(
+        "{} has {}, and the model takes arrays of shape {}. Leave columns out with --ignore, or "
+        "give a .npy file.",
+        file.name(), count_of(std::ssize(schema.features), "feature"), format_shape(task.input));
+  }
+  for (Column& column : schema.features) column.is_text = false;
+  for (Column& column : schema.targets) {
+    column.is_text = task.loss == LossKind::kSoftmax;
+    for (Index i = 0; column.is_text && i < task.outputs; ++i)
+      column.categories.push_back(std::to_string(i));
+  }
+  return schema;
+}
+
+std::vector<Index> find_columns(const io::CsvFile& file, const Schema& schema,
+                                const TableSettings& settings) {
+  const io::CsvDialect& dialect = file.dialect();
+  const bool has_names = std::ranges::any_of(
+      schema.features, [](const Column& column) { return !io::number_in(column.name, '.'); });
+  std::vector<Index> places;
+  if (!dialect.has_header && schema.targets.empty() &&
+      dialect.names.size() == schema.features.size() && (!has_names || settings.header)) {
+    places.resize(schema.features.size());
+    std::iota(places.begin(), places.end(), 0);
+    return places;
+  }
+  for (const std::vector<Column>* columns : {&schema.features, &schema.targets}) {
+    for (const Column& column : *columns) {
+      const std::optional<Index> place = file.find(column.name);
+      if (!place) refuse_column(file, column.name, "the model needs");
+      places.push_back(*place);
+    }
+  }
+  return places;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,230 @@
+#include "src/data/table_dataset.h"
+
+#include <cmath>
+
+#include "io/csv_records.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Index kMostCategories = 4096;
+constexpr Index kMostClasses = Index{1} << 17;
+// Below this, even a column whose values all differ may be meant as it is.
+constexpr Index kFewRows = 30;
+
+io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSettings& settings) {
+  std::vector<io::ColumnRequest> requests;
+  for (const Index place : find_columns(file, schema, settings)) {
+    const bool is_target = requests.size() >= schema.features.size();
+    const Column& column = is_target ? schema.targets[requests.size() - schema.features.size()]
+                                     : schema.features[requests.size()];
+    const io::OnEmpty on_empty = settings.missing == Missing::kDrop ? io::OnEmpty::kDropRow
+                                 : settings.missing == Missing::kFill && !is_target
+                                     ? io::OnEmpty::kKeep
+                                     : io::OnEmpty::kRefuse;
+    requests.push_back({place, column.is_text, on_empty,
+                        is_target || !column.categories.empty() ? kMostClasses : kMostCategories});
+  }
+  return file.read(requests);
+}
+
+// Numbers by their value, then words by their bytes.
+std::vector<std::string> sorted_texts(const std::vector<io::Table::Text>& texts) {
+  std::vector<std::string> all;
+  all.reserve(texts.size());
+  for (const io::Table::Text& text : texts) all.push_back(text.spelled);
+  std::ranges::sort(all, {}, [](const std::string& text) {
+    return std::pair(io::number_in(text, '.').value_or(INFINITY), std::string_view(text));
+  });
+  return all;
+}
+
+std::string list_of(const std::vector<std::string>& names) { return printable(join(names, ", ")); }
+
+}  // namespace
+
+TableDataset::TableDataset(io::CsvFile& file, Schema schema, const TableSettings& settings,
+                           LossKind loss)
+    : name_(file.name()),
+      schema_(std::move(schema)),
+      loss_(loss),
+      table_(std::make_shared<io::Table>(read_columns(file, schema_, settings))),
+      subset(table_->rows()) {
+  std::string found = fmt::format("{}: {}; {}", name_, count_of(size(), "row"), file.describe());
+  if (table_->dropped_rows > 0)
+    found += fmt::format("; {} with empty cells dropped", count_of(table_->dropped_rows, "row"));
+  if (table_->empty_cells > 0)
+    found += fmt::format("; {} filled", count_of(table_->empty_cells, "empty cell"));
+  std::vector<std::string> unused = file.dialect().names;
+  const std::vector<Index> places = find_columns(file, schema_, settings);
+  for (std::string& name : unused) name = name.empty() ? "one with no name" : name;
+  for (const Index place : places) unused[place].clear();
+  std::erase(unused, "");
+  findings.push_back(
+      unused.empty() ? found : fmt::format("{}; columns left out: {}", found, list_of(unused)));
+}
+
+void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales) {
+  struct Sums {
+    double origin = NAN;  // Sums about a value of the data lose no digits to a large mean.
+    double count = 0;
+    double values = 0;
+    double squares = 0;
+  };
+  std::vector<Sums> all(scales ? columns.size() : 0);
+  for (Index sample = 0; scales && sample < size(); ++sample) {
+    const float* cell = &table_->row(subset.in_file(sample))[first];
+    for (Sums& sums : all) {
+      const double value = *cell++;
+      if (std::isnan(value)) continue;
+      if (sums.count++ == 0) sums.origin = value;
+      sums.values += value - sums.origin;
+      sums.squares += (value - sums.origin) * (value - sums.origin);
+    }
+  }
+  for (size_t i = 0; i < columns.size(); ++i) {
+    Column& column = columns[i];
+    if (scales && all[i].count == 0)
+      refuse(R"({}: the column "{}" is empty. Leave it out with --ignore.)", name_,
+             printable(column.name));
+    column.categories = sorted_texts(table_->texts[first + i]);
+    if (column.is_text || !scales) continue;
+    const double shift = all[i].values / all[i].count;
+    const double variance = all[i].squares / all[i].count - shift * shift;
+    column.mean = all[i].origin + shift;
+    column.deviation = variance > 0 ? std::sqrt(variance) : 1;
+  }
+}
+
+void TableDataset::learn_features() {
+  learn(schema_.features, 0, true);
+  for (const Column& column : schema_.features) {
+    if (table_->rows() > kFewRows && column.width() == table_->rows())
+      refuse(
+          R"({}: every row has its own text in the column "{}", so nothing can be learnt from it. Leave it out with --ignore.)",
+          name_, printable(column.name));
+  }
+}
+
+void TableDataset::learn_targets() {
+  learn(schema_.targets, std::ssize(schema_.features), is_regression(loss_));
+  for (const Column& column : schema_.targets) {
+    if (!column.is_text) continue;
+    const std::string start =
+        fmt::format(R"({}: the column "{}" has)", name_, printable(column.name));
+    if (column.width() < 2) refuse("{} only one class: there is nothing to learn.", start);
+    if (loss_ == LossKind::kLogistic && column.width() > 2)
+      refuse("{} {} classes, and --loss logistic takes two. Use --loss softmax.", start,
+             column.width());
+    const auto is_fraction = [](const std::string& text) {
+      const double value = io::number_in(text, '.').value_or(0);
+      return value != std::floor(value);
+    };
+    if (std::ranges::any_of(column.categories, is_fraction) ||
+        (table_->rows() > kFewRows && 2 * column.width() > table_->rows()))
+      refuse(
+          "{} {} different values, which do not look like classes. For regression use --loss mse.",
+          start, with_commas(column.width()));
+  }
+}
+
+void TableDataset::bind() {
+  width_ = schema_.inputs();
+  category_of_.clear();
+  for (const std::vector<Column>* columns : {&schema_.features, &schema_.targets}) {
+    for (const Column& column : *columns) {
+      std::map<std::string_view, Index> known;
+      for (const std::string& category : column.categories)
+        known.emplace(category, std::ssize(known));
+      std::vector<Index> numbers;
+      std::vector<std::string> unknown;
+      for (const io::Table::Text& text : table_->texts[category_of_.size()]) {
+        const auto found = known.find(text.spelled);
+        numbers.push_back(found == known.end() ? -1 : found->second);
+        if (found != known.end()) continue;
+        if (columns == &schema_.targets) {
+          refuse(R"({} line {}, column "{}": the model has no class "{}". It has {}.)", name_,
+                 text.first_line, printable(column.name), printable(text.spelled),
+                 list_of(column.categories));
+        }
+        unknown.push_back(text.spelled);
+      }
+      if (!unknown.empty())
+        findings.push_back(fmt::format(
+            R"(  "{}" has values that training never saw, which count as no category: {})",
+            printable(column.name), list_of(unknown)));
+      category_of_.push_back(std::move(numbers));
+    }
+  }
+  if (loss_ == LossKind::kLogistic) check_targets();
+}
+
+void TableDataset::check_targets() const {
+  for (Index row = 0; row < table_->rows(); ++row) {
+    for (size_t i = 0; i < schema_.targets.size(); ++i) {
+      const float value = table_->row(row)[schema_.features.size() + i];
+      if (value >= 0 && value <= 1) continue;
+      refuse(
+          R"({}: sample {} has {} in the column "{}", and --loss logistic needs targets from 0 to 1.)",
+          name_, row + 1, value, printable(schema_.targets[i].name));
+    }
+  }
+}
+
+Task TableDataset::task() const {
+  return {loss_,
+          {schema_.inputs()},
+          schema_.outputs(loss_),
+          nullptr,
+          std::make_shared<Schema>(schema_)};
+}
+
+std::string TableDataset::describe_columns() const {
+  std::vector<std::string> numbers;
+  std::vector<std::string> texts;
+  std::vector<std::string> targets;
+  for (const Column& column : schema_.features)
+    (column.is_text ? texts : numbers)
+        .push_back(column.is_text ? fmt::format("{} ({})", column.name, column.width())
+                                  : column.name);
+  for (const Column& column : schema_.targets)
+    targets.push_back(column.is_text
+                          ? fmt::format("{} ({})", column.name, join(column.categories, ", "))
+                          : column.name);
+  std::string text;
+  if (!numbers.empty()) text += fmt::format("  numbers: {}\n", list_of(numbers));
+  if (!texts.empty()) text += fmt::format("  one-hot: {}\n", list_of(texts));
+  return text + "  to predict: " + list_of(targets);
+}
+
+void TableDataset::read(Index sample, const SampleRoom& room, Index place) const {
+  const ConstFloats cells = table_->row(subset.in_file(sample));
+  size_t at = 0;
+  const auto category = [&] {
+    return std::isnan(cells[at]) ? -1 : category_of_[at][static_cast<size_t>(cells[at])];
+  };
+  const auto scaled = [&](const Column& column) {
+    return std::isnan(cells[at]) ? 0
+                                 : static_cast<float>((cells[at] - column.mean) / column.deviation);
+  };
+  float* out = &room.inputs[place * width_];
+  for (const Column& column : schema_.features) {
+    if (column.is_text) {
+      std::fill_n(out, column.width(), 0.0F);
+      if (category() >= 0) out[category()] = 1;
+    } else {
+      *out = scaled(column);
+    }
+    out += column.width();
+    ++at;
+  }
+  if (!room.labels.empty())
+    return void(room.labels[place] = schema_.targets.empty() ? ops::kNoLabel : category());
+  Index target = place * std::ssize(schema_.targets);
+  for (const Column& column : schema_.targets) {
+    room.targets[target++] = column.is_text ? static_cast<float>(category()) : scaled(column);
+    ++at;
+  }
+}
+
+}  // namespace lockstep

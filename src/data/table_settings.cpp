@@ -1,0 +1,36 @@
+#include "src/data/table_settings.h"
+
+#include <array>
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<Named<Missing>, 3> kMissing{
+    {{"error", Missing::kError}, {"fill", Missing::kFill}, {"drop", Missing::kDrop}}};
+constexpr std::array<Named<char>, 4> kDelimiters{
+    {{"auto", 0}, {"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}}};
+constexpr std::array<Named<char>, 3> kDecimals{{{"auto", 0}, {"point", '.'}, {"comma", ','}}};
+constexpr std::array<Named<std::optional<bool>>, 3> kHeaders{
+    {{"auto", std::nullopt}, {"yes", true}, {"no", false}}};
+
+}  // namespace
+
+void add_table_flags(cli::Flags& flags, TableSettings& settings, bool trains) {
+  flags.topic("Tables", trains ? cli::Role::kDefines : cli::Role::kLocal);
+  flags.add("target", cli::list(settings.targets, "COLUMNS"), "",
+            trains ? "The columns of a CSV or TSV file to predict, by name or by number from 1."
+                   : "For a model that was not trained on a table: the columns that it predicts.");
+  flags.add("ignore", cli::list(settings.ignored, "COLUMNS"), "", "Columns to leave out.");
+  if (trains)
+    flags.add("categorical", cli::list(settings.categorical, "COLUMNS"), "",
+              "Columns whose numbers are names of categories.");
+  flags.add("missing", cli::choice(settings.missing, kMissing), "error",
+            "For an empty cell: refuse the file, take the feature's mean, or leave the row out.");
+  flags.topic("Tables");
+  flags.add("delimiter", cli::choice(settings.delimiter, kDelimiters), "auto", "What parts cells.");
+  flags.add("decimal", cli::choice(settings.decimal, kDecimals), "auto", "The decimal mark.");
+  flags.add("header", cli::choice(settings.header, kHeaders), "auto",
+            "Whether the first row names the columns.");
+}
+
+}  // namespace lockstep

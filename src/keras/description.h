@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+
+#include "src/model/loss.h"
+#include "src/model/parameters.h"
+
+namespace lockstep {
+
+// A Keras model in Lockstep's terms.
+struct KerasModel {
+  // A layer that has weights. Keras leaves out those that are switched off.
+  struct Weighted {
+    std::string name;
+    bool has_gain = true;
+    bool has_bias = true;
+  };
+
+  std::string layers;
+  Shape input;
+  std::optional<LossKind> loss;  // As its last activation implies.
+  std::vector<Weighted> weighted;
+  std::vector<std::string> notes;
+};
+
+// Refuses, by its name, any layer that would not predict as it does in Keras. An `input` that is
+// not empty takes the place of the description's.
+KerasModel translate_keras(std::string_view json, const Shape& input);
+
+}  // namespace lockstep

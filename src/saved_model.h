@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+
+#include "src/data/task.h"
+
+namespace lockstep {
+
+constexpr Index kLargestEvaluationBlock = 256;
+
+// What every kind of checkpoint has beside its arrays. docs/checkpoints.md describes it.
+struct SavedModel {
+  std::map<std::string, std::string> settings;  // By flag. At least model, loss and precision.
+  Task task;
+  Index evaluation_block = kLargestEvaluationBlock;
+
+  Model model() const;
+
+  void write_to(io::Checkpoint& checkpoint) const;
+  static SavedModel read_from(const io::Checkpoint& checkpoint);
+};
+
+}  // namespace lockstep
