@@ -2,13 +2,15 @@ set(vector_sources cpu/codecs.cpp cpu/elementwise.cpp cpu/packed_product.cpp cpu
 add_library(lockstep_ops STATIC
   deadline.cpp lowering.cpp machine.cpp shared_library.cpp text.cpp trace.cpp watchdog.cpp
   cpu/attention.cpp cpu/convolver.cpp cpu/device.cpp cpu/int8.cpp cpu/matmul.cpp
-  cpu/node_products.cpp
-  cpu/thread_pool.cpp ${vector_sources})
+  cpu/node_products.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # ops/math/ wraps vectors in structs, which vectors of unknown size do not allow.
-target_compile_definitions(lockstep_ops PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+set(unused_targets "HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3")
+if(LOCKSTEP_SANITIZE)  # Each takes minutes to build and to run there.
+  string(APPEND unused_targets "|HWY_SSE4|HWY_AVX3")
+endif()
+target_compile_definitions(lockstep_ops PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
 target_link_libraries(lockstep_ops
   PUBLIC lockstep_options fmt::fmt
   PRIVATE PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})

@@ -42,13 +42,28 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Builds one target. Further arguments go to CMake.
+# Makes an environment with PyTorch, unless there is one, and sets $peer to its folder.
+install_pytorch() {
+  peer=${LOCKSTEP_PEER:-$root/build/pytorch}
+  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard' 2>/dev/null && return
+  if command -v micromamba >/dev/null; then  # A tenth of the download: it has no CUDA.
+    micromamba create --yes --quiet --prefix "$peer" -c conda-forge \
+      pytorch-cpu matplotlib-base h5py pytest tensorboard
+  else
+    install_packages python3-venv
+    /usr/bin/python3 -m venv "$peer"
+    "$peer/bin/pip" install --quiet --no-compile torch matplotlib h5py pytest tensorboard
+  fi
+}
+
+# Builds one target. Further arguments go to CMake. Files are joined into a few large ones, so that
+# each library's headers are parsed less often.
 build_target() {
   local target=$1 generator=()
   shift
   if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then
     generator=(-G Ninja)
   fi
-  cmake -S "$root" -B "$build" --log-level=WARNING "${generator[@]}" "$@"
+  cmake -S "$root" -B "$build" --log-level=WARNING -DCMAKE_UNITY_BUILD=ON "${generator[@]}" "$@"
   cmake --build "$build" --parallel "$(nproc)" --target "$target"
 }

@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # What the batch scripts beside this file share.
 #
-#   LOCKSTEP            the program. Default: ../build/lockstep, or the one on the PATH.
+#   LOCKSTEP            the program. Default: the one built or installed with this file, or on the PATH.
 #   LOCKSTEP_LAUNCHER   srun or mpirun. Default: srun, if it has PMIx.
 
 if [[ -z ${LOCKSTEP:-} ]]; then
   LOCKSTEP=$(dirname "${BASH_SOURCE[0]}")/../build/lockstep
+  [[ -x $LOCKSTEP ]] || LOCKSTEP=$(dirname "${BASH_SOURCE[0]}")/../../../bin/lockstep
   [[ -x $LOCKSTEP ]] || LOCKSTEP=lockstep
 fi
 if [[ -z ${LOCKSTEP_LAUNCHER:-} ]]; then

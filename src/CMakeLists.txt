@@ -5,7 +5,7 @@ add_library(lockstep_src STATIC
   cli/flags.cpp cli/value.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
   commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
-  commands/selftest.cpp commands/train.cpp
+  commands/report.cpp commands/selftest.cpp commands/train.cpp
   data/array_dataset.cpp data/corpus.cpp data/images.cpp data/loader.cpp data/new_data.cpp
   data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp data/task.cpp
   data/text_dataset.cpp data/vocabulary.cpp
@@ -18,7 +18,8 @@ add_library(lockstep_src STATIC
   model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/lstm.cpp model/layers/pool.cpp
   model/layers/softmax_tree.cpp model/layers/view.cpp
   output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
-  output/summary.cpp output/trace_report.cpp
+  output/starts.cpp output/summary.cpp output/tensorboard.cpp output/trace_report.cpp
+  report/chart.cpp report/history.cpp report/page.cpp
   selftest/collectives.cpp selftest/kernels.cpp selftest/network_trials.cpp selftest/row_trials.cpp
   selftest/training.cpp selftest/trials.cpp
   training/carried_state.cpp training/exchange_plan.cpp training/initial_model.cpp

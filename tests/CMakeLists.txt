@@ -2,18 +2,22 @@ find_package(GTest REQUIRED)
 
 add_library(lockstep_unit_tests OBJECT
   collectives/executor_test.cpp collectives/schedule_test.cpp
+  fuzz/property_test.cpp fuzz/targets.cpp
   io/readers_test.cpp
-  ops/codecs_test.cpp ops/layers_test.cpp ops/losses_test.cpp ops/random_test.cpp
+  ops/codecs_test.cpp ops/convolution_test.cpp ops/layers_test.cpp ops/losses_test.cpp
+  ops/random_test.cpp
   src/advice_test.cpp src/language_model_test.cpp src/model_test.cpp
-  src/optimizer_test.cpp src/selftest_test.cpp
+  src/optimizer_test.cpp src/samples_test.cpp src/selftest_test.cpp
   support/backends.cpp)
 target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src GTest::gmock_main PkgConfig::Highway)
 
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE lockstep_unit_tests lockstep_gpu)
-add_test(NAME unit COMMAND unit_tests --gtest_brief=1)
-set_tests_properties(unit PROPERTIES LABELS unit TIMEOUT 900
-  ENVIRONMENT "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp")
+foreach(half 0 1)
+  add_test(NAME unit_${half} COMMAND unit_tests --gtest_brief=1)
+  set_tests_properties(unit_${half} PROPERTIES LABELS unit TIMEOUT 900 ENVIRONMENT
+    "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half};LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp")
+endforeach()
 
 # The simulator has its own use for the sanitizers' hooks, and needs GCC's.
 if(LOCKSTEP_HAS_NCCL AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT LOCKSTEP_SANITIZE)
@@ -39,3 +43,11 @@ foreach(file IN LISTS program_tests)
   set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 900 ENVIRONMENT
     "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};LOCKSTEP_MPIRUN=${MPIEXEC_EXECUTABLE}")
 endforeach()
+
+set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, tensorboard, h5py and pytest, to check against")
+if(LOCKSTEP_PYTORCH)
+  add_test(NAME pytorch COMMAND "${LOCKSTEP_PYTORCH}" -B -m pytest -q -rs -p no:cacheprovider
+                                "${CMAKE_CURRENT_SOURCE_DIR}/pytorch")
+  set_tests_properties(pytorch PROPERTIES LABELS pytorch TIMEOUT 900 ENVIRONMENT
+    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/program;OMP_NUM_THREADS=1")
+endif()

@@ -4,6 +4,7 @@
 
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "ops/cpu/patches.h"
 #include "ops/error.h"
 
 namespace lockstep::ops::cpu {
@@ -51,6 +52,24 @@ Index samples_in_tile(const Convolve& op) {
       op.window.pixels_in() * op.window.channels + op.window.pixels_out() * op.filters;
   return std::clamp<Index>(std::max(2 * kTaskValues, op.window.patch() * op.filters) / sample, 1,
                            8);
+}
+
+// oneDNN would pad the few channels of a first layer to a whole vector, and work on the padding.
+void thin_weight_gradient(ThreadPool& alone, const Convolve& op, Range pixels, Floats out) {
+  constexpr Index kPixels = 1024;
+  thread_local Scratch room;
+  for (Index first = pixels.begin; first < pixels.end; first += kPixels) {
+    const Range some{first, std::min(first + kPixels, pixels.end)};
+    const Floats patches = room.take(some.size() * op.window.patch());
+    write_patches(op.window, op.images.data(), some, 0.0F, patches);
+    run(alone, Matmul{{patches, true},
+                      {op.slopes.subspan(first * op.filters)},
+                      out,
+                      op.window.patch(),
+                      op.filters,
+                      some.size(),
+                      first > pixels.begin});
+  }
 }
 
 }  // namespace
@@ -217,6 +236,9 @@ void Convolver::convolve(ThreadPool& pool, const Convolve& op) {
     thread_local Scratch room;
     ThreadPool alone(1);
     const Floats sum = partials.subspan(part * size, size);
+    if (op.window.channels <= 4)
+      return thin_weight_gradient(
+          alone, op, piece_of({0, op.samples * op.window.pixels_out()}, part, parts), sum);
     const Range own = piece_of({0, tiles}, part, parts);
     for (Index number = own.begin; number < own.end; ++number) {
       const Floats result = number == own.begin ? sum : room.take(size);

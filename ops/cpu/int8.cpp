@@ -1,9 +1,8 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
-#include <cstring>
-
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/patches.h"
 #include "ops/cpu/scratch.h"
 #include "ops/error.h"
 
@@ -13,27 +12,6 @@ namespace {
 constexpr Index kTilePixels = 256;
 
 using Codes = std::span<std::uint8_t>;
-
-// Padding has the code of zero.
-void write_patches(const Int8Convolve& op, Codes images, Range pixels, Codes patches) {
-  const Window& window = op.window;
-  std::ranges::fill(patches, op.code.zero);
-  for (Index pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-    const Index line = pixel / window.across.out;
-    const Index out_y = line % window.down.out;
-    const Index out_x = pixel % window.across.out;
-    const Range ys = window.down.inputs_of(out_y);
-    const Range xs = window.across.inputs_of(out_x);
-    for (Index y = ys.begin; y < ys.end; ++y) {
-      const Index tap = (y - window.down.start_of(out_y)) * window.across.size + xs.begin -
-                        window.across.start_of(out_x);
-      const Index first =
-          (line / window.down.out * window.down.in + y) * window.across.in + xs.begin;
-      std::memcpy(&patches[(pixel - pixels.begin) * window.patch() + tap * window.channels],
-                  &images[first * window.channels], xs.size() * window.channels);
-    }
-  }
-}
 
 bool convolve_samples(const Int8Convolve& op, Range samples) {
   thread_local std::array<Scratch, 3> room;
@@ -49,7 +27,7 @@ bool convolve_samples(const Int8Convolve& op, Range samples) {
   for (Index tile = 0; tile < tiles; ++tile) {
     const Range some = piece_of({0, pixels}, tile, tiles);
     const Codes patches = room[1].take<std::uint8_t>(some.size() * window.patch());
-    write_patches(op, images, some, patches);
+    write_patches<std::uint8_t>(window, images.data(), some, op.code.zero, patches);
     const std::span<std::int32_t> sums = room[2].take<std::int32_t>(some.size() * filters);
     const std::int32_t no_offset = 0;
     if (dnnl_gemm_u8s8s32('N', 'N', 'F', some.size(), filters, window.patch(), 1, patches.data(),

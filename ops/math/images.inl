@@ -35,25 +35,24 @@ LOCKSTEP_LANES Pixel place_of(const Pool& op, Index row) {
   return pixel_at(op.window, row, op.backward);
 }
 
-template <class At>
-LOCKSTEP_LANES void apply(const Pool& op, const Pixel& pixel, At at) {
+template <bool kBackward, bool kMeans, class At>
+LOCKSTEP_LANES void pool(const Pool& op, const Pixel& pixel, At at) {
   const Window& window = op.window;
-  const bool means = op.choices.empty();
-  Real result = means || op.backward ? 0.0F : kLowest;
+  Real result = kMeans || kBackward ? 0.0F : kLowest;
   Real choice = 0.0F;
   for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
     for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
       const Index other =
-          (pixel.others + y * (op.backward ? window.across.out : window.across.in) + x) *
+          (pixel.others + y * (kBackward ? window.across.out : window.across.in) + x) *
           window.channels;
       const Real value = at.load(op.in.data() + other);
-      if (op.backward && means) {
+      if (kBackward && kMeans) {
         result = result + value / static_cast<float>(window.down.inputs_of(y).size() *
                                                      window.across.inputs_of(x).size());
-      } else if (op.backward) {
+      } else if (kBackward) {
         const auto tap = static_cast<float>(tap_of(window, pixel.y, pixel.x, y, x));
         result = result + select(abs(at.load(op.choices.data() + other) - tap) < 0.5F, value, 0.0F);
-      } else if (means) {
+      } else if (kMeans) {
         result = result + value;
       } else {
         choice = select(result < value, static_cast<float>(tap_of(window, y, x, pixel.y, pixel.x)),
@@ -62,10 +61,16 @@ LOCKSTEP_LANES void apply(const Pool& op, const Pixel& pixel, At at) {
       }
     }
   }
-  if (!op.backward && means)
-    result = result / static_cast<float>(pixel.ys.size() * pixel.xs.size());
-  if (!op.backward && !means) at.store(op.choices.data() + pixel.row * window.channels, choice);
+  if (!kBackward && kMeans) result = result / static_cast<float>(pixel.ys.size() * pixel.xs.size());
+  if (!kBackward && !kMeans) at.store(op.choices.data() + pixel.row * window.channels, choice);
   at.store(op.out.data() + pixel.row * window.channels, result);
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Pool& op, const Pixel& pixel, At at) {
+  if (op.choices.empty())
+    return op.backward ? pool<true, true>(op, pixel, at) : pool<false, true>(op, pixel, at);
+  op.backward ? pool<true, false>(op, pixel, at) : pool<false, false>(op, pixel, at);
 }
 
 template <class At>

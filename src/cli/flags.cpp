@@ -46,8 +46,10 @@ std::vector<po::option> split_config(const io::Path& path) {
   std::stringstream lines;
   for (const std::string& line : split(text, '\n')) {
     const std::string_view bare = trim(line);
-    if (!bare.starts_with(';') && !(bare.starts_with('[') && bare.ends_with(']')))
-      lines << bare << '\n';
+    if (bare.empty() || bare.starts_with(';') || (bare.starts_with('[') && bare.ends_with(']')))
+      continue;
+    const bool goes_on = bare.ends_with(" \\") && bare.find('#') == std::string_view::npos;
+    lines << bare.substr(0, bare.size() - (goes_on ? 1 : 0)) << (goes_on ? "" : "\n");
   }
   try {
     return po::parse_config_file(lines, po::options_description(), true).options;
@@ -129,7 +131,7 @@ void Flags::parse(Arguments arguments) {
           fmt::format("unknown flag {}. Did you mean --", printable(text));
       refuse("{}{}?", complaint, find(text.substr(1), complaint).name);
     } else if (option.position_key >= 0) {
-      if (!operand_ || std::exchange(has_operand, true)) {
+      if (!operand_ || (std::exchange(has_operand, true) && !operand_->repeats)) {
         refuse(R"(unexpected argument "{}". A value with spaces needs quotes.)", printable(text));
       }
       operand_->parse(text);

@@ -33,7 +33,7 @@ class Flags {
  public:
   void topic(std::string name, Role role = Role::kLocal);
   void add(std::string name, Value value, std::string fallback, std::string help);
-  // The one argument that stands without a flag.
+  // The argument that stands without a flag: one, unless it repeats.
   void operand(Value value);
 
   // Flags win over the config file, and a later flag over an earlier one.

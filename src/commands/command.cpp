@@ -20,6 +20,7 @@ constexpr std::array kCommands{
     Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
     Entry{"import", make_import_command, "Turn a Keras model into a checkpoint."},
     Entry{"quantize", make_quantize_command, "Turn a checkpoint into a small int8 one."},
+    Entry{"report", make_report_command, "Write an HTML page on one or more runs."},
     Entry{"selftest", make_selftest_command, "Check the devices and links of a cluster."},
     Entry{"bench", make_bench_command, "Time the allreduces, and recommend flags."},
 };

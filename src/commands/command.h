@@ -27,6 +27,7 @@ std::unique_ptr<Command> make_inspect_command();
 std::unique_ptr<Command> make_predict_command();
 std::unique_ptr<Command> make_quantize_command();
 
+std::unique_ptr<Command> make_report_command();
 std::unique_ptr<Command> make_selftest_command();
 std::unique_ptr<Command> make_train_command();
 

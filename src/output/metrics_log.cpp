@@ -26,7 +26,8 @@ double thousandths(double value) { return std::round(value * 1000) / 1000; }
 
 }  // namespace
 
-MetricsLog::MetricsLog(const io::Path& path, Index steps_done) : path_(path), started_(now()) {
+MetricsLog::MetricsLog(const io::Path& path, Index steps_done)
+    : path_(path), tensorboard_(path.parent_path(), steps_done), started_(now()) {
   const Index kept = read_kept_lines(steps_done);
   file_.emplace(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (file_->get() < 0 || ftruncate(file_->get(), kept) != 0) {
@@ -68,12 +69,21 @@ void MetricsLog::add(const StepReport& report) {
   if (report.skipped) line["skipped"] = true;
   if (report.valid) line["valid"] = report.valid->to_json();
   pending_.append(line.dump()).append("\n");
+  const auto add_scalars = [&](const std::string& prefix, const Json& scalars) {
+    for (const auto& [name, value] : scalars.items()) {
+      if (value.is_number_float() && name != "seconds")
+        tensorboard_.add(report.step, prefix + name, value.get<double>());
+    }
+  };
+  add_scalars("train/", line);
+  if (report.valid) add_scalars("valid/", line["valid"]);
   if (now() - flushed_ > kFlushSeconds) flush();
 }
 
 void MetricsLog::flush() {
   io::write_all(*file_, pending_, path_);
   pending_.clear();
+  tensorboard_.flush();
   flushed_ = now();
 }
 

@@ -4,6 +4,7 @@
 
 #include "io/file.h"
 #include "src/evaluation.h"
+#include "src/output/tensorboard.h"
 
 namespace lockstep {
 
@@ -18,7 +19,7 @@ struct StepReport {
   std::optional<Scores> valid;
 };
 
-// metrics.jsonl: one line for each step.
+// metrics.jsonl: one line for each step. The same numbers go to TensorBoard.
 class MetricsLog {
  public:
   // Drops the lines of steps after `steps_done`, which the run is about to take again.
@@ -39,6 +40,7 @@ class MetricsLog {
   void remember(double step_ms);
 
   io::Path path_;
+  TensorBoardLog tensorboard_;
   double started_ = 0;
   double flushed_ = 0;
   std::vector<double> recent_ms_;

@@ -42,7 +42,8 @@ void OutFolder::remove_stale_files() const {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(settings_.folder, ignored)) {
     const std::string name = entry.path().filename();
-    for (const char* start : {".checkpoint-", ".latest.h5.", ".best.h5.", ".summary.json."}) {
+    for (const char* start :
+         {".checkpoint-", ".latest.h5.", ".best.h5.", ".summary.json.", ".starts.json."}) {
       if (name.starts_with(start) && name.ends_with(".tmp")) fs::remove(entry.path(), ignored);
     }
   }

@@ -40,7 +40,18 @@ void check_replicas(const World& world, const std::string& digest, Index step) {
 }  // namespace
 
 Saver::Saver(const World& world, const TrainSettings& settings, Setup& setup, MetricsLog* metrics)
-    : world_(world), settings_(settings), setup_(setup), metrics_(metrics), saved_at_(now()) {}
+    : world_(world), settings_(settings), setup_(setup), metrics_(metrics), saved_at_(now()) {
+  if (!world.is_leader()) return;
+  std::vector<std::string> hosts(world.size());
+  for (int rank = 0; rank < world.size(); ++rank) hosts[rank] = world.host(rank);
+  const ExchangePlan& plan = setup.run().plan;
+  const Reducer& reducer = setup.stepper().reducer();
+  const Index saved = plan.exchanges() ? reducer.bytes_per_step(Codec::kFp32) -
+                                             reducer.bytes_per_step(plan.coded.codec)
+                                       : 0;
+  starts_.emplace(setup.folder() / "starts.json", setup.run(), std::move(hosts),
+                  static_cast<double>(saved));
+}
 
 io::Checkpoint Saver::weights() const {
   io::Checkpoint checkpoint;
@@ -65,18 +76,20 @@ void Saver::save() {
   if (const Voter* voter = setup_.stepper().voter()) voter->save(checkpoint);
   save_carried(world_, setup_.run().plan, setup_.replica().model, *setup_.replica().stream,
                settings_.batch, checkpoint);
+  const std::vector<StepTimes> times = world_.gather(setup_.stepper().times());
   by_leader(world_, [&] {
     setup_.stepper().optimizer().save(checkpoint);
     setup_.folder().lease().check();
     metrics_->flush();
     writing_ = std::async(
-        std::launch::async,
-        [this, run = setup_.run(), snapshot = std::move(checkpoint), start = saved_at_]() mutable {
+        std::launch::async, [this, times, run = setup_.run(), snapshot = std::move(checkpoint),
+                             start = saved_at_]() mutable {
           io::Checkpoint own = std::move(snapshot);
           check_finite(own, run.position.step);
           run.write_to(own);
           metrics_->sync();
           setup_.folder().save(own, run.position.step, run.position.is_best());
+          starts_->write(run.position.step, times, [this] { setup_.folder().lease().check(); });
           return now() - start;
         });
   });

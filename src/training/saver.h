@@ -3,6 +3,7 @@
 #include <future>
 
 #include "src/output/metrics_log.h"
+#include "src/output/starts.h"
 #include "src/training/setup.h"
 
 namespace lockstep {
@@ -32,6 +33,7 @@ class Saver {
   const TrainSettings& settings_;
   Setup& setup_;
   MetricsLog* metrics_;
+  std::optional<StartsLog> starts_;  // On the leader.
   double saved_at_;
   double longest_save_ = 0;
   std::future<double> writing_;  // How long it took.

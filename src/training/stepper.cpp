@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "ops/clock.h"
 #include "ops/trace.h"
 #include "src/training/touched_rows.h"
 
@@ -44,26 +45,35 @@ Index Stepper::piece_size(const TrainSettings& settings, const ExchangePlan& pla
 StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   Stream& stream = *replica_.stream;
   const TraceSpan whole(stream.trace, Activity::kOther, "step");
+  auto charge = [last = now()](double& part) mutable {
+    const double since = std::exchange(last, now());
+    part += last - since;
+  };
   predictions_ = selection(position, batch_at(position)).weight();
   agree_on_rows(position);
+  charge(times_.data);
   stream.zero(records_.span());
   for (int pass = 0; pass < plan_.passes(); ++pass) {
     if (pass > 0) reducer_.finish_pass();
+    charge(times_.waiting);
     Record* record = &records_.span()[pass];
     reducer_.begin_pass(pass, settings_.key(Purpose::kCodec).with(position.step), &record->squares);
     work_on_shard(position, pass, record);
     reducer_.add_rest();
+    charge(times_.compute);
   }
   stream.copy(records_.span(), my_records_.span());
   stream.record(*records_copied_);
   const Index samples = batch_at(position).size();
   const Position before = std::exchange(position, after_batch(position));
   prefetch(position);
+  charge(times_.data);
 
   {
     const TraceSpan span(stream, Activity::kWaiting, "device wait");
     reducer_.progress_until(*records_copied_);
   }
+  charge(times_.compute);
   my_records_.span().front().requests = requests;
   world_.start_gather(std::as_bytes(my_records_.span()),
                       std::as_writable_bytes(std::span(all_records_)));
@@ -72,6 +82,7 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
     const TraceSpan span(stream, Activity::kWaiting, "record wait");
     world_.finish_gather();
   }
+  charge(times_.waiting);
 
   double coded_squares = 0;
   StepResult result = merge_records(coded_squares);
@@ -81,6 +92,7 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   } else {
     skip(before, position, result);
   }
+  charge(times_.update);
   return result;
 }
 

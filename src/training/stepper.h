@@ -2,6 +2,7 @@
 
 #include "src/training/position.h"
 #include "src/training/reducer.h"
+#include "src/training/step_times.h"
 
 namespace lockstep {
 
@@ -32,6 +33,7 @@ class Stepper {
 
   Optimizer& optimizer() { return optimizer_; }
   Voter* voter() { return voter_.get(); }  // Null unless the codec is a vote.
+  const StepTimes& times() const { return times_; }
   const Reducer& reducer() const { return reducer_; }
   Index bytes_sent() const { return reducer_.bytes_sent() + id_bytes_sent_; }
 
@@ -74,6 +76,7 @@ class Stepper {
   std::vector<Record> all_records_;
   std::vector<Index> ids_;
   std::vector<Index> labels_;
+  StepTimes times_;
   Index id_bytes_sent_ = 0;
   Index predictions_ = 0;  // In the batch at hand.
 };

@@ -3,10 +3,13 @@
 import re
 import statistics
 import sys
+import tempfile
+from pathlib import Path
 from collections.abc import Callable, Iterable
 
 import cost_model
 import measure
+import users_files
 from matplotlib import pyplot
 
 PAGE = measure.ROOT / "docs/performance.md"
@@ -170,6 +173,32 @@ def gpt_codecs() -> str:
     return table(["", "Times fewer bytes", "Loss after 1,500 steps", "Steps in 45 s", "Loss after 45 s"], rows)
 
 
+def files() -> str:
+    rate, mib, numbers = users_files.csv_loading()
+    rows = [[name, *(f"{n:.0f}" for n in each)] for name, each in users_files.memory_by_size().items()]
+    return (
+        f"A CSV file of 1 GB loads at {rate:.0f} MB/s, in {mib:.0f} MiB for {numbers:.0f} MiB of numbers.\n\n"
+        + table(["Peak private MiB in an epoch", "200 MB of samples", "2 GB"], rows)
+    )
+
+
+def int8_rows(example: str, trained: Path) -> list[list[str]]:
+    return [
+        [f"`{example}.ini`, {name}", f"{accuracy:.4f}", f"{size:.3f}", f"{rate:,.0f}"]
+        for name, (accuracy, size, rate) in users_files.int8_scores(example, trained).items()
+    ]
+
+
+def int8() -> str:
+    rows = []
+    for example in ("mlp", "cnn"):
+        with tempfile.TemporaryDirectory() as out:
+            config = str(measure.ROOT / f"examples/{example}.ini")
+            measure.Hosts(None).run(measure.PROGRAM, "train", "--config", config, "--codec", "fp32", "--out", out)
+            rows += int8_rows(example, Path(out, "latest.h5"))
+    return table(["", "Test accuracy", "Size", "Samples a second"], rows)
+
+
 def publish(part: str, text: str) -> None:
     marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
@@ -188,6 +217,8 @@ PARTS: dict[str, Callable[[], str]] = {
     "ngram": ngram,
     "vocabulary": vocabulary,
     "perplexity": perplexity,
+    "files": files,
+    "int8": int8,
     "accuracy": accuracy,
 }
 

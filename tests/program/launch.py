@@ -92,10 +92,12 @@ class Run:
     def losses(self):
         return [line["loss"] for line in self.metrics]
 
-    def weights(self, name="latest.h5"):
+    def weights(self, name="latest.h5", group="model"):
         with h5py.File(self.folder / name) as file:
-            layers = file["model"].items()
-            return {f"{a}/{b}": array[()] for a, layer in layers for b, array in layer.items()}
+            paths = []
+            file[group].visit(paths.append)
+            items = {path: file[group][path] for path in paths}
+            return {path: item[()] for path, item in items.items() if hasattr(item, "shape")}
 
     def error(self, status=2):
         """The one message of a run that was meant to fail."""

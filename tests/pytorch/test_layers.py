@@ -1,6 +1,6 @@
 """Each model is written again with PyTorch's own functions, over the arrays of our checkpoint."""
 
-import h5py
+
 import numpy as np
 import pytest
 import torch
@@ -112,20 +112,13 @@ def project(request, tmp_path):
     return project
 
 
-def arrays(run, group):
-    found = {}
-    with h5py.File(run.folder / "latest.h5") as file:
-        file[group].visititems(lambda name, item: found.update({name: item[()]} if isinstance(item, h5py.Dataset) else {}))
-    return found
-
-
 def assert_close(ours, theirs, share, name):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max() + 2e-7, err_msg=name)
 
 
 def compare(project, loss_of):
     """A batch is all samples, so their order does not matter."""
-    start = arrays(project.train(stop_after=0), "model")
+    start = project.train(stop_after=0).weights()
     w = {name: torch.tensor(values, dtype=torch.float64) for name, values in start.items()}
     trained = {name: t.requires_grad_() for name, t in w.items() if not name.endswith("running")}
     # A larger epsilon keeps Adam from magnifying gradients that are zero but for rounding.
@@ -138,13 +131,13 @@ def compare(project, loss_of):
         loss.backward()
         losses.append(loss.item())
         if step == 0:  # After one step, SGD's momentum is the gradient.
-            gradients = arrays(project.train(steps=1, momentum=0.9), "optimizer/momentum")
+            gradients = project.train(steps=1, momentum=0.9).weights(group="optimizer/momentum")
             for name, tensor in trained.items():
                 assert_close(gradients[name], tensor.grad.numpy(), 2e-5, name)
         optimizer.step()
     run = project.train(steps=10, optimizer="adamw", lr=0.002, epsilon=1e-4, weight_decay=0.1, checkpoint_every=10)
     assert run.losses == pytest.approx(losses, rel=2e-5, abs=2e-6)
-    for name, values in arrays(run, "model").items():
+    for name, values in run.weights().items():
         np.testing.assert_allclose(values, w[name].detach().numpy(), rtol=0, atol=2e-5, err_msg=name)
 
 

@@ -1,0 +1,27 @@
+# Everything that Lockstep needs to build and to run its tests on CPUs, without root.
+# docs/install.md says how to use it.
+name: lockstep
+channels:
+  - conda-forge
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  - pkg-config
+  - openmpi >=5
+  - hdf5 >=1.14 nompi*
+  - onednn >=3 omp*
+  - libhwy
+  - libboost-devel
+  - fmt
+  - nlohmann_json
+  - zlib
+  - libzip
+  - xxhash
+  - gtest
+  - gmock
+  - pytest
+  - numpy
+  - h5py
+  - python-xxhash

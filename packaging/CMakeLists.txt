@@ -1,0 +1,28 @@
+include(GNUInstallDirs)
+include(ManualPage.cmake)
+
+set(reference "${PROJECT_SOURCE_DIR}/docs/reference.md")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${reference}")
+write_manual_page("${reference}" ${PROJECT_VERSION} "${CMAKE_CURRENT_BINARY_DIR}/lockstep.1")
+
+# Libraries from modules or conda are found without their environment.
+set_target_properties(lockstep PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS lockstep)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/lockstep.1" DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
+install(FILES lockstep.bash RENAME lockstep DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions")
+install(DIRECTORY ../examples ../slurm DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep" USE_SOURCE_PERMISSIONS)
+install(PROGRAMS ../scripts/pack_images.py ../scripts/pack_text.py DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep/scripts")
+install(DIRECTORY ../docs TYPE DOC)
+install(FILES ../README.md ../LICENSE TYPE DOC)
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_CONTACT "The Lockstep project")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Data-parallel training of neural networks that repeats bit for bit")
+set(CPACK_PACKAGE_DESCRIPTION "Lockstep trains a neural network on many MPI ranks, on GPUs or CPUs.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS openmpi-bin)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS dataset-fashion-mnist)
+include(CPack)

@@ -1,0 +1,155 @@
+#include "tests/fuzz/targets.h"
+
+#include <sys/mman.h>
+
+#include <cmath>
+
+#include "src/data/corpus.h"
+#include "src/data/table_dataset.h"
+#include "src/keras/description.h"
+
+namespace lockstep::test {
+namespace {
+
+using namespace std::string_literals;
+
+void hold(bool promise, const char* broken) {
+  if (!promise) throw std::logic_error(broken);
+}
+
+template <void (*kRead)(std::string_view)>
+bool unless_refused(std::string_view input) {
+  try {
+    kRead(input);
+    return true;
+  } catch (const Error& error) {
+    if (error.status() != ExitStatus::kBadInput) throw;
+    return false;
+  }
+}
+
+struct MemoryFile {
+  explicit MemoryFile(std::string_view contents) { io::write_all(file, contents, path); }
+  io::Descriptor file{memfd_create("input", 0)};
+  io::Path path = fmt::format("/proc/self/fd/{}", file.get());
+};
+
+void read_table(std::string_view input) {
+  const TableSettings settings{.targets = {"2"}, .missing = static_cast<Missing>(input.size() % 3)};
+  io::CsvFile file = open_table(MemoryFile(input).path, settings, nullptr);
+  TableDataset rows(file, choose_columns(file, settings, LossKind::kSoftmax), settings,
+                    LossKind::kSoftmax);
+  rows.learn_features();
+  rows.learn_targets();
+  rows.bind();
+  std::vector<float> values(rows.task().input.front());
+  for (Index row = 0, label = 0; row < rows.size(); ++row) {
+    rows.read(row, {.inputs = values, .labels = {&label, 1}}, 0);
+    hold(Range{0, rows.task().outputs}.contains(label), "a label is no class");
+    for (const float value : values) hold(std::isfinite(value), "a feature is not finite");
+  }
+}
+
+void read_numbers(std::string_view input) {
+  io::Source source(MemoryFile(input).path);
+  const io::Array array = io::read_array(source);
+  std::vector<float> values(array.sample_size());
+  for (Index sample = 0; sample < array.samples(); ++sample) {
+    array.read(sample, values);
+    for (const float value : values) hold(std::isfinite(value), "a value is not finite");
+  }
+}
+
+void read_words(std::string_view input) {
+  const Corpus text(MemoryFile(input).path,
+                    {input.size() % 2 == 0 ? TokenKind::kWords : TokenKind::kBytes, 1, 1, 64},
+                    nullptr);
+  for (Index i = 0; i < text.size(); ++i)
+    hold(Range{0, text.vocabulary()->size()}.contains(text[i]), "a token is not in the vocabulary");
+  for (const std::string& word : text.vocabulary()->words())
+    hold(io::is_utf8(word), "a word is not UTF-8");
+}
+
+void check_model(std::string_view text, const Shape& input, ConstIndices counts = {}) {
+  const Model model(text, input, 5, counts);
+  hold(model.activation_bytes(1, true) <= model.activation_bytes(1, true, false),
+       "sharing costs memory");
+  try {
+    hold(Model(model.spelled_out(), input, 5, counts).spelled_out() == model.spelled_out(),
+         "it spells another model");
+  } catch (const Error& error) {
+    throw std::logic_error(error.what());
+  }
+}
+
+void read_model(std::string_view input) {
+  if (input.starts_with("embedding"))
+    return check_model(input, {6}, std::array<Index, 5>{9, 5, 3, 2, 1});
+  check_model(input, {8, 6, 3});
+}
+
+void read_description(std::string_view input) {
+  const KerasModel keras = translate_keras(input, {});
+  check_model(keras.layers, keras.input);
+}
+
+std::string keras_seed(const std::string& shape,
+                       const std::vector<std::pair<std::string, std::string>>& layers) {
+  std::string text =
+      R"({"class_name":"Sequential","config":{"layers":[{"class_name":"InputLayer","config":{"name":"i","batch_shape":[null,)" +
+      shape + "]}}";
+  for (const auto& [kind, config] : layers)
+    text += fmt::format(R"(,{{"class_name":"{}","config":{{"name":"n",{}}}}})", kind, config);
+  return text + "]}}";
+}
+
+}  // namespace
+
+std::vector<FuzzTarget> fuzz_targets() {
+  return {
+      {"csv",
+       unless_refused<read_table>,
+       {"a,b,c\n1.5,x,\"p \"\"q\"\"\"\n-2,y,r\r\n3e2,x,r\n",
+        "Title;;\nx;y;z\n1,5;0;\xe9\n2,25;1;e\n",
+        "\xff\xfe"
+        "1\0\t\0"
+        "0\0\n\0"
+        "2\0\t\0"
+        "1\0\n\0"s}},
+      {"idx",
+       unless_refused<read_numbers>,
+       {"\0\0\x08\x02\0\0\0\x02\0\0\0\x03"
+        "abcdef"s,
+        "\0\0\x0d\x01\0\0\0\x01\x3f\x80\0\0"s}},
+      {"npy",
+       unless_refused<read_numbers>,
+       {"\x93NUMPY\1\0\x36\0{'descr': '<f2', 'fortran_order': True,'shape':(2,2)}\n12345678"s}},
+      {"text",
+       unless_refused<read_words>,
+       {"\xef\xbb\xbfone two\r\nthr\xc3\xa9\xc2\xa0 one </s> <unk>\n", "a b \xf0\x9f\x99\x82 a"}},
+      {"model",
+       unless_refused<read_model>,
+       {"conv(4,3x2,stride=2,pad=same) batchnorm repeat(2){residual{conv(8,1) relu}} maxpool(2) "
+        "avgpool(1) globalpool dense(outputs)",
+        "embedding(4) positions residual{layernorm attention(2)} lstm(4) dropout(0.1) "
+        "dense(outputs,tied=true)",
+        "embedding(3) reshape(2x9) flatten gelu(approx=true) "
+        "softmax_forest(branching=2,gate=3x2)"}},
+      {"keras",
+       unless_refused<read_description>,
+       {keras_seed(
+            "6,6,1",
+            {{"Conv2D",
+              R"("filters":2,"kernel_size":[3,3],"strides":[1,1],"padding":"same","activation":"relu")"},
+             {"BatchNormalization", R"("axis":[3],"epsilon":0.001,"momentum":0.99)"},
+             {"Reshape", R"("target_shape":[-1,4])"},
+             {"MaxPooling1D", R"("pool_size":[2],"strides":[2],"padding":"valid")"},
+             {"GlobalMaxPooling1D", R"("keepdims":true)"},
+             {"Dense", R"("units":3,"activation":"softmax")"}}),
+        keras_seed("4", {{"Embedding", R"("input_dim":9,"output_dim":2)"},
+                         {"Dropout", R"("rate":0.5)"},
+                         {"LSTM", R"("units":2)"}})}},
+  };
+}
+
+}  // namespace lockstep::test
