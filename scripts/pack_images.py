@@ -37,22 +37,35 @@ def main() -> None:
     flags = parser.parse_args()
 
     folders = visible([path for path in flags.folder.glob("*") if path.is_dir()])
-    classes = flags.classes.read_text().splitlines() if flags.classes else [folder.name for folder in folders]
+    classes = (
+        flags.classes.read_text().splitlines()
+        if flags.classes
+        else [folder.name for folder in folders]
+    )
     if unknown := [folder.name for folder in folders if folder.name not in classes]:
         sys.exit(f"{flags.classes} has no class {unknown[0]}.")
     kinds = Image.registered_extensions()
-    samples = [(path, number) for number, name in enumerate(classes) for path in visible(list((flags.folder / name).rglob("*"))) if path.suffix.lower() in kinds]
+    samples = [
+        (path, number)
+        for number, name in enumerate(classes)
+        for path in visible(list((flags.folder / name).rglob("*")))
+        if path.suffix.lower() in kinds
+    ]
     if not samples:
         sys.exit(f"{flags.folder} has no subfolders with images.")
 
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(f"{flags.out}-images.partial")
-    images = np.lib.format.open_memmap(partial, "w+", np.uint8, (len(samples), flags.size, flags.size, 3))
+    images = np.lib.format.open_memmap(
+        partial, "w+", np.uint8, (len(samples), flags.size, flags.size, 3)
+    )
     try:
         with ThreadPoolExecutor() as pool:
             for start in range(0, len(samples), 1024):
                 paths = [path for path, _ in samples[start : start + 1024]]
-                images[start : start + 1024] = list(pool.map(square, paths, [flags.size] * len(paths)))
+                images[start : start + 1024] = list(
+                    pool.map(square, paths, [flags.size] * len(paths))
+                )
         images.flush()
         partial.replace(f"{flags.out}-images.npy")
     finally:

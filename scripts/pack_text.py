@@ -32,7 +32,9 @@ def pack(tokenizer: Tokenizer, texts: list[Path], out: Path) -> None:
     with tempfile.TemporaryFile(dir=out.parent) as ids:  # The header needs their number.
         for path in texts:
             for piece in pieces(path):
-                ids.write(np.array(tokenizer.encode(piece, add_special_tokens=False).ids, kind).tobytes())
+                ids.write(
+                    np.array(tokenizer.encode(piece, add_special_tokens=False).ids, kind).tobytes()
+                )
             ids.write(np.array([] if end is None else [end], kind).tobytes())
         count = ids.tell() // kind.itemsize
         ids.seek(0)

@@ -8,7 +8,7 @@ namespace lockstep {
 namespace {
 
 constexpr Index kMostCategories = 4096;
-constexpr Index kMostClasses = Index{1} << 17;
+constexpr Index kMostTableClasses = Index{1} << 17;
 // Below this, even a column whose values all differ may be meant as it is.
 constexpr Index kFewRows = 30;
 
@@ -22,8 +22,9 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
                                  : settings.missing == Missing::kFill && !is_target
                                      ? io::OnEmpty::kKeep
                                      : io::OnEmpty::kRefuse;
-    requests.push_back({place, column.is_text, on_empty,
-                        is_target || !column.categories.empty() ? kMostClasses : kMostCategories});
+    requests.push_back(
+        {place, column.is_text, on_empty,
+         is_target || !column.categories.empty() ? kMostTableClasses : kMostCategories});
   }
   return file.read(requests);
 }

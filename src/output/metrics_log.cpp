@@ -5,14 +5,13 @@
 
 #include <cmath>
 #include <fstream>
-#include <nlohmann/json.hpp>
+
+#include "src/saved_json.h"
 
 #include "ops/clock.h"
 
 namespace lockstep {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr size_t kRememberedSteps = 4096;
 constexpr double kFlushSeconds = 1;

@@ -1,13 +1,13 @@
 #include "src/output/summary.h"
 
 #include <fstream>
-#include <nlohmann/json.hpp>
+
+#include "src/saved_json.h"
 
 namespace lockstep {
 
 void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun& run,
                    const MetricsLog& metrics, bool took_steps) {
-  using Json = nlohmann::ordered_json;
   const Position& position = run.position;
   Json summary{{"status", outcome.status},
                {"steps", position.step},

@@ -2,15 +2,14 @@
 
 #include <fstream>
 #include <limits>
-#include <nlohmann/json.hpp>
+
+#include "src/saved_json.h"
 
 #include "ops/clock.h"
 #include "src/together.h"
 
 namespace lockstep {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr std::array<Named<Activity>, 6> kActivities{{{"compute", Activity::kCompute},
                                                       {"codec", Activity::kCodec},

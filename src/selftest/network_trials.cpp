@@ -1,4 +1,5 @@
 // Images and attention. Their shapes follow from the workbench's, cut down where the work is cubic.
+#include "ops/text.h"
 #include "src/selftest/trials.h"
 
 namespace lockstep::selftest {

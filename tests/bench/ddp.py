@@ -55,7 +55,18 @@ class Convolutional(nn.Sequential):
     def __init__(self) -> None:
         relu, pool = nn.ReLU(inplace=True), nn.MaxPool2d(2)
         first, second = nn.Conv2d(1, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=1)
-        super().__init__(first, pool, relu, second, pool, relu, nn.Flatten(), nn.Linear(3136, 256), relu, nn.Linear(256, 10))
+        super().__init__(
+            first,
+            pool,
+            relu,
+            second,
+            pool,
+            relu,
+            nn.Flatten(),
+            nn.Linear(3136, 256),
+            relu,
+            nn.Linear(256, 10),
+        )
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -68,7 +79,12 @@ class Block(nn.Module):
         super().__init__()
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.output = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.GELU("tanh"),
+            nn.Linear(4 * width, width),
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = (part.unflatten(2, (3, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2))

@@ -51,7 +51,14 @@ class Hosts:
         ):  # Or MPI_Allreduce would spin on shared cores.
             launcher += ["--mca", "mpi_yield_when_idle", "1"]
         return output_of(
-            *launcher, *interface, "-x", "OMP_NUM_THREADS=1", "-np", str(self.count), *self.wrapper, *words
+            *launcher,
+            *interface,
+            "-x",
+            "OMP_NUM_THREADS=1",
+            "-np",
+            str(self.count),
+            *self.wrapper,
+            *words,
         )
 
     def ddp(self, hook: str, *flags: str) -> Json:
@@ -196,13 +203,18 @@ def network_steps(example: str, rounds: int = 3) -> dict[str, tuple[float, float
             found["DDP"].append((theirs, max(map(int, peaks.read().split())) / 1024))
             ours = on.train("--stop-after", "80", example=example)["step_ms_median"]
             found["Lockstep"].append((ours, max(map(int, peaks.read().split())) / 1024))
-    return {name: (statistics.median(ms for ms, _ in each), max(mib for _, mib in each)) for name, each in found.items()}
+    return {
+        name: (statistics.median(ms for ms, _ in each), max(mib for _, mib in each))
+        for name, each in found.items()
+    }
 
 
 def image_accuracies() -> dict[str, float]:
     runs = [("cnn", "fp32"), ("cnn", "1bit"), ("resnet", "fp16")]
     return {
-        f"`{example}.ini`, `{codec}`": Hosts(None).train("--codec", codec, example=example)["valid"]["accuracy"]
+        f"`{example}.ini`, `{codec}`": Hosts(None).train("--codec", codec, example=example)[
+            "valid"
+        ]["accuracy"]
         for example, codec in runs
     }
 
@@ -221,7 +233,12 @@ def gpt_losses(seconds: float = 45) -> dict[str, tuple[float, float, int, float]
         steps = int(1000 * seconds / timed["step_ms_median"])
         whole = Hosts(None).train(*flags, example="gpt")
         short = Hosts(None).train(*flags, "--steps", str(steps), example="gpt")
-        found[codec] = (timed["bytes_sent_per_step"], whole["valid"]["loss"], steps, short["valid"]["loss"])
+        found[codec] = (
+            timed["bytes_sent_per_step"],
+            whole["valid"]["loss"],
+            steps,
+            short["valid"]["loss"],
+        )
     return found
 
 

@@ -4,8 +4,8 @@ import re
 import statistics
 import sys
 import tempfile
-from pathlib import Path
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import cost_model
 import measure
@@ -156,12 +156,24 @@ def networks() -> str:
     rows = []
     for example in ("cnn", "gpt"):
         (their_ms, their_mib), (ms, mib) = measure.network_steps(example).values()
-        rows.append([f"`{example}.ini`", f"{their_ms:.1f}", f"{ms:.1f}", f"**{their_ms / ms:.2f}x**", f"{their_mib:.0f}", f"{mib:.0f}"])
+        rows.append(
+            [
+                f"`{example}.ini`",
+                f"{their_ms:.1f}",
+                f"{ms:.1f}",
+                f"**{their_ms / ms:.2f}x**",
+                f"{their_mib:.0f}",
+                f"{mib:.0f}",
+            ]
+        )
     return table(["", "DDP, ms", "Lockstep, ms", "Lead", "DDP, MiB", "Lockstep, MiB"], rows)
 
 
 def images() -> str:
-    return table(["", "Test accuracy"], [[name, f"{a:.4f}"] for name, a in measure.image_accuracies().items()])
+    return table(
+        ["", "Test accuracy"],
+        [[name, f"{a:.4f}"] for name, a in measure.image_accuracies().items()],
+    )
 
 
 def gpt_codecs() -> str:
@@ -170,12 +182,17 @@ def gpt_codecs() -> str:
         [f"`{codec}`", f"{found['fp32'][0] / sent:.1f}", f"{loss:.3f}", str(steps), f"{early:.3f}"]
         for codec, (sent, loss, steps, early) in found.items()
     ]
-    return table(["", "Times fewer bytes", "Loss after 1,500 steps", "Steps in 45 s", "Loss after 45 s"], rows)
+    return table(
+        ["", "Times fewer bytes", "Loss after 1,500 steps", "Steps in 45 s", "Loss after 45 s"],
+        rows,
+    )
 
 
 def files() -> str:
     rate, mib, numbers = users_files.csv_loading()
-    rows = [[name, *(f"{n:.0f}" for n in each)] for name, each in users_files.memory_by_size().items()]
+    rows = [
+        [name, *(f"{n:.0f}" for n in each)] for name, each in users_files.memory_by_size().items()
+    ]
     return (
         f"A CSV file of 1 GB loads at {rate:.0f} MB/s, in {mib:.0f} MiB for {numbers:.0f} MiB of numbers.\n\n"
         + table(["Peak private MiB in an epoch", "200 MB of samples", "2 GB"], rows)
@@ -194,7 +211,9 @@ def int8() -> str:
     for example in ("mlp", "cnn"):
         with tempfile.TemporaryDirectory() as out:
             config = str(measure.ROOT / f"examples/{example}.ini")
-            measure.Hosts(None).run(measure.PROGRAM, "train", "--config", config, "--codec", "fp32", "--out", out)
+            measure.Hosts(None).run(
+                measure.PROGRAM, "train", "--config", config, "--codec", "fp32", "--out", out
+            )
             rows += int8_rows(example, Path(out, "latest.h5"))
     return table(["", "Test accuracy", "Size", "Samples a second"], rows)
 

@@ -19,7 +19,8 @@ CONFIGS = {
     "model = conv(3,3) tanh residual{conv(4,3,stride=2) batchnorm} avgpool(2) maxpool(1) globalpool dense(outputs)",
     "table": "train = ../houses.csv\ntarget = price,rent\nloss = mse\nmodel = dense(5) sigmoid dense(outputs)",
     "nnlm": TEXT + "model = embedding(3) flatten softmax_tree(branching=3)\noptimizer = adagrad",
-    "lstm": TEXT + "model = embedding(3) lstm(4) softmax_forest(branching=3,gate=2)\noptimizer = adam",
+    "lstm": TEXT
+    + "model = embedding(3) lstm(4) softmax_forest(branching=3,gate=2)\noptimizer = adam",
     "gpt": TEXT + "optimizer = adamw\nepsilon = 1e-4\n"
     "model = embedding(4) positions residual{layernorm attention(2)} dense(outputs,tied=true)",
 }

@@ -15,9 +15,16 @@ def observe(project, name):
     model = f"{name}/latest.h5"
     described = project.json("inspect", model)
     is_text = described["model"].startswith("embedding")
-    data = "text.txt" if is_text else {"table": "houses.csv", "imported": "grey.npy"}.get(name, "x.npy")
+    data = (
+        "text.txt"
+        if is_text
+        else {"table": "houses.csv", "imported": "grey.npy"}.get(name, "x.npy")
+    )
     labels = ["--labels", "y.npy"] if data.endswith(".npy") else []
-    seen = {"digest": described["weights_digest"], "loss": project.json("eval", model, "--data", data, *labels)["loss"]}
+    seen = {
+        "digest": described["weights_digest"],
+        "loss": project.json("eval", model, "--data", data, *labels)["loss"],
+    }
     if is_text:
         seen["text"] = project.call("generate", model, "--length", 12).stdout
     else:

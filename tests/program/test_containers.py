@@ -13,7 +13,10 @@ def test_any_storage_of_the_same_numbers_gives_the_same_run(project):
     np.save(project.folder / "train.npy", x)
     project.defaults |= {"epochs": 1, "lr": 1e-4}
     ways = {kind: {"dtype": kind} for kind in ("i1", ">i2", "f2", ">f4", "f8", "longdouble")}
-    ways |= {"gzip": {"compression": "gzip", "shuffle": True, "fletcher32": True}, "lzf": {"compression": "lzf"}}
+    ways |= {
+        "gzip": {"compression": "gzip", "shuffle": True, "fletcher32": True},
+        "lzf": {"compression": "lzf"},
+    }
     ways |= {"in/chunks": {"chunks": (7, 3, 9), "dtype": "f2"}}
     with h5py.File(project.folder / "all.h5", "w", userblock_size=512) as file:
         file["y"] = y
@@ -21,8 +24,14 @@ def test_any_storage_of_the_same_numbers_gives_the_same_run(project):
             file.create_dataset(name, data=x, **storage)
     np.savez(project.folder / "plain.npz", x=x, y=y)
     np.savez_compressed(project.folder / "lone.npz", x)
-    files = [*((f"all.h5:/{name}", "all.h5:y") for name in ways), ("plain.npz:x", "plain.npz:/y"), ("lone.npz", "plain.npz:y")]
-    assert {project.train(train=a, train_labels=b).digest for a, b in files} == {project.train().digest}
+    files = [
+        *((f"all.h5:/{name}", "all.h5:y") for name in ways),
+        ("plain.npz:x", "plain.npz:/y"),
+        ("lone.npz", "plain.npz:y"),
+    ]
+    assert {project.train(train=a, train_labels=b).digest for a, b in files} == {
+        project.train().digest
+    }
 
 
 def test_a_large_packed_file_is_shuffled_by_the_seed_and_read_once_an_epoch(project):
@@ -32,13 +41,27 @@ def test_a_large_packed_file_is_shuffled_by_the_seed_and_read_once_an_epoch(proj
     with h5py.File(project.folder / "big.h5", "w") as file:
         file.create_dataset("x", data=x, chunks=(100, 250), compression="lzf")
         file["y"] = y = np.arange(count) / count
-    project.defaults = {"train": "big.h5:x", "train_labels": "big.h5:y", "model": "dense(1)", "loss": "mse"}
-    project.defaults |= {"lr": 0, "epochs": 1, "batch": 1000, "shards": 2, "valid_split": 0.1, "device": "cpu"}
+    project.defaults = {
+        "train": "big.h5:x",
+        "train_labels": "big.h5:y",
+        "model": "dense(1)",
+        "loss": "mse",
+    }
+    project.defaults |= {
+        "lr": 0,
+        "epochs": 1,
+        "batch": 1000,
+        "shards": 2,
+        "valid_split": 0.1,
+        "device": "cpu",
+    }
     run = project.train()
     errors = (x @ run.weights()["dense_1/weight"][:, 0] - y) ** 2
     parts = [*run.metrics, run.summary["valid"]]
     assert sum(part["samples"] for part in parts) == count
-    assert sum(part["loss"] * part["samples"] for part in parts) == pytest.approx(errors.sum(), rel=1e-6)
+    assert sum(part["loss"] * part["samples"] for part in parts) == pytest.approx(
+        errors.sum(), rel=1e-6
+    )
     project.train(2, out="moved", stop_after=9)
     assert project.train(out="moved").losses == run.losses
 

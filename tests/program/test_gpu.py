@@ -178,7 +178,13 @@ def test_the_real_program_does_without_a_gpu(gpus):
 
 def test_checkpoints_cross_between_gpu_and_cpu(gpus):
     layers = "residual{conv(6,3,stride=2) batchnorm} maxpool(2) reshape(4x6) attention(2) layernorm"
-    gpus.defaults |= {"model": f"{layers} flatten dense(outputs)", "steps": 4, "batch": 16, "valid_size": 20, "lr": 0.01}
+    gpus.defaults |= {
+        "model": f"{layers} flatten dense(outputs)",
+        "steps": 4,
+        "batch": 16,
+        "valid_size": 20,
+        "lr": 0.01,
+    }
     whole = gpus.train(device="cpu")
     for first, second in (("cuda", "cpu"), ("cpu", "cuda")):
         gpus.train(device=first, out=first, stop_after=2)
@@ -187,7 +193,9 @@ def test_checkpoints_cross_between_gpu_and_cpu(gpus):
     gpus.call("quantize", "cuda/latest.h5", "--data", "few.npy", "--out", "q.h5")
     for model, tolerance in (("cuda/latest.h5", 1e-5), ("cpu/latest.h5", 1e-5), ("q.h5", 0.01)):
         for device in ("cpu", "cuda"):
-            gpus.call("predict", model, "--data", "few.npy", "--device", device, "--out", f"{device}.npy")
+            gpus.call(
+                "predict", model, "--data", "few.npy", "--device", device, "--out", f"{device}.npy"
+            )
         on_cpu, on_gpu = (gpus.folder / f"{device}.npy" for device in ("cpu", "cuda"))
         np.testing.assert_allclose(np.load(on_cpu), np.load(on_gpu), atol=tolerance)
         on_cpu.unlink()

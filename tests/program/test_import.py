@@ -32,10 +32,15 @@ def test_predictions_match_keras(project, fixtures, version, name):
     if name in TOLD:
         files.append([f"{stem}{'.' if version == 'keras3' else '-'}weights.h5", *TOLD[name]])
     for words in files:
-        for command in (["import", *words, "--out", "m.h5"], ["predict", "m.h5", "--data", f"{stem}.npz:x", "--out", "p.npy"]):
+        for command in (
+            ["import", *words, "--out", "m.h5"],
+            ["predict", "m.h5", "--data", f"{stem}.npz:x", "--out", "p.npy"],
+        ):
             result = project.call(*command)
             assert result.returncode == 0, result.stderr
-        np.testing.assert_allclose(np.load(project.folder / "p.npy"), np.load(f"{stem}.npz")["y"], rtol=0, atol=1e-5)
+        np.testing.assert_allclose(
+            np.load(project.folder / "p.npy"), np.load(f"{stem}.npz")["y"], rtol=0, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("version", ["keras2", "keras3"])
@@ -68,6 +73,12 @@ def test_an_imported_lstm_fine_tunes_on_several_ranks(project, fixtures):
     project.call("import", fixtures / "keras3/lstm.keras", "--out", "m.h5")
     ids = np.random.default_rng(0).integers(0, 20, (400, 8), np.uint8)
     np.savez(project.folder / "d.npz", x=ids, y=ids[:, -1] % 2)
-    project.defaults = {"init": "m.h5", "train": "d.npz:x", "train_labels": "d.npz:y", "valid_split": 0.2, "device": "cpu"}
+    project.defaults = {
+        "init": "m.h5",
+        "train": "d.npz:x",
+        "train_labels": "d.npz:y",
+        "valid_split": 0.2,
+        "device": "cpu",
+    }
     run = project.train(2, optimizer="adam", lr=0.05, batch=32, epochs=20)
     assert run.summary["valid"]["accuracy"] > 0.9

@@ -10,13 +10,22 @@ from launch import BUILD, ENVIRONMENT, PROGRAM, ROOT
 
 
 def blocks(page, language=""):
-    found = re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    found = re.findall(
+        r"^```(\w*)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
+    )
     return [text for kind, text in found if kind == language]
 
 
 def shell(script, folder):
     patient = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "LOCKSTEP_BUILD": str(BUILD)}
-    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=ENVIRONMENT | patient, text=True, capture_output=True, check=False)
+    done = subprocess.run(
+        ["bash", "-ec", script],
+        cwd=folder,
+        env=ENVIRONMENT | patient,
+        text=True,
+        capture_output=True,
+        check=False,
+    )
     assert done.returncode == 0, done.stderr
     return done
 
@@ -47,7 +56,10 @@ def test_the_examples_of_tables_and_of_h5py(checkout):
     sums = shell(three_runs, checkout).stdout.splitlines()
     assert sums == [shell("cksum <runs/prices.csv", checkout).stdout.strip()] * 3
     (checkout / "snippet.py").write_text(blocks("docs/checkpoints.md", "python")[0])
-    assert "['area', 'age', 'rooms', 'district'] (7, 100)" in shell(f"{sys.executable} snippet.py", checkout).stdout
+    assert (
+        "['area', 'age', 'rooms', 'district'] (7, 100)"
+        in shell(f"{sys.executable} snippet.py", checkout).stdout
+    )
 
 
 def test_the_reference_lists_every_flag():
@@ -67,11 +79,24 @@ def test_links_and_flags_in_the_docs_exist():
 def test_an_installed_copy_trains_and_completes_its_flags(tmp_path):
     shell(f"cmake --install {BUILD} --prefix here", tmp_path)
     share = Path("here/share")
-    assert "finished" in shell(f"here/bin/lockstep train --config {share}/lockstep/examples/regression.ini --out run", tmp_path).stdout
+    assert (
+        "finished"
+        in shell(
+            f"here/bin/lockstep train --config {share}/lockstep/examples/regression.ini --out run",
+            tmp_path,
+        ).stdout
+    )
     assert "\\-\\-label\\-smoothing" in (tmp_path / share / "man/man1/lockstep.1").read_text()
-    found = shell(f"unset LOCKSTEP; LOCKSTEP_LAUNCHER=srun; . {share}/lockstep/slurm/common.sh; realpath $LOCKSTEP", tmp_path)
+    found = shell(
+        f"unset LOCKSTEP; LOCKSTEP_LAUNCHER=srun; . {share}/lockstep/slurm/common.sh; realpath $LOCKSTEP",
+        tmp_path,
+    )
     assert found.stdout.strip() == str(tmp_path / "here/bin/lockstep")
-    for typed, offered in {"qu": "quantize", "train --label": "--label-smoothing", "train --codec f": "fp32 fp16"}.items():
+    for typed, offered in {
+        "qu": "quantize",
+        "train --label": "--label-smoothing",
+        "train --codec f": "fp32 fp16",
+    }.items():
         words = f"COMP_WORDS=(lockstep {typed}); COMP_CWORD={len(typed.split())}"
         script = f'. {share}/bash-completion/completions/lockstep; {words}; _lockstep {PROGRAM}; echo "${{COMPREPLY[@]}}"'
         assert shell(script, tmp_path).stdout.strip() == offered

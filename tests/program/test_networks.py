@@ -19,7 +19,13 @@ NO_ARRAYS = dict.fromkeys(["train_labels", "valid", "valid_labels", "momentum", 
 
 @pytest.fixture
 def images(project):
-    project.defaults |= {"model": RESNET, "crop": "7x8", "crop_pad": 1, "flip": True, "normalize": True}
+    project.defaults |= {
+        "model": RESNET,
+        "crop": "7x8",
+        "crop_pad": 1,
+        "flip": True,
+        "normalize": True,
+    }
     project.defaults |= {"epochs": None, "steps": 11}
     return project
 
@@ -27,8 +33,19 @@ def images(project):
 @pytest.fixture
 def text(project):
     (project.folder / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 150)
-    project.defaults |= NO_ARRAYS | {"train": "text.txt", "tokens": "bytes", "context": 52, "model": GPT}
-    project.defaults |= {"optimizer": "adamw", "lr": 0.01, "batch": 7, "steps": 11, "valid_split": 0.1}
+    project.defaults |= NO_ARRAYS | {
+        "train": "text.txt",
+        "tokens": "bytes",
+        "context": 52,
+        "model": GPT,
+    }
+    project.defaults |= {
+        "optimizer": "adamw",
+        "lr": 0.01,
+        "batch": 7,
+        "steps": 11,
+        "valid_split": 0.1,
+    }
     return project
 
 
@@ -46,13 +63,23 @@ def test_the_bits_survive_threads_ranks_and_a_resume(request, codec):
 
 def test_a_gpt_learns_a_text_and_writes_it_past_its_context(text):
     run = text.train(steps=150, schedule="cosine", batch=16)
-    written = text.call("generate", run.folder / "latest.h5", "--prompt", "the quick", "--temperature", 0)
+    written = text.call(
+        "generate", run.folder / "latest.h5", "--prompt", "the quick", "--temperature", 0
+    )
     assert written.stdout.startswith("the quick brown fox jumps over the lazy dog\n" * 2)
 
 
 def test_variation_is_for_training_alone(images):
-    still = {"crop_pad": None, "flip": None, "crop": None, "lr": 0, "model": "conv(4,3) flatten dense(outputs)"}
-    plain, flipped, shifted = (images.train(**still | more) for more in ({}, {"flip": True}, {"crop_pad": 2}))
+    still = {
+        "crop_pad": None,
+        "flip": None,
+        "crop": None,
+        "lr": 0,
+        "model": "conv(4,3) flatten dense(outputs)",
+    }
+    plain, flipped, shifted = (
+        images.train(**still | more) for more in ({}, {"flip": True}, {"crop_pad": 2})
+    )
     assert len({tuple(run.losses) for run in (plain, flipped, shifted)}) == 3
     assert plain.summary["valid"] == flipped.summary["valid"] == shifted.summary["valid"]
 
@@ -73,15 +100,22 @@ def test_scoring_takes_the_centre_with_the_training_set_s_scale(project):
     normal = (centre - data["mean"]) / data["deviation"]
     logits = normal.reshape(200, -1) @ weights["dense_1/weight"] + weights["dense_1/bias"]
     rivals = (logits > logits[np.arange(200), y][:, None]).sum(1)
-    scores = project.json("eval", run.folder / "latest.h5", "--data", "valid.npy", "--labels", "valid-labels.npy")
+    scores = project.json(
+        "eval", run.folder / "latest.h5", "--data", "valid.npy", "--labels", "valid-labels.npy"
+    )
     assert scores == run.summary["valid"]
-    assert (scores["accuracy"], scores["top5_accuracy"]) == ((rivals < 1).mean(), (rivals < 5).mean())
+    assert (scores["accuracy"], scores["top5_accuracy"]) == (
+        (rivals < 1).mean(),
+        (rivals < 5).mean(),
+    )
 
 
 def test_memory_is_shared_and_grows_linearly_with_the_context(text):
     def mib(context):
         log = text.train(context=context, stop_after=0, valid_split=None, batch=2).log
-        return [float(n) for n in re.search(r"([\d.]+) MiB for the activ.*\(([\d.]+) MiB", log).groups()]
+        return [
+            float(n) for n in re.search(r"([\d.]+) MiB for the activ.*\(([\d.]+) MiB", log).groups()
+        ]
 
     (short, unshared), (long, _) = mib(500), mib(2000)
     assert short < 0.7 * unshared
@@ -110,7 +144,10 @@ def test_an_error_points_at_the_layer(project, model, causes):
 
 
 def test_a_language_model_may_not_see_ahead(text):
-    assert "attention_1" in text.attempt(model="embedding(8) attention(2,causal=false) dense(outputs)").error()
+    assert (
+        "attention_1"
+        in text.attempt(model="embedding(8) attention(2,causal=false) dense(outputs)").error()
+    )
 
 
 @pytest.mark.skipif(not LONG, reason="takes a minute and 6 GB")
@@ -120,7 +157,9 @@ def test_the_large_examples_have_the_published_sizes_and_take_steps(project):
     np.save(project.folder / "x.npy", random.integers(0, 256, (8, 256, 256, 3), np.uint8))
     np.save(project.folder / "y.npy", np.arange(992, 1000))
     project.defaults = {"stop_after": 2, "device": "cpu"}
-    gpt = project.train(config=ROOT / "examples/gpt2.ini", train="ids.npy", batch=1, valid_split=0.2)
+    gpt = project.train(
+        config=ROOT / "examples/gpt2.ini", train="ids.npy", batch=1, valid_split=0.2
+    )
     assert "124,439,808 parameters" in gpt.log
     assert gpt.losses[0] == pytest.approx(np.log(50257), abs=0.3)
     files = {"train": "x.npy", "train_labels": "y.npy", "valid": "x.npy", "valid_labels": "y.npy"}

@@ -24,14 +24,18 @@ def test_all_formats_and_any_ranks_give_numpy_s_probabilities_in_order(project):
     rows = np.loadtxt(predict(project, model, "p.csv"), np.float32, delimiter=",", skiprows=1)
     assert (rows[:, 1:] == found).all() and (rows[:, 0] == found.argmax(1)).all()
     with h5py.File(predict(project, model, "p.h5")) as file:
-        assert (file["probabilities"][()] == found).all() and (file["class"][()] == found.argmax(1)).all()
+        assert (file["probabilities"][()] == found).all() and (
+            file["class"][()] == found.argmax(1)
+        ).all()
         assert list(file["names"].asstr()) == list("01234")
 
 
 @pytest.mark.parametrize("method", ["range", "entropy"])
 def test_int8_is_a_quarter_the_size_and_predicts_nearly_alike(project, method):
     model = project.train(model=CNN, lr=0.01).folder / "latest.h5"
-    result = project.call("quantize", model, "--data", "train.npy", "--calibrate", method, "--out", "q.h5")
+    result = project.call(
+        "quantize", model, "--data", "train.npy", "--calibrate", method, "--out", "q.h5"
+    )
     assert result.returncode == 0, result.stderr
     described = project.json("inspect", "q.h5")
     assert described["kind"] == "int8"
@@ -48,19 +52,38 @@ def test_int8_computes_what_its_file_says(project):
     with h5py.File(project.folder / "q.h5") as file:
         layer = {name: array[()] for name, array in file["model/dense_1"].items()}
     step, zero = layer["weight_input"]
-    codes = np.clip(np.floor(np.load(project.folder / "valid.npy").reshape(301, -1) * (1 / step) + (zero + np.float32(0.5))), 0, 255)
+    codes = np.clip(
+        np.floor(
+            np.load(project.folder / "valid.npy").reshape(301, -1) * (1 / step)
+            + (zero + np.float32(0.5))
+        ),
+        0,
+        255,
+    )
     assert layer["weight"].dtype == np.int8 and codes.max() == 255
-    odds = np.exp((codes - zero).astype(float) @ layer["weight"] * step * layer["weight_step"] + layer["bias"])
-    np.testing.assert_allclose(predict(project, "q.h5"), odds / odds.sum(1, keepdims=True), atol=1e-5)
+    odds = np.exp(
+        (codes - zero).astype(float) @ layer["weight"] * step * layer["weight_step"] + layer["bias"]
+    )
+    np.testing.assert_allclose(
+        predict(project, "q.h5"), odds / odds.sum(1, keepdims=True), atol=1e-5
+    )
 
 
 def test_init_takes_all_weights_or_all_but_the_last_layer(project):
     first = project.train()
-    project.defaults |= {"init": first.folder / "latest.h5", "model": None, "stop_after": 0, "seed": 2}
+    project.defaults |= {
+        "init": first.folder / "latest.h5",
+        "model": None,
+        "stop_after": 0,
+        "seed": 2,
+    }
     assert project.train(2).digest == first.digest
     assert "no place" in project.attempt(model="flatten dense(200) dense(64)").error()
     for name in ("train", "valid"):
-        np.save(project.folder / f"{name}-labels.npy", np.arange(len(np.load(project.folder / f"{name}.npy"))) % 7)
+        np.save(
+            project.folder / f"{name}-labels.npy",
+            np.arange(len(np.load(project.folder / f"{name}.npy"))) % 7,
+        )
     assert "--replace-last" in project.attempt().error()
     weights = project.train(replace_last=True).weights()
     assert weights["dense_3/weight"].shape == (64, 7)

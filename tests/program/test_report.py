@@ -38,7 +38,9 @@ def test_a_page_on_two_runs_loads_nothing_and_keeps_names_as_text(project):
     assert int(saved) == round(100 * (1 - coded.summary["bytes_sent_per_step"] / in_fp32))
     second = json.loads((coded.folder / "starts.json").read_text())[1]
     seconds = sum(line["step_ms"] for line in coded.metrics[10:]) / 1000
-    assert sum(of_ranks[0] for of_ranks in second["seconds"].values()) == pytest.approx(seconds, rel=0.25)
+    assert sum(of_ranks[0] for of_ranks in second["seconds"].values()) == pytest.approx(
+        seconds, rel=0.25
+    )
 
 
 def test_a_running_job_is_reported_and_a_damaged_one_refused(project):

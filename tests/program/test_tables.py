@@ -11,13 +11,21 @@ HEADER = ["Größe", "age", "town", "kind"]
 RANDOM = np.random.default_rng(0)
 ROWS = [
     [round(float(size), 2), int(age), str(town), "flat" if size < 60 else "château"]
-    for size, age, town in zip(RANDOM.uniform(20, 110, 90), RANDOM.integers(-5, 80, 90), RANDOM.choice(["Köln", 'Le "Havre"', "Rome, west; 2"], 90), strict=True)
+    for size, age, town in zip(
+        RANDOM.uniform(20, 110, 90),
+        RANDOM.integers(-5, 80, 90),
+        RANDOM.choice(["Köln", 'Le "Havre"', "Rome, west; 2"], 90),
+        strict=True,
+    )
 ]
 
 
 def saved(rows=(HEADER, *ROWS), comma=False, **dialect):
     text = io.StringIO()
-    cells = [[str(c).replace(".", ",") if comma and isinstance(c, float) else c for c in row] for row in rows]
+    cells = [
+        [str(c).replace(".", ",") if comma and isinstance(c, float) else c for c in row]
+        for row in rows
+    ]
     csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(cells)
     return text.getvalue()
 
@@ -56,11 +64,18 @@ WAYS = {
 
 @pytest.fixture
 def table(project):
-    project.defaults = {"train": "t.csv", "target": " Kind", "model": "dense(8) tanh dense(outputs)", "device": "cpu"}
+    project.defaults = {
+        "train": "t.csv",
+        "target": " Kind",
+        "model": "dense(8) tanh dense(outputs)",
+        "device": "cpu",
+    }
     project.defaults |= {"batch": 16, "epochs": 2, "lr": 0.3}
 
     def write(contents, name="t.csv"):
-        (project.folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        (project.folder / name).write_bytes(
+            contents if isinstance(contents, bytes) else contents.encode()
+        )
         return project
 
     return write
@@ -69,7 +84,9 @@ def table(project):
 def test_every_way_of_saving_trains_to_the_same_digest(table):
     clean = table(saved()).train()
     assert "numbers: Größe, age" in clean.log and "one-hot: town (3)" in clean.log
-    assert {way: table(text).train().digest for way, text in WAYS.items()} == dict.fromkeys(WAYS, clean.digest)
+    assert {way: table(text).train().digest for way, text in WAYS.items()} == dict.fromkeys(
+        WAYS, clean.digest
+    )
     assert table(saved(ROWS)).train(target=4).digest == clean.digest
 
 
@@ -77,7 +94,9 @@ def test_it_equals_training_on_the_arrays_that_numpy_makes_of_it(table):
     project = table(saved())
     numbers = np.array([row[:2] for row in ROWS], np.float32).astype(float)
     towns = [[row[2] == town for town in sorted({row[2] for row in ROWS})] for row in ROWS]
-    np.save(project.folder / "x.npy", np.hstack([(numbers - numbers.mean(0)) / numbers.std(0), towns]))
+    np.save(
+        project.folder / "x.npy", np.hstack([(numbers - numbers.mean(0)) / numbers.std(0), towns])
+    )
     np.save(project.folder / "y.npy", [int(row[3] == "flat") for row in ROWS])
     arrays = project.train(train="x.npy", train_labels="y.npy", target=None)
     assert project.train().losses == pytest.approx(arrays.losses, rel=1e-5)
@@ -102,7 +121,11 @@ def test_it_equals_training_on_the_arrays_that_numpy_makes_of_it(table):
         (saved(), {"target": "knid"}, 'Did you mean "kind"'),
         (saved(), {"target": "größe"}, "--loss mse"),
         (saved(), {"target": None}, "--target"),
-        (saved([["id", *HEADER], *([f"n{i}", *row] for i, row in enumerate(ROWS))]), {}, "--ignore"),
+        (
+            saved([["id", *HEADER], *([f"n{i}", *row] for i, row in enumerate(ROWS))]),
+            {},
+            "--ignore",
+        ),
         ("a;kind\n1,250;x\n2,500;y\n", {}, "thousands separator"),
         ("a,kind\n$1,x\n$2,y\n", {}, '"$1" is not a number'),
         ("0,1,2\n5,6,0\n7,8,1\n", {"target": 3}, "--header"),
@@ -125,13 +148,18 @@ def test_empty_cells_can_be_dropped_or_filled(table):
     mean = project.json("inspect", run.folder / "latest.h5")["columns"]["features"][1]["mean"]
     assert mean == pytest.approx(np.mean([row[1] for row in ROWS[:6] + ROWS[7:]]))
     table(saved([HEADER, [50, "", "Köln", ""], [50, mean, "Köln", ""]]), "new.csv")
-    _, empty, filled = csv.reader(io.StringIO(project.call("predict", run.folder / "latest.h5", "--data", "new.csv").stdout))
+    _, empty, filled = csv.reader(
+        io.StringIO(project.call("predict", run.folder / "latest.h5", "--data", "new.csv").stdout)
+    )
     assert float(empty[1]) == pytest.approx(float(filled[1]), rel=1e-6)
 
 
 def test_rows_that_span_the_pieces_in_which_a_file_is_read(table):
     rows = [HEADER, *([a, b, c + "\r\n" + "é" * 90, d] for a, b, c, d in ROWS * 300)]
-    digests = {table(saved(rows, lineterminator=end).encode(code)).train(batch=4096).digest for end, code in (("\r\n", "utf-8"), ("\n", "utf-16"), ("\r", "cp1252"))}
+    digests = {
+        table(saved(rows, lineterminator=end).encode(code)).train(batch=4096).digest
+        for end, code in (("\r\n", "utf-8"), ("\n", "utf-16"), ("\r", "cp1252"))
+    }
     assert len(digests) == 1
 
 
@@ -139,12 +167,24 @@ def test_predict_matches_columns_by_name_and_keeps_text_from_running(table):
     names = {"flat": "=1+1", "château": "-2"}
     project = table(saved([HEADER, *([*row[:3], names[row[3]]] for row in ROWS)]))
     model = project.train(epochs=30).folder / "latest.h5"
-    table(saved([["TOWN", "note", "age", "größe"], *([c, "x", b, a] for a, b, c, _ in ROWS)], comma=True, delimiter=";"), "new.csv")
+    table(
+        saved(
+            [["TOWN", "note", "age", "größe"], *([c, "x", b, a] for a, b, c, _ in ROWS)],
+            comma=True,
+            delimiter=";",
+        ),
+        "new.csv",
+    )
     result = project.call("predict", model, "--data", "new.csv")
     assert result.stdout == project.call("predict", model, "--data", "t.csv").stdout
     header, *rows = csv.reader(io.StringIO(result.stdout))
     assert header == ["kind", "p_-2", "p_=1+1"]
-    right = np.mean([row[0] == {"flat": "'=1+1", "château": "-2"}[known[3]] for row, known in zip(rows, ROWS, strict=True)])
+    right = np.mean(
+        [
+            row[0] == {"flat": "'=1+1", "château": "-2"}[known[3]]
+            for row, known in zip(rows, ROWS, strict=True)
+        ]
+    )
     assert right == project.json("eval", model, "--data", "t.csv")["accuracy"] > 0.9
     table(saved([HEADER[1:], *(row[1:] for row in ROWS)]), "new.csv")
     assert 'no column "Größe"' in project.call("predict", model, "--data", "new.csv").stderr
@@ -165,7 +205,9 @@ def test_regression_repeats_and_speaks_in_the_user_s_units(project):
     assert (errors.std(0) < 0.25 * wanted.std(0)).all()
     scores = project.json("eval", models[0], "--data", data, ranks=3)
     for found, own in ((scores, errors), (scores["targets"]["rent"], errors[:, 1])):
-        assert [found["rmse"], found["mae"]] == pytest.approx([np.sqrt((own**2).mean()), np.abs(own).mean()], rel=1e-4)
+        assert [found["rmse"], found["mae"]] == pytest.approx(
+            [np.sqrt((own**2).mean()), np.abs(own).mean()], rel=1e-4
+        )
 
 
 def test_fine_tuning_keeps_the_scaling_and_can_take_new_classes(table):
@@ -175,7 +217,9 @@ def test_fine_tuning_keeps_the_scaling_and_can_take_new_classes(table):
     project.defaults |= {"model": None, "init": first}
     assert 'no class "k' in project.attempt().error()
     whole = project.train(replace_last=True)
-    before, after = (project.json("inspect", path)["columns"] for path in (first, whole.folder / "latest.h5"))
+    before, after = (
+        project.json("inspect", path)["columns"] for path in (first, whole.folder / "latest.h5")
+    )
     assert after["features"] == before["features"]
     assert after["targets"][0]["categories"] == ["k0", "k1", "k2"]
     project.train(replace_last=True, out="paused", stop_after=3)

@@ -1,6 +1,5 @@
 """Each model is written again with PyTorch's own functions, over the arrays of our checkpoint."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -75,23 +74,37 @@ def pooled(pool):
 
 
 def block(channels, stride):
-    first, second = (f"conv({channels},3,stride={s},pad=1,bias=false) batchnorm" for s in (stride, 1))
+    first, second = (
+        f"conv({channels},3,stride={s},pad=1,bias=false) batchnorm" for s in (stride, 1)
+    )
     return f"residual{{{first} relu {second}}} relu"
 
 
 # Images are 12 by 9, with 3 channels. Keras's `same` puts the odd pixel after the image.
 IMAGE_MODELS = {
-    "conv(5,3) conv(17,2x4) tanh": lambda w, x: f.tanh(conv(w, "conv_2", conv(w, "conv_1", x, 1, (1, 1, 1, 1)), 1, (1, 2, 0, 1))),
-    "conv(8,1) conv(4,3,stride=2)": lambda w, x: conv(w, "conv_2", conv(w, "conv_1", x), 2, (1, 1, 0, 1)),
-    "conv(4,1) conv(6,5,stride=3x2,pad=valid,bias=false)": lambda w, x: conv(w, "conv_2", conv(w, "conv_1", x), (3, 2)),
+    "conv(5,3) conv(17,2x4) tanh": lambda w, x: f.tanh(
+        conv(w, "conv_2", conv(w, "conv_1", x, 1, (1, 1, 1, 1)), 1, (1, 2, 0, 1))
+    ),
+    "conv(8,1) conv(4,3,stride=2)": lambda w, x: conv(
+        w, "conv_2", conv(w, "conv_1", x), 2, (1, 1, 0, 1)
+    ),
+    "conv(4,1) conv(6,5,stride=3x2,pad=valid,bias=false)": lambda w, x: conv(
+        w, "conv_2", conv(w, "conv_1", x), (3, 2)
+    ),
     "conv(9,1) maxpool(2)": pooled(lambda x: f.max_pool2d(x, 2)),
     "conv(9,1) maxpool(3,stride=2,pad=1)": pooled(lambda x: f.max_pool2d(x, 3, 2, 1)),
-    "conv(9,1) avgpool(3,stride=1,pad=same)": pooled(lambda x: f.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
+    "conv(9,1) avgpool(3,stride=1,pad=same)": pooled(
+        lambda x: f.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+    ),
     "conv(9,1) globalpool": lambda w, x: conv(w, "conv_1", x).mean((1, 2)),
     "conv(9,1) globalpool(max=true)": lambda w, x: conv(w, "conv_1", x).amax((1, 2)),
-    "conv(6,1,bias=false) batchnorm sigmoid": lambda w, x: f.sigmoid(batchnorm(w, "batchnorm_1", conv(w, "conv_1", x))),
+    "conv(6,1,bias=false) batchnorm sigmoid": lambda w, x: f.sigmoid(
+        batchnorm(w, "batchnorm_1", conv(w, "conv_1", x))
+    ),
     "conv(13,1) layernorm": lambda w, x: layernorm(w, "layernorm_1", conv(w, "conv_1", x)),
-    "reshape(54x6) positions attention(2,causal=false)": lambda w, x: attention(w, "attention_1", x.reshape(-1, 54, 6) + w["positions_1/weight"], 2, False),
+    "reshape(54x6) positions attention(2,causal=false)": lambda w, x: attention(
+        w, "attention_1", x.reshape(-1, 54, 6) + w["positions_1/weight"], 2, False
+    ),
     f"conv(8,3,bias=false) batchnorm relu repeat(2){{{block(8, 1)}}} {block(16, 2)} globalpool": resnet,
     "dense(4) tanh residual{residual{gelu dense(4) relu} dense(7)}": nested,
 }
@@ -113,7 +126,9 @@ def project(request, tmp_path):
 
 
 def assert_close(ours, theirs, share, name):
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max() + 2e-7, err_msg=name)
+    np.testing.assert_allclose(
+        ours, theirs, rtol=0, atol=share * np.abs(theirs).max() + 2e-7, err_msg=name
+    )
 
 
 def compare(project, loss_of):
@@ -135,10 +150,14 @@ def compare(project, loss_of):
             for name, tensor in trained.items():
                 assert_close(gradients[name], tensor.grad.numpy(), 2e-5, name)
         optimizer.step()
-    run = project.train(steps=10, optimizer="adamw", lr=0.002, epsilon=1e-4, weight_decay=0.1, checkpoint_every=10)
+    run = project.train(
+        steps=10, optimizer="adamw", lr=0.002, epsilon=1e-4, weight_decay=0.1, checkpoint_every=10
+    )
     assert run.losses == pytest.approx(losses, rel=2e-5, abs=2e-6)
     for name, values in run.weights().items():
-        np.testing.assert_allclose(values, w[name].detach().numpy(), rtol=0, atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(
+            values, w[name].detach().numpy(), rtol=0, atol=2e-5, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("layers", IMAGE_MODELS)
@@ -147,7 +166,11 @@ def test_images(project, layers):
     x, y = random.normal(size=(SAMPLES, 12, 9, 3)).astype(np.float32), np.arange(SAMPLES) % 4
     np.save(project.folder / "x.npy", x)
     np.save(project.folder / "y.npy", y)
-    project.defaults |= {"train_labels": "y.npy", "label_smoothing": 0.1, "model": f"{layers} flatten dense(outputs)"}
+    project.defaults |= {
+        "train_labels": "y.npy",
+        "label_smoothing": 0.1,
+        "model": f"{layers} flatten dense(outputs)",
+    }
     last = "dense_2" if layers.startswith("dense") else "dense_1"
 
     def loss_of(w):

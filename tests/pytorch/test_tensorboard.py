@@ -16,4 +16,6 @@ def test_tensorboard_reads_each_step_once_after_a_run_went_back(tmp_path):
     events = EventAccumulator(str(folder)).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 10))
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(run.losses)
-    assert events.Scalars("valid/accuracy")[-1].value == pytest.approx(run.summary["valid"]["accuracy"])
+    assert events.Scalars("valid/accuracy")[-1].value == pytest.approx(
+        run.summary["valid"]["accuracy"]
+    )

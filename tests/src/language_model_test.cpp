@@ -60,7 +60,7 @@ class Network {
     model_.forward(
         {.stream = bench_.stream(), .samples = 1, .tokens = {ConstIndices(ids_).first(kContext)}},
         {});
-    return model_.stages().back().layer->log_probabilities(bench_.device(), bench_.stream());
+    return model_.stages().back().layer->log_probabilities(bench_.device(), bench_.stream(), 0);
   }
 
  private:

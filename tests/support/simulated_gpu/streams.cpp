@@ -7,7 +7,6 @@
 #include "tests/support/simulated_gpu/machine.h"
 
 namespace simulated {
-namespace {
 
 // For each stream, the last of its work that is known to come before.
 using Clock = std::vector<WorkNumber>;
@@ -18,7 +17,6 @@ struct Work {
   std::function<void()> body;  // Empty: it never ends.
 };
 
-}  // namespace
 }  // namespace simulated
 
 struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name.
