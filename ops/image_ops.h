@@ -24,6 +24,7 @@ struct Slide {
     return {input + pad < size ? 0 : (input + pad - size) / stride + 1,
             std::min(out, (input + pad) / stride + 1)};
   }
+  constexpr bool tiles() const { return pad == 0 && stride == size && out * size == in; }
   auto operator<=>(const Slide&) const = default;
 };
 
@@ -87,7 +88,12 @@ struct Pool {
   Floats out;
   Floats choices;  // Which tap was largest, for each output. Empty: take the mean.
 
+  // Where each pixel lies in just one window, a backward pass can go window by window.
+  constexpr bool scatters() const {
+    return backward && !choices.empty() && window.down.tiles() && window.across.tiles();
+  }
   constexpr Extent extent() const {
+    if (scatters()) return {std::ssize(in) / window.channels, window.channels, window.taps()};
     return {std::ssize(out) / window.channels, window.channels, backward ? 2 : window.taps()};
   }
 };

@@ -48,7 +48,9 @@ install_pytorch() {
   "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard' 2>/dev/null && return
   if command -v micromamba >/dev/null; then  # A tenth of the download: it has no CUDA.
     micromamba create --yes --quiet --prefix "$peer" -c conda-forge \
-      pytorch-cpu matplotlib-base h5py pytest tensorboard
+      pytorch-cpu matplotlib-base h5py pytest pip
+    # conda-forge's TensorBoard would hold PyTorch back to an older version.
+    "$peer/bin/pip" install --quiet --no-compile tensorboard
   else
     install_packages python3-venv
     /usr/bin/python3 -m venv "$peer"

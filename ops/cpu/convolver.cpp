@@ -19,6 +19,11 @@ const dnnl::engine& engine() {
   return cpu;
 }
 
+bool has_avx512() {
+  const auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+}
+
 void execute(const dnnl::primitive& primitive,
              const std::unordered_map<int, dnnl::memory>& arrays) {
   thread_local dnnl::stream stream(engine());
@@ -70,6 +75,37 @@ void thin_weight_gradient(ThreadPool& alone, const Convolve& op, Range pixels, F
                       some.size(),
                       first > pixels.begin});
   }
+}
+
+// At a stride of 1, the gradient of the images is itself a convolution, with mirrored filters.
+Convolve as_forward(const Convolve& op, Floats mirrored) {
+  const Window& window = op.window;
+  for (Index tap = 0; tap < window.taps(); ++tap) {
+    const float* from = &op.weights[(window.taps() - 1 - tap) * window.channels * op.filters];
+    for (Index channel = 0; channel < window.channels; ++channel) {
+      for (Index filter = 0; filter < op.filters; ++filter)
+        mirrored[(tap * op.filters + filter) * window.channels + channel] = *from++;
+    }
+  }
+  const auto back = [](const Slide& slide) {
+    return Slide{slide.out, slide.in, slide.size, 1, slide.size - 1 - slide.pad};
+  };
+  return {.window = {back(window.down), back(window.across), op.filters},
+          .filters = window.channels,
+          .samples = op.samples,
+          .images = op.slopes,
+          .weights = mirrored,
+          .out = op.out};
+}
+
+// oneDNN 2 has faster forward kernels than backward ones. Mirroring must cost little beside them.
+bool goes_faster_forward(const Convolve& op) {
+  const auto is_plain = [](const Slide& slide) {
+    return slide.stride == 1 && slide.pad < slide.size;
+  };
+  return DNNL_VERSION_MAJOR < 3 && op.kind == Kind::kInputGradient && has_avx512() &&
+         is_plain(op.window.down) && is_plain(op.window.across) &&
+         op.samples * op.window.pixels_in() >= 2048;
 }
 
 }  // namespace
@@ -126,10 +162,12 @@ struct Convolver::Plan {
     const auto after = [](const Slide& slide) {
       return std::max<Index>(0, slide.start_of(slide.out - 1) + slide.size - slide.in);
     };
+    // With AVX-512 its kernels for our own layout are as fast, and nothing needs reordering.
+    const Tag pixels = has_avx512() ? Tag::nhwc : Tag::any;
     const auto describe = [&]<class Primitive>(const Primitive& /*which*/, auto... first) {
       return describer<Primitive>(
-          first..., dnnl::algorithm::convolution_direct, layout(0, Tag::any), layout(1, Tag::any),
-          layout(2, Tag::any), dnnl::memory::dims{down.stride, across.stride},
+          first..., dnnl::algorithm::convolution_direct, layout(0, pixels), layout(1, Tag::any),
+          layout(2, pixels), dnnl::memory::dims{down.stride, across.stride},
           dnnl::memory::dims{down.pad, across.pad}, dnnl::memory::dims{after(down), after(across)});
     };
     const auto adopt = [&](const dnnl::primitive_desc& chosen, int of_images, int of_weights,
@@ -206,6 +244,8 @@ const Convolver::Plan& Convolver::plan_for(const Convolve& op, Index samples) {
 }
 
 void Convolver::convolve(ThreadPool& pool, const Convolve& op) {
+  if (goes_faster_forward(op))
+    return convolve(pool, as_forward(op, mirrored_.take(std::ssize(op.weights))));
   const Index tile = std::min(samples_in_tile(op), op.samples);
   const Index tiles = ceil_div(op.samples, tile);
   // The last tile may be shorter, and then oneDNN may choose other layouts for it.

@@ -10,7 +10,8 @@
 namespace lockstep::ops::cpu {
 
 // Convolutions by oneDNN. Its own threading would change bits, so each task is a tile of a few
-// samples on one thread. A tile goes into the layouts that oneDNN prefers, and back, in the cache.
+// samples on one thread. Where oneDNN prefers other layouts, a tile goes there and back in the
+// cache.
 class Convolver {
  public:
   void convolve(ThreadPool& pool, const Convolve& op);  // In fp32, whatever its precision.
@@ -22,6 +23,7 @@ class Convolver {
   const Plan& plan_for(const Convolve& op, Index samples);
 
   std::map<std::tuple<Convolve::Kind, Window, Index, Index>, std::shared_ptr<Plan>> plans_;
+  Scratch mirrored_;
   Scratch weights_;
 };
 

@@ -32,7 +32,7 @@ LOCKSTEP_LANES Index tap_of(const Window& window, Index in_y, Index in_x, Index 
 }
 
 LOCKSTEP_LANES Pixel place_of(const Pool& op, Index row) {
-  return pixel_at(op.window, row, op.backward);
+  return pixel_at(op.window, row, op.backward && !op.scatters());
 }
 
 template <bool kBackward, bool kMeans, class At>
@@ -67,7 +67,22 @@ LOCKSTEP_LANES void pool(const Pool& op, const Pixel& pixel, At at) {
 }
 
 template <class At>
+LOCKSTEP_LANES void scatter(const Pool& op, const Pixel& pixel, At at) {
+  const Index channels = op.window.channels;
+  const Real slope = at.load(op.in.data() + pixel.row * channels);
+  Real taps_left = at.load(op.choices.data() + pixel.row * channels);
+  for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
+    for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
+      at.store(op.out.data() + (pixel.others + y * op.window.across.in + x) * channels,
+               select(abs(taps_left) < 0.5F, slope, 0.0F));
+      taps_left = taps_left - 1.0F;
+    }
+  }
+}
+
+template <class At>
 LOCKSTEP_LANES void apply(const Pool& op, const Pixel& pixel, At at) {
+  if (op.scatters()) return scatter(op, pixel, at);
   if (op.choices.empty())
     return op.backward ? pool<true, true>(op, pixel, at) : pool<false, true>(op, pixel, at);
   op.backward ? pool<true, false>(op, pixel, at) : pool<false, false>(op, pixel, at);

@@ -101,7 +101,10 @@ class ImportCommand : public Command {
     const auto first = file.is_named_by_class
                            ? std::ranges::find(file.layers, "dense", &io::KerasFile::Layer::name)
                            : file.layers.begin();
-    if (keras.input.empty() && layers.front().kind == "dense" && first != file.layers.end())
+    const LayerSpec* opening = &layers.front();
+    while (opening->kind == "repeat" && !opening->body.empty()) opening = &opening->body.front();
+    if (keras.input.empty() && opening->kind == "dense" && first != file.layers.end() &&
+        !first->weights.front().shape.empty())
       keras.input = {first->weights.front().shape.front()};
     if (keras.input.empty())
       refuse("{} does not say the shape of a sample. Give --input-shape.", file.name);

@@ -1,42 +1,17 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
-#include "src/model/loss.h"
-#include "src/model/parameters.h"
+#include "src/model/finish.h"
 #include "src/model/spec.h"
 
 namespace lockstep {
-
-// Says that the gradient of a table is final, or the flat gradient up to the end of a matrix.
-using GradientReady = std::function<void(const Parameter&)>;
 
 // What a model must have room for.
 struct Capacity {
   Index samples = 0;  // In a pass.
   Index batch = 0;    // Over all ranks. 0: it will not be trained.
   Index streams = 0;  // Whose state is carried from step to step.
-};
-
-// One trip of some samples through the model.
-struct Pass {
-  using Watcher = std::function<void(const std::string&, ConstFloats)>;
-
-  Stream& stream;
-  Index samples = 0;
-  bool training = false;
-  Key key;                       // Of this step.
-  Index first_sample = 0;        // Its place in the global batch.
-  bool accumulate = false;       // Add to the parameters' gradients, in place of replacing them.
-  GradientReady gradient_ready;  // May be empty.
-  Tokens tokens;
-  bool continues = false;    // Each sample goes on from the one in its place in the last batch.
-  float gradient_scale = 1;  // For a layer that works out the loss.
-  // If not empty, it is shown each layer's output and each gradient, with their names.
-  Watcher probe;
-  // Likewise for each layer's input, with the layer's name.
-  Watcher watch_input;
 };
 
 // What the plan of a model's memory must know about a layer.
@@ -103,6 +78,9 @@ class Layer {
   // Offers the layer the activation that follows it. True if it will apply that itself.
   virtual bool absorb(ops::Activation /*activation*/) { return false; }
 
+  // Leaves its bias and its absorbed activation to the layer that follows.
+  virtual Finish give_up_finish() { return {}; }
+
   virtual MemoryUse memory_use() const = 0;
 
   // An embedding makes its table dense and returns it, once. Whoever takes it sets its gradient.
@@ -162,7 +140,8 @@ std::unique_ptr<Layer> make_tanh(const LayerSetup& setup, Layer* previous);
 // The part between attention's two dense layers. `shape` is that of its output.
 std::unique_ptr<Layer> make_attention(const Shape& shape, Index heads, bool causal);
 
-// Passes values through unchanged, under the given shape.
-std::unique_ptr<Layer> make_view(Shape shape);
+// Passes values through unchanged, under the given shape. It may stand for an activation that
+// `absorber` applies.
+std::unique_ptr<Layer> make_view(Shape shape, Layer* absorber = nullptr);
 
 }  // namespace lockstep

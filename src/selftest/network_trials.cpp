@@ -94,6 +94,20 @@ void add_window_checks(Checks& checks, bool backward) {
                         return Trial{op, {op.out, op.choices}};
                       }});
   }
+  if (!backward) return;
+  checks.push_back({"maxpool backward by windows", 0, [](Workbench& on) {
+                      const Images of(on);
+                      ops::Window window = of.window;
+                      for (ops::Slide* slide : {&window.down, &window.across})
+                        *slide = {slide->out * slide->size, slide->out, slide->size, slide->size};
+                      const Index out = of.pixels * window.channels;
+                      const ops::Pool forward{false, window, on.random(out * window.taps()),
+                                              on.random(out), on.random(out)};
+                      on.stream().run(forward);
+                      const ops::Pool op{true, window, on.random(out),
+                                         on.random(out * window.taps()), forward.choices};
+                      return Trial{op, {op.out}};
+                    }});
 }
 
 void add_sequence_checks(Checks& checks, bool backward) {

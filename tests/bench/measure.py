@@ -64,9 +64,8 @@ class Hosts:
     def ddp(self, hook: str, *flags: str) -> Json:
         address = f"tcp://{'10.77.0.1' if self.rate else '127.0.0.1'}:29517"
         script = str(ROOT / "tests/bench/ddp.py")
-        return json.loads(
-            self.run(sys.executable, script, "--hook", hook, "--address", address, *flags)
-        )
+        printed = self.run(sys.executable, script, "--hook", hook, "--address", address, *flags)
+        return json.loads(printed[printed.index("{") :])  # Some versions of Gloo print first.
 
     def train(self, *flags: str, example: str = "mlp") -> Json:
         with tempfile.TemporaryDirectory() as out:

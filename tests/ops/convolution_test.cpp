@@ -50,6 +50,26 @@ TEST_P(Convolution, MatchesItsDefinitionWholeAndInASmallWorkspace) {
   }
 }
 
+// With this many pixels, some CPUs take a path of their own.
+TEST_P(Convolution, TheInputGradientOfManyPixelsMatchesTheLoweredOne) {
+  constexpr Index kSamples = 35;
+  constexpr Index kFilters = 3;
+  const ops::Window window{{9, 7, 3, 1, 0}, {7, 7, 4, 1, 1}, 2};
+  const ops::Convolve op{
+      .kind = Kind::kInputGradient,
+      .window = window,
+      .filters = kFilters,
+      .samples = kSamples,
+      .weights = upload(normal_values(window.patch() * kFilters, 1)),
+      .slopes = upload(normal_values(kSamples * window.pixels_out() * kFilters, 2)),
+      .out = blank(kSamples * window.pixels_in() * window.channels)};
+  run(op);
+  const Vector whole = download(op.out);
+  lower(op, blank(500 * window.patch()), [this](const Op& part) { run(part); });
+  const Vector lowered = download(op.out);
+  for (size_t i = 0; i < whole.size(); ++i) ASSERT_NEAR(whole[i], lowered[i], 1e-4) << i;
+}
+
 LOCKSTEP_TEST_ON(every_device(), Convolution);
 
 }  // namespace

@@ -62,7 +62,8 @@ def test_the_bits_survive_threads_ranks_and_a_resume(request, codec):
 
 
 def test_a_gpt_learns_a_text_and_writes_it_past_its_context(text):
-    run = text.train(steps=150, schedule="cosine", batch=16)
+    # A context that is prime to the line's length shows the model every alignment of it.
+    run = text.train(context=13, steps=800, lr=0.003, schedule="cosine", batch=16)
     written = text.call(
         "generate", run.folder / "latest.h5", "--prompt", "the quick", "--temperature", 0
     )

@@ -31,7 +31,7 @@ def saved(rows=(HEADER, *ROWS), comma=False, **dialect):
 
 
 def with_cell(row, column, value):
-    rows = [HEADER, *map(list, ROWS)]
+    rows = [list(each) for each in (HEADER, *ROWS)]
     rows[row][column] = value
     return saved(rows)
 

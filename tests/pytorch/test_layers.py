@@ -92,6 +92,11 @@ IMAGE_MODELS = {
         w, "conv_2", conv(w, "conv_1", x), (3, 2)
     ),
     "conv(9,1) maxpool(2)": pooled(lambda x: f.max_pool2d(x, 2)),
+    "conv(9,1) relu maxpool(2x3)": pooled(lambda x: f.max_pool2d(f.relu(x), (2, 3))),
+    "conv(9,1) maxpool(3) tanh": pooled(lambda x: f.tanh(f.max_pool2d(x, 3))),
+    "conv(9,1) tanh residual{maxpool(3,stride=1,pad=1)}": pooled(
+        lambda x: f.tanh(x) + f.max_pool2d(f.tanh(x), 3, 1, 1)
+    ),
     "conv(9,1) maxpool(3,stride=2,pad=1)": pooled(lambda x: f.max_pool2d(x, 3, 2, 1)),
     "conv(9,1) avgpool(3,stride=1,pad=same)": pooled(
         lambda x: f.avg_pool2d(x, 3, 1, 1, count_include_pad=False)

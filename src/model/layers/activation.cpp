@@ -33,7 +33,7 @@ class ActivationLayer : public Layer {
 
 std::unique_ptr<Layer> make_activation(const LayerSetup& setup, Layer* previous,
                                        ops::Activation kind) {
-  if (previous != nullptr && previous->absorb(kind)) return make_view(setup.input);
+  if (previous != nullptr && previous->absorb(kind)) return make_view(setup.input, previous);
   return std::make_unique<ActivationLayer>(setup.input, kind);
 }
 

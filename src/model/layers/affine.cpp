@@ -6,15 +6,14 @@
 
 namespace lockstep {
 
-using ops::Activation;
-
 Affine::Affine(const LayerSetup& setup, Shape output, Shape weight)
     : Layer(std::move(output)),
       inputs_(size_of({weight.begin(), weight.end() - 1})),
       has_bias_(setup.arguments.boolean("bias", true)),
       weight_{setup.name + "/weight", std::move(weight),
               1 / std::sqrt(static_cast<float>(inputs_))},
-      bias_{setup.name + "/bias", {units()}} {}
+      bias_{setup.name + "/bias", {units()}},
+      finish_{has_bias_ ? &bias_ : nullptr} {}
 
 std::vector<Parameter*> Affine::parameters() {
   std::vector<Parameter*> own;
@@ -25,11 +24,6 @@ std::vector<Parameter*> Affine::parameters() {
 
 void Affine::announce_gradients(const GradientReady& ready) const {
   if (tied_ == nullptr) ready(weight_);
-}
-
-bool Affine::absorb(Activation activation) {
-  if (slope_from_output(activation)) activation_ = activation;
-  return activation_ == activation;
 }
 
 const Parameter* Affine::quantizable() const {
@@ -46,7 +40,7 @@ void Affine::use_int8(Device& device, Stream& stream, const Int8Weights& weights
 }
 
 MemoryUse Affine::memory_use() const {
-  return {.keeps_input = true, .keeps_output = activation_ != Activation::kIdentity};
+  return {.keeps_input = true, .keeps_output = finish_.keeps_output()};
 }
 
 ConstFloats Affine::forward(const Pass& pass, ConstFloats in, Floats out) {
@@ -57,15 +51,13 @@ ConstFloats Affine::forward(const Pass& pass, ConstFloats in, Floats out) {
   } else {
     pass.stream.run(
         ops::Int8Convolve{window(), input_code_, in, codes_.span(), scales_.span(), out});
-    finish_output(pass, out);
+    finish_.forward(pass, out, units());
   }
   return out;
 }
 
 Floats Affine::backward(const Pass& pass, Floats gradient, Floats spare) {
-  if (activation_ != Activation::kIdentity)
-    pass.stream.run(ops::ActivateBackward{activation_, out_, gradient});
-  if (has_bias_) pass.stream.run(ops::ColumnSums{gradient, bias_.gradient, pass.accumulate});
+  finish_.backward(pass, out_, gradient);
   find_weight_gradient(pass, gradient);
   if (pass.gradient_ready) announce_gradients(pass.gradient_ready);
   if (!spare.empty()) find_input_gradient(pass, gradient, spare);
@@ -74,12 +66,7 @@ Floats Affine::backward(const Pass& pass, Floats gradient, Floats spare) {
 
 void Affine::find_output(const Pass& pass, Floats out) {
   multiply(pass, {{in_}, {weight().values, tied_ != nullptr}, out, rows(), units(), inputs_});
-  finish_output(pass, out);
-}
-
-void Affine::finish_output(const Pass& pass, Floats out) const {
-  if (has_bias_ || activation_ != Activation::kIdentity)
-    pass.stream.run(ops::Activate{activation_, out, bias_.values, out, units()});
+  finish_.forward(pass, out, units());
 }
 
 void Affine::find_weight_gradient(const Pass& pass, ConstFloats slopes) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "src/model/layer.h"
 
 namespace lockstep {
@@ -16,7 +18,8 @@ class Affine : public Layer {
 
   std::vector<Parameter*> parameters() override;
   void announce_gradients(const GradientReady& ready) const override;
-  bool absorb(ops::Activation activation) override;
+  bool absorb(ops::Activation activation) override { return finish_.absorb(activation); }
+  Finish give_up_finish() override { return std::exchange(finish_, {}); }
   const Parameter* quantizable() const override;
   void use_int8(Device& device, Stream& stream, const Int8Weights& weights) override;
   MemoryUse memory_use() const override;
@@ -31,12 +34,10 @@ class Affine : public Layer {
 
   Index units() const { return output_shape().back(); }
   const Parameter& weight() const { return tied_ != nullptr ? *tied_ : weight_; }
-  ConstFloats bias() const { return bias_.values; }
-  ops::Activation activation() const { return activation_; }
+  const Finish& finish() const { return finish_; }
   ConstFloats input() const { return in_; }
 
  private:
-  void finish_output(const Pass& pass, Floats out) const;
   Index rows() const { return std::ssize(in_) / inputs_; }
 
   Index inputs_;
@@ -44,7 +45,7 @@ class Affine : public Layer {
   Parameter weight_;
   Parameter bias_;
   const Parameter* tied_ = nullptr;
-  ops::Activation activation_ = ops::Activation::kIdentity;
+  Finish finish_;
   Buffer<std::int8_t> codes_;
   Buffer<float> scales_;
   ops::ByteCode input_code_;

@@ -38,8 +38,8 @@ class Conv : public Affine {
   void find_output(const Pass& pass, Floats out) override {
     if (is_pointwise()) return Affine::find_output(pass, out);
     ops::Convolve forward = op(pass, Kind::kForward, {}, out);
-    forward.bias = bias();
-    forward.activation = activation();
+    forward.bias = finish().bias_values();
+    forward.activation = finish().activation;
     pass.stream.run(forward);
   }
 

@@ -6,17 +6,26 @@ namespace {
 
 class View : public Layer {
  public:
-  using Layer::Layer;
+  View(Shape shape, Layer* absorber) : Layer(std::move(shape)), absorber_(absorber) {}
+
+  Finish give_up_finish() override {
+    return absorber_ != nullptr ? absorber_->give_up_finish() : Finish{};
+  }
   MemoryUse memory_use() const override { return {.is_view = true, .gradient_in_place = true}; }
   ConstFloats forward(const Pass& /*pass*/, ConstFloats in, Floats /*out*/) override { return in; }
   Floats backward(const Pass& /*pass*/, Floats gradient, Floats /*spare*/) override {
     return gradient;
   }
+
+ private:
+  Layer* absorber_;
 };
 
 }  // namespace
 
-std::unique_ptr<Layer> make_view(Shape shape) { return std::make_unique<View>(std::move(shape)); }
+std::unique_ptr<Layer> make_view(Shape shape, Layer* absorber) {
+  return std::make_unique<View>(std::move(shape), absorber);
+}
 
 std::unique_ptr<Layer> make_flatten(const LayerSetup& setup, Layer* /*previous*/) {
   return make_view({size_of(setup.input)});
