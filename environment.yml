@@ -18,6 +18,7 @@ dependencies:
   - nlohmann_json
   - zlib
   - libzip
+  - liblzf
   - xxhash
   - gtest
   - gmock

@@ -7,18 +7,24 @@ find_package(Boost 1.71 CONFIG REQUIRED COMPONENTS program_options)
 find_package(fmt 8 REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(Iconv REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(Highway REQUIRED IMPORTED_TARGET libhwy>=1.0)
 pkg_check_modules(XxHash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip>=1.5)
 
+# Looks for the header beside the library first, so that two installations are never mixed.
+function(find_library_and_header prefix library header)
+  find_library(${prefix}_LIBRARY ${library} ${ARGN})
+  cmake_path(GET ${prefix}_LIBRARY PARENT_PATH folder)
+  find_path(${prefix}_INCLUDE_DIR ${header} HINTS "${folder}/../include" PATH_SUFFIXES lib${library} ${ARGN})
+endfunction()
+
 # Optional: it reads HDF5 files that h5py wrote with compression="lzf".
-find_path(LZF_INCLUDE_DIR lzf.h PATH_SUFFIXES liblzf)
-find_library(LZF_LIBRARY lzf)
+find_library_and_header(LZF lzf lzf.h)
 
 # oneDNN's own package file asks for OpenCL's headers, which nothing here needs.
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
+find_library_and_header(DNNL dnnl oneapi/dnnl/dnnl.h REQUIRED)
 add_library(Dnnl::Dnnl UNKNOWN IMPORTED)
 set_target_properties(Dnnl::Dnnl PROPERTIES
   IMPORTED_LOCATION "${DNNL_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${DNNL_INCLUDE_DIR}")

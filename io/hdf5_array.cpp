@@ -3,6 +3,7 @@
 #include <lzf.h>
 #endif
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <optional>

@@ -45,6 +45,11 @@ std::string format_bytes(double bytes) {
   return fmt::format("{:.{}f} {}", bytes, bytes == std::floor(bytes) ? 0 : 1, kUnits[unit]);
 }
 
+std::string format_score(double value) {
+  const bool is_large = std::abs(value) >= 999.95 && std::abs(value) < 1e12;
+  return is_large ? fmt::format("{:.0f}", value) : fmt::format("{:#.4g}", value);
+}
+
 std::string format_duration(double seconds) {
   if (seconds < 9.95) return fmt::format("{:.1f}s", seconds);
   const Index whole = std::llround(seconds);

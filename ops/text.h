@@ -13,8 +13,9 @@ namespace lockstep {
 std::string with_commas(Index number);                      // 1,863,690
 std::string count_of(Index number, std::string_view noun);  // 1 rank, 2 ranks
 std::string format_bytes(double bytes);                     // 7.1 MiB
-std::string format_duration(double seconds);                // 3m 05s
-std::string format_shape(std::span<const Index> shape);     // [28, 28]
+std::string format_score(double value);       // To four digits, or to the unit if that is finer.
+std::string format_duration(double seconds);  // 3m 05s
+std::string format_shape(std::span<const Index> shape);  // [28, 28]
 std::string join(std::span<const std::string> parts, std::string_view separator);
 std::string_view trim(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);

@@ -57,11 +57,13 @@ const char* Scores::score_name() const {
 }
 
 std::string Scores::describe() const {
-  std::string text = fmt::format("loss {:#.4g}  {} {:#.4g}", loss, score_name(), score);
-  if (second_score) text += fmt::format("  {} {:#.4g}", second_name(metric), *second_score);
+  std::string text =
+      fmt::format("loss {}  {} {}", format_score(loss), score_name(), format_score(score));
+  if (second_score)
+    text += fmt::format("  {} {}", second_name(metric), format_score(*second_score));
   for (const OfTarget& target : targets)
-    text += fmt::format("  ({}: rmse {:#.4g}, mae {:#.4g})", printable(target.name), target.rmse,
-                        target.mae);
+    text += fmt::format("  ({}: rmse {}, mae {})", printable(target.name),
+                        format_score(target.rmse), format_score(target.mae));
   return text;
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "io/csv_records.h"
+#include "io/encoding.h"
 
 namespace lockstep {
 namespace {
@@ -41,6 +42,18 @@ std::vector<std::string> sorted_texts(const std::vector<io::Table::Text>& texts)
 }
 
 std::string list_of(const std::vector<std::string>& names) { return printable(join(names, ", ")); }
+
+// Two categories that look like one value typed in two ways, or nothing.
+std::string lookalikes(const Column& column) {
+  std::map<std::string, std::string_view> seen;
+  for (const std::string& category : column.categories) {
+    const auto [first, is_new] =
+        seen.emplace(io::folded(category.substr(0, category.find_last_not_of('.') + 1)), category);
+    if (!is_new)
+      return fmt::format(R"("{}" and "{}")", printable(first->second), printable(category));
+  }
+  return "";
+}
 
 }  // namespace
 
@@ -89,6 +102,9 @@ void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales)
       refuse(R"({}: the column "{}" is empty. Leave it out with --ignore.)", name_,
              printable(column.name));
     column.categories = sorted_texts(table_->texts[first + i]);
+    if (const std::string pair = lookalikes(column); !pair.empty())
+      findings.push_back(fmt::format(R"(  "{}" has both {}, which count as different)",
+                                     printable(column.name), pair));
     if (column.is_text || !scales) continue;
     const double shift = all[i].values / all[i].count;
     const double variance = all[i].squares / all[i].count - shift * shift;

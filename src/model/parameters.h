@@ -18,7 +18,7 @@ inline Index size_of(const Shape& shape) {
 }
 
 inline Shape with_last_axis(Shape shape, Index size) {
-  shape.back() = size;
+  shape.at(shape.size() - 1) = size;
   return shape;
 }
 

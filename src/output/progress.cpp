@@ -50,8 +50,8 @@ std::string Progress::status(const StepReport& report) const {
   const double per_step = (now() - started_) / static_cast<double>(report.step - first_step_);
   const double loss = samples_ > 0 ? loss_ / samples_ : NAN;
   const bool text = report.train.metric == Metric::kPerplexity;
-  return fmt::format("loss {:#.4g}{}  {} {}/s  {} left", loss,
-                     text ? fmt::format("  perplexity {:#.4g}", std::exp(loss)) : "",
+  return fmt::format("loss {}{}  {} {}/s  {} left", format_score(loss),
+                     text ? fmt::format("  perplexity {}", format_score(std::exp(loss))) : "",
                      with_commas(std::llround(samples_ / seconds_)), text ? "tokens" : "samples",
                      format_duration(per_step * static_cast<double>(total_steps_ - report.step)));
 }

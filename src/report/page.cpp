@@ -1,6 +1,6 @@
 #include "src/report/page.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
@@ -51,7 +51,7 @@ std::string overview(const Runs& runs) {
   for (const History& run : runs) {
     Cells scores;
     for (const auto& [name, samples] : run.validation)
-      scores.push_back(fmt::format("{} {:#.4g}", escaped(name), samples.back().value));
+      scores.push_back(fmt::format("{} {}", escaped(name), format_score(samples.back().value)));
     const double in_fp32 = run.bytes_sent + run.bytes_saved;
     rows.push_back({swatch(rows.size(), run.name), escaped(run.status), with_commas(run.steps),
                     format_duration(run.seconds), join(scores, ", "), format_bytes(run.bytes_sent),

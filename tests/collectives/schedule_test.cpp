@@ -2,7 +2,7 @@
 // it, so a shard that is lost or counted twice shows.
 #include "collectives/schedule.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <deque>

@@ -140,6 +140,10 @@ def test_a_refusal_names_the_cause(table, contents, settings, cause):
     assert cause in table(contents).attempt(**settings).error()
 
 
+def test_a_category_typed_in_two_ways_is_pointed_out(table):
+    assert '"town" has both "KÖLN." and "Köln"' in table(with_cell(7, 2, "KÖLN.")).train().log
+
+
 def test_empty_cells_can_be_dropped_or_filled(table):
     dropped = table(with_cell(7, 1, "")).train(missing="drop")
     assert dropped.digest == table(saved([HEADER, *ROWS[:6], *ROWS[7:]])).train().digest
