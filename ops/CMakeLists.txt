@@ -5,6 +5,9 @@ add_library(lockstep_ops STATIC
   cpu/node_products.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(LOCKSTEP_FUZZ)  # No parser calls them, and instrumenting them takes many minutes.
+  set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O0")
+endif()
 # ops/math/ wraps vectors in structs, which vectors of unknown size do not allow.
 set(unused_targets "HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3")
 if(LOCKSTEP_SANITIZE)  # Each takes minutes to build and to run there.

@@ -1,7 +1,8 @@
 # Turns docs/reference.md into a manual page.
 function(write_manual_page reference version page)
   file(READ "${reference}" text)
-  string(REGEX REPLACE "^[^`]*```\n" "" text "${text}")
+  string(FIND "${text}" "```" first_fence)
+  string(SUBSTRING "${text}" ${first_fence} -1 text)
   string(REPLACE "\\" "\\e" text "${text}")
   string(REPLACE "-" "\\-" text "${text}")
   string(REGEX REPLACE "\n([.'])" "\n\\\\&\\1" text "${text}")

@@ -17,15 +17,23 @@ fi
 # Runs the program on all tasks, and passes Slurm's signals on as SIGUSR1, which leaves it time to
 # save. The shell can take a signal only while the launcher is in the background.
 launch() {
-  local threads=(--threads "${SLURM_CPUS_PER_TASK:-1}") status
+  local threads=(--threads "${SLURM_CPUS_PER_TASK:-1}") status lost_node="" watcher
   if [[ $LOCKSTEP_LAUNCHER == srun ]]; then
     srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
       "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" &
   else
     # Without keepalives, mpirun waits for a node that is cut off long after the ranks have given up.
-    export OMPI_MCA_oob_tcp_keepalive_{time,intvl}=20 OMPI_MCA_oob_tcp_keepalive_probes=6
+    export {OMPI,PRTE}_MCA_oob_tcp_keepalive_{time=20,intvl=20,probes=6}
+    # Open MPI 5's mpirun exits with 0 when it loses a node, so its words have to tell.
+    lost_node=$(mktemp)
+    exec 3> >(trap '' USR1 TERM INT && while IFS= read -r line; do
+      printf '%s\n' "$line" >&2
+      [[ $line != *"has lost communication"* ]] || echo >"$lost_node"
+    done)
+    watcher=$!
     mpirun --bind-to none -np "${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))}" \
-      --map-by slot "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" &
+      --map-by slot "$LOCKSTEP" "$1" "${threads[@]}" "${@:2}" 2>&3 3>&- &
+    exec 3>&-
   fi
   local launcher=$! interrupted=true
   trap 'interrupted=true; kill -USR1 "$launcher" 2>/dev/null' USR1 TERM
@@ -34,6 +42,11 @@ launch() {
     wait "$launcher" && status=0 || status=$?
   done
   trap '' USR1 TERM
+  if [[ -n $lost_node ]]; then
+    timeout 5 tail --pid "$watcher" -s 0.1 -f /dev/null || true
+    [[ $status != 0 || ! -s $lost_node ]] || status=1
+    rm -f "$lost_node"
+  fi
   return "$status"
 }
 

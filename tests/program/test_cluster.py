@@ -31,17 +31,19 @@ def test_a_cut_link_ends_every_rank_and_names_the_host(project, three_hosts):
     process, _ = project.begin(3, start=three_hosts, timeout=2, epochs=10**5)
     subprocess.run([TESTNET, "cut", "2"], check=True)
     wait_until(lambda: not processes_in(project.folder), 2 + 10)
-    process.kill()  # mpirun would go on waiting for its daemon on that host.
+    subprocess.run([TESTNET, "down"], check=True)  # mpirun would go on waiting for its daemon.
     assert "no answer from rank 2 (lsnode2)" in project.end(process).log
 
 
 def test_with_keepalives_mpirun_ends_too(project, three_hosts):
     for name in ("time", "intvl", "probes"):
-        project.environment[f"OMPI_MCA_oob_tcp_keepalive_{name}"] = "2"
+        for runtime in ("OMPI", "PRTE"):  # Of Open MPI 4, and of 5.
+            project.environment[f"{runtime}_MCA_oob_tcp_keepalive_{name}"] = "2"
     process, _ = project.begin(3, start=three_hosts, timeout=8, epochs=10**5)
     subprocess.run([TESTNET, "cut", "2"], check=True)
     run = project.end(process, timeout=8 + 10)
-    assert run.status != 0 and "lsnode2" in run.log.split("a step")[1], run.log
+    assert "lsnode2" in run.log.split("a step")[1], run.log
+    assert run.status != 0 or "PRTE has lost communication" in run.log  # The scripts watch for it.
     wait_until(lambda: not processes_in(project.folder), 10)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from launch import LONG, launcher, processes_in, wait_until
+from launch import LONG, ROOT, launcher, processes_in, wait_until
 
 ENDLESS = {"epochs": 10**5}
 
@@ -279,3 +279,14 @@ def test_threads_on_one_core_get_a_warning(project):
         "taskset", "-c", core, project.program, *project.train_words(out="run", threads=2)
     )
     assert "--bind-to none" in project.end(process).log
+
+
+@pytest.mark.parametrize(
+    ("words", "status"), [("all is well", 0), ("PRTE has lost communication", 1)]
+)
+def test_the_batch_scripts_fail_when_mpirun_loses_a_node_and_exits_with_0(project, words, status):
+    stand_in = f"mpirun() {{ echo {words} >&2; }}; LOCKSTEP_LAUNCHER=mpirun SLURM_NTASKS=2"
+    result = project.wait(
+        project.start("bash", "-euc", f"{stand_in}; . {ROOT}/slurm/common.sh; launch train")
+    )
+    assert (result.returncode, result.stderr) == (status, words + "\n")
