@@ -41,14 +41,14 @@ std::vector<Path> files_named_by(const Path& path) {
 }
 
 void read_text(const Path& path, const std::function<void(std::string_view)>& take) {
-  constexpr Index kPiece = Index{1} << 20;
+  constexpr Index kTextPiece = Index{1} << 20;
   Source source(path);
   check_start(source.name(), source.peek(16));
   if (source.peek(3) == "\xef\xbb\xbf") source.read_header(3);
   Utf8Check check;
   Index line = 1;
   char previous = 0;
-  for (std::string piece; !(piece = source.read_some(kPiece)).empty();) {
+  for (std::string piece; !(piece = source.read_some(kTextPiece)).empty();) {
     size_t kept = 0;
     for (const char byte : piece) {
       if (byte == 0)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -25,7 +26,20 @@ def pieces(path: Path) -> Iterator[str]:
         sys.exit(f"cannot read {path} as UTF-8: {error}")
 
 
-def pack(tokenizer: Tokenizer, texts: list[Path], out: Path) -> None:
+def load(name: str) -> Any:
+    """A tokenizer that neither cuts nor pads."""
+    tokenizer = (
+        Tokenizer.from_file(name) if Path(name).is_file() else Tokenizer.from_pretrained(name)
+    )
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def pack(tokenizer: Any, texts: list[Path], out: Path) -> None:
     kind = np.dtype("<u2" if tokenizer.get_vocab_size() <= 1 << 16 else "<u4")
     end = tokenizer.token_to_id("<|endoftext|>")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -56,10 +70,7 @@ def main() -> None:
     if not (flags.decode or flags.encode or (flags.texts and flags.out.suffix == ".npy")):
         parser.error("give a .npy file to write, and then the texts")
 
-    load = Tokenizer.from_file if Path(flags.tokenizer).is_file() else Tokenizer.from_pretrained
     tokenizer = load(flags.tokenizer)
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     if flags.decode:
         print(tokenizer.decode([int(word) for word in sys.stdin.read().split()]))
     elif flags.encode:

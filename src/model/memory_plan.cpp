@@ -6,8 +6,6 @@
 namespace lockstep {
 namespace {
 
-using Wiring = Stage::Wiring;
-
 // cuBLAS picks its kernels by alignment, up to 256 bytes.
 constexpr Index kAlignment = 64;
 
@@ -34,9 +32,9 @@ class Planner {
       const Stage& stage = stages_[i];
       MemoryUse use = stage.layer->memory_use();
       Lifetime* input = keep(values, i);
-      if (stage.wiring == Wiring::kFork) aside.push_back(values);
-      if (stage.wiring == Wiring::kSwap) std::swap(values, aside.back());
-      if (stage.wiring == Wiring::kJoin) {
+      if (stage.wiring == Stage::Wiring::kFork) aside.push_back(values);
+      if (stage.wiring == Stage::Wiring::kSwap) std::swap(values, aside.back());
+      if (stage.wiring == Stage::Wiring::kJoin) {
         keep(aside.back(), i);
         aside.pop_back();
         use = {.may_overwrite_input = true};
@@ -65,9 +63,9 @@ class Planner {
         return place(plan_.of_stage[i].input_gradient, stage.input_size, time);
       };
       keep(gradient, time);
-      if (stage.wiring == Wiring::kJoin) aside.push_back(fresh());
-      if (stage.wiring == Wiring::kSwap) std::swap(gradient, aside.back());
-      if (stage.wiring == Wiring::kFork) {
+      if (stage.wiring == Stage::Wiring::kJoin) aside.push_back(fresh());
+      if (stage.wiring == Stage::Wiring::kSwap) std::swap(gradient, aside.back());
+      if (stage.wiring == Stage::Wiring::kFork) {
         keep(aside.back(), time);
         aside.pop_back();
       }

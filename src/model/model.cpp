@@ -5,8 +5,6 @@
 
 namespace lockstep {
 
-using Wiring = Stage::Wiring;
-
 Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndices token_counts,
              const std::string& prefix) {
   BuiltStages built = build_stages(text, input, outputs, token_counts, prefix);
@@ -65,10 +63,10 @@ ConstFloats Model::forward(const Pass& pass, ConstFloats inputs) {
     const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " forward");
     if (pass.watch_input) pass.watch_input(stage.name, values);
     switch (stage.wiring) {
-      case Wiring::kLayer: values = stage.layer->forward(pass, values, out); break;
-      case Wiring::kFork: values_aside_.push_back(values); continue;
-      case Wiring::kSwap: std::swap(values, values_aside_.back()); continue;
-      case Wiring::kJoin:
+      case Stage::Wiring::kLayer: values = stage.layer->forward(pass, values, out); break;
+      case Stage::Wiring::kFork: values_aside_.push_back(values); continue;
+      case Stage::Wiring::kSwap: std::swap(values, values_aside_.back()); continue;
+      case Stage::Wiring::kJoin:
         pass.stream.run(ops::Add{values, values_aside_.back(), out});
         values_aside_.pop_back();
         values = out;
@@ -92,10 +90,12 @@ ConstFloats Model::backward(const Pass& pass, Floats of_inputs) {
         i == first_trained_ ? of_inputs : room(plan_.of_stage[i].input_gradient, pass.samples);
     const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " backward");
     switch (stage.wiring) {
-      case Wiring::kLayer: gradient = stage.layer->backward(pass, gradient, spare); break;
-      case Wiring::kJoin: pass.stream.copy(gradient, gradients_aside_.emplace_back(spare)); break;
-      case Wiring::kSwap: std::swap(gradient, gradients_aside_.back()); break;
-      case Wiring::kFork:
+      case Stage::Wiring::kLayer: gradient = stage.layer->backward(pass, gradient, spare); break;
+      case Stage::Wiring::kJoin:
+        pass.stream.copy(gradient, gradients_aside_.emplace_back(spare));
+        break;
+      case Stage::Wiring::kSwap: std::swap(gradient, gradients_aside_.back()); break;
+      case Stage::Wiring::kFork:
         pass.stream.run(ops::Add{gradient, gradients_aside_.back(), gradient});
         gradients_aside_.pop_back();
     }

@@ -241,6 +241,23 @@ def gpt_losses(seconds: float = 45) -> dict[str, tuple[float, float, int, float]
     return found
 
 
+def gpt_losses_by_seed() -> dict[str, list[float]]:
+    runs = {
+        "`fp32`": ["--codec", "fp32"],
+        "`1bit`": ["--codec", "1bit"],
+        "`1bit`, `--shards 8`": ["--codec", "1bit", "--shards", "8"],
+    }
+    return {
+        name: [
+            Hosts(None).train(*flags, "--seed", seed, "--valid-every", "100000", example="gpt")[
+                "valid"
+            ]["loss"]
+            for seed in "23"
+        ]
+        for name, flags in runs.items()
+    }
+
+
 def steps_by_vocabulary() -> dict[int, tuple[float, float]]:
     """The median time and bytes of a step, on ids that follow Zipf's law."""
     found = {}

@@ -188,6 +188,14 @@ def gpt_codecs() -> str:
     )
 
 
+def gpt_seeds() -> str:
+    rows = [
+        [name, *(f"{loss:.3f}" for loss in each)]
+        for name, each in measure.gpt_losses_by_seed().items()
+    ]
+    return table(["Loss after 1,500 steps", "Seed 2", "Seed 3"], rows)
+
+
 def files() -> str:
     rate, mib, numbers = users_files.csv_loading()
     rows = [
@@ -233,6 +241,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "networks": networks,
     "images": images,
     "gpt": gpt_codecs,
+    "seeds": gpt_seeds,
     "ngram": ngram,
     "vocabulary": vocabulary,
     "perplexity": perplexity,
