@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cerrno>
 #include <cmath>
 #include <numeric>
@@ -13,12 +14,13 @@ namespace lockstep {
 namespace {
 
 size_t edit_distance(std::string_view from, std::string_view to) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char letter : from) {
     size_t diagonal = row[0]++;
     for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (letter == to[j - 1] ? 0 : 1);
+      const size_t replaced = diagonal + (lower(letter) == lower(to[j - 1]) ? 0 : 1);
       diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
     }
   }

@@ -134,13 +134,13 @@ Scores Run::score(const Dataset& data) {
   // Its layers would blur the figures of a step.
   Stream& stream = *setup_.replica().stream;
   stream.trace = nullptr;
-  const Scores scores = evaluate(world_, setup_.replica(), data, setup_.run().evaluation_block);
+  Scores scores = evaluate(world_, setup_.replica(), data, setup_.run().evaluation_block);
   stream.trace = setup_.trace();
   return scores;
 }
 
 Scores Run::validate() {
-  const Scores scores = score(*setup_.data().valid);
+  Scores scores = score(*setup_.data().valid);
   if (std::isfinite(scores.loss) &&
       (position_.best_step == 0 || scores.loss < position_.best_loss)) {
     position_.best_step = position_.step;

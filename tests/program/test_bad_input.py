@@ -49,6 +49,7 @@ def test_bad_labels(project, name, labels, cause):
         ({"out": "train.npy/run"}, ["--out", "train.npy/run"]),
         ({"out": "/proc"}, ["--out", "/proc"]),
         ({"epoch": 3}, ["--epoch", "Did you mean --epochs"]),
+        ({"BATCH": 3}, ["Did you mean --batch"]),
         ({"codec": "fp61"}, ["--codec", "fp16"]),
         ({"lr": "fast"}, ["--lr", "fast"]),
         ({"batch": 0}, ["--batch"]),

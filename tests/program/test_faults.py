@@ -27,8 +27,8 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(project, number, rank)
     process, ranks = project.begin(3, **ENDLESS)
     os.kill(ranks[rank], number)
     stopped = project.end(process)
+    assert stopped.status == 75 and stopped.summary["status"] == "stopped", stopped.log
     steps = stopped.summary["steps"]
-    assert (stopped.status, stopped.summary["status"]) == (75, "stopped"), stopped.log
     assert project.json("inspect", "run/latest.h5")["step"] == steps == len(stopped.metrics)
     later = ENDLESS | {"stop_after": steps + 5}
     assert project.train(3, out="run", **later).digest == project.train(3, **later).digest
