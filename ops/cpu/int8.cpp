@@ -6,12 +6,40 @@
 #include "ops/cpu/scratch.h"
 #include "ops/error.h"
 
-namespace lockstep::ops::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/int8.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr Index kTilePixels = 256;
+constexpr hn::RebindToSigned<FloatTag> kSums;
 
 using Codes = std::span<std::uint8_t>;
+
+void write_codes(const ByteCode code, ConstFloats values, Codes codes) {
+  constexpr hn::Rebind<std::uint8_t, FloatTag> kBytes;
+  Index i = 0;
+  for (; i + kLanes <= std::ssize(values); i += kLanes) {
+    const Real exact =
+        Whole{i}.load(values.data()) * code.per_step + (static_cast<float>(code.zero) + 0.5F);
+    const Real above = larger(0.0F, exact);
+    const Real inside = select(above < 255.0F, above, 255.0F);
+    hn::StoreU(hn::DemoteTo(kBytes, hn::ConvertTo(kSums, inside.v)), kBytes, &codes[i]);
+  }
+  for (; i < std::ssize(values); ++i) codes[i] = static_cast<std::uint8_t>(code.of(values[i]));
+}
+
+void scale_sums(const std::int32_t* sums, ConstFloats scales, float* out) {
+  Index i = 0;
+  for (; i + kLanes <= std::ssize(scales); i += kLanes)
+    Whole{i}.store(out, Real(hn::ConvertTo(kFloats, hn::LoadU(kSums, sums + i))) *
+                            Whole{i}.load(scales.data()));
+  for (; i < std::ssize(scales); ++i) out[i] = static_cast<float>(sums[i]) * scales[i];
+}
 
 bool convolve_samples(const Int8Convolve& op, Range samples) {
   thread_local std::array<Scratch, 3> room;
@@ -19,10 +47,9 @@ bool convolve_samples(const Int8Convolve& op, Range samples) {
   const Index filters = std::ssize(op.scales);
   const Index size = window.pixels_in() * window.channels;
   const Codes images = room[0].take<std::uint8_t>(samples.size() * size);
-  std::ranges::transform(slice(op.images, {samples.begin * size, samples.end * size}),
-                         images.begin(), [code = op.code](float value) { return code.of(value); });
+  write_codes(op.code, slice(op.images, {samples.begin * size, samples.end * size}), images);
   const Index pixels = samples.size() * window.pixels_out();
-  const Index tiles = ceil_div(pixels, kTilePixels);
+  const Index tiles = ceil_div(pixels, kInt8TilePixels);
   omp_set_num_threads(1);
   for (Index tile = 0; tile < tiles; ++tile) {
     const Range some = piece_of({0, pixels}, tile, tiles);
@@ -35,15 +62,20 @@ bool convolve_samples(const Int8Convolve& op, Range samples) {
                           sums.data(), filters, &no_offset) != dnnl_success)
       return false;
     float* out = &op.out[(samples.begin * window.pixels_out() + some.begin) * filters];
-    for (Index start = 0; start < std::ssize(sums); start += filters) {
-      for (Index i = 0; i < filters; ++i)
-        out[start + i] = static_cast<float>(sums[start + i]) * op.scales[i];
-    }
+    for (Index start = 0; start < std::ssize(sums); start += filters)
+      scale_sums(&sums[start], op.scales, out + start);
   }
   return true;
 }
 
 }  // namespace
+}  // namespace lockstep::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::ops::cpu {
+
+HWY_EXPORT(convolve_samples);
 
 void run(ThreadPool& pool, const Int8Convolve& op) {
   if (uses_plain_kernels()) {
@@ -51,11 +83,11 @@ void run(ThreadPool& pool, const Int8Convolve& op) {
     return;
   }
   const Index samples = std::ssize(op.out) / std::ssize(op.scales) / op.window.pixels_out();
-  const Index tile =
-      std::clamp<Index>(kTilePixels / op.window.pixels_out(), 1, ceil_div(samples, pool.threads()));
+  const Index tile = std::clamp<Index>(kInt8TilePixels / op.window.pixels_out(), 1,
+                                       ceil_div(samples, pool.threads()));
   std::atomic<bool> failed = false;
   pool.for_tiles(samples, tile, [&](Range some) {
-    if (!convolve_samples(op, some)) failed = true;
+    if (!HWY_DYNAMIC_DISPATCH(convolve_samples)(op, some)) failed = true;
   });
   if (failed)
     fail("oneDNN could not multiply bytes by [{}, {}] weights.", op.window.patch(),
@@ -63,3 +95,4 @@ void run(ThreadPool& pool, const Int8Convolve& op) {
 }
 
 }  // namespace lockstep::ops::cpu
+#endif

@@ -10,6 +10,8 @@ namespace lockstep::ops::cpu {
 // Values in one task of a memory-bound op: enough to hide the cost of handing it out.
 constexpr Index kTaskValues = Index{1} << 15;
 
+constexpr Index kInt8TilePixels = 256;
+
 // Calls kernel(op, range) for the tiles of 0 .. length-1.
 template <class Kernel, class Chosen>
 void run_tiles(ThreadPool& pool, Kernel* kernel, const Chosen& op, Index length,
