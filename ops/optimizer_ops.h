@@ -15,6 +15,11 @@ struct NormClip {
   const double* squares = nullptr;  // Of the decoded gradient, and of the part sent in fp32.
   double coded_weight = 1;
   double coded_noise = 0;
+
+  constexpr double true_coded_squares() const {
+    const double squared = coded_weight * squares[0] - coded_noise;
+    return squared > 0 ? squared : 0;
+  }
 };
 
 // One fused pass: scale, clip by norm, clip by value, decay, update.
@@ -34,6 +39,7 @@ struct Update {
   float gradient_scale = 1;
   float clip_value = 0;  // 0: no clipping.
   NormClip clip;
+  bool denoises = false;  // Adam's mean square leaves out the codec's share, which `clip` tells.
   // If there are any, the gradient has a row for each, and only those rows of the rest are touched.
   ConstIndices ids;
 
@@ -55,14 +61,28 @@ struct Ballot {
   static constexpr Index rows() { return 1; }
 };
 
-// What the raw gradient of an Update or a Ballot is multiplied by.
+// Worked out once for a whole Update or Ballot.
+struct GradientFactors {
+  float value;       // For the raw gradient.
+  float square = 1;  // For its square in Adam's mean.
+};
+
 template <class Op>
-LOCKSTEP_PORTABLE float gradient_factor(const Op& op) {
+LOCKSTEP_PORTABLE float clip_factor(const Op& op) {
   if (op.clip.limit == 0) return op.gradient_scale;
-  const double coded = op.clip.coded_weight * op.clip.squares[0] - op.clip.coded_noise;
-  const double norm = op.gradient_scale * sqrt((coded > 0 ? coded : 0) + op.clip.squares[1]);
+  const double norm = op.gradient_scale * sqrt(op.clip.true_coded_squares() + op.clip.squares[1]);
   return norm > op.clip.limit ? static_cast<float>(op.gradient_scale * op.clip.limit / norm)
                               : op.gradient_scale;
+}
+
+LOCKSTEP_PORTABLE GradientFactors factors_of(const Ballot& op) { return {clip_factor(op)}; }
+
+LOCKSTEP_PORTABLE GradientFactors factors_of(const Update& op) {
+  if (!op.denoises || op.clip.squares[0] == 0) return {clip_factor(op)};
+  // The floor bounds the step where shards cancel each other. Unrelated ones give 0.4 at one bit.
+  constexpr double kLeastShare = 0.25;
+  const double share = op.clip.true_coded_squares() / op.clip.squares[0];
+  return {clip_factor(op), static_cast<float>(share > kLeastShare ? share : kLeastShare)};
 }
 
 }  // namespace lockstep::ops

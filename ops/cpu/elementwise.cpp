@@ -37,12 +37,12 @@ void apply_tile(const Op& op, Range rows, Range columns) { apply_if_kind(op, row
 
 template <class Rule>
 HWY_INLINE void update_with(const Rule op, Range values) {
-  const float factor = gradient_factor(op);
+  const GradientFactors factors = factors_of(op);
   const Index width = std::ssize(op.gradient) / op.rows();
   for (Index row = values.begin / width; row * width < values.end; ++row) {
     const Range inside{std::max<Index>(0, values.begin - row * width),
                        std::min(width, values.end - row * width)};
-    for_lanes(inside, [&](auto at) HWY_ATTR { update(op, factor, row, width, at); });
+    for_lanes(inside, [&](auto at) HWY_ATTR { update(op, factors, row, width, at); });
   }
 }
 

@@ -27,8 +27,8 @@ LOCKSTEP_KERNEL apply_to_rows(const Chosen op, Extent extent) {
 
 template <class Rule>
 LOCKSTEP_KERNEL update_values(const Rule op, Extent extent) {
-  const float factor = gradient_factor(op);
-  for_each_place(extent, [&](Index row, Quad at) { update(op, factor, row, extent.columns, at); });
+  const GradientFactors factors = factors_of(op);
+  for_each_place(extent, [&](Index row, Quad at) { update(op, factors, row, extent.columns, at); });
 }
 
 // Models are quantized for CPUs. This gives their results, and is slower than fp32.

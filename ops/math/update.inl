@@ -11,7 +11,6 @@ LOCKSTEP_LANES Real blend(At at, float* state, float decay, Real fresh) {
 // Keeps a zero and a NaN.
 LOCKSTEP_LANES Real sign_of(Real x) { return select(x < 0.0F, -1.0F, select(0.0F < x, 1.0F, x)); }
 
-// `factor` is gradient_factor(op).
 template <class Op, class At>
 LOCKSTEP_LANES Real clipped_gradient(const Op& op, float factor, Index start, At at) {
   const Real gradient = at.load(op.gradient.data() + start) * factor;
@@ -30,16 +29,18 @@ LOCKSTEP_LANES Real direction(const Op& op, Real gradient, const float* momentum
 }
 
 template <class At>
-LOCKSTEP_LANES void update(const Ballot& op, float factor, Index /*row*/, Index /*width*/, At at) {
-  at.store(op.gradient.data(), direction(op, clipped_gradient(op, factor, 0, at),
+LOCKSTEP_LANES void update(const Ballot& op, GradientFactors factors, Index /*row*/,
+                           Index /*width*/, At at) {
+  at.store(op.gradient.data(), direction(op, clipped_gradient(op, factors.value, 0, at),
                                          op.momentum.data(), op.next_momentum.data(), at));
 }
 
 template <class At>
-LOCKSTEP_LANES void update(const Update& op, float factor, Index row, Index width, At at) {
+LOCKSTEP_LANES void update(const Update& op, GradientFactors factors, Index row, Index width,
+                           At at) {
   const Index start = op.ids.empty() ? 0 : op.ids[row] * width;
   Real weight = at.load(op.weights.data() + start);
-  Real gradient = clipped_gradient(op, factor, row * width, at);
+  Real gradient = clipped_gradient(op, factors.value, row * width, at);
   if (op.rule == UpdateRule::kAdamW || op.rule == UpdateRule::kSignum ||
       op.rule == UpdateRule::kLion) {
     weight = weight * (1.0F - op.rate * op.decay);
@@ -55,8 +56,8 @@ LOCKSTEP_LANES void update(const Update& op, float factor, Index row, Index widt
     case UpdateRule::kAdam:
     case UpdateRule::kAdamW: {
       const Real mean = blend(at, op.first.data() + start, op.beta1, (1.0F - op.beta1) * gradient);
-      const Real square =
-          blend(at, op.second.data() + start, op.beta2, (1.0F - op.beta2) * gradient * gradient);
+      const Real square = blend(at, op.second.data() + start, op.beta2,
+                                (1.0F - op.beta2) * factors.square * gradient * gradient);
       step = mean * op.first_correction / (sqrt(square * op.second_correction) + op.epsilon);
       break;
     }

@@ -8,14 +8,15 @@
 namespace lockstep {
 namespace {
 
-enum class Region { kCoded, kSmall, kVectors, kStatistics, kTables };
+enum class Region { kCoded, kSensitive, kSmall, kVectors, kStatistics, kTables };
 
 Region region_of(const Parameter& parameter) {
   constexpr Index kSmallestCoded = 8 * kBlock;
   if (parameter.role == Parameter::Role::kTable) return Region::kTables;
   if (parameter.role == Parameter::Role::kStatistics) return Region::kStatistics;
   if (parameter.shape.size() < 2) return Region::kVectors;
-  return size_of(parameter.shape) < kSmallestCoded ? Region::kSmall : Region::kCoded;
+  if (size_of(parameter.shape) < kSmallestCoded) return Region::kSmall;
+  return parameter.is_sensitive ? Region::kSensitive : Region::kCoded;
 }
 
 }  // namespace
@@ -32,7 +33,8 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
     });
     return end;
   };
-  exact_.begin = lay_out(Region::kCoded, kBlock);
+  coded_end_ = lay_out(Region::kCoded, kBlock);
+  exact_.begin = lay_out(Region::kSensitive, kBlock);
   decaying_end_ = lay_out(Region::kSmall, kCacheLine);
   trained_end_ = lay_out(Region::kVectors, kCacheLine);
   exact_.end = lay_out(Region::kStatistics, kCacheLine);
@@ -93,7 +95,7 @@ void Parameters::initialize(Stream& stream, Key key) const {
 void Parameters::clear_gradient_padding(Stream& stream) const {
   for (const Parameter* parameter : parameters_) {
     const Range padding{parameter->place.end, round_up(parameter->place.end, kBlock)};
-    if (region_of(*parameter) == Region::kCoded && !padding.empty())
+    if (parameter->place.begin < exact_.begin && !padding.empty())
       stream.zero(slice(gradient_, padding));
   }
 }

@@ -37,6 +37,8 @@ struct Parameter {
   Index rows_of_a_sample = 0;  // The most of a table that one sample touches.
   // The matrix at the start of each row whose columns --max-norm limits. Default: the whole array.
   std::pair<Index, Index> unit_shape;
+  // Its rows get gradients of very different sizes, and a block's noise would drown the small ones.
+  bool is_sensitive = false;
 
   Range place;  // In the flat buffers.
   Floats values;
@@ -58,6 +60,7 @@ struct Parameter {
 // Lays parameters out in flat buffers, in these regions:
 //   coded   large matrices, last layer first, each padded with zeros to whole blocks. Their
 //           gradients become final from the front, and travel through the codec.
+//   sensitive  large matrices, padded likewise, which take at least 4 bits
 //   small   matrices, which travel in fp32
 //   vectors (biases), which travel in fp32 and do not decay
 //   statistics, which travel in fp32 and are not trained
@@ -71,7 +74,8 @@ class Parameters {
   const std::vector<Parameter*>& tables() const { return tables_; }
   Index count() const;
   Index flat_size() const { return flat_size_; }
-  Range coded() const { return {0, exact_.begin}; }
+  Range coded() const { return {0, coded_end_}; }
+  Range sensitive() const { return {coded_end_, exact_.begin}; }
   Range exact() const { return exact_; }
   Range decaying() const { return {0, decaying_end_}; }
   Range trained() const { return {0, trained_end_}; }  // Without the tables.
@@ -89,8 +93,7 @@ class Parameters {
   void clear_gradient_padding(Stream& stream) const;
 
   // Between a buffer of this layout and arrays named PREFIX/dense_1/weight and so on. The buffer
-  // may
-  // end before the tables.
+  // may end before the tables.
   void save(Stream& stream, ConstFloats flat, const std::string& prefix, io::Checkpoint& to) const;
   void load(Stream& stream, const io::Checkpoint& from, const std::string& prefix,
             Floats flat) const;
@@ -98,6 +101,7 @@ class Parameters {
  private:
   std::vector<Parameter*> parameters_;
   std::vector<Parameter*> tables_;
+  Index coded_end_ = 0;
   Range exact_;
   Index decaying_end_ = 0;
   Index trained_end_ = 0;

@@ -7,6 +7,11 @@ Method ExchangePlan::for_tables() const {
           is_below_16_bits(coded.codec) ? Codec::kFp16 : coded.codec, coded.fixed_shards};
 }
 
+Method ExchangePlan::for_sensitive() const {
+  const bool is_coarse = coded.codec == Codec::kOneBit || coded.codec == Codec::kTwoBit;
+  return {coded.algorithm, is_coarse ? Codec::kFourBit : coded.codec, coded.fixed_shards};
+}
+
 bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
   if (shards() != other.shards() || exchanges() != other.exchanges()) return false;
   const auto alike = [&](const Method& mine, const Method& theirs) {
@@ -31,7 +36,7 @@ ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& har
                     {settings.algorithm, settings.codec, shards},
                     {settings.algorithm, Codec::kFp32, shards}};
   check_method(plan.coded, hardware.native_sum());
-  const Choice choice = choose_algorithm(plan.coded, topology, parameters.coded().size());
+  const Choice choice = choose_algorithm(plan.coded, topology, parameters.sensitive().end);
   plan.coded.algorithm = choice.algorithm;
   plan.reason = choice.reason;
   plan.exact.algorithm =

@@ -19,6 +19,7 @@ struct ExchangePlan {
 
   // Rows of tables take at least 16 bits: most of them are zero on most shards.
   Method for_tables() const;
+  Method for_sensitive() const;
 
   bool gives_same_bits_as(const ExchangePlan& other) const;
 };

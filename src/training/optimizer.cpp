@@ -101,8 +101,12 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
     update.decay = decay;
     if (!of_gradient.empty()) stream_.run(update);
   };
-  const Range decaying{0, settings_.decay > 0 ? parameters_.decaying().end : 0};
+  const Range noisy{0, gradient.is_noisy ? parameters_.coded().end : 0};
+  const Range decaying{noisy.end, settings_.decay > 0 ? parameters_.decaying().end : noisy.end};
   const Range rest{decaying.end, parameters_.trained().end};
+  update.denoises = true;
+  apply(noisy, noisy, single(settings_.decay));
+  update.denoises = false;
   apply(decaying, decaying, single(settings_.decay));
   apply(rest, rest, 0);
 

@@ -27,6 +27,7 @@ struct OptimizerSettings {
   // Fills in the defaults. Returns the flags of the values that it dropped.
   std::vector<std::string> resolve();
   std::vector<std::string> state_names() const;
+  bool is_adam() const { return rule == ops::UpdateRule::kAdam || rule == ops::UpdateRule::kAdamW; }
   float first_decay() const { return static_cast<float>(momentum.value_or(beta1.value_or(0))); }
   float second_decay() const { return static_cast<float>(momentum.value_or(beta2.value_or(0))); }
   bool steps_by_sign() const {
@@ -46,7 +47,8 @@ inline constexpr std::array<Named<ops::UpdateRule>, 6> kOptimizers{
 struct SummedGradient {
   ConstFloats values;
   float scale = 1;
-  ops::NormClip norm;  // All but its limit.
+  ops::NormClip norm;     // All but its limit.
+  bool is_noisy = false;  // Its coded part is, and `norm` tells by how much.
 };
 
 class Optimizer {

@@ -53,7 +53,7 @@ void Reducer::add(const Parameter& ready) {
     return send(plan_.for_tables(), ready.used_gradient());
   }
   const Index end = ready.place.end;
-  if (end > parameters_.coded().end) return;  // A small matrix, which waits for the rest.
+  if (end > parameters_.coded().end) return;  // It waits for the rest.
   const Range bucket{sent_end_, end / kBlock * kBlock};
   if (bucket.size() < kSmallestBucket || (voter_ != nullptr && voter_->needs_norm())) return;
   measure(bucket, &squares_->coded);
@@ -64,8 +64,9 @@ void Reducer::add(const Parameter& ready) {
 void Reducer::add_rest() {
   const Range rest{sent_end_, parameters_.coded().end};
   measure(rest, &squares_->coded);
-  measure({parameters_.exact().begin, parameters_.trained().end}, &squares_->exact);
+  measure({parameters_.coded().end, parameters_.trained().end}, &squares_->exact);
   send(plan_.coded, rest);
+  send(plan_.for_sensitive(), parameters_.sensitive());
   send(plan_.exact, parameters_.exact());
 }
 
@@ -107,16 +108,18 @@ SummedGradient Reducer::sum(double coded_squares, bool with_norm) {
   const auto add_uncoded = [&](Range range) {
     compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), range), squares + 1});
   };
-  add_uncoded({parameters_.exact().begin, parameters_.trained().end});
+  add_uncoded({parameters_.coded().end, parameters_.trained().end});
   for (const Parameter* table : parameters_.tables()) add_uncoded(table->used_gradient());
   return {.values = output(),
           .norm = {0, squares, correction_.weight, correction_.noise * coded_squares}};
 }
 
 Index Reducer::bytes_per_step(Codec codec) const {
-  Method coded = plan_.coded;
-  coded.codec = codec;
-  return connection_.allreduce->bytes_to_send(coded, parameters_.coded().size()) +
+  ExchangePlan plan = plan_;
+  plan.coded.codec = codec;
+  return connection_.allreduce->bytes_to_send(plan.coded, parameters_.coded().size()) +
+         connection_.allreduce->bytes_to_send(plan.for_sensitive(),
+                                              parameters_.sensitive().size()) +
          connection_.allreduce->bytes_to_send(plan_.exact, parameters_.exact().size());
 }
 

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// Squared norms of the two regions of a gradient.
+// Squared norms of a gradient's coded region, and of the rest, whose noise is negligible.
 struct GradientSquares {
   double coded = 0;
   double exact = 0;
@@ -36,6 +36,7 @@ class Reducer {
   // `coded_squares` is the sum of what all shards found in that region.
   SummedGradient sum(double coded_squares, bool with_norm);
 
+  bool adds_noise() const { return correction_.noise > 0 || correction_.weight < 1; }
   const std::string& transport() const { return connection_.transport; }
   Index bytes_sent() const { return connection_.allreduce->bytes_sent(); }
   Index bytes_per_step(Codec codec) const;

@@ -113,8 +113,10 @@ void Stepper::agree_on_rows(const Position& position) {
 
 void Stepper::apply(Position& position, double rate, double coded_squares, Index samples) {
   position.skipped_in_a_row = 0;
+  const bool denoises = settings_.optimizer.is_adam() && reducer_.adds_noise();
   SummedGradient gradient =
-      reducer_.sum(coded_squares, settings_.optimizer.clip_norm > 0 && !voter_);
+      reducer_.sum(coded_squares, denoises || (settings_.optimizer.clip_norm > 0 && !voter_));
+  gradient.is_noisy = denoises;
   gradient.scale = 1 / loss_scale(position);
   optimizer_.step(gradient, rate, ++position.updates);
   if (voter_) voter_->commit();

@@ -70,6 +70,17 @@ def test_a_gpt_learns_a_text_and_writes_it_past_its_context(text):
     assert written.stdout.startswith("the quick brown fox jumps over the lazy dog\n" * 2)
 
 
+def test_shared_embeddings_and_positions_take_four_bits(text):
+    """With two ranks, each sends its whole gradient once. A block is 512 values and a scale."""
+    model = "embedding(64) positions dense(64,bias=false) dense(outputs,bias=false,tied=true)"
+    sent = {
+        codec: text.train(2, model=model, context=64, codec=codec).summary["bytes_sent_per_step"]
+        for codec in ("1bit", "4bit")
+    }
+    assert sent["4bit"] - sent["1bit"] == 64 * 64 * 3 / 8
+    assert sent["4bit"] == pytest.approx((256 + 64 + 64) * 64 * 260 / 512, abs=200)
+
+
 def test_variation_is_for_training_alone(images):
     still = {
         "crop_pad": None,

@@ -95,6 +95,21 @@ TEST_P(Optimizers, MatchAPlainReferenceWithDecayAndClipping) {
   }
 }
 
+// Adam's first step is the rate, whatever the gradient. Here the codec made 36% of the power.
+TEST_P(Optimizers, AdamLeavesTheCodecsNoiseOutOfItsMeanSquare) {
+  OptimizerSettings settings{.rule = UpdateRule::kAdam};
+  settings.resolve();
+  Model model("dense(70) dense(3)", {61}, 3);
+  model.allocate(device(), stream(), {1, 1});
+  const Parameters& parameters = model.parameters();
+  const ops::NormClip clip{0, upload(Exact{100, 7}).data(), 0.8, 16};
+  Optimizer optimizer(settings, parameters, device(), stream());
+  optimizer.step({upload(Vector(parameters.flat_size(), 2)), 1, clip, true}, 0.1, 1);
+  const Vector weights = download(parameters.values());
+  EXPECT_NEAR(weights.front(), -0.1 / 0.8, 1e-5);
+  EXPECT_NEAR(weights[parameters.exact().begin], -0.1, 1e-5);
+}
+
 LOCKSTEP_TEST_ON(every_backend(), Optimizers);
 
 TEST(RateSchedule, FollowsCosineStepsAndWarmUp) {

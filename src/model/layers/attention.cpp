@@ -43,7 +43,8 @@ class Positions : public Layer {
         table_{.name = setup.name + "/weight",
                .shape = setup.input,
                .initial_bound = kTransformerBound,
-               .unit_shape = {setup.input.back(), 1}} {}
+               .unit_shape = {setup.input.back(), 1},
+               .is_sensitive = true} {}
 
   std::vector<Parameter*> parameters() override { return {&table_}; }
   void announce_gradients(const GradientReady& ready) const override { ready(table_); }

@@ -25,6 +25,7 @@ class Embedding : public Layer {
     if (is_shared()) return nullptr;
     table_.role = Parameter::Role::kDense;
     table_.initial_bound = kTransformerBound;
+    table_.is_sensitive = true;
     return &table_;
   }
 
