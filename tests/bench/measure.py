@@ -223,18 +223,27 @@ def gpt_losses(seconds: float = 45) -> dict[str, tuple[float, float, int, float]
 
     A run gives the same bits on any link, so the slow one only has to tell how many steps fit.
     """
-    found = {}
     lion = ["--optimizer", "lion", "--lr", "0.001", "--beta2", "0.9", "--weight-decay", "0.3"]
-    for codec in ("fp32", "fp16", "4bit", "2bit", "1bit", "vote"):
-        flags = ["--codec", codec, "--valid-every", "100000", *(lion if codec == "vote" else [])]
-        with hosts("100mbit") as on:
-            timed = on.train(*flags, "--stop-after", "40", "--valid-size", "256", example="gpt")
-        steps = int(1000 * seconds / timed["step_ms_median"])
+    runs = {
+        codec: ["--codec", codec, "--valid-every", "100000", *(lion if codec == "vote" else [])]
+        for codec in ("fp32", "fp16", "4bit", "2bit", "1bit", "vote")
+    }
+    brief = ["--stop-after", "40", "--valid-size", "256"]
+    with hosts("100mbit") as on:
+        rounds = [
+            {codec: on.train(*flags, *brief, example="gpt") for codec, flags in runs.items()}
+            for _ in range(5)
+        ]
+    found = {}
+    for codec, flags in runs.items():
+        steps = int(
+            1000 * seconds / statistics.median(each[codec]["step_ms_median"] for each in rounds)
+        )
         whole = Hosts(None).train(*flags, example="gpt")
         length = ["--steps", str(steps), "--warmup", str(steps * 4 // 15)]
         short = Hosts(None).train(*flags, *length, example="gpt")
         found[codec] = (
-            timed["bytes_sent_per_step"],
+            rounds[0][codec]["bytes_sent_per_step"],
             whole["valid"]["loss"],
             steps,
             short["valid"]["loss"],
