@@ -110,7 +110,8 @@ def test_a_signalled_job_requeues_itself_and_ends_with_the_same_bits(project, sl
     folder = project.folder / f"runs/job-{slurm.job}"
     wait_until((folder / "latest.h5").exists)
     slurm.run("scancel", "--batch", "--signal", "USR1", slurm.job)
-    wait_until(lambda: slurm.states() == {"PENDING"})
+    wait_until(lambda: slurm.states() & {"PENDING", "COMPLETED", "FAILED"})
+    assert slurm.states() == {"PENDING"}, (project.folder / "log").read_text()
     time.sleep(3)  # Slurm delays a requeued job so that its nodes can forget the old start.
     slurm.run("scontrol", "update", f"job={slurm.job}", "StartTime=now")
     outcome, log = slurm.outcome()

@@ -59,6 +59,7 @@ struct Toucher {
   std::uint32_t phase = 0;
   std::uint32_t thread = 0;
 };
-extern Toucher toucher;
+// Other threads of the host may run instrumented copies of inline functions while a kernel runs.
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local Toucher toucher;
 
 }  // namespace simulated

@@ -11,7 +11,7 @@
 
 namespace simulated {
 
-Toucher toucher;
+constinit thread_local Toucher toucher;
 
 namespace {
 
