@@ -1,11 +1,14 @@
 #include "src/training/stop_watch.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
 #include <limits>
+#include <thread>
 
 #include "ops/clock.h"
 
@@ -20,12 +23,21 @@ double with_spare_time(double seconds) { return seconds - std::min(seconds / 10,
 }  // namespace
 
 void catch_stop_signals() {
+  sigset_t caught;
+  sigemptyset(&caught);
   for (const int number : {SIGUSR1, SIGTERM, SIGINT}) {
     struct sigaction action {};
     action.sa_handler = [](int /*number*/) { signalled = true; };
     action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
     sigaction(number, &action, nullptr);
+    sigaddset(&caught, number);
   }
+  // Only an idle thread may take them. oneDNN's AVX-512 product points the stack at a heap buffer,
+  // and a signal's frame would overwrite what lies below it. Later threads inherit the mask.
+  std::thread([] {
+    while (true) pause();
+  }).detach();
+  pthread_sigmask(SIG_BLOCK, &caught, nullptr);
 }
 
 StopWatch::StopWatch(double limit)

@@ -34,6 +34,16 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(project, number, rank)
     assert project.train(3, out="run", **later).digest == project.train(3, **later).digest
 
 
+def test_a_storm_of_signals_never_interrupts_a_thread_that_computes(project):
+    process, ranks = project.begin(1, threads=2, **ENDLESS)
+    status = Path(f"/proc/{ranks[0]}/status").read_text()
+    while process.poll() is None:
+        process.send_signal(signal.SIGUSR1)
+    assert project.end(process).status == 75
+    blocked = int(status.split("SigBlk:")[1].split()[0], 16)
+    assert all(blocked >> (n - 1) & 1 for n in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT))
+
+
 @pytest.mark.parametrize("by_slurm", [False, True])
 def test_a_run_stops_before_its_time_is_up(project, by_slurm):
     if by_slurm:
