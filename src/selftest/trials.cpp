@@ -128,6 +128,20 @@ void add_optimizer_checks(Checks& checks) {
            return Trial{op, {op.weights, op.first, op.second}, two_states ? 28.0 : 20.0};
          }});
   }
+  checks.push_back({"adam without codec noise", 1e-6, [](Workbench& on) {
+                      ops::Update op{ops::UpdateRule::kAdam,
+                                     on.matrix(),
+                                     on.matrix(),
+                                     on.matrix(0, 1),
+                                     on.matrix(0, 1),
+                                     0.1F,
+                                     0.9F,
+                                     0.99F,
+                                     1e-6F};
+                      op.clip = {0, on.upload(std::vector<double>{100, 7}).data(), 0.8, 16};
+                      op.denoises = true;
+                      return Trial{op, {op.weights, op.first, op.second}, 28};
+                    }});
   checks.push_back({"ballot", 0, [](Workbench& on) {
                       const ops::Ballot op{on.matrix(), on.matrix(), on.matrix(), 0.9F,
                                            0.99F,       0.5F,        0.8F};
