@@ -1,7 +1,7 @@
 set(vector_sources
   cpu/codecs.cpp cpu/elementwise.cpp cpu/int8.cpp cpu/packed_product.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
-  deadline.cpp lowering.cpp machine.cpp shared_library.cpp text.cpp trace.cpp watchdog.cpp
+  deadline.cpp lowering.cpp machine.cpp shared_library.cpp tensor.cpp text.cpp trace.cpp watchdog.cpp
   cpu/attention.cpp cpu/convolver.cpp cpu/device.cpp cpu/matmul.cpp
   cpu/node_products.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/base.h"
+#include "ops/tensor.h"
 
 namespace lockstep::ops {
 
@@ -14,21 +14,34 @@ struct Copy {
   Bytes to;
 };
 
-struct Add {
-  ConstFloats left;
-  ConstFloats right;
-  Floats out;
-
-  constexpr Extent extent() const { return {1, std::ssize(out)}; }
-};
-
 enum class Summand { kValue, kSquare };
 
-// *total += the sum, taken in an order that depends on the length alone.
+// *total += the sum of fp32 values, taken in an order that depends on the length alone.
 struct AddUp {
   Summand summand = Summand::kValue;
-  ConstFloats values;
+  ConstTensor values;
   double* total = nullptr;
+};
+
+// Where an op leaves one or two fp32 sums for each column, taken over all its rows.
+struct ColumnTotals {
+  Extent extent;
+  Tensor first;
+  Tensor second;            // May be empty.
+  bool accumulate = false;  // Add to what is there.
+};
+
+template <class T>
+concept ColumnOp = requires(const T& op) {
+  op.totals();
+};
+
+struct ColumnSums {
+  ConstTensor matrix;
+  Tensor sums;
+  bool accumulate = false;
+
+  ColumnTotals totals() const { return {matrix.extent(), sums, {}, accumulate}; }
 };
 
 }  // namespace lockstep::ops

@@ -15,7 +15,7 @@ namespace lockstep {
 
 using Index = std::int64_t;
 
-// Views of memory on any device. Only kernels, and host code that owns a HostBuffer, look inside.
+// Arrays on any device. Only kernels, and host code that owns a HostBuffer, look inside.
 using Floats = std::span<float>;
 using ConstFloats = std::span<const float>;
 using ConstIndices = std::span<const Index>;

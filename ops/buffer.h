@@ -55,4 +55,13 @@ std::vector<std::remove_const_t<T>> read_back(Stream& stream, std::span<T> from)
   return values;
 }
 
+// The values of a tensor of any type, row by row.
+inline std::vector<float> read_back(Stream& stream, const ConstTensor& from) {
+  const std::vector<std::byte> bytes = read_back(stream, from.bytes());
+  const ConstTensor copy(bytes.data(), from.type, 1, from.size());
+  std::vector<float> values(from.size());
+  for (Index i = 0; i < from.size(); ++i) values[i] = copy.read(0, i);
+  return values;
+}
+
 }  // namespace lockstep

@@ -2,9 +2,8 @@
 
 #include <array>
 
-#include "ops/base.h"
-#include "ops/half.h"
 #include "ops/random.h"
+#include "ops/tensor.h"
 
 namespace lockstep {
 
@@ -42,11 +41,11 @@ constexpr Index encoded_bytes(Codec codec, Index values) {
 
 namespace ops {
 
-// `first_block` is the place of the first block in the whole vector. With the key it picks each
-// block's rotation, so the way a vector is cut into messages changes no bit.
+// The values are fp32. `first_block` is the place of the first block in the whole vector. With the
+// key it picks each block's rotation, so the way a vector is cut into messages changes no bit.
 struct Encode {
   Codec codec = Codec::kFp32;
-  ConstFloats values;
+  ConstTensor values;
   Bytes wire;
   Key key;
   Index first_block = 0;
@@ -63,10 +62,10 @@ constexpr int kMaxTerms = 8;
 // be empty. `sum` may be the same memory as the addend or as an fp32 term.
 struct DecodeSum {
   Codec codec = Codec::kFp32;
-  ConstFloats addend;
+  ConstTensor addend;
   std::array<Encoded, kMaxTerms> terms{};
   int term_count = 0;
-  Floats sum;
+  Tensor sum;
   Index first_block = 0;
 };
 

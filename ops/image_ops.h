@@ -5,7 +5,7 @@
 
 #include "ops/layer_ops.h"
 
-// Ops on images, which are [samples, height, width, channels].
+// Ops on images, which are (samples * height * width, channels).
 namespace lockstep::ops {
 
 // How a window slides along one side of an image.
@@ -40,35 +40,42 @@ struct Window {
   auto operator<=>(const Window&) const = default;
 };
 
-// Weights are [height, width, channels, filters], and `slopes` is the gradient of the output.
+// Weights are (height * width * channels, filters). The two operands have one type, and `out` has
+// that type or fp32.
 struct Convolve {
   enum class Kind {
-    kForward,         // out = activation(images * weights + bias)
-    kInputGradient,   // From slopes and weights.
-    kWeightGradient,  // From images and slopes; added to `out` if `accumulate`.
+    kForward,         // out = epilogue(images * weights)
+    kInputGradient,   // From grad_output and weights.
+    kWeightGradient,  // From images and grad_output. `out` is fp32.
   };
   Kind kind = Kind::kForward;
   Window window;
-  Index filters = 0;
-  Index samples = 0;
-  ConstFloats images;
-  ConstFloats weights;
-  ConstFloats slopes;
-  Floats out;
-  ConstFloats bias;
-  Activation activation = Activation::kIdentity;
-  bool accumulate = false;
-  Precision precision = Precision::kFp32;
+  ConstTensor images;
+  ConstTensor weights;
+  ConstTensor grad_output;
+  Tensor out;
+  bool accumulate = false;  // Add a gradient to `out`.
+  Epilogue epilogue;
+  bool tf32 = false;          // As in Matmul.
+  Index weights_version = 0;  // As in Operand.
+
+  constexpr DType type() const { return kind == Kind::kForward ? images.type : grad_output.type; }
+  constexpr Index filters() const {
+    return kind == Kind::kForward ? out.columns : grad_output.columns;
+  }
+  constexpr Index samples() const {
+    return (kind == Kind::kForward ? out.rows : grad_output.rows) / window.pixels_out();
+  }
 };
 
 // Writes out what the window covers at some output pixels, counted through all samples, as
-// [pixels, taps, channels]. Backward, it adds such patches to the images that they came from.
+// (pixels, taps * channels). Backward, it adds such patches to the images that they came from.
 struct Patches {
   bool backward = false;
   Window window;
   Range pixels;
-  ConstFloats in;
-  Floats out;
+  ConstTensor in;
+  Tensor out;
 
   constexpr Range samples() const {
     return {pixels.begin / window.pixels_out(), ceil_div(pixels.end, window.pixels_out())};
@@ -84,17 +91,19 @@ struct Patches {
 struct Pool {
   bool backward = false;
   Window window;
-  ConstFloats in;
-  Floats out;
-  Floats choices;  // Which tap was largest, for each output. Empty: take the mean.
+  ConstTensor in;
+  Tensor out;
+  // Which tap was largest, for each output, in a type that can count the taps. Empty: take the
+  // mean.
+  Tensor choices;
+  Epilogue epilogue;  // Of the forward pass.
 
   // Where each pixel lies in just one window, a backward pass can go window by window.
   constexpr bool scatters() const {
     return backward && !choices.empty() && window.down.tiles() && window.across.tiles();
   }
   constexpr Extent extent() const {
-    if (scatters()) return {std::ssize(in) / window.channels, window.channels, window.taps()};
-    return {std::ssize(out) / window.channels, window.channels, backward ? 2 : window.taps()};
+    return scatters() ? in.extent(window.taps()) : out.extent(backward ? 2 : window.taps());
   }
 };
 

@@ -23,22 +23,23 @@ struct ByteCode {
 
 // out = scales * (the images' codes, less their zero, convolved with the weights). The sums are
 // exact, so all devices agree. A dense layer is a window of one pixel, with a sample for each row.
+// The tensors are fp32.
 struct Int8Convolve {
   Window window;
   ByteCode code;
-  ConstFloats images;
+  ConstTensor images;
   std::span<const std::int8_t> weights;  // [patch, filters]
-  ConstFloats scales;                    // For each filter.
-  Floats out;
+  ConstTensor scales;                    // For each filter.
+  Tensor out;
 
   // One result, in the plainest way.
-  constexpr float at(Index place) const {
-    const Index filters = std::ssize(scales);
+  LOCKSTEP_PORTABLE float at(Index place) const {
+    const Index filters = scales.size();
     const Index pixel = place / filters;
     const Index out_y = pixel / window.across.out % window.down.out;
     const Index out_x = pixel % window.across.out;
     const float* image =
-        images.data() + pixel / window.pixels_out() * window.pixels_in() * window.channels;
+        images.get<float>() + pixel / window.pixels_out() * window.pixels_in() * window.channels;
     const Range ys = window.down.inputs_of(out_y);
     const Range xs = window.across.inputs_of(out_x);
     int sum = 0;
@@ -50,7 +51,7 @@ struct Int8Convolve {
       for (Index i = 0; i < xs.size() * window.channels; ++i)
         sum += (code.of(values[i]) - code.zero) * own[i * filters];
     }
-    return static_cast<float>(sum) * scales[place % filters];
+    return static_cast<float>(sum) * scales.get<float>()[place % filters];
   }
 };
 

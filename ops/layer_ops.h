@@ -1,116 +1,124 @@
 #pragma once
 
-#include <optional>
-
-#include "ops/base.h"
-#include "ops/codec_ops.h"
+#include "ops/array_ops.h"
 #include "ops/random.h"
 
-// The work of layers. Matrices are row-major; an output may be the same memory as an
-// input of the same shape, except in Matmul.
+// The work of layers. Activations and their gradients may have any type, and parameters' gradients
+// and statistics are fp32. An output may be the same memory as an input of the same shape and type,
+// except in Matmul.
 namespace lockstep::ops {
 
-struct Operand {
-  ConstFloats values;
-  bool transposed = false;
-};
+enum class Activation { kIdentity, kRelu, kTanh, kSigmoid, kGelu, kGeluTanh };
 
-// What the operands of a product are rounded to. Sums and results are always fp32. A CPU has no
-// tf32, and takes fp32 for it.
-enum class Precision { kFp32, kTf32, kBf16, kFp16 };
-
-constexpr std::optional<Codec> codec_of(Precision precision) {
-  if (precision == Precision::kBf16) return Codec::kBf16;
-  if (precision == Precision::kFp16) return Codec::kBareFp16;
-  return std::nullopt;
+// Such an activation has a derivative that follows from its output, so its input need not be kept.
+// It also commutes with a maximum.
+constexpr bool is_monotonic(Activation kind) {
+  return kind != Activation::kGelu && kind != Activation::kGeluTanh;
 }
 
-// A distance, in values, for each matrix of a product.
-struct Strides {
+// What an op does to each result before it stores it: activation(result + bias + residual). Each
+// tensor may be empty.
+struct Epilogue {
+  ConstTensor bias;  // fp32, with a value for each column.
+  Activation activation = Activation::kIdentity;
+  ConstTensor residual;
+  Tensor pre_activation;  // Gets the activation's input.
+
+  bool empty() const {
+    return bias.empty() && residual.empty() && activation == Activation::kIdentity;
+  }
+  Epilogue block(Range rows, Range columns) const {
+    return {bias.column_range(columns), activation, residual.block(rows, columns),
+            pre_activation.block(rows, columns)};
+  }
+};
+
+// out = epilogue(in)
+struct Pointwise {
+  ConstTensor in;
+  Tensor out;
+  Epilogue epilogue;
+
+  constexpr Extent extent() const { return out.extent(); }
+};
+
+// Copies values between any types and strides.
+inline Pointwise cast(ConstTensor in, Tensor out) {
+  if (in.is_contiguous() && out.is_contiguous()) return {in.flat(), out.flat()};
+  return {in, out};
+}
+
+inline Pointwise add(ConstTensor left, ConstTensor right, Tensor out) {
+  return {left.flat(), out.flat(), {.residual = right.flat()}};
+}
+
+// gradient *= the derivative. `saved` is the activation's output if it is monotonic, else its
+// input.
+struct ActivationBackward {
+  Activation kind = Activation::kIdentity;
+  ConstTensor saved;
+  Tensor gradient;
+
+  constexpr Extent extent() const { return gradient.extent(); }
+};
+
+// The same, and in the same pass the gradient of the bias that came before the activation.
+struct EpilogueBackward {
+  ActivationBackward activation;
+  Tensor grad_bias;
+  bool accumulate = false;
+
+  ColumnTotals totals() const { return {activation.extent(), grad_bias, {}, accumulate}; }
+};
+
+struct Operand {
+  ConstTensor matrix;
+  bool transposed = false;
+  // Not 0 for weights. While it stays the same so do the values, and a device may keep a packed
+  // copy of them.
+  Index version = 0;
+
+  constexpr Index rows() const { return transposed ? matrix.columns : matrix.rows; }
+  constexpr Index columns() const { return transposed ? matrix.rows : matrix.columns; }
+  Operand block(Range some_rows, Range some_columns) const {
+    return {
+        transposed ? matrix.block(some_columns, some_rows) : matrix.block(some_rows, some_columns),
+        transposed};
+  }
+};
+
+// Elements from one product of a batch to the next.
+struct BatchStrides {
   Index left = 0;
   Index right = 0;
   Index out = 0;
 };
 
-// out[rows, columns] = left[rows, depth] * right[depth, columns], plus out if `accumulate`.
+// out = epilogue(left * right), summed in fp32. The operands have one type, and `out` has that type
+// or fp32.
 struct Matmul {
   Operand left;
   Operand right;
-  Floats out;
-  Index rows = 0;
-  Index columns = 0;
-  Index depth = 0;
-  bool accumulate = false;
-  Precision precision = Precision::kFp32;
-  // The rest is for fp32 and tf32 alone.
-  Strides steps;    // From row to row as they are stored. 0: they lie side by side.
-  Index count = 1;  // Of products,
-  Strides next;     // and from one to the next.
+  Tensor out;
+  bool accumulate = false;  // Add the product to `out`. There is then no epilogue.
+  Epilogue epilogue;
+  bool tf32 = false;  // A GPU may round fp32 operands to ten bits of fraction.
+  Index batch = 1;    // Of products. Several have no epilogue.
+  BatchStrides next;
 
-  constexpr Index left_step() const {
-    return steps.left > 0 ? steps.left : left.transposed ? rows : depth;
-  }
-  constexpr Index right_step() const {
-    return steps.right > 0 ? steps.right : right.transposed ? depth : columns;
-  }
-  constexpr Index out_step() const { return steps.out > 0 ? steps.out : columns; }
-};
-
-enum class Activation { kIdentity, kRelu, kTanh, kSigmoid, kGelu, kGeluTanh };
-
-// Whether the slope follows from the output alone, so that the input need not be kept.
-constexpr bool slope_from_output(Activation kind) {
-  return kind != Activation::kGelu && kind != Activation::kGeluTanh;
-}
-
-// out = activation(in + bias). `bias` has one value for each column, or none.
-struct Activate {
-  Activation kind = Activation::kIdentity;
-  ConstFloats in;
-  ConstFloats bias;
-  Floats out;
-  Index columns = 0;
-
-  constexpr Extent extent() const { return {std::ssize(out) / columns, columns}; }
-};
-
-// gradient *= slope. `saved` is the activation's output if slope_from_output, else its input.
-struct ActivateBackward {
-  Activation kind = Activation::kIdentity;
-  ConstFloats saved;
-  Floats gradient;
-
-  constexpr Extent extent() const { return {1, std::ssize(gradient)}; }
+  constexpr Index depth() const { return left.columns(); }
 };
 
 // Zeroes values with probability `rate` and scales up the rest. The mask of a row depends only on
 // the key and on first_row + row, so it is also the backward pass, and is never stored.
 struct Dropout {
-  ConstFloats in;
-  Floats out;
-  Index columns = 0;
+  ConstTensor in;
+  Tensor out;
   float rate = 0;
   Key key;
   Index first_row = 0;
 
-  constexpr Extent extent() const { return {std::ssize(out) / columns, columns}; }
-};
-
-// sums[column] = the sum of a term over the rows, plus what was there if `accumulate`.
-struct ColumnSums {
-  enum class Term {
-    kValue,
-    kSquaredDeviation,  // (value - share * moments[column])^2
-    kTimesNormal,       // value * (x - mean) * scale, with those two in `moments` as [2, columns]
-    kTimesRowNormal,    // The same, with `moments` as [rows, 2].
-  };
-  ConstFloats matrix;
-  Floats sums;
-  bool accumulate = false;
-  Term term = Term::kValue;
-  ConstFloats moments;
-  ConstFloats x;
-  float share = 1;
+  constexpr Extent extent() const { return out.extent(); }
 };
 
 }  // namespace lockstep::ops

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "ops/base.h"
+#include "ops/tensor.h"
 
 namespace lockstep::ops {
 
-// What every loss reads and writes. A row is a sample.
+// What every loss reads and writes. A row is a prediction, and its results are fp32.
 struct LossRows {
-  ConstFloats outputs;
-  Index columns = 0;
-  Floats losses;
-  Floats scores;    // Classification: the share that is right. Regression: the mean squared error.
-  Floats gradient;  // Of each row's loss, times gradient_scale. Empty when evaluating.
+  ConstTensor outputs;
+  Tensor losses;
+  Tensor scores;  // Classification: the share that is right. Regression: the mean squared error.
+  // Of each row's loss, times gradient_scale. It may overwrite the outputs. Empty when evaluating.
+  Tensor gradient;
   float gradient_scale = 1;
 };
 
@@ -19,11 +19,11 @@ constexpr Index kNoLabel = -1;  // A row with this has no loss and no gradient.
 // Cross-entropy of logits. Of equal largest logits, the first is the prediction.
 struct SoftmaxLoss {
   LossRows rows;
-  std::span<const Index> labels;
+  ConstIndices labels;
   float smoothing = 0;  // The share of the target that is spread evenly over all classes.
-  Floats in_top_five;   // 1 or 0 for each row. May be empty.
+  Tensor in_top_five;   // 1 or 0 for each row. May be empty.
 
-  constexpr Extent whole_rows() const { return {std::ssize(rows.losses), rows.columns}; }
+  constexpr Extent whole_rows() const { return rows.outputs.extent(); }
 };
 
 enum class Distance { kSquared, kAbsolute, kLogistic };
@@ -32,11 +32,11 @@ enum class Distance { kSquared, kAbsolute, kLogistic };
 struct DistanceLoss {
   Distance kind = Distance::kSquared;
   LossRows rows;
-  ConstFloats targets;
-  Floats absolute_errors;  // The mean of each row. May be empty.
-  ConstFloats units;  // What each column's error is multiplied by, except in the loss. Likewise.
+  ConstTensor targets;
+  Tensor absolute_errors;  // The mean of each row. May be empty.
+  ConstTensor units;  // What each column's error is multiplied by, except in the loss. Likewise.
 
-  constexpr Extent whole_rows() const { return {std::ssize(rows.losses), rows.columns}; }
+  constexpr Extent whole_rows() const { return rows.outputs.extent(); }
 };
 
 }  // namespace lockstep::ops

@@ -4,111 +4,198 @@
 
 namespace lockstep::ops {
 
-void lower(const Convolve& op, Floats workspace, const RunOp& run) {
+void lower(const Convolve& op, Bytes workspace, const RunOp& run) {
   using Kind = Convolve::Kind;
   const Index patch = op.window.patch();
-  const Index pixels = op.samples * op.window.pixels_out();
-  const Index chunks = ceil_div(pixels, std::ssize(workspace) / patch);
+  const Index pixels = op.samples() * op.window.pixels_out();
+  // The gradients of overlapping patches are yet to be summed, so they stay fp32.
+  const DType type = op.kind == Kind::kInputGradient ? DType::kFp32 : op.type();
+  const Index chunks = ceil_div(pixels, std::ssize(workspace) / (patch * element_bytes(type)));
   const auto multiply = [&](Matmul product) {
-    product.precision = op.precision;
+    product.tf32 = op.tf32;
     run(product);
   };
-  if (op.kind == Kind::kInputGradient) run(Zero{std::as_writable_bytes(op.out)});
+  if (op.kind == Kind::kInputGradient && !op.accumulate) run(Zero{op.out.bytes()});
   for (Index chunk = 0; chunk < chunks; ++chunk) {
     const Range some = piece_of({0, pixels}, chunk, chunks);
-    const Range outputs{some.begin * op.filters, some.end * op.filters};
-    const Floats patches = workspace.first(some.size() * patch);
+    const Tensor patches(workspace.data(), type, some.size(), patch);
     if (op.kind == Kind::kInputGradient) {
-      multiply({{slice(op.slopes, outputs)},
-                {op.weights, true},
-                patches,
-                some.size(),
-                patch,
-                op.filters});
+      multiply({{op.grad_output.row_range(some)}, {op.weights, true}, patches});
       run(Patches{true, op.window, some, patches, op.out});
       continue;
     }
     run(Patches{false, op.window, some, op.images, patches});
     if (op.kind == Kind::kForward) {
-      multiply({{patches}, {op.weights}, slice(op.out, outputs), some.size(), op.filters, patch});
+      multiply({{patches},
+                {op.weights},
+                op.out.row_range(some),
+                false,
+                op.epilogue.block(some, {0, op.filters()})});
     } else {
-      multiply({{patches, true},
-                {slice(op.slopes, outputs)},
-                op.out,
-                patch,
-                op.filters,
-                some.size(),
-                op.accumulate || chunk > 0});
+      multiply(
+          {{patches, true}, {op.grad_output.row_range(some)}, op.out, op.accumulate || chunk > 0});
     }
   }
-  if (op.kind == Kind::kForward && (!op.bias.empty() || op.activation != Activation::kIdentity))
-    run(Activate{op.activation, op.out, op.bias, op.out, op.filters});
 }
 
 namespace {
 
-// A matrix in each of several samples.
-template <class Span>
-struct Stack {
-  Span values;
-  Index step;
+// The matrices of a workspace, each with room for the largest tile.
+struct AttentionWorkspace {
+  AttentionWorkspace(const Attention& op, const AttentionTiling& tiling, Bytes memory = {}) {
+    const auto take = [&](DType type, Index rows, Index columns) {
+      constexpr Index kAlignment = 256;
+      const Tensor tensor(memory.empty() ? nullptr : &memory[bytes], type, tiling.samples * rows,
+                          columns);
+      bytes += round_up(tensor.size() * element_bytes(type), kAlignment);
+      return tensor;
+    };
+    const Index queries = std::min(tiling.queries, op.seq_len);
+    const auto narrowed = [&](const Tensor& wide) {
+      return op.qkv.is_16_bit() ? take(op.qkv.type, queries, op.seq_len) : wide;
+    };
+    scores = take(DType::kFp32, queries, op.seq_len);
+    weights = narrowed(scores);
+    if (tiling.gathers) {
+      keys = take(op.qkv.type, op.seq_len, op.head_size());
+      values = take(op.qkv.type, op.seq_len, op.head_size());
+    }
+    if (!op.backward()) return;
+    grad_weights = take(DType::kFp32, queries, op.seq_len);
+    grad_scores = narrowed(grad_weights);
+    grad_keys = take(DType::kFp32, op.seq_len, op.head_size());
+    grad_values = take(DType::kFp32, op.seq_len, op.head_size());
+  }
+
+  Index bytes = 0;
+  Tensor scores;
+  Tensor weights;
+  Tensor keys;
+  Tensor values;
+  Tensor grad_weights;
+  Tensor grad_scores;
+  Tensor grad_keys;
+  Tensor grad_values;
+};
+
+// The same rows of each of several samples, whose matrices lie one below the other.
+template <class Matrix>
+struct Batched {
+  Batched(const Matrix& all, Index samples, Range rows)
+      : first(all.row_range(rows)), next(all.rows / samples * all.stride) {}
+
+  Matrix first;
   Index next;
+};
+
+class AttentionLowering {
+ public:
+  AttentionLowering(const Attention& op, Range samples, const AttentionWorkspace& room,
+                    const RunOp& run)
+      : op_(op), samples_(samples), room_(room), run_(run) {}
+
+  void attend(Index kv_head, Index tile) {
+    const Index key_head = op_.heads + kv_head;
+    const Index value_head = key_head + op_.kv_heads;
+    keys_ = gathered(head_of(op_.qkv, key_head), room_.keys);
+    values_ = gathered(head_of(op_.qkv, value_head), room_.values);
+    const Range group = piece_of({0, op_.heads}, kv_head, op_.kv_heads);
+    for (Index head = group.begin; head < group.end; ++head) {
+      // The last tile sees every key, so it goes first and the others add to its gradients.
+      for (Index begin = (op_.seq_len - 1) / tile * tile; begin >= 0; begin -= tile) {
+        const Range queries{begin, std::min(begin + tile, op_.seq_len)};
+        attend_tile(head, queries, head > group.begin || queries.end < op_.seq_len);
+      }
+    }
+    if (!op_.backward()) return;
+    run_(cast(in_use(room_.grad_keys), head_of(op_.out, key_head)));
+    run_(cast(in_use(room_.grad_values), head_of(op_.out, value_head)));
+  }
+
+ private:
+  using Input = Batched<ConstTensor>;
+  using Output = Batched<Tensor>;
+
+  template <class Matrix>
+  Matrix head_of(const Matrix& all, Index head) const {
+    return all.block({samples_.begin * op_.seq_len, samples_.end * op_.seq_len},
+                     {head * op_.head_size(), (head + 1) * op_.head_size()});
+  }
+  Tensor in_use(const Tensor& room) const {
+    return room.row_range({0, samples_.size() * op_.seq_len});
+  }
+  ConstTensor gathered(const ConstTensor& head, const Tensor& room) const {
+    if (room.empty()) return head;
+    run_(cast(head, in_use(room)));
+    return in_use(room);
+  }
+
+  void multiply(const Input& left, bool flip_left, const Input& right, bool flip_right,
+                const Output& out, bool accumulate = false) const {
+    run_(Matmul{.left = {left.first, flip_left},
+                .right = {right.first, flip_right},
+                .out = out.first,
+                .accumulate = accumulate,
+                .tf32 = op_.tf32,
+                .batch = samples_.size(),
+                .next = {left.next, right.next, out.next}});
+  }
+
+  void attend_tile(Index head, Range queries, bool accumulate) const {
+    const Index count = samples_.size();
+    const Range seen{0, op_.causal ? queries.end : op_.seq_len};
+    const Range tile{0, queries.size()};
+    const auto of_tile = [&](const Tensor& room) {
+      return room.empty() ? room : Tensor(room.data, room.type, count * tile.size(), seen.size());
+    };
+    const AttentionSoftmax softmax{
+        of_tile(room_.scores),
+        of_tile(room_.weights),
+        op_.log_sum_exp.block(
+            samples_, {head * op_.seq_len + queries.begin, head * op_.seq_len + queries.end}),
+        of_tile(room_.grad_weights),
+        of_tile(room_.grad_scores),
+        queries.begin,
+        1 / std::sqrt(static_cast<float>(op_.head_size())),
+        op_.causal};
+    const Input q(head_of(op_.qkv, head), count, queries);
+    const Input k(keys_, count, seen);
+    const Input v(values_, count, seen);
+    const Input weights(softmax.weights, count, tile);
+    const Output out(head_of(op_.out, head), count, queries);
+    multiply(q, false, k, true, {softmax.scores, count, tile});
+    if (!op_.backward()) {
+      run_(softmax);
+      return multiply(weights, false, v, false, out);
+    }
+    const Input grad_output(head_of(op_.grad_output, head), count, queries);
+    const Input grad_scores(softmax.grad_scores, count, tile);
+    multiply(grad_output, false, v, true, {of_tile(room_.grad_weights), count, tile});
+    run_(softmax);
+    multiply(grad_scores, false, k, false, out);
+    multiply(grad_scores, true, q, false, {in_use(room_.grad_keys), count, seen}, accumulate);
+    multiply(weights, true, grad_output, false, {in_use(room_.grad_values), count, seen},
+             accumulate);
+  }
+
+  const Attention& op_;
+  Range samples_;
+  const AttentionWorkspace& room_;
+  const RunOp& run_;
+  ConstTensor keys_;
+  ConstTensor values_;
 };
 
 }  // namespace
 
-void lower(const Attend& op, Range samples, Index head, Index tile, Floats workspace,
-           const RunOp& run) {
-  enum Part { kQuery, kKey, kValue };
-  const Index depth = op.width / op.heads;
-  const auto of_head = [&]<class Span>(Span all, Index parts, Index part, Index place) {
-    const Index step = parts * op.width;
-    return Stack<Span>{
-        all.subspan((samples.begin * op.places + place) * step + part * op.width + head * depth),
-        step, op.places * step};
-  };
-  const auto multiply = [&](auto left, auto right, Stack<Floats> out, Matmul product) {
-    product.left.values = left.values;
-    product.right.values = right.values;
-    product.out = out.values;
-    product.precision = op.precision == Precision::kFp32 ? Precision::kFp32 : Precision::kTf32;
-    product.steps = {left.step, right.step, out.step};
-    product.count = samples.size();
-    product.next = {left.next, right.next, out.next};
-    run(product);
-  };
-  const auto keys = of_head(op.qkv, 3, kKey, 0);
-  const auto values = of_head(op.qkv, 3, kValue, 0);
-  // The last tile sees every key, so it goes first and the others add to its gradients.
-  for (Index begin = (op.places - 1) / tile * tile; begin >= 0; begin -= tile) {
-    const Range places{begin, std::min(begin + tile, op.places)};
-    const Index rows = places.size();
-    const Index seen = op.causal ? places.end : op.places;
-    const auto half = [&](Index which) {
-      const Index start = which * attention_workspace(op, samples.size(), tile) / 2;
-      return Stack<Floats>{workspace.subspan(start, samples.size() * rows * seen), seen,
-                           rows * seen};
-    };
-    const Matmul compare{{}, {.transposed = true}, {}, rows, seen, depth};
-    const Matmul mix{{}, {}, {}, rows, depth, seen};
-    const Matmul spread{{.transposed = true}, {}, {}, seen, depth, rows, places.end < op.places};
-    const auto queries = of_head(op.qkv, 3, kQuery, begin);
-    AttentionWeights weigh{
-        half(0).values, {}, places, seen, 1 / std::sqrt(static_cast<float>(depth)), op.causal};
-    multiply(queries, keys, half(0), compare);
-    if (op.slopes.empty()) {
-      run(weigh);
-      multiply(half(0), values, of_head(op.out, 1, 0, begin), mix);
-      continue;
-    }
-    const auto slopes = of_head(op.slopes, 1, 0, begin);
-    multiply(slopes, values, half(1), compare);
-    weigh.slopes = half(1).values;
-    run(weigh);
-    multiply(half(1), keys, of_head(op.out, 3, kQuery, begin), mix);
-    multiply(half(1), queries, of_head(op.out, 3, kKey, 0), spread);
-    multiply(half(0), slopes, of_head(op.out, 3, kValue, 0), spread);
-  }
+Index workspace_bytes(const Attention& op, const AttentionTiling& tiling) {
+  return AttentionWorkspace(op, tiling).bytes;
+}
+
+void lower(const Attention& op, Range samples, Index kv_head, const AttentionTiling& tiling,
+           Bytes workspace, const RunOp& run) {
+  const AttentionWorkspace room(op, tiling, workspace);
+  AttentionLowering(op, samples, room, run).attend(kv_head, tiling.queries);
 }
 
 }  // namespace lockstep::ops

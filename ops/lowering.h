@@ -10,14 +10,22 @@ namespace lockstep::ops {
 
 using RunOp = std::function<void(const Op&)>;
 
-// The workspace must hold at least one patch.
-void lower(const Convolve& op, Floats workspace, const RunOp& run);
+// The workspace must hold at least one patch in fp32.
+void lower(const Convolve& op, Bytes workspace, const RunOp& run);
 
-// A tile of queries meets all its keys at once, so no partial softmax is ever rescaled.
-constexpr Index attention_workspace(const Attend& op, Index samples, Index tile) {
-  return 2 * round_up(samples * std::min(tile, op.places) * op.places, 64);
-}
-void lower(const Attend& op, Range samples, Index head, Index tile, Floats workspace,
-           const RunOp& run);
+// A tile of queries meets all its keys at once, so no partial softmax is ever rescaled. Under a
+// causal mask, the keys after a tile's last query are left out.
+struct AttentionTiling {
+  Index queries;
+  Index samples = 1;  // That one batch of products serves.
+  // Keys and values are first copied out of qkv, for products that want their rows side by side.
+  bool gathers = false;
+};
+
+Index workspace_bytes(const Attention& op, const AttentionTiling& tiling);
+
+// One key/value head with its query heads, for at most tiling.samples samples.
+void lower(const Attention& op, Range samples, Index kv_head, const AttentionTiling& tiling,
+           Bytes workspace, const RunOp& run);
 
 }  // namespace lockstep::ops

@@ -8,6 +8,7 @@
 #include "ops/int8_ops.h"
 #include "ops/layer_ops.h"
 #include "ops/loss_ops.h"
+#include "ops/norm_ops.h"
 #include "ops/optimizer_ops.h"
 #include "ops/row_ops.h"
 #include "ops/sequence_ops.h"
@@ -16,11 +17,15 @@ namespace lockstep {
 
 // Everything that a stream can run. Each back end visits this type, so one that lacks an op does
 // not compile.
-using Op = std::variant<
-    ops::Zero, ops::Copy, ops::AddUp, ops::Matmul, ops::Activate, ops::ActivateBackward,
-    ops::Dropout, ops::ColumnSums, ops::SoftmaxLoss, ops::DistanceLoss, ops::Update, ops::Ballot,
-    ops::Encode, ops::DecodeSum, ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
-    ops::NodeProducts, ops::MixPaths, ops::LstmStep, ops::BatchNorm, ops::Add, ops::Convolve,
-    ops::Patches, ops::Pool, ops::LayerNorm, ops::Attend, ops::AttentionWeights, ops::Int8Convolve>;
+using Op =
+    std::variant<ops::Zero, ops::Copy, ops::AddUp, ops::ColumnSums, ops::Matmul, ops::Pointwise,
+                 ops::ActivationBackward, ops::EpilogueBackward, ops::Dropout, ops::SoftmaxLoss,
+                 ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum,
+                 ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
+                 ops::NodeProducts, ops::MixPaths, ops::LayerNorm, ops::LayerNormBackward,
+                 ops::LayerNormParameterGradients, ops::BatchNormSums, ops::BatchNormMoments,
+                 ops::BatchNorm, ops::BatchNormGradientSums, ops::BatchNormBackward,
+                 ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve,
+                 ops::Attention, ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward>;
 
 }  // namespace lockstep

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/base.h"
+#include "ops/tensor.h"
 
 namespace lockstep::ops {
 
@@ -22,13 +22,14 @@ struct NormClip {
   }
 };
 
-// One fused pass: scale, clip by norm, clip by value, decay, update.
+// One fused pass: scale, clip by norm, clip by value, decay, update. The tensors are flat, and
+// fp32.
 struct Update {
   UpdateRule rule = UpdateRule::kSgd;
-  Floats weights;
-  ConstFloats gradient;
-  Floats first;   // Momentum, Adam's mean or Adagrad's history. Empty for no momentum.
-  Floats second;  // Adam's mean square.
+  Tensor weights;
+  ConstTensor gradient;
+  Tensor first;   // Momentum, Adam's mean or Adagrad's history. Empty for no momentum.
+  Tensor second;  // Adam's mean square.
   float rate = 0;
   float beta1 = 0;
   float beta2 = 0;
@@ -42,6 +43,7 @@ struct Update {
   bool denoises = false;  // Adam's mean square leaves out the codec's share, which `clip` tells.
   // If there are any, the gradient has a row for each, and only those rows of the rest are touched.
   ConstIndices ids;
+  Tensor working;  // Gets the new weights in 16 bits. May be empty.
 
   constexpr Index rows() const { return ids.empty() ? 1 : std::ssize(ids); }
 };
@@ -49,9 +51,9 @@ struct Update {
 // One shard's half of Signum or Lion under a vote. It replaces the gradient by the direction whose
 // signs are sent. The momentum's next value goes elsewhere, since the step may yet be skipped.
 struct Ballot {
-  Floats gradient;
-  ConstFloats momentum;
-  Floats next_momentum;
+  Tensor gradient;
+  ConstTensor momentum;
+  Tensor next_momentum;
   float beta1 = 0;
   float beta2 = 0;
   float gradient_scale = 1;

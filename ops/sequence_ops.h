@@ -2,46 +2,67 @@
 
 #include "ops/layer_ops.h"
 
-// The ops of a transformer.
+// Attention and the LSTM.
 namespace lockstep::ops {
 
-// Forward, out = gain * normal + bias. Backward, `out` turns from its gradient into that of x.
-struct LayerNorm {
-  bool backward = false;
-  ConstFloats x;
-  ConstFloats gain;
-  ConstFloats bias;  // May be empty.
-  Floats moments;    // [rows, 2]: the mean, and one over the deviation.
-  Floats out;
-  float epsilon = 0;
-
-  constexpr Extent whole_rows() const { return {std::ssize(moments) / 2, std::ssize(gain)}; }
-};
-
-// Scaled dot-product attention. Its products take tensor cores as tf32, unless the precision is
-// fp32.
-struct Attend {
-  ConstFloats qkv;     // [samples, places, 3, heads, width / heads]
-  ConstFloats slopes;  // The gradient of the result. Empty in the forward pass.
-  Floats out;          // The result, as [samples, places, width], or the gradient of qkv.
-  Index samples = 0;
-  Index places = 0;
-  Index width = 0;
+// Scaled dot-product attention, forward or backward. Each key/value head serves heads / kv_heads
+// neighbouring query heads.
+struct Attention {
+  ConstTensor qkv;          // (samples * seq_len, (heads + 2 * kv_heads) * head_size)
+  Tensor log_sum_exp;       // fp32, (samples, heads * seq_len). The forward pass saves it.
+  ConstTensor grad_output;  // Empty in the forward pass.
+  Tensor out;  // (samples * seq_len, heads * head_size), or backward the gradient of qkv.
+  Index seq_len = 0;
   Index heads = 0;
+  Index kv_heads = 0;
   bool causal = true;
-  Precision precision = Precision::kFp32;
+  bool tf32 = false;
+
+  constexpr Index samples() const { return qkv.rows / seq_len; }
+  constexpr Index head_size() const { return qkv.columns / (heads + 2 * kv_heads); }
+  constexpr bool backward() const { return !grad_output.empty(); }
 };
 
-// Turns the scores of some queries, as [samples, queries, keys], into weights that sum to one.
-struct AttentionWeights {
-  Floats scores;
-  Floats slopes;  // Turns from the gradient of the weights into that of the scores. May be empty.
-  Range queries;
-  Index keys = 0;
+// Turns the scores of some queries into weights that sum to one. The matrices are
+// (samples * queries, keys). Those that come in are fp32, and may be overwritten.
+struct AttentionSoftmax {
+  Tensor scores;
+  Tensor weights;
+  Tensor log_sum_exp;  // (samples, queries). Written forward, and read backward.
+  // These two are empty in the forward pass.
+  ConstTensor grad_weights;
+  Tensor grad_scores;
+  Index first_query = 0;  // Its position.
   float scale = 1;
   bool causal = true;
 
-  constexpr Extent whole_rows() const { return {std::ssize(scores) / keys, keys}; }
+  constexpr Extent whole_rows() const { return scores.extent(); }
+};
+
+// One time step of an LSTM, with a row for each sample. The gates are input, forget, candidate and
+// output, side by side. The cell state is fp32.
+struct LstmCell {
+  ConstTensor from_input;  // The input's product.
+  ConstTensor bias;
+  Tensor gates;  // Comes with the recurrent product.
+  ConstTensor cell_before;
+  Tensor cell;
+  Tensor hidden;
+  Tensor output;  // A second copy of `hidden`. Empty if this step gives none.
+
+  constexpr Extent extent() const { return cell.extent(16); }
+};
+
+struct LstmCellBackward {
+  Tensor gates;            // Turns into the gradient of their inputs,
+  Tensor grad_from_input;  // of which this gets a second copy.
+  ConstTensor cell_before;
+  ConstTensor cell;
+  ConstTensor grad_hidden;  // fp32, from the next step.
+  Tensor grad_cell;         // From the next step, and for the one before.
+  ConstTensor grad_output;  // Empty if this step gave no output.
+
+  constexpr Extent extent() const { return cell.extent(16); }
 };
 
 }  // namespace lockstep::ops

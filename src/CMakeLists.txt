@@ -11,17 +11,20 @@ add_library(lockstep_src STATIC
   data/text_dataset.cpp data/vocabulary.cpp
   int8/calibration.cpp int8/weights.cpp
   keras/description.cpp keras/weights.cpp
-  model/loss.cpp model/memory_plan.cpp model/model.cpp model/parameters.cpp model/spec.cpp
-  model/stage.cpp model/window.cpp
-  model/layers/activation.cpp model/layers/affine.cpp model/layers/attention.cpp
-  model/layers/batchnorm.cpp model/layers/conv.cpp model/layers/dropout.cpp
-  model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/lstm.cpp model/layers/pool.cpp
+  model/graph.cpp model/layer.cpp model/loss.cpp model/model.cpp model/parameters.cpp
+  model/spec.cpp model/window.cpp
+  model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
+  model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/linear.cpp
+  model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp
   model/layers/softmax_tree.cpp model/layers/view.cpp
+  model/passes/causality.cpp model/passes/fusion.cpp model/passes/int8.cpp
+  model/passes/memory_plan.cpp
   output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
   output/starts.cpp output/summary.cpp output/tensorboard.cpp output/trace_report.cpp
   report/chart.cpp report/history.cpp report/page.cpp
-  selftest/collectives.cpp selftest/kernels.cpp selftest/network_trials.cpp selftest/row_trials.cpp
-  selftest/training.cpp selftest/trials.cpp
+  selftest/collectives.cpp selftest/kernels.cpp selftest/network_trials.cpp
+  selftest/norm_trials.cpp selftest/row_trials.cpp selftest/training.cpp selftest/trials.cpp
+  selftest/workbench.cpp
   training/carried_state.cpp training/exchange_plan.cpp training/initial_model.cpp
   training/optimizer.cpp training/rate_schedule.cpp training/reducer.cpp training/resume.cpp
   training/run.cpp training/saved_run.cpp training/saver.cpp training/settings.cpp

@@ -10,7 +10,7 @@ namespace {
 const char* second_name(Metric metric) { return metric == Metric::kRmse ? "mae" : "top5_accuracy"; }
 
 // Adds each column's squared and absolute errors to two of the sums.
-void add_errors(Stream& stream, ConstFloats outputs, ConstFloats targets, std::span<double> sums) {
+void add_errors(Stream& stream, ConstTensor outputs, ConstTensor targets, std::span<double> sums) {
   const std::vector<float> found = read_back(stream, outputs);
   const std::vector<float> wanted = read_back(stream, targets);
   for (size_t i = 0; i < found.size(); ++i) {
@@ -92,7 +92,7 @@ Scores evaluate(const World& world, Replica& replica, const Dataset& data, Index
       const Range places{start + number * block,
                          std::min(data.size(), start + std::min(round, (number + 1) * block))};
       const Batch batch = replica.loader.fetch({&data, std::nullopt, places, streams});
-      const ConstFloats outputs = replica.model.forward({.stream = stream,
+      const ConstTensor outputs = replica.model.forward({.stream = stream,
                                                          .samples = batch.samples,
                                                          .tokens = batch.tokens,
                                                          .continues = start > 0},

@@ -36,7 +36,7 @@ std::shared_ptr<const Schema> schema_in(const Json& json, const Task& task) {
 }
 
 SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
-  SavedModel saved;
+  SavedModel saved{.is_int8 = checkpoint.kind == "int8"};
   json_in(checkpoint, "settings").get_to(saved.settings);
   if (!saved.settings.contains("model") || !saved.settings.contains("loss") ||
       !saved.settings.contains("precision"))
@@ -89,7 +89,8 @@ void put_json(io::Checkpoint& checkpoint, const std::string& name, const Json& j
 
 Model SavedModel::model() const {
   Model model = Task(task).build_model(settings.at("model"));
-  model.set_precision(value_in(kPrecisions, settings.at("precision")));
+  // Between int8 layers the values are fp32, however the model was trained.
+  if (!is_int8) model.set_precision(value_in(kPrecisions, settings.at("precision")));
   return model;
 }
 

@@ -13,6 +13,7 @@ struct SavedModel {
   std::map<std::string, std::string> settings;  // By flag. At least model, loss and precision.
   Task task;
   Index evaluation_block = kLargestEvaluationBlock;
+  bool is_int8 = false;
 
   Model model() const;
 

@@ -34,7 +34,7 @@ Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings
   for (const std::string& finding : data->findings) say(world, finding);
 }
 
-ConstFloats Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {
+ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {
   const Batch batch = replica->loader.fetch(selection);
   return replica->model.forward({.stream = *replica->stream,
                                  .samples = batch.samples,
@@ -44,11 +44,10 @@ ConstFloats Scoring::forward(const Selection& selection, const Pass::Watcher& wa
 }
 
 void load_weights(const io::Checkpoint& checkpoint, Replica& replica) {
-  const Parameters& parameters = replica.model.parameters();
-  parameters.load(*replica.stream, checkpoint, "model", parameters.values());
-  for (const Stage& stage : replica.model.stages()) {
-    if (const std::optional<Int8Weights> weights = int8_weights_in(checkpoint, stage))
-      stage.layer->use_int8(replica.device, *replica.stream, *weights);
+  replica.model.parameters().load_values(*replica.stream, checkpoint);
+  for (Node& node : replica.model.nodes()) {
+    if (const std::optional<Int8Weights> weights = int8_weights_in(checkpoint, node))
+      use_int8(node, *weights, replica.device, *replica.stream);
   }
 }
 

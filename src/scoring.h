@@ -22,7 +22,7 @@ struct Scoring {
   Scoring(World& world, const cli::Flags& flags, ScoringSettings settings, bool needs_labels);
 
   // Takes at most saved.evaluation_block samples.
-  ConstFloats forward(const Selection& selection, const Pass::Watcher& watch_input = {}) const;
+  ConstTensor forward(const Selection& selection, const Pass::Watcher& watch_input = {}) const;
 
   std::unique_ptr<Device> device;
   io::Checkpoint checkpoint;

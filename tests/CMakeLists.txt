@@ -4,8 +4,8 @@ add_library(lockstep_unit_tests OBJECT
   collectives/executor_test.cpp collectives/schedule_test.cpp
   fuzz/property_test.cpp fuzz/targets.cpp
   io/readers_test.cpp
-  ops/codecs_test.cpp ops/convolution_test.cpp ops/layers_test.cpp ops/losses_test.cpp
-  ops/random_test.cpp
+  ops/attention_test.cpp ops/codecs_test.cpp ops/convolution_test.cpp ops/layers_test.cpp
+  ops/losses_test.cpp ops/products_test.cpp ops/random_test.cpp
   src/advice_test.cpp src/language_model_test.cpp src/model_test.cpp
   src/optimizer_test.cpp src/samples_test.cpp src/selftest_test.cpp
   support/backends.cpp)

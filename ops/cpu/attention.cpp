@@ -4,17 +4,18 @@
 
 namespace lockstep::ops::cpu {
 
-// A task is one head of one sample, whose scores never leave the cache.
-void run(ThreadPool& pool, const Attend& op) {
-  constexpr Index kTile = 48;
-  pool.for_each_with_chore(op.samples * op.heads, [&](Index task) {
-    thread_local Scratch scores;
+// A task is one key/value head of one sample, whose scores never leave the cache.
+void run(ThreadPool& pool, const Attention& op) {
+  const AttentionTiling tiling{.queries = 48};
+  pool.for_each_with_chore(op.samples() * op.kv_heads, [&](Index task) {
+    thread_local Scratch room;
     ThreadPool alone(1);
-    const Index sample = task / op.heads;
-    lower(op, {sample, sample + 1}, task % op.heads, kTile,
-          scores.take(attention_workspace(op, 1, kTile)), [&](const Op& part) {
+    const Index sample = task / op.kv_heads;
+    lower(op, {sample, sample + 1}, task % op.kv_heads, tiling,
+          room.take<std::byte>(workspace_bytes(op, tiling)), [&](const Op& part) {
             if (const auto* product = std::get_if<Matmul>(&part)) return run(alone, *product);
-            run(alone, std::get<AttentionWeights>(part));
+            if (const auto* copy = std::get_if<Pointwise>(&part)) return run(alone, *copy);
+            run(alone, std::get<AttentionSoftmax>(part));
           });
   });
 }

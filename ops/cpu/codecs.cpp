@@ -16,15 +16,16 @@ namespace {
 using Block = std::array<float, kBlock>;
 
 // The block at `begin`, copied into `spare` and completed with zeros if it is short.
-const float* whole_block(ConstFloats values, Index begin, Block& spare) {
-  if (begin + kBlock <= std::ssize(values)) return &values[begin];
-  std::fill(std::copy(values.begin() + begin, values.end(), spare.begin()), spare.end(), 0.0F);
+const float* whole_block(const ConstTensor& tensor, Index begin, Block& spare) {
+  const float* values = tensor.get<float>() + begin;
+  if (begin + kBlock <= tensor.size()) return values;
+  std::fill(std::copy_n(values, tensor.size() - begin, spare.begin()), spare.end(), 0.0F);
   return spare.data();
 }
 
 void encode_range(const Encode op, Range range) {
   if (op.codec == Codec::kFp32) {
-    std::memcpy(&op.wire[4 * range.begin], &op.values[range.begin], 4 * range.size());
+    std::memcpy(&op.wire[4 * range.begin], op.values.get<float>() + range.begin, 4 * range.size());
     return;
   }
   Block spare;
@@ -48,9 +49,9 @@ void sum_exact(const DecodeSum op, Range range) {
   const auto term = [&](int i) { return reinterpret_cast<const float*>(op.terms[i].wire); };
   for_lanes(range, [&](auto at) HWY_ATTR {
     Real sum = at.load(term(0));
-    if (!op.addend.empty()) sum = at.load(op.addend.data()) + sum;
+    if (!op.addend.empty()) sum = at.load(op.addend.get<float>()) + sum;
     for (int i = 1; i < op.term_count; ++i) sum = sum + at.load(term(i));
-    at.store(op.sum.data(), sum);
+    at.store(op.sum.get<float>(), sum);
   });
 }
 
@@ -79,12 +80,12 @@ void sum_range(const DecodeSum& op, Range range) {
   for (Index begin = range.begin; begin < range.end; begin += kBlock) {
     const bool whole = begin + kBlock <= range.end;
     const float* addend = op.addend.empty() ? nullptr : whole_block(op.addend, begin, spare);
-    float* sum = whole ? &op.sum[begin] : spare.data();
+    float* sum = whole ? op.sum.get<float>() + begin : spare.data();
     const int turns = op.codec == Codec::kVote ? 1 : op.term_count;  // Votes are counted at once.
     for (int i = 0; i < turns; ++i) {
       add_block(op, op.terms[i], begin / kBlock, i == 0 ? addend : sum, sum);
     }
-    if (!whole) std::copy_n(sum, range.end - begin, &op.sum[begin]);
+    if (!whole) std::copy_n(sum, range.end - begin, op.sum.get<float>() + begin);
   }
 }
 
@@ -99,11 +100,11 @@ HWY_EXPORT(encode_range);
 HWY_EXPORT(sum_range);
 
 void run(ThreadPool& pool, const Encode& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(encode_range), op, std::ssize(op.values));
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(encode_range), op, op.values.size());
 }
 
 void run(ThreadPool& pool, const DecodeSum& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(sum_range), op, std::ssize(op.sum));
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(sum_range), op, op.sum.size());
 }
 
 }  // namespace lockstep::ops::cpu

@@ -54,8 +54,8 @@ auto describer(Arguments... arguments) {
 // Enough for the weights to be worth fetching, and little enough for the second-level cache.
 Index samples_in_tile(const Convolve& op) {
   const Index sample =
-      op.window.pixels_in() * op.window.channels + op.window.pixels_out() * op.filters;
-  return std::clamp<Index>(std::max(2 * kTaskValues, op.window.patch() * op.filters) / sample, 1,
+      op.window.pixels_in() * op.window.channels + op.window.pixels_out() * op.filters();
+  return std::clamp<Index>(std::max(2 * kTaskValues, op.window.patch() * op.filters()) / sample, 1,
                            8);
 }
 
@@ -66,13 +66,10 @@ void thin_weight_gradient(ThreadPool& alone, const Convolve& op, Range pixels, F
   for (Index first = pixels.begin; first < pixels.end; first += kPixels) {
     const Range some{first, std::min(first + kPixels, pixels.end)};
     const Floats patches = room.take(some.size() * op.window.patch());
-    write_patches(op.window, op.images.data(), some, 0.0F, patches);
-    run(alone, Matmul{{patches, true},
-                      {op.slopes.subspan(first * op.filters)},
-                      out,
-                      op.window.patch(),
-                      op.filters,
-                      some.size(),
+    write_patches(op.window, op.images.get<float>(), some, 0.0F, patches);
+    run(alone, Matmul{{Tensor(patches).with_columns(op.window.patch()), true},
+                      {op.grad_output.row_range(some)},
+                      Tensor(out).with_columns(op.filters()),
                       first > pixels.begin});
   }
 }
@@ -81,20 +78,19 @@ void thin_weight_gradient(ThreadPool& alone, const Convolve& op, Range pixels, F
 Convolve as_forward(const Convolve& op, Floats mirrored) {
   const Window& window = op.window;
   for (Index tap = 0; tap < window.taps(); ++tap) {
-    const float* from = &op.weights[(window.taps() - 1 - tap) * window.channels * op.filters];
+    const float* from =
+        &op.weights.get<float>()[(window.taps() - 1 - tap) * window.channels * op.filters()];
     for (Index channel = 0; channel < window.channels; ++channel) {
-      for (Index filter = 0; filter < op.filters; ++filter)
-        mirrored[(tap * op.filters + filter) * window.channels + channel] = *from++;
+      for (Index filter = 0; filter < op.filters(); ++filter)
+        mirrored[(tap * op.filters() + filter) * window.channels + channel] = *from++;
     }
   }
   const auto back = [](const Slide& slide) {
     return Slide{slide.out, slide.in, slide.size, 1, slide.size - 1 - slide.pad};
   };
-  return {.window = {back(window.down), back(window.across), op.filters},
-          .filters = window.channels,
-          .samples = op.samples,
-          .images = op.slopes,
-          .weights = mirrored,
+  return {.window = {back(window.down), back(window.across), op.filters()},
+          .images = op.grad_output,
+          .weights = Tensor(mirrored).with_columns(window.channels),
           .out = op.out};
 }
 
@@ -105,7 +101,7 @@ bool goes_faster_forward(const Convolve& op) {
   };
   return DNNL_VERSION_MAJOR < 3 && op.kind == Kind::kInputGradient && has_avx512() &&
          is_plain(op.window.down) && is_plain(op.window.across) &&
-         op.samples * op.window.pixels_in() >= 2048;
+         op.samples() * op.window.pixels_in() >= 2048;
 }
 
 }  // namespace
@@ -154,8 +150,8 @@ struct Convolver::Plan {
     const Slide& down = op.window.down;
     const Slide& across = op.window.across;
     const dnnl::memory::dims sizes[] = {{samples, op.window.channels, down.in, across.in},
-                                        {op.filters, op.window.channels, down.size, across.size},
-                                        {samples, op.filters, down.out, across.out}};
+                                        {op.filters(), op.window.channels, down.size, across.size},
+                                        {samples, op.filters(), down.out, across.out}};
     const auto layout = [&](int array, Tag tag) {
       return Layout(sizes[array], dnnl::memory::data_type::f32, tag);
     };
@@ -212,12 +208,15 @@ struct Convolver::Plan {
     const float* x =
         op.kind == Kind::kInputGradient
             ? nullptr
-            : images.theirs(&op.images[first * op.window.pixels_in() * op.window.channels],
-                            room[0]);
+            : images.theirs(
+                  &op.images.get<float>()[first * op.window.pixels_in() * op.window.channels],
+                  room[0]);
     const float* y =
         op.kind == Kind::kForward
             ? nullptr
-            : outputs.theirs(&op.slopes[first * op.window.pixels_out() * op.filters], room[1]);
+            : outputs.theirs(
+                  &op.grad_output.get<float>()[first * op.window.pixels_out() * op.filters()],
+                  room[1]);
     const Port& made = x == nullptr ? images : y == nullptr ? outputs : weights;
     float* raw = made.differs() ? room[2].take(made.size()).data() : result;
     convolve(x == nullptr ? raw : x, &made == &weights ? raw : filters, y == nullptr ? raw : y);
@@ -232,12 +231,12 @@ struct Convolver::Plan {
 };
 
 const Convolver::Plan& Convolver::plan_for(const Convolve& op, Index samples) {
-  std::shared_ptr<Plan>& plan = plans_[{op.kind, op.window, op.filters, samples}];
+  std::shared_ptr<Plan>& plan = plans_[{op.kind, op.window, op.filters(), samples}];
   try {
     if (!plan) plan = std::make_shared<Plan>(op, samples);
   } catch (const dnnl::error& error) {
     fail("oneDNN cannot convolve images of [{}, {}, {}] with {} filters of {}x{}: {}.",
-         op.window.down.in, op.window.across.in, op.window.channels, op.filters,
+         op.window.down.in, op.window.across.in, op.window.channels, op.filters(),
          op.window.down.size, op.window.across.size, error.what());
   }
   return *plan;
@@ -245,11 +244,11 @@ const Convolver::Plan& Convolver::plan_for(const Convolve& op, Index samples) {
 
 void Convolver::convolve(ThreadPool& pool, const Convolve& op) {
   if (goes_faster_forward(op))
-    return convolve(pool, as_forward(op, mirrored_.take(std::ssize(op.weights))));
-  const Index tile = std::min(samples_in_tile(op), op.samples);
-  const Index tiles = ceil_div(op.samples, tile);
+    return convolve(pool, as_forward(op, mirrored_.take(op.weights.size())));
+  const Index tile = std::min(samples_in_tile(op), op.samples());
+  const Index tiles = ceil_div(op.samples(), tile);
   // The last tile may be shorter, and then oneDNN may choose other layouts for it.
-  const std::array plans{&plan_for(op, tile), &plan_for(op, op.samples - (tiles - 1) * tile)};
+  const std::array plans{&plan_for(op, tile), &plan_for(op, op.samples() - (tiles - 1) * tile)};
   const auto which = [&](Index number) {
     return number + 1 == tiles && plans[1] != plans[0] ? 1 : 0;
   };
@@ -257,19 +256,19 @@ void Convolver::convolve(ThreadPool& pool, const Convolve& op) {
     const Index offset = round_up(plans[0]->weights.size(), 16);
     float* filters = weights_.take(offset + plans[1]->weights.size()).data();
     for (int i = 0; i <= which(tiles - 1); ++i)
-      plans[i]->weights.convert(op.weights.data(), filters + i * offset);
-    const Index size = std::ssize(op.out) / op.samples;
+      plans[i]->weights.convert(op.weights.get<float>(), filters + i * offset);
+    const Index pixels = op.out.rows / op.samples();
     return pool.for_each_with_chore(tiles, [&](Index number) {
-      const Floats out =
-          slice(op.out, {number * tile * size, std::min((number + 1) * tile, op.samples) * size});
+      const Range rows{number * tile * pixels,
+                       std::min((number + 1) * tile, op.samples()) * pixels};
+      const Tensor out = op.out.row_range(rows);
       plans[which(number)]->run_tile(op, number * tile, filters + which(number) * offset,
-                                     out.data());
-      if (op.bias.empty() && op.activation == Activation::kIdentity) return;
-      ThreadPool alone(1);
-      run(alone, Activate{op.activation, out, op.bias, out, op.filters});
+                                     out.get<float>());
+      if (!op.epilogue.empty())
+        run_here(Pointwise{out, out, op.epilogue.block(rows, {0, out.columns})});
     });
   }
-  const Index size = std::ssize(op.out);
+  const Index size = op.out.size();
   const Index parts = std::min<Index>(tiles, 16);
   const Floats partials = weights_.take(parts * size);
   pool.for_each_with_chore(parts, [&](Index part) {
@@ -278,15 +277,15 @@ void Convolver::convolve(ThreadPool& pool, const Convolve& op) {
     const Floats sum = partials.subspan(part * size, size);
     if (op.window.channels <= 4)
       return thin_weight_gradient(
-          alone, op, piece_of({0, op.samples * op.window.pixels_out()}, part, parts), sum);
+          alone, op, piece_of({0, op.samples() * op.window.pixels_out()}, part, parts), sum);
     const Range own = piece_of({0, tiles}, part, parts);
     for (Index number = own.begin; number < own.end; ++number) {
       const Floats result = number == own.begin ? sum : room.take(size);
       plans[which(number)]->run_tile(op, number * tile, nullptr, result.data());
-      if (number > own.begin) run(alone, Add{sum, result, sum});
+      if (number > own.begin) run(alone, add(sum, result, sum));
     }
   });
-  run(pool, ColumnSums{partials, op.out, op.accumulate});
+  run(pool, ColumnSums{Tensor(partials).with_columns(size), op.out.flat(), op.accumulate});
 }
 
 }  // namespace lockstep::ops::cpu

@@ -14,7 +14,7 @@ namespace lockstep::ops::cpu {
 // cache.
 class Convolver {
  public:
-  void convolve(ThreadPool& pool, const Convolve& op);  // In fp32, whatever its precision.
+  void convolve(ThreadPool& pool, const Convolve& op);
 
  private:
   class Port;

@@ -52,36 +52,18 @@ class CpuStream : public Stream {
     cpu::run(pool_, op);
   }
 
-  // Rounding the operands gives what a GPU's tensor cores give, though no faster than fp32.
-  void execute(Matmul op) {
-    if (const std::optional<Codec> codec = codec_of(op.precision)) {
-      op.left.values = rounded(op.left.values, *codec, operands_[0]);
-      op.right.values = rounded(op.right.values, *codec, operands_[1]);
-    }
-    cpu::run(pool_, op);
-  }
-
-  // The plain kernels check oneDNN, and only matrix products know how to round.
+  // The plain kernels are what oneDNN's convolutions are checked against.
   void execute(const Convolve& op) {
-    if (!codec_of(op.precision) && !uses_plain_kernels()) return convolver_.convolve(pool_, op);
-    lower(op, patches_.take(std::max(8 * kTaskValues, op.window.patch())),
+    const bool adds_to_images = op.kind == Convolve::Kind::kInputGradient && op.accumulate;
+    if (!adds_to_images && op.type() == DType::kFp32 && !uses_plain_kernels())
+      return convolver_.convolve(pool_, op);
+    lower(op, std::as_writable_bytes(patches_.take(std::max(8 * kTaskValues, op.window.patch()))),
           [this](const Op& part) { run(part); });
-  }
-
-  ConstFloats rounded(ConstFloats values, Codec codec, std::vector<float>& result) {
-    halves_.resize(std::max<size_t>(halves_.size(), encoded_bytes(codec, std::ssize(values))));
-    result.resize(std::max(result.size(), values.size()));
-    const Floats out(result.data(), values.size());
-    cpu::run(pool_, Encode{codec, values, halves_});
-    cpu::run(pool_, DecodeSum{codec, {}, {{{halves_.data()}}}, 1, out});
-    return out;
   }
 
   ThreadPool& pool_;
   Convolver convolver_;
   Scratch patches_;
-  std::vector<std::byte> halves_;
-  std::array<std::vector<float>, 2> operands_;
 };
 
 class CpuDevice : public Device {

@@ -11,10 +11,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-#include "ops/math/images.inl"
-#include "ops/math/layers.inl"
-#include "ops/math/rows.inl"
-#include "ops/math/update.inl"
+#include "ops/math/all.inl"
 
 // Ops come by value, so that the compiler knows that no store changes them.
 template <RowOp Chosen>
@@ -38,7 +35,7 @@ void apply_tile(const Op& op, Range rows, Range columns) { apply_if_kind(op, row
 template <class Rule>
 HWY_INLINE void update_with(const Rule op, Range values) {
   const GradientFactors factors = factors_of(op);
-  const Index width = std::ssize(op.gradient) / op.rows();
+  const Index width = op.gradient.size() / op.rows();
   for (Index row = values.begin / width; row * width < values.end; ++row) {
     const Range inside{std::max<Index>(0, values.begin - row * width),
                        std::min(width, values.end - row * width)};
@@ -65,7 +62,7 @@ HWY_EXPORT(cast_ballots);
 HWY_EXPORT(target_name);
 
 void run_rows(ThreadPool& pool, const Op& op, Extent extent) {
-  if (extent.columns == 0) return;
+  if (extent.columns == 0 || extent.rows == 0) return;
   const Index places = round_up(ceil_div(kTaskValues, extent.cost), 64);
   const Index across = ceil_div(extent.columns, places);
   const Index down = ceil_div(extent.rows, ceil_div(places, extent.columns));
@@ -77,11 +74,11 @@ void run_rows(ThreadPool& pool, const Op& op, Extent extent) {
 }
 
 void run(ThreadPool& pool, const Update& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(update_values), op, std::ssize(op.gradient));
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(update_values), op, op.gradient.size());
 }
 
 void run(ThreadPool& pool, const Ballot& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(cast_ballots), op, std::ssize(op.gradient));
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(cast_ballots), op, op.gradient.size());
 }
 
 std::string vector_target() { return HWY_DYNAMIC_DISPATCH(target_name)(); }

@@ -44,10 +44,11 @@ void scale_sums(const std::int32_t* sums, ConstFloats scales, float* out) {
 bool convolve_samples(const Int8Convolve& op, Range samples) {
   thread_local std::array<Scratch, 3> room;
   const Window& window = op.window;
-  const Index filters = std::ssize(op.scales);
+  const Index filters = op.scales.size();
   const Index size = window.pixels_in() * window.channels;
   const Codes images = room[0].take<std::uint8_t>(samples.size() * size);
-  write_codes(op.code, slice(op.images, {samples.begin * size, samples.end * size}), images);
+  write_codes(op.code, ConstFloats(op.images.get<float>() + samples.begin * size, images.size()),
+              images);
   const Index pixels = samples.size() * window.pixels_out();
   const Index tiles = ceil_div(pixels, kInt8TilePixels);
   omp_set_num_threads(1);
@@ -61,9 +62,9 @@ bool convolve_samples(const Int8Convolve& op, Range samples) {
                           window.patch(), op.code.zero, op.weights.data(), filters, 0, 0,
                           sums.data(), filters, &no_offset) != dnnl_success)
       return false;
-    float* out = &op.out[(samples.begin * window.pixels_out() + some.begin) * filters];
+    float* out = op.out.get<float>() + (samples.begin * window.pixels_out() + some.begin) * filters;
     for (Index start = 0; start < std::ssize(sums); start += filters)
-      scale_sums(&sums[start], op.scales, out + start);
+      scale_sums(&sums[start], ConstFloats(op.scales.get<float>(), filters), out + start);
   }
   return true;
 }
@@ -79,10 +80,10 @@ HWY_EXPORT(convolve_samples);
 
 void run(ThreadPool& pool, const Int8Convolve& op) {
   if (uses_plain_kernels()) {
-    for (Index place = 0; place < std::ssize(op.out); ++place) op.out[place] = op.at(place);
+    for (Index place = 0; place < op.out.size(); ++place) op.out.get<float>()[place] = op.at(place);
     return;
   }
-  const Index samples = std::ssize(op.out) / std::ssize(op.scales) / op.window.pixels_out();
+  const Index samples = op.out.size() / op.scales.size() / op.window.pixels_out();
   const Index tile = std::clamp<Index>(kInt8TilePixels / op.window.pixels_out(), 1,
                                        ceil_div(samples, pool.threads()));
   std::atomic<bool> failed = false;

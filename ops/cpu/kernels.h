@@ -22,10 +22,9 @@ void run_tiles(ThreadPool& pool, Kernel* kernel, const Chosen& op, Index length,
 void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
 void run(ThreadPool& pool, const AddUp& op);
-void run(ThreadPool& pool, const Matmul& op);  // In fp32, whatever its precision.
+void run(ThreadPool& pool, const Matmul& op);
 void run(ThreadPool& pool, const NodeProducts& op);
-void run(ThreadPool& pool, const ColumnSums& op);
-void run(ThreadPool& pool, const Attend& op);
+void run(ThreadPool& pool, const Attention& op);
 void run(ThreadPool& pool, const Int8Convolve& op);
 void run(ThreadPool& pool, const Update& op);
 void run(ThreadPool& pool, const Ballot& op);
@@ -37,6 +36,16 @@ void run(ThreadPool& pool, const RowOp auto& op) { run_rows(pool, op, op.extent(
 
 void run_whole_rows(ThreadPool& pool, const Op& op, Extent extent);
 void run(ThreadPool& pool, const WholeRowOp auto& op) { run_whole_rows(pool, op, op.whole_rows()); }
+
+void run_columns(ThreadPool& pool, const Op& op, const ColumnTotals& totals);
+void run(ThreadPool& pool, const ColumnOp auto& op) { run_columns(pool, op, op.totals()); }
+
+// For a part of a task.
+template <class Chosen>
+void run_here(const Chosen& op) {
+  ThreadPool alone(1);
+  run(alone, op);
+}
 
 // Works out part of a product, at most kPackedColumns wide. Null where oneDNN serves.
 constexpr Index kPackedColumns = 256;

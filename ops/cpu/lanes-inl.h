@@ -12,7 +12,7 @@
 #include <array>
 #include <cstring>
 
-#include "ops/base.h"
+#include "ops/tensor.h"
 
 #undef LOCKSTEP_LANES
 #define LOCKSTEP_LANES HWY_INLINE HWY_MAYBE_UNUSED
@@ -70,12 +70,75 @@ LOCKSTEP_LANES Real to_real(Word a) {
   return hn::ConvertTo(kFloats, hn::BitCast(hn::RebindToSigned<FloatTag>(), a.v));
 }
 
+constexpr hn::RebindToSigned<FloatTag> kInts;
+constexpr hn::Rebind<std::uint16_t, FloatTag> kShorts;
+
+// Without the F16C instructions, Highway 1.0 truncates and mistreats infinities.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+constexpr hn::Rebind<hwy::float16_t, FloatTag> kHalves;
+
+HWY_INLINE void store_fp16(Real value, std::uint16_t* halves) {
+  hn::StoreU(hn::BitCast(kShorts, hn::DemoteTo(kHalves, value.v)), kShorts, halves);
+}
+HWY_INLINE Real load_fp16(const std::uint16_t* halves) {
+  return hn::PromoteTo(kFloats, hn::BitCast(kHalves, hn::LoadU(kShorts, halves)));
+}
+#else
+HWY_INLINE void store_fp16(Real value, std::uint16_t* halves) {
+  std::array<float, kLanes> lanes;
+  hn::StoreU(value.v, kFloats, lanes.data());
+  for (Index i = 0; i < kLanes; ++i) halves[i] = to_fp16(lanes[i]);
+}
+HWY_INLINE Real load_fp16(const std::uint16_t* halves) {
+  std::array<float, kLanes> lanes;
+  for (Index i = 0; i < kLanes; ++i) lanes[i] = from_fp16(halves[i]);
+  return hn::LoadU(kFloats, lanes.data());
+}
+#endif
+
+// to_bf16 in vectors: Highway 1.0's own conversion truncates.
+HWY_INLINE void store_bf16(Real value, std::uint16_t* halves) {
+  const auto bits = hn::BitCast(kWords, value.v);
+  const auto high = hn::ShiftRight<16>(bits);
+  const auto nudge = hn::Add(hn::And(high, Word(1U).v), Word(0x7fffU).v);
+  const auto rounded =
+      hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(value.v)), hn::Or(high, Word(0x40U).v),
+                     hn::ShiftRight<16>(hn::Add(bits, nudge)));
+  hn::StoreU(hn::DemoteTo(kShorts, hn::BitCast(kInts, rounded)), kShorts, halves);
+}
+HWY_INLINE Real load_bf16(const std::uint16_t* halves) {
+  const auto bits = hn::PromoteTo(kWords, hn::LoadU(kShorts, halves));
+  return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
+}
+
+// The type is the same throughout a loop, so these branches cost next to nothing, and each kernel
+// is compiled once for all types.
+HWY_INLINE Real load_as(DType type, const void* array, Index offset) {
+  if (type == DType::kFp32) return hn::LoadU(kFloats, static_cast<const float*>(array) + offset);
+  const std::uint16_t* halves = static_cast<const std::uint16_t*>(array) + offset;
+  return HWY_LIKELY(type == DType::kBf16) ? load_bf16(halves) : load_fp16(halves);
+}
+HWY_INLINE void store_as(DType type, void* array, Index offset, Real value) {
+  if (type == DType::kFp32)
+    return hn::StoreU(value.v, kFloats, static_cast<float*>(array) + offset);
+  std::uint16_t* halves = static_cast<std::uint16_t*>(array) + offset;
+  HWY_LIKELY(type == DType::kBf16) ? store_bf16(value, halves) : store_fp16(value, halves);
+}
+
 // A whole vector at an offset.
 struct Whole {
   HWY_INLINE Real load(const float* base) const { return hn::LoadU(kFloats, base + offset); }
   HWY_INLINE void store(float* base, Real value) const {
     hn::StoreU(value.v, kFloats, base + offset);
   }
+  template <class Byte>
+  HWY_INLINE Real load(const BasicTensor<Byte>& tensor, Index row) const {
+    return load_as(tensor.type, tensor.data, row * tensor.stride + offset);
+  }
+  HWY_INLINE void store(const Tensor& tensor, Index row, Real value) const {
+    store_as(tensor.type, tensor.data, row * tensor.stride + offset, value);
+  }
+  HWY_INLINE Whole shifted(Index by) const { return {offset + by}; }
   HWY_INLINE Word indices() const { return hn::Iota(kWords, static_cast<std::uint32_t>(offset)); }
   HWY_INLINE Real past(Index place) const {
     return Real(hn::Iota(kFloats, 0)) + static_cast<float>(offset - place);
@@ -97,6 +160,18 @@ struct Tail {
     hn::StoreU(value.v, kFloats, lanes.data());
     std::memcpy(base + offset, lanes.data(), count * sizeof(float));
   }
+  template <class Byte>
+  HWY_INLINE Real load(const BasicTensor<Byte>& tensor, Index row) const {
+    alignas(float) std::array<std::byte, kLanes * sizeof(float)> lanes{};
+    std::memcpy(lanes.data(), tensor.address(row, offset), count * element_bytes(tensor.type));
+    return load_as(tensor.type, lanes.data(), 0);
+  }
+  HWY_INLINE void store(const Tensor& tensor, Index row, Real value) const {
+    alignas(float) std::array<std::byte, kLanes * sizeof(float)> lanes;
+    store_as(tensor.type, lanes.data(), 0, value);
+    std::memcpy(tensor.address(row, offset), lanes.data(), count * element_bytes(tensor.type));
+  }
+  HWY_INLINE Tail shifted(Index by) const { return {offset + by, count}; }
   HWY_INLINE Word indices() const { return Whole{offset}.indices(); }
   HWY_INLINE Real past(Index place) const { return Whole{offset}.past(place); }
   HWY_INLINE Real inside(Real value, Real outside = {}) const {
@@ -130,6 +205,9 @@ struct Team {
     Real best = kLowest;
     each([&](auto at) HWY_ATTR { best = larger(best, at.inside(body(at), kLowest)); });
     return hn::GetLane(hn::MaxOfLanes(kFloats, best.v));
+  }
+  static HWY_INLINE float read(const ConstTensor& tensor, Index row, Index column) {
+    return tensor.read(row, column);
   }
   static constexpr bool leads() { return true; }
   Index columns;

@@ -2,6 +2,7 @@
 #include <oneapi/dnnl/dnnl.h>
 
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/scratch.h"
 #include "ops/error.h"
 
 namespace lockstep::ops::cpu {
@@ -12,59 +13,60 @@ namespace {
 constexpr Index kTileRows = 256;
 constexpr Index kTileColumns = 256;
 
-dnnl_status_t multiply_tile(const Matmul& op, Range rows, Range columns) {
+// The operands and the result are fp32.
+void sgemm(const Matmul& op) {
+  if (const TileProduct multiply = packed_product())
+    return multiply(op, {0, op.out.rows}, {0, op.out.columns});
   omp_set_num_threads(1);
-  const bool flip_left = op.left.transposed;
-  const bool flip_right = op.right.transposed;
-  return dnnl_sgemm(
-      flip_left ? 'T' : 'N', flip_right ? 'T' : 'N', rows.size(), columns.size(), op.depth, 1,
-      &op.left.values[rows.begin * (flip_left ? 1 : op.left_step())], op.left_step(),
-      &op.right.values[columns.begin * (flip_right ? op.right_step() : 1)], op.right_step(),
-      op.accumulate ? 1 : 0, &op.out[rows.begin * op.out_step() + columns.begin], op.out_step());
+  const dnnl_status_t status =
+      dnnl_sgemm(op.left.transposed ? 'T' : 'N', op.right.transposed ? 'T' : 'N', op.out.rows,
+                 op.out.columns, op.depth(), 1, op.left.matrix.get<float>(), op.left.matrix.stride,
+                 op.right.matrix.get<float>(), op.right.matrix.stride, op.accumulate ? 1 : 0,
+                 op.out.get<float>(), op.out.stride);
+  if (status != dnnl_success) {
+    fail("oneDNN could not multiply [{}, {}] by [{}, {}] (status {}).", op.out.rows, op.depth(),
+         op.depth(), op.out.columns, static_cast<int>(status));
+  }
 }
 
-// Tall tiles pack the right operand less often, and narrow ones keep more threads busy.
-void multiply_packed(ThreadPool& pool, const Matmul& op, TileProduct multiply) {
-  constexpr Index kMostRows = 1056;
-  Index down = ceil_div(op.rows, kMostRows);
-  Index across = ceil_div(op.columns, kPackedColumns);
-  while (pool.threads() > 1 && down * across < 3 * pool.threads() &&
-         std::max(op.rows / down, op.columns / across) >= 96) {
-    ++(op.rows / down > op.columns / across ? down : across);
-  }
-  pool.for_each_with_chore(down * across, [&](Index tile) {
-    const Range rows = piece_of({0, op.rows}, tile / across, down, 6);
-    const Range columns = piece_of({0, op.columns}, tile % across, across, 16);
-    if (!rows.empty() && !columns.empty()) multiply(op, rows, columns);
-  });
+Operand widened(const Operand& operand, Scratch& room) {
+  const Tensor wide = room.matrix(DType::kFp32, operand.matrix.rows, operand.matrix.columns);
+  run_here(cast(operand.matrix, wide));
+  return {wide, operand.transposed};
 }
 
-void multiply_one(ThreadPool& pool, const Matmul& op) {
-  if (const TileProduct multiply = packed_product()) return multiply_packed(pool, op, multiply);
-  const Index down = ceil_div(op.rows, kTileRows);
-  const Index across = ceil_div(op.columns, kTileColumns);
-  std::atomic<dnnl_status_t> failure = dnnl_success;
-  pool.for_each_with_chore(down * across, [&](Index tile) {
-    const dnnl_status_t status =
-        multiply_tile(op, piece_of({0, op.rows}, tile / across, down, 16),
-                      piece_of({0, op.columns}, tile % across, across, 16));
-    if (status != dnnl_success) failure = status;
-  });
-  if (failure != dnnl_success) {
-    fail("oneDNN could not multiply [{}, {}] by [{}, {}] (status {}).", op.rows, op.depth, op.depth,
-         op.columns, static_cast<int>(failure.load()));
+void multiply_tile(const Matmul& op, Range rows, Range columns) {
+  const Range depth{0, op.depth()};
+  const Tensor out = op.out.block(rows, columns);
+  const Operand left = op.left.block(rows, depth);
+  const Operand right = op.right.block(depth, columns);
+  Epilogue epilogue = op.epilogue.block(rows, columns);
+  if (!left.matrix.is_16_bit()) {
+    sgemm({left, right, out, op.accumulate});
+    if (!epilogue.empty()) run_here(Pointwise{out, out, epilogue});
+    return;
   }
+  thread_local std::array<Scratch, 3> room;
+  const Tensor sums = room[0].matrix(DType::kFp32, out.rows, out.columns);
+  sgemm({widened(left, room[1]), widened(right, room[2]), sums});
+  if (op.accumulate) epilogue.residual = out;
+  run_here(Pointwise{sums, out, epilogue});
 }
 
 }  // namespace
 
 void run(ThreadPool& pool, const Matmul& op) {
-  for (Index i = 0; i < op.count; ++i) {
+  const Index down = ceil_div(op.out.rows, kTileRows);
+  const Index across = ceil_div(op.out.columns, kTileColumns);
+  for (Index i = 0; i < op.batch; ++i) {
     Matmul one = op;
-    one.left.values = op.left.values.subspan(i * op.next.left);
-    one.right.values = op.right.values.subspan(i * op.next.right);
-    one.out = op.out.subspan(i * op.next.out);
-    multiply_one(pool, one);
+    one.left.matrix.data = op.left.matrix.address(0, i * op.next.left);
+    one.right.matrix.data = op.right.matrix.address(0, i * op.next.right);
+    one.out.data = op.out.address(0, i * op.next.out);
+    pool.for_each_with_chore(down * across, [&](Index tile) {
+      multiply_tile(one, piece_of({0, op.out.rows}, tile / across, down, 16),
+                    piece_of({0, op.out.columns}, tile % across, across, 16));
+    });
   }
 }
 

@@ -3,36 +3,28 @@
 namespace lockstep::ops::cpu {
 namespace {
 
-void multiply_group(ThreadPool& alone, const NodeProducts& op, const NodeGroup& group) {
-  const Index visits = group.visits.size();
-  const Index weights = op.inputs * op.branching;
-  const auto own = [&](auto values, Index width) {
-    return values.subspan(group.visits.begin * width, visits * width);
+void multiply_group(const NodeProducts& op, const NodeGroup& group) {
+  const Range weights{0, op.inputs};
+  const auto node_in = [&](const auto& table, Index row) {
+    return table.row(row).with_columns(op.branching);
   };
+  const ConstTensor x = op.x.row_range(group.visits);
+  const ConstTensor grad_logits = op.grad_logits.row_range(group.visits);
   if (op.kind == NodeProducts::Kind::kNodeGradient) {
-    const Floats out =
-        op.out.subspan(group.slot * (weights + op.branching), weights + op.branching);
-    const ConstFloats slopes = own(op.slopes, op.branching);
-    run(alone,
-        Matmul{{own(op.x, op.inputs), true}, {slopes}, out, op.inputs, op.branching, visits, true});
-    return run(alone, ColumnSums{slopes, out.subspan(weights), true});
+    const Tensor out = node_in(op.out, group.slot);
+    run_here(Matmul{{x, true}, {grad_logits}, out.row_range(weights), true});
+    return run_here(ColumnSums{grad_logits, out.row(op.inputs), true});
   }
-  const ConstFloats node =
-      op.nodes.subspan(group.node * (weights + op.branching), weights + op.branching);
-  if (op.kind == NodeProducts::Kind::kInputGradient) {
-    return run(alone, Matmul{{own(op.slopes, op.branching)},
-                             {node, true},
-                             own(op.out, op.inputs),
-                             visits,
-                             op.inputs,
-                             op.branching});
+  const ConstTensor node = node_in(op.nodes, group.node);
+  const Tensor out = op.out.row_range(group.visits);
+  if (op.kind == NodeProducts::Kind::kInputGradient)
+    return run_here(Matmul{{grad_logits}, {node.row_range(weights), true}, out});
+  for (Index visit = 0; visit < out.rows; ++visit) {
+    float* row = out.get<float>(visit);
+    std::fill(std::copy_n(node.get<float>(op.inputs), group.children, row), row + op.branching,
+              kNoChildLogit);
   }
-  const Floats out = own(op.out, op.branching);
-  for (Index visit = 0; visit < visits; ++visit) {
-    float* row = &out[visit * op.branching];
-    std::fill(std::copy_n(&node[weights], group.children, row), row + op.branching, kNoChildLogit);
-  }
-  run(alone, Matmul{{own(op.x, op.inputs)}, {node}, out, visits, op.branching, op.inputs, true});
+  run_here(Matmul{{x}, {node.row_range(weights)}, out, true});
 }
 
 }  // namespace
@@ -40,8 +32,7 @@ void multiply_group(ThreadPool& alone, const NodeProducts& op, const NodeGroup& 
 void run(ThreadPool& pool, const NodeProducts& op) {
   constexpr Index kTaskGroups = 4;
   pool.for_tiles(std::ssize(op.groups), kTaskGroups, [&](Range some) {
-    ThreadPool alone(1);
-    for (const NodeGroup& group : slice(op.groups, some)) multiply_group(alone, op, group);
+    for (const NodeGroup& group : slice(op.groups, some)) multiply_group(op, group);
   });
 }
 

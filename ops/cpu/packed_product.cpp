@@ -117,9 +117,10 @@ HWY_INLINE void transpose_4x8(const float* from, Index step, float* to) {
 void pack_right(const Matmul& op, Range depth, Range columns, float* packed) {
   const Index whole = columns.size() / kPanel * kPanel;
   const bool flipped = op.right.transposed;
-  const Index depth_step = flipped ? 1 : op.right_step();
-  const Index column_step = flipped ? op.right_step() : 1;
-  const float* from = &op.right.values[depth.begin * depth_step + columns.begin * column_step];
+  const Index depth_step = flipped ? 1 : op.right.matrix.stride;
+  const Index column_step = flipped ? op.right.matrix.stride : 1;
+  const float* from =
+      &op.right.matrix.get<float>()[depth.begin * depth_step + columns.begin * column_step];
   const auto place = [&](Index k, Index column) {
     return packed + (column / kPanel * depth.size() + k) * kPanel + column % kPanel;
   };
@@ -155,26 +156,27 @@ void pack_right(const Matmul& op, Range depth, Range columns, float* packed) {
 
 void multiply_tile(const Matmul& op, Range rows, Range columns) {
   thread_local const auto packed = std::make_unique<Packed>();
-  const Index blocks = ceil_div(op.depth, kDepth);
+  const Index blocks = ceil_div(op.depth(), kDepth);
   for (Index block = 0; block < blocks; ++block) {
-    const Range depth = piece_of({0, op.depth}, block, blocks, 4);
+    const Range depth = piece_of({0, op.depth()}, block, blocks, 4);
     const bool adds = op.accumulate || block > 0;
     pack_right(op, depth, columns, packed->right);
     for (Index row = rows.begin; row < rows.end; row += kPatchRows) {
-      float* out = &op.out[row * op.out_step() + columns.begin];
+      float* out = &op.out.get<float>()[row * op.out.stride + columns.begin];
       if (!op.left.transposed) {
-        multiply_strip<false>({&op.left.values[row * op.left_step() + depth.begin], op.left_step()},
-                              rows.end - row, packed->right, depth.size(), out, columns.size(),
-                              op.out_step(), adds);
+        multiply_strip<false>(
+            {&op.left.matrix.get<float>()[row * op.left.matrix.stride + depth.begin],
+             op.left.matrix.stride},
+            rows.end - row, packed->right, depth.size(), out, columns.size(), op.out.stride, adds);
         continue;
       }
       const Index inside = (row - rows.begin) % kLeftRows;
       for (Index k = 0; inside == 0 && k < depth.size(); ++k) {
-        std::copy_n(&op.left.values[(depth.begin + k) * op.left_step() + row],
+        std::copy_n(&op.left.matrix.get<float>()[(depth.begin + k) * op.left.matrix.stride + row],
                     std::min(kLeftRows, rows.end - row), packed->left + k * kLeftRows);
       }
       multiply_strip<true>({packed->left + inside, 1}, rows.end - row, packed->right, depth.size(),
-                           out, columns.size(), op.out_step(), adds);
+                           out, columns.size(), op.out.stride, adds);
     }
   }
 }

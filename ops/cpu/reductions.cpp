@@ -15,8 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-#include "ops/math/layers.inl"
-#include "ops/math/whole_rows.inl"
+#include "ops/math/all.inl"
 
 // Ops come by value, so that the compiler knows that no store changes them.
 template <WholeRowOp Chosen>
@@ -33,17 +32,33 @@ void apply_to_rows(const Op& op, Range rows) {
 }
 
 // A few rows at a time are summed in a register, which is faster and loses less.
-void sum_columns(const ColumnSums op, Range rows, Range columns, float* sums) {
+template <ColumnOp Chosen>
+HWY_NOINLINE void sum_columns_of(const Chosen op, Range rows, Range columns, float* firsts,
+                                 float* seconds) {
   constexpr Index kTogether = 8;
-  if (!op.accumulate) std::fill_n(sums + columns.begin, columns.size(), 0.0F);
-  for (Index first = rows.begin; first < rows.end; first += kTogether) {
-    const Index end = std::min(first + kTogether, rows.end);
+  for (Index begin = rows.begin; begin < rows.end; begin += kTogether) {
+    const Index end = std::min(begin + kTogether, rows.end);
     for_lanes(columns, [&](auto at) HWY_ATTR {
-      Real sum;
-      for (Index row = first; row < end; ++row) sum = sum + term(op, row, at);
-      at.store(sums, at.load(sums) + sum);
+      Real first;
+      Real second;
+      for (Index row = begin; row < end; ++row) {
+        const Terms own = terms(op, row, at);
+        first = first + own.first;
+        second = second + own.second;
+      }
+      at.store(firsts, at.load(firsts) + first);
+      if (seconds != nullptr) at.store(seconds, at.load(seconds) + second);
     });
   }
+}
+
+// Adds to the sums.
+void sum_columns(const Op& op, Range rows, Range columns, float* firsts, float* seconds) {
+  std::visit(
+      [&]<class Chosen>(const Chosen& chosen) {
+        if constexpr (ColumnOp<Chosen>) sum_columns_of(chosen, rows, columns, firsts, seconds);
+      },
+      op);
 }
 
 double add_up(Summand summand, ConstFloats values) {
@@ -86,32 +101,43 @@ void run_whole_rows(ThreadPool& pool, const Op& op, Extent extent) {
             ceil_div(kTaskValues, extent.columns));
 }
 
-void run(ThreadPool& pool, const ColumnSums& op) {
+// A tall matrix is cut into bands, whose sums are then summed.
+void run_columns(ThreadPool& pool, const Op& op, const ColumnTotals& totals) {
   constexpr Index kTaskColumns = 512;
   constexpr Index kBandRows = 1024;
-  const Index columns = std::ssize(op.sums);
-  const Index rows = std::ssize(op.matrix) / columns;
+  const Index rows = totals.extent.rows;
+  const Index columns = totals.extent.columns;
   const Index strips = ceil_div(columns, kTaskColumns);
   const Index bands = std::clamp<Index>(rows / kBandRows, 1, kBandRows);
-  thread_local Scratch room;
-  const Floats sums = bands == 1 ? op.sums : room.take(bands * columns);
-  ColumnSums of_band = op;
-  of_band.accumulate = op.accumulate && bands == 1;
+  thread_local std::array<Scratch, 2> room;
+  const std::array<Tensor, 2> outs{totals.first, totals.second};
+  std::array<Tensor, 2> sums = outs;
+  for (size_t i = 0; bands > 1 && i < sums.size(); ++i) {
+    if (!outs[i].empty()) sums[i] = room[i].matrix(DType::kFp32, bands, columns);
+  }
   pool.for_each(bands * strips, [&](Index tile) {
+    const Range strip = piece_of({0, columns}, tile % strips, strips, 16);
+    std::array<float*, 2> own{};
+    for (size_t i = 0; i < sums.size() && !sums[i].empty(); ++i) {
+      own[i] = sums[i].get<float>(tile / strips);
+      if (bands > 1 || !totals.accumulate) std::fill_n(own[i] + strip.begin, strip.size(), 0.0F);
+    }
     HWY_DYNAMIC_DISPATCH(sum_columns)
-    (of_band, piece_of({0, rows}, tile / strips, bands),
-     piece_of({0, columns}, tile % strips, strips, 16), &sums[tile / strips * columns]);
+    (op, piece_of({0, rows}, tile / strips, bands), strip, own[0], own[1]);
   });
-  if (bands > 1) run(pool, ColumnSums{sums, op.sums, op.accumulate});
+  for (size_t i = 0; bands > 1 && i < sums.size(); ++i) {
+    if (!outs[i].empty()) run(pool, ColumnSums{sums[i], outs[i], totals.accumulate});
+  }
 }
 
 void run(ThreadPool& pool, const AddUp& op) {
   std::array<double, 256> parts;
-  const Index length = std::ssize(op.values);
+  const Index length = op.values.size();
   const Index count = std::min(ceil_div(length, kTaskValues), std::ssize(parts));
   pool.for_each(count, [&](Index part) {
     const Range range = piece_of({0, length}, part, count, kBlock);
-    parts[part] = HWY_DYNAMIC_DISPATCH(add_up)(op.summand, slice(op.values, range));
+    parts[part] = HWY_DYNAMIC_DISPATCH(add_up)(
+        op.summand, ConstFloats(op.values.get<float>() + range.begin, range.size()));
   });
   *op.total += std::accumulate(parts.begin(), parts.begin() + count, 0.0);
 }

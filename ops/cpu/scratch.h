@@ -4,7 +4,7 @@
 #include <memory>
 #include <new>
 
-#include "ops/base.h"
+#include "ops/tensor.h"
 
 namespace lockstep::ops::cpu {
 
@@ -20,6 +20,10 @@ class Scratch {
       if (!memory_) throw std::bad_alloc();
     }
     return {static_cast<T*>(memory_.get()), static_cast<size_t>(count)};
+  }
+
+  Tensor matrix(DType type, Index rows, Index columns) {
+    return {take<std::byte>(rows * columns * element_bytes(type)).data(), type, rows, columns};
   }
 
  private:

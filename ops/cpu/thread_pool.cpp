@@ -70,22 +70,29 @@ void ThreadPool::run(const Job& job) {
   take_tasks();
   for (int busy = busy_workers_; busy != 0; busy = busy_workers_)
     wait_for_change(busy_workers_, busy);
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void ThreadPool::do_chore() {
-  if (std::this_thread::get_id() != caller_ || !chore_ || chore_error_) return;
+  if (std::this_thread::get_id() != caller_ || !chore_) return;
   in_chore_ = true;
   try {
     chore_();
   } catch (...) {
-    chore_error_ = std::current_exception();
+    in_chore_ = false;
+    throw;
   }
   in_chore_ = false;
 }
 
 void ThreadPool::take_tasks() {
-  for (Index task = next_task_++; task < job_.count; task = next_task_++)
-    job_.call(job_.task, task);
+  try {
+    for (Index task = next_task_++; task < job_.count; task = next_task_++)
+      job_.call(job_.task, task);
+  } catch (...) {
+    const std::lock_guard lock(error_mutex_);
+    error_ = std::current_exception();
+  }
 }
 
 void ThreadPool::serve() {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -14,6 +15,7 @@ namespace lockstep::ops::cpu {
 
 // Runs numbered tasks on the calling thread and its workers, with denormals flushed. Which thread
 // takes which task is left to chance, so tasks must be cut by shape and must not share outputs.
+// If a task throws, the caller gets the exception once all workers have finished.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -39,7 +41,6 @@ class ThreadPool {
       task(i);
       do_chore();
     });
-    if (chore_error_) std::rethrow_exception(std::exchange(chore_error_, nullptr));
   }
 
   // Calls task(range) for consecutive ranges of `tile` that cover 0 .. length-1.
@@ -66,7 +67,8 @@ class ThreadPool {
   std::function<void()> chore_;
   std::thread::id caller_ = std::this_thread::get_id();
   bool in_chore_ = false;
-  std::exception_ptr chore_error_;  // Held until the workers have finished.
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
   bool stopping_ = false;
   std::atomic<Index> next_task_{0};
   std::atomic<int> generation_{0};

@@ -24,6 +24,10 @@ using GemmStridedBatchedEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, c
                                             long long, const void*, void*, cudaDataType, int,
                                             long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 
+cudaDataType cuda_type(DType type) {
+  return type == DType::kBf16 ? CUDA_R_16BF : type == DType::kFp16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
 int dimension(Index size) {
   if (size > std::numeric_limits<int>::max()) {
     fail("cuBLAS cannot take a matrix with a side of {}. Use a smaller --micro-batch.", size);
@@ -64,11 +68,8 @@ std::string Blas::version() {
                      part(PATCH_LEVEL));
 }
 
-Blas::Blas(Device& device, Stream& stream, const Queue& queue)
-    : device_(device),
-      stream_(stream),
-      workspace_(device, kWorkspaceBytes),
-      library_(std::make_unique<Library>()) {
+Blas::Blas(Device& device, const Queue& queue)
+    : workspace_(device, kWorkspaceBytes), library_(std::make_unique<Library>()) {
   Library& blas = *library_;
   blas.check(blas.cublasCreate(&blas.handle), "cublasCreate");
   // In this order: setting the stream discards the workspace.
@@ -83,48 +84,36 @@ Blas::Blas(Device& device, Stream& stream, const Queue& queue)
 
 Blas::~Blas() { library_->cublasDestroy(library_->handle); }
 
-const void* Blas::narrowed(ConstFloats values, Codec codec, Buffer<std::byte>& halves) {
-  const Bytes wire = halves.at_least(encoded_bytes(codec, std::ssize(values)), device_, stream_);
-  stream_.run(Encode{codec, values, wire});
-  return wire.data();
-}
-
 void Blas::multiply(const Matmul& op) {
   if (op.out.empty()) return;
-  const void* left = op.left.values.data();
-  const void* right = op.right.values.data();
-  cudaDataType type = CUDA_R_32F;
-  if (const std::optional<Codec> codec = codec_of(op.precision)) {
-    left = narrowed(op.left.values, *codec, halves_[0]);
-    right = narrowed(op.right.values, *codec, halves_[1]);
-    type = op.precision == Precision::kBf16 ? CUDA_R_16BF : CUDA_R_16F;
-  }
-  const int rows = dimension(op.rows);
-  const int columns = dimension(op.columns);
-  const int depth = dimension(op.depth);
+  const ConstTensor& left = op.left.matrix;
+  const ConstTensor& right = op.right.matrix;
+  const int rows = dimension(op.out.rows);
+  const int columns = dimension(op.out.columns);
+  const int depth = dimension(op.depth());
   const float one = 1;
   const float keep = op.accumulate ? 1 : 0;
   // cuBLAS is column-major, so it sees every matrix transposed: out' = right' * left'.
   const auto flip = [](const Operand& operand) {
     return operand.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
   };
-  const int left_step = dimension(op.left_step());
-  const int right_step = dimension(op.right_step());
-  const int out_step = dimension(op.out_step());
   const cublasComputeType_t compute =
-      op.precision == Precision::kTf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-  if (op.count == 1) {
+      op.tf32 && !left.is_16_bit() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  if (op.batch == 1) {
     return library_->check(
         library_->gemm(library_->handle, flip(op.right), flip(op.left), columns, rows, depth, &one,
-                       right, type, right_step, left, type, left_step, &keep, op.out.data(),
-                       CUDA_R_32F, out_step, compute, CUBLAS_GEMM_DEFAULT),
+                       right.data, cuda_type(right.type), dimension(right.stride), left.data,
+                       cuda_type(left.type), dimension(left.stride), &keep, op.out.data,
+                       cuda_type(op.out.type), dimension(op.out.stride), compute,
+                       CUBLAS_GEMM_DEFAULT),
         "cublasGemmEx");
   }
   library_->check(
       library_->gemms(library_->handle, flip(op.right), flip(op.left), columns, rows, depth, &one,
-                      right, type, right_step, op.next.right, left, type, left_step, op.next.left,
-                      &keep, op.out.data(), CUDA_R_32F, out_step, op.next.out, dimension(op.count),
-                      compute, CUBLAS_GEMM_DEFAULT),
+                      right.data, cuda_type(right.type), dimension(right.stride), op.next.right,
+                      left.data, cuda_type(left.type), dimension(left.stride), op.next.left, &keep,
+                      op.out.data, cuda_type(op.out.type), dimension(op.out.stride), op.next.out,
+                      dimension(op.batch), compute, CUBLAS_GEMM_DEFAULT),
       "cublasGemmStridedBatchedEx");
 }
 

@@ -8,7 +8,7 @@ namespace lockstep::ops::cuda {
 // The matrix products of one stream. A handle and a workspace of its own make cuBLAS repeat.
 class Blas {
  public:
-  Blas(Device& device, Stream& stream, const Queue& queue);
+  Blas(Device& device, const Queue& queue);
   ~Blas();
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;
@@ -16,17 +16,12 @@ class Blas {
   // Fails if cuBLAS cannot be loaded. Otherwise returns its version, which decides the bits.
   static std::string version();
 
-  void multiply(const Matmul& op);
+  void multiply(const Matmul& op);  // Without its epilogue.
 
  private:
   struct Library;
 
-  const void* narrowed(ConstFloats values, Codec codec, Buffer<std::byte>& halves);
-
-  Device& device_;
-  Stream& stream_;
   Buffer<std::byte> workspace_;
-  std::array<Buffer<std::byte>, 2> halves_;
   std::unique_ptr<Library> library_;
 };
 

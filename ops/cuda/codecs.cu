@@ -1,7 +1,4 @@
 // The codecs: one warp for each block, which never leaves its registers.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "ops/cuda/warp_block.cuh"
 
 namespace lockstep::ops::cuda {
@@ -13,31 +10,20 @@ namespace {
 
 template <bool kBrain>
 struct Halves {
-  static LOCKSTEP_LANES std::uint32_t narrow(float value) {
-    return kBrain ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
-                  : __half_as_ushort(__float2half_rn(value));
-  }
-
-  static LOCKSTEP_LANES float widen(std::uint32_t bits) {
-    const auto half = static_cast<unsigned short>(bits);
-    return kBrain ? from_bf16(half) : __half2float(__ushort_as_half(half));
-  }
+  static constexpr DType kType = kBrain ? DType::kBf16 : DType::kFp16;
 
   static LOCKSTEP_LANES void encode(WarpBlock values, Key /*key*/, Index /*block*/,
                                     std::byte* wire) {
     for_parts([&](int part) {
-      const float* own = values.parts[part].v;
-      reinterpret_cast<uint2*>(wire)[place_of(part) / kLanes] = {
-          narrow(own[0]) | (narrow(own[1]) << 16), narrow(own[2]) | (narrow(own[3]) << 16)};
+      reinterpret_cast<uint2*>(wire)[place_of(part) / kLanes] = narrow(kType, values.parts[part]);
     });
   }
 
   static LOCKSTEP_LANES WarpBlock decode(const std::byte* wire, Key /*key*/, Index /*block*/) {
     WarpBlock values;
     for_parts([&](int part) {
-      const uint2 pairs = reinterpret_cast<const uint2*>(wire)[place_of(part) / kLanes];
-      values.parts[part] = {widen(pairs.x), widen(pairs.x >> 16), widen(pairs.y),
-                            widen(pairs.y >> 16)};
+      values.parts[part] =
+          widen(kType, reinterpret_cast<const uint2*>(wire)[place_of(part) / kLanes]);
     });
     return values;
   }
@@ -143,11 +129,11 @@ struct Vote {
   }
 };
 
-LOCKSTEP_LANES WarpBlock load_block(ConstFloats array, Index block) {
+LOCKSTEP_LANES WarpBlock load_block(const ConstTensor& array, Index block) {
   WarpBlock values;
   for_parts([&](int part) {
     values.parts[part] =
-        Quad{block * kBlock + place_of(part), std::ssize(array)}.load(array.data());
+        Quad{block * kBlock + place_of(part), array.size()}.load(array.get<float>());
   });
   return values;
 }
@@ -155,7 +141,7 @@ LOCKSTEP_LANES WarpBlock load_block(ConstFloats array, Index block) {
 template <class Format>
 LOCKSTEP_KERNEL encode_blocks(const Encode op) {
   const Index stride = block_bytes(op.codec);
-  for_each_item<kWarp>(ceil_div(std::ssize(op.values), kBlock), [&](Index block) {
+  for_each_item<kWarp>(ceil_div(op.values.size(), kBlock), [&](Index block) {
     Format::encode(load_block(op.values, block), op.key, op.first_block + block,
                    op.wire.data() + block * stride);
   });
@@ -165,7 +151,7 @@ LOCKSTEP_KERNEL encode_blocks(const Encode op) {
 template <class Format>
 LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
   const Index stride = block_bytes(op.codec);
-  for_each_item<kWarp>(ceil_div(std::ssize(op.sum), kBlock), [&](Index block) {
+  for_each_item<kWarp>(ceil_div(op.sum.size(), kBlock), [&](Index block) {
     WarpBlock sum = load_block(op.addend, block);
 #pragma unroll 1
     for (int i = 0; i < op.term_count; ++i) {
@@ -179,20 +165,20 @@ LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
       });
     }
     for_parts([&](int part) {
-      Quad{block * kBlock + place_of(part), std::ssize(op.sum)}.store(op.sum.data(),
-                                                                      sum.parts[part]);
+      Quad{block * kBlock + place_of(part), op.sum.size()}.store(op.sum.get<float>(),
+                                                                 sum.parts[part]);
     });
   });
 }
 
 LOCKSTEP_KERNEL sum_exact(const __grid_constant__ DecodeSum op) {
-  for_each_quad(std::ssize(op.sum), [&](Quad at) {
+  for_each_quad(op.sum.size(), [&](Quad at) {
     const auto term = [&](int i) {
       return at.load(reinterpret_cast<const float*>(op.terms[i].wire));
     };
-    Real sum = op.addend.empty() ? term(0) : at.load(op.addend.data()) + term(0);
+    Real sum = op.addend.empty() ? term(0) : at.load(op.addend.get<float>()) + term(0);
     for (int i = 1; i < op.term_count; ++i) sum = sum + term(i);
-    at.store(op.sum.data(), sum);
+    at.store(op.sum.get<float>(), sum);
   });
 }
 
@@ -216,23 +202,22 @@ Index grid_for(Index values) { return blocks_for(ceil_div(values, kBlock) * kWar
 
 void run(const Queue& queue, const Encode& op) {
   if (op.codec == Codec::kFp32 && !op.values.empty()) {
-    check(cudaMemcpyAsync(op.wire.data(), op.values.data(), op.values.size_bytes(),
+    check(cudaMemcpyAsync(op.wire.data(), op.values.get<float>(), op.values.bytes().size(),
                           cudaMemcpyDefault, queue.stream),
           "cudaMemcpyAsync");
   }
   with_format(op.codec, [&](auto format) {
     launch(queue, "the encoding kernel", encode_blocks<decltype(format)>,
-           grid_for(std::ssize(op.values)), op);
+           grid_for(op.values.size()), op);
   });
 }
 
 void run(const Queue& queue, const DecodeSum& op) {
   if (op.codec == Codec::kFp32) {
-    launch(queue, "the adding kernel", sum_exact, blocks_for(quads_in(std::ssize(op.sum))), op);
+    launch(queue, "the adding kernel", sum_exact, blocks_for(quads_in(op.sum.size())), op);
   }
   with_format(op.codec, [&](auto format) {
-    launch(queue, "the decoding kernel", sum_blocks<decltype(format)>, grid_for(std::ssize(op.sum)),
-           op);
+    launch(queue, "the decoding kernel", sum_blocks<decltype(format)>, grid_for(op.sum.size()), op);
   });
 }
 

@@ -17,7 +17,7 @@ void check(cudaError_t status, const char* call) {
 
 namespace {
 
-constexpr Index kWorkspaceValues = Index{1} << 25;  // 128 MiB.
+constexpr Index kLoweringBytes = Index{128} << 20;
 
 bool is_done(cudaError_t status) {
   if (status != cudaErrorNotReady) check(status, "work on the GPU");
@@ -122,29 +122,31 @@ class CudaStream : public Stream {
   }
 
   void enqueue(const Matmul& op) {
-    if (!blas_) blas_ = std::make_unique<Blas>(device_, *this, queue_);
+    if (!blas_) blas_ = std::make_unique<Blas>(device_, queue_);
     blas_->multiply(op);
+    if (!op.epilogue.empty()) enqueue(Pointwise{op.out, op.out, op.epilogue});
   }
 
   void enqueue(const Convolve& op) {
-    const Index patch = op.window.patch();
-    const Index all = op.samples * op.window.pixels_out() * patch;
-    lower(op, workspace(std::max(patch, std::min(all, kWorkspaceValues))), enqueue_any_);
+    const Index patch = op.window.patch() * element_bytes(DType::kFp32);
+    const Index all = op.samples() * op.window.pixels_out() * patch;
+    lower(op, workspace(std::max(patch, std::min(all, kLoweringBytes))), enqueue_any_);
   }
 
   // Each product serves one head of as many samples as fit.
-  void enqueue(const Attend& op) {
-    constexpr Index kTile = 256;
-    const Index most =
-        std::clamp<Index>(kWorkspaceValues / attention_workspace(op, 1, kTile), 1, op.samples);
-    const Floats scores = workspace(attention_workspace(op, most, kTile));
-    for (Index first = 0; first < op.samples; first += most) {
-      for (Index head = 0; head < op.heads; ++head)
-        lower(op, {first, std::min(first + most, op.samples)}, head, kTile, scores, enqueue_any_);
+  void enqueue(const Attention& op) {
+    AttentionTiling tiling{.queries = 256};
+    tiling.samples =
+        std::clamp<Index>(kLoweringBytes / workspace_bytes(op, tiling), 1, op.samples());
+    const Bytes room = workspace(workspace_bytes(op, tiling));
+    for (Index first = 0; first < op.samples(); first += tiling.samples) {
+      const Range samples{first, std::min(first + tiling.samples, op.samples())};
+      for (Index head = 0; head < op.kv_heads; ++head)
+        lower(op, samples, head, tiling, room, enqueue_any_);
     }
   }
 
-  Floats workspace(Index values) { return workspace_.at_least(values, device_, *this); }
+  Bytes workspace(Index bytes) { return workspace_.at_least(bytes, device_, *this); }
 
   static bool is_pageable(const void* pointer) {
     cudaPointerAttributes attributes{};
@@ -157,7 +159,7 @@ class CudaStream : public Stream {
   Buffer<std::byte> partials_;
   Queue queue_;
   std::unique_ptr<Blas> blas_;
-  Buffer<float> workspace_;
+  Buffer<std::byte> workspace_;
   const RunOp enqueue_any_ = [this](const Op& op) {
     std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
   };

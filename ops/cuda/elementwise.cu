@@ -4,10 +4,7 @@
 namespace lockstep::ops::cuda {
 namespace {
 
-#include "ops/math/images.inl"
-#include "ops/math/layers.inl"
-#include "ops/math/rows.inl"
-#include "ops/math/update.inl"
+#include "ops/math/all.inl"
 
 template <class Body>
 LOCKSTEP_LANES void for_each_place(Extent extent, const Body& body) {
@@ -33,12 +30,12 @@ LOCKSTEP_KERNEL update_values(const Rule op, Extent extent) {
 
 // Models are quantized for CPUs. This gives their results, and is slower than fp32.
 LOCKSTEP_KERNEL convolve_bytes(const Int8Convolve op) {
-  for_each_item(std::ssize(op.out), [&](Index place) { op.out[place] = op.at(place); });
+  for_each_item(op.out.size(), [&](Index place) { op.out.get<float>()[place] = op.at(place); });
 }
 
 template <class Rule>
 void launch_update(const Queue& queue, const Rule& op) {
-  const Extent extent{op.rows(), std::ssize(op.gradient) / op.rows()};
+  const Extent extent{op.rows(), op.gradient.size() / op.rows()};
   launch(queue, "the update kernel", update_values<Rule>, grid_over(extent), op, extent);
 }
 
@@ -58,7 +55,7 @@ void run(const Queue& queue, const Update& op) { launch_update(queue, op); }
 void run(const Queue& queue, const Ballot& op) { launch_update(queue, op); }
 
 void run(const Queue& queue, const Int8Convolve& op) {
-  launch(queue, "the int8 kernel", convolve_bytes, blocks_for(std::ssize(op.out)), op);
+  launch(queue, "the int8 kernel", convolve_bytes, blocks_for(op.out.size()), op);
 }
 
 }  // namespace lockstep::ops::cuda

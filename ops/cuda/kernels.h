@@ -7,7 +7,7 @@
 namespace lockstep::ops::cuda {
 
 // Sums that take two launches keep their partial results here.
-constexpr Index kPartialBytes = Index{1} << 20;
+constexpr Index kPartialBytes = Index{2} << 20;
 
 struct Queue {
   cudaStream_t stream = nullptr;
@@ -18,7 +18,6 @@ void check(cudaError_t status, const char* call);
 
 void run(const Queue& queue, const AddUp& op);
 void run(const Queue& queue, const NodeProducts& op);
-void run(const Queue& queue, const ColumnSums& op);
 
 void run(const Queue& queue, const Update& op);
 void run(const Queue& queue, const Ballot& op);
@@ -30,5 +29,7 @@ void run_rows(const Queue& queue, const Op& op);
 void run(const Queue& queue, const RowOp auto& op) { run_rows(queue, op); }
 void run_whole_rows(const Queue& queue, const Op& op);
 void run(const Queue& queue, const WholeRowOp auto& op) { run_whole_rows(queue, op); }
+void run_columns(const Queue& queue, const Op& op);
+void run(const Queue& queue, const ColumnOp auto& op) { run_columns(queue, op); }
 
 }  // namespace lockstep::ops::cuda

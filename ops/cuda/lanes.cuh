@@ -1,6 +1,9 @@
-// The types that ops/math/ is written in. A thread holds four neighbouring values, so that it reads
-// and writes 16 bytes at a time.
+// The types that ops/math/ is written in. A thread holds four neighbouring values, and reads or
+// writes them in one access.
 #pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include "ops/cuda/launch.cuh"
 
@@ -54,6 +57,30 @@ LOCKSTEP_LANES Real swap_lanes(Real a, int distance)
 
 LOCKSTEP_LANES float sum_of_lanes(Real a) { return (a.v[0] + a.v[2]) + (a.v[1] + a.v[3]); }
 
+// Four values in 16 bits each.
+LOCKSTEP_LANES uint2 in_pairs(Word bits) {
+  return {bits.v[0] | (bits.v[1] << 16), bits.v[2] | (bits.v[3] << 16)};
+}
+
+LOCKSTEP_LANES uint2 narrow(DType type, Real values) {
+  const Word bits = four([&](int i) -> std::uint32_t {
+    return type == DType::kBf16 ? __bfloat16_as_ushort(__float2bfloat16_rn(values.v[i]))
+                                : __half_as_ushort(__float2half_rn(values.v[i]));
+  });
+  return in_pairs(bits);
+}
+
+LOCKSTEP_LANES std::uint16_t half_in(uint2 pairs, int i) {
+  return static_cast<std::uint16_t>((i < 2 ? pairs.x : pairs.y) >> (i % 2 * 16));
+}
+
+LOCKSTEP_LANES Real widen(DType type, uint2 pairs) {
+  return four([&](int i) {
+    return type == DType::kBf16 ? from_bf16(half_in(pairs, i))
+                                : __half2float(__ushort_as_half(half_in(pairs, i)));
+  });
+}
+
 // Four places from `offset` on, of which those below `end` exist. The others read as zero.
 struct Quad {
   LOCKSTEP_LANES Real load(const float* base) const {
@@ -75,6 +102,30 @@ struct Quad {
     }
   }
 
+  // The type is the same for all threads, so these branches never part a warp.
+  template <class Byte>
+  LOCKSTEP_LANES Real load(const BasicTensor<Byte>& tensor, Index row) const {
+    if (!tensor.is_16_bit()) return load(tensor.template get<float>(row));
+    const auto* base = reinterpret_cast<const std::uint16_t*>(tensor.address(row, 0));
+    if (is_whole(base)) return widen(tensor.type, *reinterpret_cast<const uint2*>(base + offset));
+    const Word bits =
+        four([&](int i) -> std::uint32_t { return offset + i < end ? base[offset + i] : 0; });
+    return widen(tensor.type, in_pairs(bits));
+  }
+
+  LOCKSTEP_LANES void store(const Tensor& tensor, Index row, Real value) const {
+    if (!tensor.is_16_bit()) return store(tensor.get<float>(row), value);
+    auto* base = reinterpret_cast<std::uint16_t*>(tensor.address(row, 0));
+    const uint2 pairs = narrow(tensor.type, value);
+    if (is_whole(base)) return void(*reinterpret_cast<uint2*>(base + offset) = pairs);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (offset + i < end) base[offset + i] = half_in(pairs, i);
+    }
+  }
+
+  LOCKSTEP_LANES Quad shifted(Index by) const { return {offset + by, end + by}; }
+
   LOCKSTEP_LANES Word indices() const {
     return four([&](int i) { return static_cast<std::uint32_t>(offset + i); });
   }
@@ -87,11 +138,13 @@ struct Quad {
     return four([&](int i) { return offset + i < end ? value.v[i] : outside; });
   }
 
-  LOCKSTEP_LANES bool is_whole(const float* base) const {
-    return offset + kLanes <= end && reinterpret_cast<std::uintptr_t>(base) % sizeof(float4) == 0;
+  template <class T>
+  LOCKSTEP_LANES bool is_whole(const T* base) const {
+    return offset + kLanes <= end &&
+           reinterpret_cast<std::uintptr_t>(base + offset) % (kLanes * sizeof(T)) == 0;
   }
 
-  Index offset;  // A multiple of four.
+  Index offset;
   Index end;
 };
 
@@ -123,6 +176,11 @@ struct Team {
     Real best = kLowest;
     each([&](Quad at) { best = larger(best, at.inside(body(at), kLowest)); });
     return largest_over<kTeam>(fmaxf(fmaxf(best.v[0], best.v[1]), fmaxf(best.v[2], best.v[3])));
+  }
+  // Only the thread that serves the place touches it, since that thread may overwrite it later.
+  LOCKSTEP_LANES float read(const ConstTensor& tensor, Index row, Index column) const {
+    const bool serves = column / kLanes % kTeam == threadIdx.x % kTeam;
+    return sum_over<kTeam>(serves ? tensor.read(row, column) : 0.0F);
   }
   LOCKSTEP_LANES bool leads() const { return threadIdx.x % kTeam == 0; }
 

@@ -18,15 +18,16 @@ LOCKSTEP_KERNEL multiply_visits(const NodeProducts op) {
     const Index visit = i / width;
     const Index column = i - visit * width;
     const NodeGroup& group = op.groups[op.group_of_visit[visit]];
-    const float* node = op.nodes.data() + group.node * (op.inputs + 1) * op.branching;
+    const float* node = op.nodes.get<float>(group.node);
     if (!logits) {
-      op.out[i] =
-          dot(&op.slopes[visit * op.branching], 1, node + column * op.branching, 1, op.branching);
+      op.out.get<float>()[i] =
+          dot(op.grad_logits.get<float>(visit), 1, node + column * op.branching, 1, op.branching);
     } else if (column < group.children) {
-      op.out[i] = node[op.inputs * op.branching + column] +
-                  dot(&op.x[visit * op.inputs], 1, node + column, op.branching, op.inputs);
+      op.out.get<float>()[i] =
+          node[op.inputs * op.branching + column] +
+          dot(op.x.get<float>(visit), 1, node + column, op.branching, op.inputs);
     } else {
-      op.out[i] = kNoChildLogit;
+      op.out.get<float>()[i] = kNoChildLogit;
     }
   });
 }
@@ -36,14 +37,13 @@ LOCKSTEP_KERNEL multiply_groups(const NodeProducts op) {
   for_each_item(std::ssize(op.groups) * size, [&](Index i) {
     const NodeGroup& group = op.groups[i / size];
     const Index input = i % size / op.branching;
-    const float* slopes = &op.slopes[group.visits.begin * op.branching + i % op.branching];
+    const float* grad_logits = op.grad_logits.get<float>(group.visits.begin) + i % op.branching;
     float sum = 0;
     for (Index visit = 0; visit < group.visits.size(); ++visit) {
-      const float x =
-          input < op.inputs ? op.x[(group.visits.begin + visit) * op.inputs + input] : 1;
-      sum = fmaf(x, slopes[visit * op.branching], sum);
+      const float x = input < op.inputs ? op.x.get<float>(group.visits.begin + visit)[input] : 1;
+      sum = fmaf(x, grad_logits[visit * op.branching], sum);
     }
-    op.out[group.slot * size + i % size] += sum;
+    op.out.get<float>(group.slot)[i % size] += sum;
   });
 }
 
@@ -54,7 +54,7 @@ void run(const Queue& queue, const NodeProducts& op) {
     launch(queue, "the node gradient kernel", multiply_groups,
            blocks_for(std::ssize(op.groups) * (op.inputs + 1) * op.branching), op);
   } else {
-    launch(queue, "the node kernel", multiply_visits, blocks_for(std::ssize(op.out)), op);
+    launch(queue, "the node kernel", multiply_visits, blocks_for(op.out.size()), op);
   }
 }
 

@@ -1,4 +1,4 @@
-// The ops of image_ops.h. See README.md.
+// The ops of image_ops.h. See README.md; needs layers.inl.
 
 // A pixel of one image, with the pixels of the other image that a window ties it to.
 struct Pixel {
@@ -42,16 +42,14 @@ LOCKSTEP_LANES void pool(const Pool& op, const Pixel& pixel, At at) {
   Real choice = 0.0F;
   for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
     for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
-      const Index other =
-          (pixel.others + y * (kBackward ? window.across.out : window.across.in) + x) *
-          window.channels;
-      const Real value = at.load(op.in.data() + other);
+      const Index other = pixel.others + y * (kBackward ? window.across.out : window.across.in) + x;
+      const Real value = at.load(op.in, other);
       if (kBackward && kMeans) {
         result = result + value / static_cast<float>(window.down.inputs_of(y).size() *
                                                      window.across.inputs_of(x).size());
       } else if (kBackward) {
         const auto tap = static_cast<float>(tap_of(window, pixel.y, pixel.x, y, x));
-        result = result + select(abs(at.load(op.choices.data() + other) - tap) < 0.5F, value, 0.0F);
+        result = result + select(abs(at.load(op.choices, other) - tap) < 0.5F, value, 0.0F);
       } else if (kMeans) {
         result = result + value;
       } else {
@@ -62,19 +60,19 @@ LOCKSTEP_LANES void pool(const Pool& op, const Pixel& pixel, At at) {
     }
   }
   if (!kBackward && kMeans) result = result / static_cast<float>(pixel.ys.size() * pixel.xs.size());
-  if (!kBackward && !kMeans) at.store(op.choices.data() + pixel.row * window.channels, choice);
-  at.store(op.out.data() + pixel.row * window.channels, result);
+  if (!kBackward && !kMeans) at.store(op.choices, pixel.row, choice);
+  if (kBackward) return at.store(op.out, pixel.row, result);
+  store_result(op.epilogue, op.out, pixel.row, at, result);
 }
 
 template <class At>
 LOCKSTEP_LANES void scatter(const Pool& op, const Pixel& pixel, At at) {
-  const Index channels = op.window.channels;
-  const Real slope = at.load(op.in.data() + pixel.row * channels);
-  Real taps_left = at.load(op.choices.data() + pixel.row * channels);
+  const Real gradient = at.load(op.in, pixel.row);
+  Real taps_left = at.load(op.choices, pixel.row);
   for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
     for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
-      at.store(op.out.data() + (pixel.others + y * op.window.across.in + x) * channels,
-               select(abs(taps_left) < 0.5F, slope, 0.0F));
+      at.store(op.out, pixel.others + y * op.window.across.in + x,
+               select(abs(taps_left) < 0.5F, gradient, 0.0F));
       taps_left = taps_left - 1.0F;
     }
   }
@@ -98,19 +96,18 @@ LOCKSTEP_LANES void apply(const Patches& op, Index row, At at) {
     const Index x = window.across.start_of(pixel.x) + tap % window.across.size;
     Real value = 0.0F;
     if (pixel.ys.contains(y) && pixel.xs.contains(x))
-      value = at.load(op.in.data() + (pixel.others + y * window.across.in + x) * window.channels);
-    return at.store(op.out.data() + row * window.channels, value);
+      value = at.load(op.in, pixel.others + y * window.across.in + x);
+    return at.shifted(tap * window.channels).store(op.out, row / window.taps(), value);
   }
   const Pixel pixel = pixel_at(window, op.samples().begin * window.pixels_in() + row, true);
-  float* out = op.out.data() + pixel.row * window.channels;
-  Real sum = at.load(out);
+  Real sum = at.load(op.out, pixel.row);
   for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
     for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
       const Index output = pixel.others + y * window.across.out + x;
       if (!op.pixels.contains(output)) continue;
-      sum = sum + at.load(op.in.data() + (output - op.pixels.begin) * window.patch() +
-                          tap_of(window, pixel.y, pixel.x, y, x) * window.channels);
+      sum = sum + at.shifted(tap_of(window, pixel.y, pixel.x, y, x) * window.channels)
+                      .load(op.in, output - op.pixels.begin);
     }
   }
-  at.store(out, sum);
+  at.store(op.out, pixel.row, sum);
 }

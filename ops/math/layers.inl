@@ -41,7 +41,7 @@ LOCKSTEP_LANES Real activation(Activation kind, Real x) {
   return x;
 }
 
-LOCKSTEP_LANES Real slope(Activation kind, Real saved) {
+LOCKSTEP_LANES Real derivative(Activation kind, Real saved) {
   switch (kind) {
     case Activation::kIdentity: break;
     case Activation::kRelu: return select(0.0F < saved, 1.0F, 0.0F);
@@ -57,38 +57,44 @@ LOCKSTEP_LANES Real slope(Activation kind, Real saved) {
   return 1.0F;
 }
 
+// How every op with an epilogue stores a result.
 template <class At>
-LOCKSTEP_LANES void apply(const Activate& op, Index row, At at) {
-  Real x = at.load(op.in.data() + row * op.columns);
-  if (!op.bias.empty()) x = x + at.load(op.bias.data());
-  at.store(op.out.data() + row * op.columns, activation(op.kind, x));
+LOCKSTEP_LANES void store_result(const Epilogue& epilogue, const Tensor& out, Index row, At at,
+                                 Real x) {
+  if (!epilogue.bias.empty()) x = x + at.load(epilogue.bias.get<float>());
+  if (!epilogue.residual.empty()) x = x + at.load(epilogue.residual, row);
+  if (!epilogue.pre_activation.empty()) at.store(epilogue.pre_activation, row, x);
+  at.store(out, row, activation(epilogue.activation, x));
 }
 
 template <class At>
-LOCKSTEP_LANES void apply(const ActivateBackward& op, Index /*row*/, At at) {
-  at.store(op.gradient.data(),
-           at.load(op.gradient.data()) * slope(op.kind, at.load(op.saved.data())));
+LOCKSTEP_LANES void apply(const Pointwise& op, Index row, At at) {
+  store_result(op.epilogue, op.out, row, at, at.load(op.in, row));
+}
+
+// Stores the gradient of the activation's input, and returns it.
+template <class At>
+LOCKSTEP_LANES Real apply(const ActivationBackward& op, Index row, At at) {
+  if (op.kind == Activation::kIdentity) return at.load(op.gradient, row);
+  const Real gradient = at.load(op.gradient, row) * derivative(op.kind, at.load(op.saved, row));
+  at.store(op.gradient, row, gradient);
+  return gradient;
+}
+
+// What one row adds to the totals of its columns.
+struct Terms {
+  Real first;
+  Real second = 0.0F;
+};
+
+template <class At>
+LOCKSTEP_LANES Terms terms(const ColumnSums& op, Index row, At at) {
+  return {at.load(op.matrix, row)};
 }
 
 template <class At>
-LOCKSTEP_LANES void apply(const Add& op, Index /*row*/, At at) {
-  at.store(op.out.data(), at.load(op.left.data()) + at.load(op.right.data()));
-}
-
-template <class At>
-LOCKSTEP_LANES Real term(const ColumnSums& op, Index row, At at) {
-  using Term = ColumnSums::Term;
-  const Index columns = std::ssize(op.sums);
-  const Real value = at.load(op.matrix.data() + row * columns);
-  if (op.term == Term::kValue) return value;
-  if (op.term == Term::kSquaredDeviation) {
-    const Real deviation = value - op.share * at.load(op.moments.data());
-    return deviation * deviation;
-  }
-  const Real x = at.load(op.x.data() + row * columns);
-  if (op.term == Term::kTimesRowNormal)
-    return value * ((x - op.moments[2 * row]) * op.moments[2 * row + 1]);
-  return value * ((x - at.load(op.moments.data())) * at.load(op.moments.data() + columns));
+LOCKSTEP_LANES Terms terms(const EpilogueBackward& op, Index row, At at) {
+  return {apply(op.activation, row, at)};
 }
 
 // A 32-bit mixer with the constants that Chris Wellons found; 64-bit products are slow in vectors.
@@ -103,7 +109,6 @@ LOCKSTEP_LANES void apply(const Dropout& op, Index row, At at) {
   const std::uint64_t row_key = op.key.bits(op.first_row + row);
   const Word random = scramble(scramble(at.indices() ^ static_cast<std::uint32_t>(row_key)) ^
                                static_cast<std::uint32_t>(row_key >> 32));
-  const Real kept = at.load(op.in.data() + row * op.columns) * (1.0F / (1.0F - op.rate));
-  at.store(op.out.data() + row * op.columns,
-           select(to_real(random >> 8) < op.rate * 0x1p24F, 0.0F, kept));
+  const Real kept = at.load(op.in, row) * (1.0F / (1.0F - op.rate));
+  at.store(op.out, row, select(to_real(random >> 8) < op.rate * 0x1p24F, 0.0F, kept));
 }

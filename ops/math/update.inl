@@ -13,7 +13,7 @@ LOCKSTEP_LANES Real sign_of(Real x) { return select(x < 0.0F, -1.0F, select(0.0F
 
 template <class Op, class At>
 LOCKSTEP_LANES Real clipped_gradient(const Op& op, float factor, Index start, At at) {
-  const Real gradient = at.load(op.gradient.data() + start) * factor;
+  const Real gradient = at.load(op.gradient.template get<float>() + start) * factor;
   if (op.clip_value == 0) return gradient;
   return select(gradient < -op.clip_value, -op.clip_value,
                 select(op.clip_value < gradient, op.clip_value, gradient));
@@ -31,15 +31,16 @@ LOCKSTEP_LANES Real direction(const Op& op, Real gradient, const float* momentum
 template <class At>
 LOCKSTEP_LANES void update(const Ballot& op, GradientFactors factors, Index /*row*/,
                            Index /*width*/, At at) {
-  at.store(op.gradient.data(), direction(op, clipped_gradient(op, factors.value, 0, at),
-                                         op.momentum.data(), op.next_momentum.data(), at));
+  at.store(op.gradient.get<float>(),
+           direction(op, clipped_gradient(op, factors.value, 0, at), op.momentum.get<float>(),
+                     op.next_momentum.get<float>(), at));
 }
 
 template <class At>
 LOCKSTEP_LANES void update(const Update& op, GradientFactors factors, Index row, Index width,
                            At at) {
   const Index start = op.ids.empty() ? 0 : op.ids[row] * width;
-  Real weight = at.load(op.weights.data() + start);
+  Real weight = at.load(op.weights.get<float>() + start);
   Real gradient = clipped_gradient(op, factors.value, row * width, at);
   if (op.rule == UpdateRule::kAdamW || op.rule == UpdateRule::kSignum ||
       op.rule == UpdateRule::kLion) {
@@ -51,26 +52,30 @@ LOCKSTEP_LANES void update(const Update& op, GradientFactors factors, Index row,
   Real step = gradient;
   switch (op.rule) {
     case UpdateRule::kSgd:
-      if (!op.first.empty()) step = blend(at, op.first.data() + start, op.beta1, gradient);
+      if (!op.first.empty()) step = blend(at, op.first.get<float>() + start, op.beta1, gradient);
       break;
     case UpdateRule::kAdam:
     case UpdateRule::kAdamW: {
-      const Real mean = blend(at, op.first.data() + start, op.beta1, (1.0F - op.beta1) * gradient);
-      const Real square = blend(at, op.second.data() + start, op.beta2,
+      const Real mean =
+          blend(at, op.first.get<float>() + start, op.beta1, (1.0F - op.beta1) * gradient);
+      const Real square = blend(at, op.second.get<float>() + start, op.beta2,
                                 (1.0F - op.beta2) * factors.square * gradient * gradient);
       step = mean * op.first_correction / (sqrt(square * op.second_correction) + op.epsilon);
       break;
     }
     case UpdateRule::kAdagrad:
       step = gradient /
-             sqrt(blend(at, op.first.data() + start, 1.0F, gradient * gradient) + op.epsilon);
+             sqrt(blend(at, op.first.get<float>() + start, 1.0F, gradient * gradient) + op.epsilon);
       break;
     case UpdateRule::kSignum:
     case UpdateRule::kLion:
       if (!op.first.empty())
-        step = direction(op, gradient, op.first.data() + start, op.first.data() + start, at);
+        step = direction(op, gradient, op.first.get<float>() + start, op.first.get<float>() + start,
+                         at);
       step = sign_of(step);
       break;
   }
-  at.store(op.weights.data() + start, weight - op.rate * step);
+  weight = weight - op.rate * step;
+  at.store(op.weights.get<float>() + start, weight);
+  if (!op.working.empty()) at.shifted(start).store(op.working, 0, weight);
 }

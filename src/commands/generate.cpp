@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "src/commands/command.h"
+#include "src/model/layers/layers.h"
 #include "src/scoring.h"
 #include "src/together.h"
 
@@ -24,7 +25,7 @@ class Predictor {
     // Where every place predicts, a short text starts at the first, as the samples of training did.
     const Index row = task_.every_place ? std::min(length, context_ - 1) : 0;
     const Index before = task_.every_place ? row + 1 : context_;
-    ConstFloats outputs;
+    ConstTensor outputs;
     for (fed_ = task_.streams ? fed_ : length; fed_ <= length; ++fed_) {
       for (Index i = 0; i < context_; ++i) {
         const Index place = fed_ - before + i;
@@ -37,10 +38,9 @@ class Predictor {
                                         {});
     }
     if (is_tree(task_.loss))
-      return replica_->model.stages().back().layer->log_probabilities(replica_->device,
-                                                                      *replica_->stream, row);
-    const std::vector<float> logits =
-        read_back(*replica_->stream, outputs.subspan(row * task_.outputs, task_.outputs));
+      return tree_log_probabilities(*replica_->model.nodes().back().layer, replica_->device,
+                                    *replica_->stream, row);
+    const std::vector<float> logits = read_back(*replica_->stream, outputs.row(row));
     return {logits.begin(), logits.end()};
   }
 

@@ -48,7 +48,7 @@ class QuantizeCommand : public Command {
       scoring.forward({scoring.data.get(),
                        Key(0),
                        {first, std::min(count, first + scoring.saved.evaluation_block)}},
-                      [&](const std::string& name, ConstFloats values) {
+                      [&](const std::string& name, ConstTensor values) {
                         if (layers.contains(name))
                           (layers[name].*take)(read_back(*scoring.replica->stream, values));
                       });
@@ -58,8 +58,8 @@ class QuantizeCommand : public Command {
   void quantize(const Scoring& scoring) const {
     if (scoring.checkpoint.kind == "int8") refuse("{} is int8 already.", scoring.checkpoint.name);
     Layers layers;
-    for (const Stage& stage : scoring.replica->model.stages()) {
-      if (stage.layer->quantizable() != nullptr) layers[stage.name] = {};
+    for (const Node& node : scoring.replica->model.nodes()) {
+      if (is_quantizable(node)) layers[node.name] = {};
     }
     if (layers.empty())
       refuse("{} has no dense or convolution layer with weights of its own.",

@@ -10,7 +10,7 @@ using selftest::Finding;
 // Prints the worst that any rank found, and returns the number of checks that failed.
 int report(const World& world, std::string_view title, const std::vector<Finding>& findings) {
   const bool timed = findings.front().bytes_per_second > 0;
-  std::string table = fmt::format("\n{:<24}{:>9}{:>9}{}\n", title, "error", "allowed",
+  std::string table = fmt::format("\n{:<32}{:>9}{:>9}{}\n", title, "error", "allowed",
                                   timed ? "     GB/s  of a copy" : "");
   int failed = 0;
   for (const Finding& mine : findings) {
@@ -27,7 +27,7 @@ int report(const World& world, std::string_view title, const std::vector<Finding
             ? ""
             : fmt::format("{:>9.1f}{:>10.0f}%", std::ranges::min(rates) / 1e9,
                           100 * mine.bytes_per_second / findings.front().bytes_per_second);
-    table += fmt::format("{:<24}{:>9.2g}{:>9.2g}{:<{}}  {}\n", mine.name, worst.error, mine.allowed,
+    table += fmt::format("{:<32}{:>9.2g}{:>9.2g}{:<{}}  {}\n", mine.name, worst.error, mine.allowed,
                          speed, timed ? 20 : 0, verdict);
     failed += worst.holds() ? 0 : 1;
   }

@@ -19,9 +19,9 @@ Model Task::build_model(const std::string& text) {
   ids = model.has("embedding") ? model.parameters().all().front()->shape.front() : 0;
   every_place = vocabulary && model.output_shape().size() > 1;
   streams = every_place && model.has("lstm") && !model.has("attention") && !model.has("positions");
-  for (const Stage& stage : model.stages()) {
-    if (every_place && stage.layer->sees_ahead())
-      refuse("--model: {} would see the tokens that it is to predict. Make it causal.", stage.name);
+  for (const Node& node : model.nodes()) {
+    if (every_place && node.word() == "attention" && node.traits().reach == Reach::kSample)
+      refuse("--model: {} would see the tokens that it is to predict. Make it causal.", node.name);
   }
   if (every_place && model.output_shape() != Shape{input.front(), model.output_shape().back()})
     refuse("--model does not fit the data: it turns {} into {}.", count_of(input.front(), "token"),

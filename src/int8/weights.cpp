@@ -51,14 +51,14 @@ void dequantize(io::Checkpoint& checkpoint) {
   });
 }
 
-std::optional<Int8Weights> int8_weights_in(const io::Checkpoint& checkpoint, const Stage& stage) {
-  const io::NamedArray* codes = checkpoint.find("model/" + stage.name + "/weight");
-  if (codes == nullptr || !codes->is_int8 || stage.spelled.empty()) return {};
+std::optional<Int8Weights> int8_weights_in(const io::Checkpoint& checkpoint, const Node& node) {
+  const io::NamedArray* codes = checkpoint.find("model/" + node.name + "/weight");
+  if (codes == nullptr || !codes->is_int8 || node.spelled.empty()) return {};
   const ConstFloats input = companion(checkpoint, *codes, kInput, 2);
-  if (stage.layer->quantizable() == nullptr || !(input[1] >= 0 && input[1] <= 255) ||
+  if (!is_quantizable(node) || !(input[1] >= 0 && input[1] <= 255) ||
       std::ranges::any_of(codes->values,
                           [](float code) { return std::abs(code) > ops::kLargestInt8Weight; })) {
-    refuse("{} is damaged: {} cannot have such int8 codes.", checkpoint.name, stage.name);
+    refuse("{} is damaged: {} cannot have such int8 codes.", checkpoint.name, node.name);
   }
   Int8Weights weights{
       {codes->values.begin(), codes->values.end()}, {}, {1 / input[0], static_cast<int>(input[1])}};

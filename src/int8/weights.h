@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/model/stage.h"
+#include "src/model/passes/int8.h"
 
 // How a checkpoint holds an int8 layer. docs/checkpoints.md describes it.
 namespace lockstep {
@@ -16,7 +16,7 @@ void quantize_layer(io::Checkpoint& checkpoint, const std::string& layer, ValueR
 // Turns all codes back into weights.
 void dequantize(io::Checkpoint& checkpoint);
 
-// Nothing, if the stage is not quantized.
-std::optional<Int8Weights> int8_weights_in(const io::Checkpoint& checkpoint, const Stage& stage);
+// Nothing, if the node is not quantized.
+std::optional<Int8Weights> int8_weights_in(const io::Checkpoint& checkpoint, const Node& node);
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
 #include "src/keras/description.h"
 
-#include "src/model/stage.h"
+#include "src/model/graph.h"
 #include "src/saved_json.h"
 
 namespace lockstep {
@@ -108,10 +108,8 @@ class Translator {
   }
 
   Shape shape() const {
-    return layers_.empty() ? model_.input
-                           : build_stages(join(layers_, " "), model_.input, 1, {}, "")
-                                 .stages.back()
-                                 .layer->output_shape();
+    if (layers_.empty()) return model_.input;
+    return build_graph(join(layers_, " "), model_.input, 1).nodes.back().layer->output_shape();
   }
 
   void put_reshape(const Shape& to) {

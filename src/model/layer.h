@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "src/model/finish.h"
-#include "src/model/spec.h"
+#include "src/model/pass.h"
+#include "src/model/precision.h"
 
 namespace lockstep {
 
@@ -14,134 +14,118 @@ struct Capacity {
   Index streams = 0;  // Whose state is carried from step to step.
 };
 
-// What the plan of a model's memory must know about a layer.
-struct MemoryUse {
-  bool is_view = false;      // Its output is its input.
+// Which values of a sample's input go into one value of its output.
+enum class Reach {
+  kElement,  // The one in the same place.
+  kRow,      // Its row of the last axis, and perhaps earlier rows.
+  kWindow,   // The pixels under LayerTraits::window.
+  kSample,   // All of them.
+};
+
+// Where a backward pass can put the gradient of its input.
+enum class GradientPlace {
+  kSame,      // It is the gradient of the output, once that has gone back through the epilogue.
+  kAnywhere,  // In other memory, or over the gradient of the output.
+  kApart,     // Only in other memory.
+};
+
+// What follows a layer's own work: activation(result + bias). Fusion moves these between layers.
+struct LayerEpilogue {
+  const Parameter* bias = nullptr;
+  ops::Activation activation = ops::Activation::kIdentity;
+
+  bool activates() const { return activation != ops::Activation::kIdentity; }
+};
+
+// The layers that a pass treats in a way of their own.
+enum class LayerKind {
+  kOther,
+  kView,       // Its output is its input, under another shape.
+  kPointwise,  // It is only its epilogue.
+  kProduct,    // A dense layer or a convolution.
+  kMaxPool,
+  kAveragePool,
+  kBatchNorm,
+  kLayerNorm,
+};
+
+// All that the passes over a model know about a layer. Shapes and counts are for one sample.
+struct LayerTraits {
+  // Memory that lasts from the forward pass to the backward one.
+  struct Scratch {
+    Index rows;
+    Index columns;
+    bool is_fp32 = false;  // Whatever the precision.
+  };
+
+  LayerKind kind = LayerKind::kOther;
+  Shape output;
+  Reach reach = Reach::kElement;
+  ops::Window window;
+  double multiply_adds = 0;  // In the products of its forward pass.
+  LayerEpilogue epilogue;    // Before fusion.
+
   bool keeps_input = false;  // The backward pass reads it.
-  bool keeps_output = false;
   bool may_overwrite_input = false;
-  bool gradient_in_place = false;  // The backward pass needs no spare memory.
+  GradientPlace gradient_place = GradientPlace::kApart;
+  bool can_accumulate = false;  // It can add the gradient of its input to one that is there.
+  std::vector<Scratch> scratch;
+  Index own_bytes = 0;  // That `allocate` takes.
 };
 
-// Uniform values within this have GPT-2's deviation of 0.02.
-constexpr float kTransformerBound = 0.035F;
+// What one layer works on in one pass. The memory plan decides where each tensor lies.
+struct LayerContext {
+  const Pass& pass;
+  bool tf32 = false;
+  ConstTensor input;
+  Tensor output;
+  std::span<const Tensor> scratch;
+  ops::Epilogue epilogue;
+  // For a layer norm that took over a residual add: it must first store input + residual in `sum`.
+  ConstTensor residual;
+  Tensor sum;
 
-// In host memory.
-struct Int8Weights {
-  std::vector<std::int8_t> codes;
-  std::vector<float> scales;  // For each unit: the step of its weights times that of the input.
-  ops::ByteCode input;
-};
+  // The rest is for the backward pass.
+  Tensor grad_output;
+  Tensor grad_input;  // Empty if nothing needs it.
+  bool accumulate_grad_input = false;
+  Tensor grad_bias;  // Of the epilogue.
 
-class Layer;
-
-// What a layer is built from.
-struct LayerSetup {
-  LayerArguments& arguments;
-  const Shape& input;  // Of one sample.
-  std::string name;
-  Index number;            // Its place in the model.
-  ConstIndices counts;     // Of each token of the vocabulary, if there is one.
-  Layer* first = nullptr;  // Of the model. Null for that layer itself.
+  void run(const Op& op) const { pass.stream.run(op); }
+  void multiply(ops::Matmul product) const;
+  ops::ActivationBackward activation_backward() const;
+  // Takes grad_output back through the epilogue in place, and finds the gradient of its bias.
+  void epilogue_backward() const;
 };
 
 class Layer {
  public:
-  explicit Layer(Shape output) : output_shape_(std::move(output)) {}
+  explicit Layer(LayerTraits traits) : traits_(std::move(traits)) {}
   virtual ~Layer() = default;
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
 
-  const Shape& output_shape() const { return output_shape_; }
-  virtual std::vector<Parameter*> parameters() { return {}; }
+  // For memory that the plan cannot hold, such as state that outlasts a pass.
+  virtual void allocate(Device& /*device*/, Stream& /*stream*/, const Capacity& /*capacity*/,
+                        Precision /*precision*/) {}
+  virtual void forward(const LayerContext& context) = 0;
+  virtual void backward(const LayerContext& context) = 0;
 
-  // For memory beyond the parameters and the output. The first counts values.
-  virtual Index scratch_of_a_sample() const { return 0; }
-  virtual void allocate(Device& /*device*/, Stream& /*stream*/, const Capacity& /*capacity*/) {}
+  const LayerTraits& traits() const { return traits_; }
+  const Shape& output_shape() const { return traits_.output; }
+  const std::vector<Parameter*>& parameters() const { return parameters_; }
+  // (2, streams, N) values that it carries from step to step, or none.
+  Floats carried() const { return carried_.span(); }
 
-  // Adds the rows that these tokens touch to the `rows` of its tables.
-  virtual void want_rows(const Tokens& /*tokens*/) {}
-  // [2, streams, N] values that it carries from step to step, or none.
-  virtual Floats carried() const { return {}; }
-  // After a step that stood, with the gradient summed over all its samples.
-  virtual void after_step(Stream& /*stream*/, ConstFloats /*summed_gradient*/, Index /*samples*/) {}
-  // Of each token at one row, after a forward pass with no labels. For a layer that works out the
-  // loss.
-  virtual std::vector<double> log_probabilities(Device& /*device*/, Stream& /*stream*/,
-                                                Index /*row*/) {
-    return {};
-  }
-
-  // Makes the calls to gradient_ready that a backward pass makes.
-  virtual void announce_gradients(const GradientReady& /*ready*/) const {}
-
-  // Offers the layer the activation that follows it. True if it will apply that itself.
-  virtual bool absorb(ops::Activation /*activation*/) { return false; }
-
-  // Leaves its bias and its absorbed activation to the layer that follows.
-  virtual Finish give_up_finish() { return {}; }
-
-  virtual MemoryUse memory_use() const = 0;
-
-  // An embedding makes its table dense and returns it, once. Whoever takes it sets its gradient.
-  virtual const Parameter* share_table() { return nullptr; }
-
-  // A dense or convolution layer returns its own weights, and can run in int8 in their place.
-  virtual const Parameter* quantizable() const { return nullptr; }
-  virtual void use_int8(Device& /*device*/, Stream& /*stream*/, const Int8Weights& /*weights*/) {}
-
-  // Whether the output at one place of a text depends on later places.
-  virtual bool sees_ahead() const { return false; }
-
-  void set_precision(ops::Precision precision) { precision_ = precision; }
-
-  // Returns the result: `out`, or for a view `in`.
-  virtual ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) = 0;
-
-  // Takes the gradient of the output, and returns that of the input, in the same memory or in
-  // `spare`. `spare` is empty if nothing needs it.
-  virtual Floats backward(const Pass& pass, Floats gradient, Floats spare) = 0;
+  // Says that the gradients of its matrices are final. A backward pass calls this as early as it
+  // can, so that they travel while it goes on.
+  void announce_gradients(const GradientReady& ready) const;
 
  protected:
-  ops::Precision precision() const { return precision_; }
-  void multiply(const Pass& pass, ops::Matmul product) const {
-    product.precision = precision_;
-    pass.stream.run(product);
-  }
-
- private:
-  Shape output_shape_;
-  ops::Precision precision_ = ops::Precision::kFp32;
+  LayerTraits traits_;
+  std::vector<Parameter*> parameters_;
+  std::vector<const Parameter*> announced_;
+  Buffer<float> carried_;
 };
-
-// `previous` is null for the first layer.
-using LayerFactory = std::unique_ptr<Layer> (*)(const LayerSetup& setup, Layer* previous);
-
-std::unique_ptr<Layer> make_avgpool(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_batchnorm(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_conv(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_dense(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_dropout(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_flatten(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_gelu(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_globalpool(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_layernorm(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_lstm(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_maxpool(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_positions(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_relu(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_reshape(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_sigmoid(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_softmax_forest(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_softmax_tree(const LayerSetup& setup, Layer* previous);
-std::unique_ptr<Layer> make_tanh(const LayerSetup& setup, Layer* previous);
-
-// The part between attention's two dense layers. `shape` is that of its output.
-std::unique_ptr<Layer> make_attention(const Shape& shape, Index heads, bool causal);
-
-// Passes values through unchanged, under the given shape. It may stand for an activation that
-// `absorber` applies.
-std::unique_ptr<Layer> make_view(Shape shape, Layer* absorber = nullptr);
 
 }  // namespace lockstep

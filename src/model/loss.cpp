@@ -8,19 +8,16 @@ Loss::Loss(LossKind kind, Device& device, Index most_rows)
       scores_(device, most_rows),
       second_scores_(device, most_rows) {}
 
-void Loss::add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTotals* totals,
-               Floats gradient, float gradient_scale) const {
+void Loss::add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTotals* totals,
+               Tensor gradient, float gradient_scale) const {
   if (is_tree(kind_)) return stream.run(ops::AddUp{ops::Summand::kValue, outputs, &totals->loss});
   const Index count = takes_classes(kind_) ? std::ssize(batch.labels) : batch.samples;
-  const ops::LossRows rows{outputs,
-                           std::ssize(outputs) / count,
-                           losses_.first(count),
-                           scores_.first(count),
-                           gradient,
-                           gradient_scale};
+  const Index columns = outputs.size() / count;
+  const ops::LossRows rows{outputs.with_columns(columns), losses_.first(count),
+                           scores_.first(count), gradient.with_columns(columns), gradient_scale};
   const Floats second = second_scores_.first(counts_top_five || is_regression(kind_) ? count : 0);
   const auto distance = [&](ops::Distance kind) {
-    stream.run(ops::DistanceLoss{kind, rows, batch.targets, second, units});
+    stream.run(ops::DistanceLoss{kind, rows, batch.targets.with_columns(columns), second, units});
   };
   switch (kind_) {
     case LossKind::kSoftmax:

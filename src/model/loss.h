@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "ops/buffer.h"
 #include "ops/text.h"
+#include "src/model/parameters.h"
 
 namespace lockstep {
 
@@ -29,18 +29,12 @@ constexpr bool takes_classes(LossKind kind) { return kind == LossKind::kSoftmax 
 // What is reported beside the loss.
 enum class Metric { kAccuracy, kRmse, kPerplexity };
 
-// In host memory: layers work out from them which rows of their tables a batch touches.
-struct Tokens {
-  ConstIndices ids;
-  ConstIndices labels;
-};
-
 // Samples on the device. Softmax takes `labels`, and the other losses `targets`.
 struct Batch {
   Index samples = 0;
-  ConstFloats inputs;
+  ConstTensor inputs;
   std::span<const Index> labels;
-  ConstFloats targets;
+  ConstTensor targets;
   Tokens tokens;
 };
 
@@ -63,12 +57,12 @@ class Loss {
 
   // Adds to `totals`, which is on the device. Unless `gradient` is empty, it gets that of each
   // sample's loss, times `gradient_scale`.
-  void add(Stream& stream, const Batch& batch, ConstFloats outputs, LossTotals* totals,
-           Floats gradient = {}, float gradient_scale = 1) const;
+  void add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTotals* totals,
+           Tensor gradient = {}, float gradient_scale = 1) const;
 
   float smoothing = 0;  // Of labels, where there is a gradient.
   bool counts_top_five = false;
-  ConstFloats units;  // On the device: what each target was divided by. May be empty.
+  ConstTensor units;  // On the device: what each target was divided by. May be empty.
 
  private:
   LossKind kind_;

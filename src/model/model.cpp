@@ -2,111 +2,159 @@
 
 #include "ops/error.h"
 #include "ops/trace.h"
+#include "src/model/passes/fusion.h"
 
 namespace lockstep {
 
-Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndices token_counts,
-             const std::string& prefix) {
-  BuiltStages built = build_stages(text, input, outputs, token_counts, prefix);
-  stages_ = std::move(built.stages);
-  spelled_ = std::move(built.spelled);
+Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndices counts,
+             const std::string& prefix)
+    : graph_(build_graph(text, input, outputs, counts, prefix)),
+      predicts_tokens_(!counts.empty() && !has("softmax_tree") && !has("softmax_forest")) {
   std::vector<Parameter*> parameters;
-  for (size_t i = 0; i < stages_.size(); ++i) {
+  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
     if (parameters.empty()) first_trained_ = i;
-    std::ranges::copy(stages_[i].layer->parameters(), std::back_inserter(parameters));
+    std::ranges::copy(graph_.nodes[i].layer->parameters(), std::back_inserter(parameters));
   }
   if (parameters.empty()) refuse("--model has nothing to train. End it with dense(outputs).");
   parameters_ = Parameters(std::move(parameters));
+  fuse(graph_);
 }
 
-bool Model::has(std::string_view kind) const {
-  return std::ranges::any_of(stages_, [&](const Stage& stage) { return stage.kind() == kind; });
+bool Model::has(std::string_view word) const {
+  return std::ranges::count(graph_.nodes, word, &Node::word) > 0;
 }
 
-void Model::set_precision(ops::Precision precision) {
-  for (Stage& stage : stages_) stage.layer->set_precision(precision);
+// Each product of the forward pass has two as large in the backward pass, or one where its input
+// needs no gradient.
+double Model::flops_per_sample() const {
+  double multiply_adds = 0;
+  for (const Node& node : graph_.nodes)
+    multiply_adds += node.traits().multiply_adds * (node.input < first_gradient(true) ? 2 : 3);
+  return 2 * multiply_adds;
 }
 
-MemoryPlan Model::plan_memory(bool training) const {
-  return {stages_, training ? first_trained_ : stages_.size()};
+ValueId Model::first_gradient(bool training) const {
+  return (training ? first_trained_ : graph_.output()) + 1;
+}
+
+MemoryPlan Model::plan_memory(ValueId first_gradient) const {
+  const DType type = working_type(precision_);
+  return {graph_,
+          {.type = type,
+           .output_type = predicts_tokens_ ? type : DType::kFp32,
+           .has_input = !has("embedding"),
+           .first_gradient = first_gradient}};
 }
 
 double Model::activation_bytes(Index samples, bool training, bool shared) const {
-  const MemoryPlan plan = plan_memory(training);
-  Index values = shared ? plan.size : plan.unshared_size;
-  for (const Stage& stage : stages_) values += stage.layer->scratch_of_a_sample();
-  return sizeof(float) * static_cast<double>(values) * static_cast<double>(samples);
+  const MemoryPlan plan = plan_memory(first_gradient(training));
+  Index bytes = shared ? plan.bytes : plan.unshared_bytes;
+  for (const Node& node : graph_.nodes) bytes += node.traits().own_bytes;
+  return static_cast<double>(bytes) * static_cast<double>(samples);
 }
 
 void Model::allocate(Device& device, Stream& stream, const Capacity& capacity) {
-  parameters_.allocate(device, stream, capacity.batch);
-  allocate_as_part(device, stream, capacity, capacity.batch > 0);
+  parameters_.allocate(device, stream, capacity.batch, working_type(precision_));
+  allocate_layers(device, stream, capacity, first_gradient(capacity.batch > 0));
 }
 
-void Model::allocate_as_part(Device& device, Stream& stream, const Capacity& capacity,
-                             bool training) {
+void Model::allocate_as_part(Device& device, Stream& stream, const Capacity& capacity) {
+  allocate_layers(device, stream, capacity, 0);
+}
+
+void Model::allocate_layers(Device& device, Stream& stream, const Capacity& capacity,
+                            ValueId first) {
   most_samples_ = capacity.samples;
-  plan_ = plan_memory(training);
-  activations_ = {device, most_samples_ * plan_.size};
-  for (Stage& stage : stages_) stage.layer->allocate(device, stream, capacity);
+  plan_ = plan_memory(first);
+  activations_ = {device, most_samples_ * plan_.bytes};
+  for (Node& node : graph_.nodes) node.layer->allocate(device, stream, capacity, precision_);
 }
 
-Floats Model::room(Range place, Index samples) const {
-  return activations_.span().subspan(place.begin * most_samples_, place.size() * samples);
+Tensor Model::tensor(const MemoryPlan::Slot& slot, Index samples) const {
+  if (!slot.buffer) return {};
+  return {activations_.span().data() + plan_.offsets[*slot.buffer] * most_samples_, slot.type,
+          samples * slot.rows, slot.columns};
 }
 
-ConstFloats Model::forward(const Pass& pass, ConstFloats inputs) {
-  ConstFloats values = inputs;
-  for (size_t i = 0; i < stages_.size(); ++i) {
-    const Stage& stage = stages_[i];
-    const Floats out = room(plan_.of_stage[i].output, pass.samples);
-    const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " forward");
-    if (pass.watch_input) pass.watch_input(stage.name, values);
-    switch (stage.wiring) {
-      case Stage::Wiring::kLayer: values = stage.layer->forward(pass, values, out); break;
-      case Stage::Wiring::kFork: values_aside_.push_back(values); continue;
-      case Stage::Wiring::kSwap: std::swap(values, values_aside_.back()); continue;
-      case Stage::Wiring::kJoin:
-        pass.stream.run(ops::Add{values, values_aside_.back(), out});
-        values_aside_.pop_back();
-        values = out;
+ConstTensor Model::value(ValueId id, Index samples) const {
+  const MemoryPlan::Slot& slot = plan_.values[id];
+  return slot.buffer ? tensor(slot, samples) : inputs_.with_columns(slot.columns);
+}
+
+LayerContext Model::context_of(size_t node, const Pass& pass) {
+  const Node& own = graph_.nodes[node];
+  const MemoryPlan::NodePlan& places = plan_.nodes[node];
+  scratch_.clear();
+  for (const MemoryPlan::Slot& slot : places.scratch)
+    scratch_.push_back(tensor(slot, pass.samples));
+  const Parameter* bias = own.epilogue.bias;
+  return {.pass = pass,
+          .tf32 = precision_ == Precision::kTf32,
+          .input = value(own.input, pass.samples),
+          .output = tensor(plan_.values[node + 1], pass.samples),
+          .scratch = scratch_,
+          .epilogue = {bias != nullptr ? bias->values.flat() : Tensor(), own.epilogue.activation,
+                       own.residual ? value(*own.residual, pass.samples) : ConstTensor(),
+                       pass.training ? tensor(places.pre_activation, pass.samples) : Tensor()},
+          .grad_output = tensor(places.grad_output, pass.samples),
+          .grad_input = tensor(places.grad_input, pass.samples),
+          .accumulate_grad_input = places.accumulate_grad_input,
+          .grad_bias = bias != nullptr ? bias->gradient.flat() : Tensor()};
+}
+
+ConstTensor Model::forward(const Pass& pass, ConstTensor inputs) {
+  inputs_ = inputs;
+  if (const Tensor narrow = tensor(plan_.values[0], pass.samples); !narrow.empty())
+    pass.stream.run(ops::cast(inputs, narrow));
+  const Node* waiting_add = nullptr;
+  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+    const Node& node = graph_.nodes[i];
+    if (node.done_by) waiting_add = &node;
+    if (node.done_by || node.is(LayerKind::kView)) continue;
+    const TraceSpan span(pass.stream, Activity::kCompute, node.name, " forward");
+    LayerContext context = context_of(i, pass);
+    if (pass.watch_input) pass.watch_input(node.name, context.input);
+    if (const Node* add = std::exchange(waiting_add, nullptr)) {
+      const Index width = context.input.columns;
+      context.sum = tensor(plan_.values[node.input], pass.samples);
+      context.input = value(add->input, pass.samples).with_columns(width);
+      context.residual = value(add->residual.value_or(0), pass.samples).with_columns(width);
     }
-    if (pass.probe) pass.probe("the output of " + stage.name, values);
+    node.layer->forward(context);
+    if (pass.probe) pass.probe("the output of " + node.name, context.output);
   }
-  return values;
+  return value(graph_.output(), pass.samples);
 }
 
 void Model::announce_gradients(const GradientReady& ready) const {
-  for (size_t i = stages_.size(); i-- > first_trained_;)
-    stages_[i].layer->announce_gradients(ready);
+  for (size_t i = graph_.nodes.size(); i-- > first_trained_;)
+    graph_.nodes[i].layer->announce_gradients(ready);
 }
 
-ConstFloats Model::backward(const Pass& pass, Floats of_inputs) {
-  Floats gradient = output_gradient(pass.samples);
-  gradients_aside_.clear();
-  for (size_t i = stages_.size(); i-- > first_trained_;) {
-    const Stage& stage = stages_[i];
-    const Floats spare =
-        i == first_trained_ ? of_inputs : room(plan_.of_stage[i].input_gradient, pass.samples);
-    const TraceSpan span(pass.stream, Activity::kCompute, stage.name, " backward");
-    switch (stage.wiring) {
-      case Stage::Wiring::kLayer: gradient = stage.layer->backward(pass, gradient, spare); break;
-      case Stage::Wiring::kJoin:
-        pass.stream.copy(gradient, gradients_aside_.emplace_back(spare));
-        break;
-      case Stage::Wiring::kSwap: std::swap(gradient, gradients_aside_.back()); break;
-      case Stage::Wiring::kFork:
-        pass.stream.run(ops::Add{gradient, gradients_aside_.back(), gradient});
-        gradients_aside_.pop_back();
-    }
-    if (!pass.probe) continue;
-    for (const Parameter* parameter : stage.layer->parameters()) {
-      if (parameter->role == Parameter::Role::kDense)
-        pass.probe("the gradient of " + parameter->name, parameter->gradient);
-    }
-    pass.probe("the gradient from " + stage.name, gradient);
+ConstTensor Model::backward(const Pass& pass) {
+  const auto at = [&](const MemoryPlan::Slot& slot) { return tensor(slot, pass.samples); };
+  for (size_t i = graph_.nodes.size(); i-- > 0 && plan_.nodes[i].grad_output.buffer;) {
+    const Node& node = graph_.nodes[i];
+    const MemoryPlan::NodePlan& places = plan_.nodes[i];
+    if (node.is(LayerKind::kView) && places.sums.empty()) continue;
+    const TraceSpan span(pass.stream, Activity::kCompute, node.name, " backward");
+    const LayerContext context = context_of(i, pass);
+    if (places.shared_gradient.buffer)
+      context.run(ops::cast(at(places.shared_gradient), context.grad_output));
+    node.layer->backward(context);
+    if (pass.probe) probe_gradients(node, context);
+    for (const MemoryPlan::Sum& sum : places.sums)
+      context.run(ops::add(at(sum.left), at(sum.right), at(sum.out)));
   }
-  return gradient;
+  return at(plan_.input_gradient);
+}
+
+void Model::probe_gradients(const Node& node, const LayerContext& context) {
+  for (const Parameter* parameter : node.layer->parameters()) {
+    if (parameter->role == Parameter::Role::kDense)
+      context.pass.probe("the gradient of " + parameter->name, parameter->gradient);
+  }
+  context.pass.probe("the gradient from " + node.name, context.grad_input);
 }
 
 }  // namespace lockstep

@@ -1,59 +1,66 @@
 #pragma once
 
-#include <array>
-
-#include "src/model/memory_plan.h"
+#include "src/model/passes/memory_plan.h"
 
 namespace lockstep {
 
-inline constexpr std::array<Named<ops::Precision>, 4> kPrecisions{
-    {{"fp32", ops::Precision::kFp32},
-     {"tf32", ops::Precision::kTf32},
-     {"bf16", ops::Precision::kBf16},
-     {"fp16", ops::Precision::kFp16}}};
-
+// Runs a graph of layers forward and backward, in the memory that its plan gives them.
 class Model {
  public:
-  // Works out shapes and takes no memory. `outputs` is what that word stands for.
-  // `counts` are those of a vocabulary, and `prefix` goes before each layer's name.
+  // Takes the arguments of build_graph, and no memory.
   Model(std::string_view text, const Shape& input, Index outputs, ConstIndices counts = {},
         const std::string& prefix = "");
 
-  const std::vector<Stage>& stages() const { return stages_; }
-  const Shape& output_shape() const { return stages_.back().layer->output_shape(); }
-  const std::string& spelled_out() const { return spelled_; }
-  bool has(std::string_view kind) const;
+  const Graph& graph() const { return graph_; }
+  const std::vector<Node>& nodes() const { return graph_.nodes; }
+  std::span<Node> nodes() { return graph_.nodes; }
+  const Shape& output_shape() const { return graph_.shape_of(graph_.output()); }
+  const std::string& spelled_out() const { return graph_.spelled; }
+  bool has(std::string_view word) const;
   const Parameters& parameters() const { return parameters_; }
   Parameters& parameters() { return parameters_; }
 
-  void set_precision(ops::Precision precision);
+  // Call this before memory is counted or allocated.
+  void set_precision(Precision precision) { precision_ = precision; }
+  Precision precision() const { return precision_; }
+
+  // Of the products that train on one sample. A multiply-add counts as two.
+  double flops_per_sample() const;
 
   double activation_bytes(Index samples, bool training, bool shared = true) const;
   void allocate(Device& device, Stream& stream, const Capacity& capacity);
-  // For a model inside a layer, whose parameters are that layer's.
-  void allocate_as_part(Device& device, Stream& stream, const Capacity& capacity,
-                        bool training = true);
+  // For a model inside a layer. Its parameters are that layer's, and its input gets a gradient.
+  void allocate_as_part(Device& device, Stream& stream, const Capacity& capacity);
 
-  ConstFloats forward(const Pass& pass, ConstFloats inputs);
-  // Where the loss leaves the gradient of the outputs for `backward`.
-  Floats output_gradient(Index samples) const { return room(plan_.output_gradient, samples); }
-  // Returns the gradient of the inputs, if it is given memory for it.
-  ConstFloats backward(const Pass& pass, Floats of_inputs = {});
+  // The inputs are fp32, or of the working type. The outputs are fp32, so that predictions keep
+  // their digits, but for the logits of a vocabulary, which are often the largest tensor of all.
+  ConstTensor forward(const Pass& pass, ConstTensor inputs);
+  // Where the loss leaves the gradient of the outputs for `backward`. It may be over the outputs.
+  Tensor output_gradient(Index samples) const { return tensor(plan_.output_gradient, samples); }
+  // Returns the gradient of a part's inputs.
+  ConstTensor backward(const Pass& pass);
+  // Makes the calls to gradient_ready that a backward pass makes.
   void announce_gradients(const GradientReady& ready) const;
 
  private:
-  MemoryPlan plan_memory(bool training) const;
-  Floats room(Range place, Index samples) const;
+  MemoryPlan plan_memory(ValueId first_gradient) const;
+  ValueId first_gradient(bool training) const;
+  void allocate_layers(Device& device, Stream& stream, const Capacity& capacity, ValueId first);
+  Tensor tensor(const MemoryPlan::Slot& slot, Index samples) const;
+  ConstTensor value(ValueId id, Index samples) const;
+  LayerContext context_of(size_t node, const Pass& pass);
+  static void probe_gradients(const Node& node, const LayerContext& context);
 
-  std::vector<Stage> stages_;
-  size_t first_trained_ = 0;  // No gradient is needed before this stage.
+  Graph graph_;
+  bool predicts_tokens_;
+  size_t first_trained_ = 0;  // The first node with parameters.
   Parameters parameters_;
-  std::string spelled_;
+  Precision precision_ = Precision::kFp32;
   MemoryPlan plan_;
   Index most_samples_ = 0;
-  Buffer<float> activations_;
-  std::vector<ConstFloats> values_aside_;
-  std::vector<Floats> gradients_aside_;
+  Buffer<std::byte> activations_;
+  ConstTensor inputs_;           // Of the last forward pass.
+  std::vector<Tensor> scratch_;  // Of the node at hand.
 };
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "src/model/parameters.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "ops/error.h"
 #include "ops/text.h"
@@ -19,7 +20,19 @@ Region region_of(const Parameter& parameter) {
   return parameter.is_sensitive ? Region::kSensitive : Region::kCoded;
 }
 
+Tensor as_matrix(const Parameter& parameter, const Tensor& flat) {
+  const bool is_table = parameter.role == Parameter::Role::kTable;
+  return flat.with_columns(is_table ? parameter.width() : parameter.shape.back());
+}
+
 }  // namespace
+
+void check_size(const Shape& shape) {
+  constexpr double kLargest = 0x1p40;
+  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>()) > kLargest) {
+    refuse("an array of shape {} does not fit in memory.", format_shape(shape));
+  }
+}
 
 Parameters::Parameters(std::vector<Parameter*> in_model_order)
     : parameters_(std::move(in_model_order)) {
@@ -50,10 +63,19 @@ Index Parameters::count() const {
   return total;
 }
 
-void Parameters::allocate(Device& device, Stream& stream, Index batch) {
+void Parameters::allocate(Device& device, Stream& stream, Index batch, DType working_type) {
   values_ = Buffer<float>(device, flat_size());
   stream.zero(values());
-  for (Parameter* parameter : parameters_) parameter->values = values_[parameter->place];
+  if (working_type != DType::kFp32) {
+    working_memory_ = {device, decaying_end_ * element_bytes(working_type)};
+    working_ = {working_memory_.span().data(), working_type, 1, decaying_end_};
+  }
+  for (Parameter* parameter : parameters_) {
+    parameter->values = as_matrix(*parameter, values_[parameter->place]);
+    parameter->working = parameter->place.end <= working_.size()
+                             ? as_matrix(*parameter, working_.column_range(parameter->place))
+                             : parameter->values;
+  }
 
   if (batch == 0) return;
   Index end = exact_.end;
@@ -71,13 +93,16 @@ void Parameters::keep_gradient_in(Floats memory) {
   own_gradient_ = {};
   gradient_ = memory;
   for (Parameter* parameter : parameters_) {
-    const bool is_table = parameter->role == Parameter::Role::kTable;
-    parameter->gradient =
-        is_table ? memory.subspan(parameter->gradient_begin) : slice(memory, parameter->place);
+    Range place = parameter->place;
+    if (parameter->role == Parameter::Role::kTable) {
+      const Index rows = (std::ssize(memory) - parameter->gradient_begin) / parameter->width();
+      place = {parameter->gradient_begin, parameter->gradient_begin + rows * parameter->width()};
+    }
+    parameter->gradient = as_matrix(*parameter, slice(memory, place));
   }
 }
 
-void Parameters::initialize(Stream& stream, Key key) const {
+void Parameters::initialize(Stream& stream, Key key) {
   for (Index number = 0; number < std::ssize(parameters_); ++number) {
     const Parameter& parameter = *parameters_[number];
 
@@ -87,8 +112,38 @@ void Parameters::initialize(Stream& stream, Key key) const {
     for (size_t i = 0; parameter.initial_bound > 0 && i < values.size(); ++i) {
       values[i] = (2 * own.uniform(i) - 1) * parameter.initial_bound;
     }
-    stream.copy(values, parameter.values);
+    stream.copy(values, values_[parameter.place]);
     stream.synchronize();
+  }
+  refresh_working_copy(stream);
+}
+
+void Parameters::load_values(Stream& stream, const io::Checkpoint& from) {
+  load(stream, from, "model", values());
+  refresh_working_copy(stream);
+}
+
+void Parameters::refresh_working_copy(Stream& stream) {
+  if (!working_.empty()) stream.run(ops::cast(values_[decaying()], working_));
+  note_new_working_copy();
+}
+
+void Parameters::note_new_working_copy() {
+  // No two models share a version, since one may get the memory that another had.
+  static std::atomic<Index> last_version = 0;
+  if (working_.empty()) return;
+  const Index version = ++last_version;
+  for (Parameter* parameter : parameters_) parameter->version = version;
+}
+
+void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
+                                  Index samples) const {
+  for (const Parameter* statistics : parameters_) {
+    if (statistics->role != Parameter::Role::kStatistics) continue;
+    stream.run(ops::TrackStatistics{
+        ConstTensor(slice(summed_gradient, statistics->place)).with_columns(statistics->width()),
+        statistics->values, static_cast<float>(samples * statistics->rows_of_a_sample),
+        statistics->momentum});
   }
 }
 

@@ -22,6 +22,15 @@ inline Shape with_last_axis(Shape shape, Index size) {
   return shape;
 }
 
+// Keeps every later product of sizes inside 64 bits.
+void check_size(const Shape& shape);
+
+// In host memory: layers work out from them which rows of their tables a batch touches.
+struct Tokens {
+  ConstIndices ids;
+  ConstIndices labels;
+};
+
 struct Parameter {
   enum class Role {
     kDense,
@@ -34,20 +43,27 @@ struct Parameter {
   float initial_bound = 0;  // It starts uniform in [-bound, bound],
   Range ones;               // or else at 1 here and 0 elsewhere.
   Role role = Role::kDense;
-  Index rows_of_a_sample = 0;  // The most of a table that one sample touches.
+  // The most of a table that one sample touches, or how many one sample adds to the statistics.
+  Index rows_of_a_sample = 0;
   // The matrix at the start of each row whose columns --max-norm limits. Default: the whole array.
   std::pair<Index, Index> unit_shape;
   // Its rows get gradients of very different sizes, and a block's noise would drown the small ones.
   bool is_sensitive = false;
+  float momentum = 0;  // Of statistics.
+  // Adds the rows of a table that these tokens touch to `rows`.
+  std::function<void(const Tokens&)> want_rows;
 
-  Range place;  // In the flat buffers.
-  Floats values;
-  Floats gradient;
+  Range place;        // In the flat buffers.
+  Tensor values;      // The master weights, in fp32. A table has a row for each of its first axis.
+  Tensor gradient;    // fp32.
+  Tensor working;     // What products read: a matrix's 16-bit copy, or else `values`.
+  Index version = 0;  // Of that copy, as in ops::Operand.
 
   // A table's gradient has only these rows, which are sorted, and lies at a place of its own.
   std::vector<Index> rows;
   Index gradient_begin = 0;
 
+  ops::Operand operand(bool transposed = false) const { return {working, transposed, version}; }
   Index width() const { return size_of(shape) / shape.front(); }
   Index slot_of(Index row) const { return std::ranges::lower_bound(rows, row) - rows.begin(); }
   // Padded, so that allreduces come in few lengths.
@@ -81,13 +97,23 @@ class Parameters {
   Range trained() const { return {0, trained_end_}; }  // Without the tables.
 
   // With a gradient for so many samples in all, unless that is 0.
-  void allocate(Device& device, Stream& stream, Index batch);
+  void allocate(Device& device, Stream& stream, Index batch, DType working_type = DType::kFp32);
   Floats values() const { return values_.span(); }
+  // The 16-bit copy of the matrices, which begin the layout. Empty under fp32.
+  Tensor working() const { return working_; }
   Floats gradient() const { return gradient_; }
   // Moves the gradient to zeroed memory that someone else owns.
   void keep_gradient_in(Floats memory);
 
-  void initialize(Stream& stream, Key key) const;
+  void initialize(Stream& stream, Key key);
+  void load_values(Stream& stream, const io::Checkpoint& from);
+  // Whoever else writes the values must call this afterwards,
+  void refresh_working_copy(Stream& stream);
+  // or this, if it has written the working copy too.
+  void note_new_working_copy();
+
+  // After a step that stood, with the gradient summed over all its samples.
+  void track_statistics(Stream& stream, ConstFloats summed_gradient, Index samples) const;
 
   // An allreduce in place leaves noise in the padding, which must not be sent again.
   void clear_gradient_padding(Stream& stream) const;
@@ -108,6 +134,8 @@ class Parameters {
   Index flat_size_ = 0;
 
   Buffer<float> values_;
+  Buffer<std::byte> working_memory_;
+  Tensor working_;
   Buffer<float> own_gradient_;
   Floats gradient_;
 };

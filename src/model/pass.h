@@ -12,7 +12,7 @@ using GradientReady = std::function<void(const Parameter&)>;
 
 // One trip of some samples through the model.
 struct Pass {
-  using Watcher = std::function<void(const std::string&, ConstFloats)>;
+  using Watcher = std::function<void(const std::string&, ConstTensor)>;
 
   Stream& stream;
   Index samples = 0;

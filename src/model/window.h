@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/model/layer.h"
+#include "src/model/layers/layers.h"
 
 namespace lockstep {
 

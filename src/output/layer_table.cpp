@@ -6,11 +6,11 @@ namespace lockstep {
 
 std::string layer_table(const Model& model, const Shape& input) {
   std::vector<std::array<std::string, 4>> rows{{"input", "", format_shape(input), ""}};
-  for (const Stage& stage : model.stages()) {
-    if (stage.spelled.empty()) continue;
+  for (const Node& node : model.nodes()) {
+    if (node.spelled.empty()) continue;
     Index count = 0;
-    for (const Parameter* parameter : stage.layer->parameters()) count += size_of(parameter->shape);
-    rows.push_back({stage.name, stage.spelled, format_shape(stage.layer->output_shape()),
+    for (const Parameter* parameter : node.layer->parameters()) count += size_of(parameter->shape);
+    rows.push_back({node.name, node.spelled, format_shape(node.layer->output_shape()),
                     count > 0 ? with_commas(count) : ""});
   }
   std::array<size_t, 4> widths{};

@@ -14,14 +14,13 @@ constexpr std::array<std::pair<Index, Index>, 8> kShapes{
 using Results = std::vector<std::vector<float>>;
 
 Results results_on(Device& device, const KernelCheck& check, Index rows, Index columns) {
-  Workbench bench(device, rows, columns);
+  Workbench bench(device, rows, columns, check.type);
   const Trial trial = check.prepare(bench);
   Stream& stream = bench.stream();
   stream.run(trial.op);
   for (const Op& op : trial.afterwards) stream.run(op);
   Results results;
-  for (const ConstFloats result : trial.results)
-    stream.copy(result, Floats(results.emplace_back(result.size())));
+  for (const ConstTensor& result : trial.results) results.push_back(read_back(stream, result));
   double total = 0;
   if (trial.total != nullptr) stream.copy({trial.total, 1}, std::span(&total, 1));
   stream.synchronize();
@@ -37,6 +36,13 @@ void compare(const Results& found, const Results& expected, Finding& finding) {
       finding.add_case(std::abs(found[array][i] - expected[array][i]) / largest);
     }
   }
+}
+
+// Where the arithmetic may differ at all, a 16-bit result may round the other way, and so may a
+// value on the way to it.
+double tolerance_of(const KernelCheck& check) {
+  if (check.tolerance == 0 || check.type == DType::kFp32) return check.tolerance;
+  return check.type == DType::kBf16 ? 0x1p-6 : 0x1p-9;
 }
 
 double bandwidth(Device& device, const KernelCheck& check, Index values) {
@@ -61,8 +67,8 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values) {
   std::vector<Finding> findings;
   for (const KernelCheck& check : kernel_checks()) {
     Finding& finding =
-        findings.emplace_back(Finding{.name = check.name, .allowed = check.tolerance});
-    if (check.name == "product bf16" && !device.multiplies_bf16()) {
+        findings.emplace_back(Finding{.name = check.name, .allowed = tolerance_of(check)});
+    if (check.type == DType::kBf16 && !device.multiplies_bf16()) {
       finding.name += " (not here)";
       continue;
     }
@@ -72,7 +78,8 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values) {
       compare(found, results_on(*cpu, check, rows, columns), finding);
     }
     if (timed_values == 0) continue;
-    finding.bytes_per_second = bandwidth(device, check, timed_values);
+    if (check.type == DType::kFp32)
+      finding.bytes_per_second = bandwidth(device, check, timed_values);
     if (device.is_host()) continue;
     constexpr Index kSide = 2100;  // More than one turn of the largest grid.
     compare(results_on(device, check, kSide, kSide), results_on(*cpu, check, kSide, kSide),

@@ -48,7 +48,7 @@ ShortRun train_briefly(const World& world, const Hardware& hardware, const Array
   const ExchangePlan plan = plan_exchange(settings.exchange, hardware, model.parameters());
   Replica replica(*hardware.device, std::move(model), data.least_task(),
                   {settings.batch, settings.batch});
-  const Parameters& parameters = replica.model.parameters();
+  Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
   Stepper stepper(world, hardware.carrier, settings, plan, replica, data);
   std::vector<double> losses;

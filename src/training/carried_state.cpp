@@ -4,9 +4,9 @@ namespace lockstep {
 
 void save_carried(const World& world, const ExchangePlan& plan, const Model& model, Stream& stream,
                   Index streams, io::Checkpoint& checkpoint) {
-  for (const Stage& stage : model.stages()) {
-    if (stage.layer->carried().empty()) continue;
-    std::vector<float> state = read_back(stream, stage.layer->carried());
+  for (const Node& node : model.nodes()) {
+    if (node.layer->carried().empty()) continue;
+    std::vector<float> state = read_back(stream, node.layer->carried());
     const Index width = std::ssize(state) / (2 * streams);
     for (int shard = 0; shard < plan.shards(); ++shard) {
       const Range own = piece_of({0, streams}, shard, plan.shards());
@@ -16,15 +16,15 @@ void save_carried(const World& world, const ExchangePlan& plan, const Model& mod
       }
     }
     if (world.is_leader())
-      checkpoint.arrays.push_back({"carried/" + stage.name, {2, streams, width}, std::move(state)});
+      checkpoint.arrays.push_back({"carried/" + node.name, {2, streams, width}, std::move(state)});
   }
 }
 
 void load_carried(const Model& model, Stream& stream, const io::Checkpoint& checkpoint) {
-  for (const Stage& stage : model.stages()) {
-    const io::NamedArray* saved = checkpoint.find("carried/" + stage.name);
-    if (saved != nullptr && saved->values.size() == stage.layer->carried().size())
-      stream.copy(saved->values, stage.layer->carried());
+  for (const Node& node : model.nodes()) {
+    const io::NamedArray* saved = checkpoint.find("carried/" + node.name);
+    if (saved != nullptr && saved->values.size() == node.layer->carried().size())
+      stream.copy(saved->values, node.layer->carried());
   }
   stream.synchronize();
 }

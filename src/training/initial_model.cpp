@@ -38,7 +38,8 @@ std::vector<std::string> load_initial_weights(io::Checkpoint initial, bool repla
     });
   }
   std::vector<std::string> fresh;
-  for (const Parameter* parameter : replica.model.parameters().all()) {
+  Parameters& parameters = replica.model.parameters();
+  for (const Parameter* parameter : parameters.all()) {
     const auto found = std::ranges::find(arrays, "model/" + parameter->name, &io::NamedArray::path);
     if (found == arrays.end() && replace_last && arrays.empty()) {
       fresh.push_back(parameter->name);
@@ -51,10 +52,11 @@ std::vector<std::string> load_initial_weights(io::Checkpoint initial, bool repla
              format_shape(found->shape), format_shape(parameter->shape),
              replace_last ? "" : " If that is the last layer, add --replace-last.");
     }
-    replica.stream->copy(found->values, parameter->values);
+    replica.stream->copy(found->values, slice(parameters.values(), parameter->place));
     replica.stream->synchronize();
     arrays.erase(found);
   }
+  parameters.refresh_working_copy(*replica.stream);
   if (!arrays.empty())
     refuse("--init: {} has /{}, for which --model has no place.", initial.name,
            printable(arrays.front().path));

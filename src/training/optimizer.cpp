@@ -63,8 +63,8 @@ std::vector<std::string> OptimizerSettings::state_names() const {
   return {};
 }
 
-Optimizer::Optimizer(const OptimizerSettings& settings, const Parameters& parameters,
-                     Device& device, Stream& stream)
+Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, Device& device,
+                     Stream& stream)
     : settings_(settings),
       parameters_(parameters),
       stream_(stream),
@@ -74,8 +74,7 @@ Optimizer::Optimizer(const OptimizerSettings& settings, const Parameters& parame
     stream.zero(buffer.span());
   }
   for (const Parameter* table : parameters.tables())
-    rows_.emplace_back(
-        device, std::min(table->shape.front(), std::ssize(table->gradient) / table->width()));
+    rows_.emplace_back(device, std::min(table->shape.front(), table->gradient.rows));
 }
 
 void Optimizer::step(const SummedGradient& gradient, double rate, Index updates) {
@@ -98,11 +97,13 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
     if (!state_.empty() && (!settings_.by_vote || !update.ids.empty()))
       update.first = state_[0][range];
     if (state_.size() > 1) update.second = state_[1][range];
+    const Tensor working = parameters_.working();
+    update.working = range.end <= working.size() ? working.column_range(range) : Tensor();
     update.decay = decay;
     if (!of_gradient.empty()) stream_.run(update);
   };
   const Range noisy{0, gradient.is_noisy ? parameters_.coded().end : 0};
-  const Range decaying{noisy.end, settings_.decay > 0 ? parameters_.decaying().end : noisy.end};
+  const Range decaying{noisy.end, parameters_.decaying().end};
   const Range rest{decaying.end, parameters_.trained().end};
   update.denoises = true;
   apply(noisy, noisy, single(settings_.decay));
@@ -118,7 +119,7 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
           {table.gradient_begin, table.gradient_begin + std::ssize(table.rows) * table.width()},
           single(settings_.decay));
     if (limit > 0)
-      stream_.run(ops::LimitColumns{table.values, update.ids, table.width(), table.unit_shape.first,
+      stream_.run(ops::LimitColumns{table.values, update.ids, table.unit_shape.first,
                                     table.unit_shape.second, limit});
   }
   for (const Parameter* matrix : parameters_.all()) {
@@ -127,8 +128,15 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
     const auto [depth, columns] = matrix->unit_shape.first > 0
                                       ? matrix->unit_shape
                                       : std::pair(matrix->place.size() / last, last);
-    stream_.run(ops::LimitColumns{matrix->values, {}, depth * columns, depth, columns, limit});
+    const Tensor working = matrix->working.is_16_bit() ? matrix->working : Tensor();
+    stream_.run(ops::LimitColumns{matrix->values.with_columns(depth * columns),
+                                  {},
+                                  depth,
+                                  columns,
+                                  limit,
+                                  working.with_columns(depth * columns)});
   }
+  parameters_.note_new_working_copy();
 }
 
 void Optimizer::save(io::Checkpoint& checkpoint) const {

@@ -53,7 +53,7 @@ struct SummedGradient {
 
 class Optimizer {
  public:
-  Optimizer(const OptimizerSettings& settings, const Parameters& parameters, Device& device,
+  Optimizer(const OptimizerSettings& settings, Parameters& parameters, Device& device,
             Stream& stream);
 
   // `updates` counts the steps that the state has seen, this one included.
@@ -65,7 +65,7 @@ class Optimizer {
 
  private:
   OptimizerSettings settings_;
-  const Parameters& parameters_;
+  Parameters& parameters_;
   Stream& stream_;
   std::vector<Buffer<float>> state_;
   std::vector<Upload<Index>> rows_;  // For each table.

@@ -67,7 +67,8 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.add("label-smoothing", cli::number(settings.label_smoothing, cli::kBelowOne), "",
             "In training, spread this share of each label evenly over all classes.");
   flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
-            "What matrix products round their operands to. Weights and sums stay fp32.");
+            "The type of activations, their gradients and the weights in products. Master weights "
+            "and sums stay fp32.");
   flags.add("seed", cli::whole(settings.seed, 0, std::numeric_limits<Index>::max()), "0",
             "Decides every random number.");
 }
@@ -238,7 +239,7 @@ std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings
            settings.patience > 0 ? "patience" : "valid-every");
   }
   if (settings.exchange.algorithm == Algorithm::kNative &&
-      settings.exchange.codec == Codec::kFp16 && settings.precision == ops::Precision::kFp16) {
+      settings.exchange.codec == Codec::kFp16 && settings.precision == Precision::kFp16) {
     refuse(
         "--allreduce native --codec fp16 would overflow on the scaled gradients of --precision "
         "fp16. Use --codec bf16.");

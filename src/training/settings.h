@@ -55,7 +55,7 @@ struct TrainSettings {
   bool replace_last = false;
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
-  ops::Precision precision = ops::Precision::kFp32;
+  Precision precision = Precision::kFp32;
   OptimizerSettings optimizer;
   RateSchedule schedule;
   Index batch = 0;

@@ -105,7 +105,7 @@ Model Setup::define_run(const cli::Flags& flags) {
     data_.digests["init"] = initial_ ? initial_->weights_digest() : saved_->digests.at("init");
   settings_.optimizer.has_tables = !model.parameters().tables().empty();
   settings_.model = model.spelled_out();
-  if (settings_.precision == ops::Precision::kBf16 && !hardware_.device->multiplies_bf16()) {
+  if (settings_.precision == Precision::kBf16 && !hardware_.device->multiplies_bf16()) {
     refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", hardware_.device->model());
   }
   model.set_precision(settings_.precision);
@@ -173,14 +173,14 @@ void Setup::allocate(Model model) {
 }
 
 void Setup::load_state() {
-  const Parameters& parameters = replica_->model.parameters();
+  Parameters& parameters = replica_->model.parameters();
   if (!checkpoint_) {
     parameters.initialize(*replica_->stream, settings_.key(Purpose::kWeights));
     if (initial_)
       add_notes(load_initial_weights(std::move(*initial_), settings_.replace_last, *replica_));
     return;
   }
-  parameters.load(*replica_->stream, *checkpoint_, "model", parameters.values());
+  parameters.load_values(*replica_->stream, *checkpoint_);
   load_carried(replica_->model, *replica_->stream, *checkpoint_);
   const bool must_have_state = unchanged(*saved_, run_, "optimizer") &&
                                unchanged(*saved_, run_, "momentum") &&

@@ -106,7 +106,7 @@ void Stepper::agree_on_rows(const Position& position) {
     ids_.resize(shard.size() * size_of(replica_.task.input));
     labels_.resize(shard.size() * replica_.task.labels_in_sample());
     selection(position, shard).read({.ids = ids_, .labels = labels_});
-    for (const Stage& stage : replica_.model.stages()) stage.layer->want_rows({ids_, labels_});
+    for (const Parameter* table : tables) table->want_rows({ids_, labels_});
   }
   id_bytes_sent_ += unite_rows(world_, tables);
 }
@@ -120,15 +120,14 @@ void Stepper::apply(Position& position, double rate, double coded_squares, Index
   gradient.scale = 1 / loss_scale(position);
   optimizer_.step(gradient, rate, ++position.updates);
   if (voter_) voter_->commit();
-  for (const Stage& stage : replica_.model.stages())
-    stage.layer->after_step(*replica_.stream, gradient.values, samples);
-  if (settings_.precision == ops::Precision::kFp16) position.loss_scale.after_calm_step();
+  replica_.model.parameters().track_statistics(*replica_.stream, gradient.values, samples);
+  if (settings_.precision == Precision::kFp16) position.loss_scale.after_calm_step();
 }
 
 void Stepper::skip(const Position& before, Position& position, StepResult& result) {
   ++position.skipped;
-  result.rescaled = settings_.precision == ops::Precision::kFp16 &&
-                    std::isfinite(result.totals.loss) && position.loss_scale.after_overflow();
+  result.rescaled = settings_.precision == Precision::kFp16 && std::isfinite(result.totals.loss) &&
+                    position.loss_scale.after_overflow();
   if (!result.rescaled) {
     ++position.skipped_in_a_row;
     const int culprit = result.bad_shard % plan_.ranks();
@@ -137,11 +136,11 @@ void Stepper::skip(const Position& before, Position& position, StepResult& resul
     world_.broadcast(result.bad_place, culprit);
   }
   // What the streams carry may be as bad as the step was.
-  for (const Stage& stage : replica_.model.stages()) replica_.stream->zero(stage.layer->carried());
+  for (const Node& node : replica_.model.nodes()) replica_.stream->zero(node.layer->carried());
 }
 
 float Stepper::loss_scale(const Position& position) const {
-  return settings_.precision == ops::Precision::kFp16 ? position.loss_scale.value() : 1;
+  return settings_.precision == Precision::kFp16 ? position.loss_scale.value() : 1;
 }
 
 // Takes the shard through the model again, and this time looks at everything on the way.
@@ -151,7 +150,7 @@ std::string Stepper::find_bad_place(const Position& position, int pass) {
   const Buffer<LossTotals> totals(replica_.device, 1);
   Pass trip = pass_at(position);
   trip.stream.zero(totals.span());
-  trip.probe = [&](const std::string& name, ConstFloats values) {
+  trip.probe = [&](const std::string& name, ConstTensor values) {
     if (!place.empty()) return;
     const bool is_gradient = name.starts_with("the gradient");
     double squares = 0;
@@ -199,7 +198,7 @@ void Stepper::run_pieces(const Position& position, Range shard, Pass trip, LossT
     trip.first_sample = begin - position.offset;
     trip.accumulate = begin > shard.begin;
     if (places.end == shard.end) trip.gradient_ready = at_the_end;
-    const ConstFloats outputs = model.forward(trip, samples.inputs);
+    const ConstTensor outputs = model.forward(trip, samples.inputs);
     replica_.loss.add(trip.stream, samples, outputs, totals, model.output_gradient(trip.samples),
                       trip.gradient_scale);
     model.backward(trip);

@@ -14,9 +14,9 @@ TEST_P(Convolution, MatchesItsDefinitionWholeAndInASmallWorkspace) {
   constexpr Index kSamples = 11;
   constexpr Index kFilters = 6;
   const ops::Window window{{7, 4, 3, 2, 1}, {5, 5, 2, 1, 0}, 5};
-  const std::array<Vector, 3> given{normal_values(kSamples * 20 * kFilters, 1),
-                                    normal_values(kSamples * 35 * 5, 2),
-                                    normal_values(30 * kFilters, 3)};
+  const std::array<Vector, 3> given{exact_values(kSamples * 20 * kFilters, 1),
+                                    exact_values(kSamples * 35 * 5, 2),
+                                    exact_values(30 * kFilters, 3)};
   std::array<Vector, 3> wanted{Vector(given[0].size()), Vector(given[1].size()),
                                Vector(given[2].size())};
   for (Index output = 0; output < std::ssize(given[0]); ++output) {
@@ -34,40 +34,55 @@ TEST_P(Convolution, MatchesItsDefinitionWholeAndInASmallWorkspace) {
   }
   for (const Kind kind : {Kind::kForward, Kind::kInputGradient, Kind::kWeightGradient}) {
     const Vector& own = wanted[static_cast<size_t>(kind)];
-    for (const bool whole : {true, false}) {
-      const ops::Convolve op{kind,
-                             window,
-                             kFilters,
-                             kSamples,
-                             upload(given[1]),
-                             upload(given[2]),
-                             upload(given[0]),
-                             upload(Vector(own.size(), 9))};
-      whole ? run(op) : lower(op, blank(7 * window.patch()), [this](const Op& part) { run(part); });
-      const Vector found = download(op.out);
-      for (size_t i = 0; i < own.size(); ++i) ASSERT_NEAR(found[i], own[i], 1e-4) << i;
+    for (const DType type : kTypes) {
+      const DType out_type = kind == Kind::kWeightGradient ? DType::kFp32 : type;
+      for (const bool whole : {true, false}) {
+        const ops::Convolve op{
+            kind,
+            window,
+            matrix(given[1], 5, type),
+            matrix(given[2], kFilters, type),
+            matrix(given[0], kFilters, type),
+            matrix(Vector(own.size(), 9), kind == Kind::kInputGradient ? 5 : kFilters, out_type)};
+        whole ? run(op)
+              : lower(op, blank<std::byte>(7 * window.patch() * element_bytes(DType::kFp32)),
+                      [this](const Op& part) { run(part); });
+        // A pixel that several chunks reach is rounded after each.
+        EXPECT_TRUE(close(download(op.out), own, 1e-6 + rounding_of(out_type), whole ? 1 : 20));
+      }
     }
   }
 }
 
 // With this many pixels, some CPUs take a path of their own.
-TEST_P(Convolution, TheInputGradientOfManyPixelsMatchesTheLoweredOne) {
+TEST_P(Convolution, TheGradientsOfManyPixelsMatchTheLoweredOnesAndAccumulate) {
   constexpr Index kSamples = 35;
   constexpr Index kFilters = 3;
-  const ops::Window window{{9, 7, 3, 1, 0}, {7, 7, 4, 1, 1}, 2};
-  const ops::Convolve op{
-      .kind = Kind::kInputGradient,
-      .window = window,
-      .filters = kFilters,
-      .samples = kSamples,
-      .weights = upload(normal_values(window.patch() * kFilters, 1)),
-      .slopes = upload(normal_values(kSamples * window.pixels_out() * kFilters, 2)),
-      .out = blank(kSamples * window.pixels_in() * window.channels)};
-  run(op);
-  const Vector whole = download(op.out);
-  lower(op, blank(500 * window.patch()), [this](const Op& part) { run(part); });
-  const Vector lowered = download(op.out);
-  for (size_t i = 0; i < whole.size(); ++i) ASSERT_NEAR(whole[i], lowered[i], 1e-4) << i;
+  const ops::Window window{{9, 7, 3, 1, 0}, {7, 7, 4, 1, 1}, 5};
+  for (const DType type : {DType::kFp32, DType::kBf16}) {
+    for (const Kind kind : {Kind::kInputGradient, Kind::kWeightGradient}) {
+      const auto values = [&](Index rows, Index columns, DType own) {
+        return matrix(exact_values(rows * columns, rows), columns, own);
+      };
+      const auto gradient = [&](bool whole) {
+        const ops::Convolve op{
+            kind,
+            window,
+            values(kSamples * window.pixels_in(), window.channels, type),
+            values(window.patch(), kFilters, type),
+            values(kSamples * window.pixels_out(), kFilters, type),
+            kind == Kind::kInputGradient
+                ? values(kSamples * window.pixels_in(), window.channels, DType::kFp32)
+                : values(window.patch(), kFilters, DType::kFp32),
+            true};
+        whole ? run(op)
+              : lower(op, blank<std::byte>(2000 * window.patch()),
+                      [this](const Op& part) { run(part); });
+        return download(op.out);
+      };
+      EXPECT_TRUE(close(gradient(true), gradient(false), 1e-6));
+    }
+  }
 }
 
 LOCKSTEP_TEST_ON(every_device(), Convolution);

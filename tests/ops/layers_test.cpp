@@ -27,7 +27,7 @@ double activation(Activation kind, double x) {
 
 using LayerOps = OnBackend;
 
-TEST_P(LayerOps, ActivationsAndSlopesMatchTheirFormulas) {
+TEST_P(LayerOps, ActivationsAndDerivativesMatchTheirFormulas) {
   for (const Index columns : {1, 37, 64}) {
     Vector in = normal_values(9 * columns, 1, 3);
     std::ranges::copy(Vector{-200, 200, -20, 20, 1e-3F}, in.begin());
@@ -35,18 +35,18 @@ TEST_P(LayerOps, ActivationsAndSlopesMatchTheirFormulas) {
     for (const Activation kind : kActivations) {
       Vector sums;
       Exact outputs;
-      Exact slopes;
+      Exact derivatives;
       for (size_t i = 0; i < in.size(); ++i) {
         const double x = sums.emplace_back(in[i] + bias[i % columns]);
         outputs.push_back(activation(kind, x));
-        slopes.push_back((activation(kind, x + 1e-6) - activation(kind, x - 1e-6)) / 2e-6);
+        derivatives.push_back((activation(kind, x + 1e-6) - activation(kind, x - 1e-6)) / 2e-6);
       }
-      const Floats out = blank(std::ssize(in));
-      run(ops::Activate{kind, upload(in), upload(bias), out, columns});
+      const Tensor out = matrix(in, columns);
+      run(ops::Pointwise{matrix(in, columns), out, {upload(bias), kind}});
       EXPECT_TRUE(close(download(out), outputs, 2e-6)) << static_cast<int>(kind);
       const Floats gradient = upload(Vector(in.size(), 1));
-      run(ops::ActivateBackward{kind, slope_from_output(kind) ? out : upload(sums), gradient});
-      EXPECT_TRUE(close(download(gradient), slopes, 5e-6)) << static_cast<int>(kind);
+      run(ops::ActivationBackward{kind, is_monotonic(kind) ? out.flat() : upload(sums), gradient});
+      EXPECT_TRUE(close(download(gradient), derivatives, 5e-6)) << static_cast<int>(kind);
     }
   }
 }
@@ -54,7 +54,7 @@ TEST_P(LayerOps, ActivationsAndSlopesMatchTheirFormulas) {
 TEST_P(LayerOps, ActivationsKeepANan) {
   for (const Activation kind : kActivations) {
     const Floats values = upload(Vector{std::nanf("")});
-    run(ops::Activate{kind, values, {}, values, 1});
+    run(ops::Pointwise{values, values, {.activation = kind}});
     EXPECT_TRUE(std::isnan(download(values)[0])) << static_cast<int>(kind);
   }
 }
@@ -62,8 +62,8 @@ TEST_P(LayerOps, ActivationsKeepANan) {
 TEST_P(LayerOps, DropoutKeepsTheMeanAndKeysItsMaskByRow) {
   constexpr Index kColumns = 333;
   const auto mask = [&](Index first_row, Index rows, Key key) {
-    const Floats values = upload(Vector(rows * kColumns, 1));
-    run(ops::Dropout{values, values, kColumns, 0.25F, key, first_row});
+    const Tensor values = matrix(Vector(rows * kColumns, 1), kColumns);
+    run(ops::Dropout{values, values, 0.25F, key, first_row});
     return download(values);
   };
   const Vector whole = mask(0, 300, Key(1));
@@ -77,12 +77,12 @@ TEST_P(LayerOps, DropoutKeepsTheMeanAndKeysItsMaskByRow) {
 
 TEST_P(LayerOps, ColumnSumsReplaceOrAccumulate) {
   for (const auto& [rows, columns] : {std::pair<Index, Index>{1, 1}, {70, 515}, {300, 12}}) {
-    const Vector matrix = normal_values(rows * columns, 3);
+    const Vector values = normal_values(rows * columns, 3);
     for (const bool accumulate : {false, true}) {
       Exact expected(columns, accumulate ? 5 : 0);
-      for (size_t i = 0; i < matrix.size(); ++i) expected[i % columns] += matrix[i];
+      for (size_t i = 0; i < values.size(); ++i) expected[i % columns] += values[i];
       const Floats sums = upload(Vector(columns, 5));
-      run(ops::ColumnSums{upload(matrix), sums, accumulate});
+      run(ops::ColumnSums{matrix(values, columns), sums, accumulate});
       EXPECT_TRUE(close(download(sums), expected, 3e-5));
     }
   }
@@ -99,61 +99,35 @@ TEST_P(LayerOps, AddUpMatchesADoubleSum) {
   }
 }
 
-LOCKSTEP_TEST_ON(every_backend(), LayerOps);
-
-Exact product(const ops::Matmul& shape, const Vector& left, const Vector& right) {
-  Exact out(shape.rows * shape.columns, shape.accumulate ? 1 : 0);
-  for (Index i = 0; i < std::ssize(out); ++i) {
-    const Index row = i / shape.columns;
-    const Index column = i % shape.columns;
-    for (Index k = 0; k < shape.depth; ++k) {
-      out[i] +=
-          double{left[shape.left.transposed ? k * shape.rows + row : row * shape.depth + k]} *
-          right[shape.right.transposed ? column * shape.depth + k : k * shape.columns + column];
-    }
-  }
-  return out;
-}
-
-using Products = OnBackend;
-
-TEST_P(Products, MatchATripleLoopInEveryLayout) {
-  for (const auto& [rows, columns, depth] :
-       {std::array<Index, 3>{1, 1, 1}, {5, 10, 33}, {300, 270, 7}, {17, 530, 40}, {53, 35, 531}}) {
-    const Vector left = normal_values(rows * depth, 5);
-    const Vector right = normal_values(depth * columns, 6);
-    for (int variant = 0; variant < 8; ++variant) {
-      const ops::Matmul op{{upload(left), (variant & 1) != 0},
-                           {upload(right), (variant & 2) != 0},
-                           upload(Vector(rows * columns, 1)),
-                           rows,
-                           columns,
-                           depth,
-                           (variant & 4) != 0};
-      run(op);
-      EXPECT_TRUE(close(download(op.out), product(op, left, right), 2e-5, std::sqrt(depth)))
-          << variant;
-    }
-  }
-}
-
-LOCKSTEP_TEST_ON(every_backend(), Products);
-
-TEST(CpuThreads, ChangeNoBitOfAProductOrASum) {
-  constexpr Index kSide = 600;
-  const Vector values = normal_values(kSide * kSide, 7);
-  const auto results = [&](int threads) {
-    Bench bench({}, threads);
-    const Floats in = bench.upload(values);
-    const Floats out = bench.blank(kSide * kSide);
-    const std::span<double> total = bench.upload(Exact{0});
-    bench.run(ops::Matmul{{in, true}, {in}, out, kSide, kSide, kSide});
-    bench.run(ops::AddUp{ops::Summand::kSquare, out, total.data()});
-    return std::pair(bench.download(out), bench.download(total));
+TEST_P(LayerOps, CastsRoundToNearestWithTiesToEven) {
+  const auto rounded = [&](const Vector& values, DType type) {
+    Vector repeated;  // Long enough for whole vectors and for a tail.
+    for (int i = 0; i < 7; ++i) repeated.insert(repeated.end(), values.begin(), values.end());
+    const Tensor out = matrix(Vector(repeated.size()), 1, type);
+    run(ops::cast(upload(repeated), out));
+    const Vector all = download(out);
+    EXPECT_TRUE(same_bits(Vector(all.begin(), all.begin() + std::ssize(values)),
+                          Vector(all.end() - std::ssize(values), all.end())));
+    return Vector(all.begin(), all.begin() + std::ssize(values));
   };
-  const auto alone = results(1);
-  for (const int threads : {2, 7}) EXPECT_TRUE(results(threads) == alone) << threads;
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  EXPECT_EQ(rounded({257, 259, 257.01F, -0.1F, 3.4e38F}, DType::kBf16),
+            (Vector{256, 260, 258, -0.10009765625F, kInfinity}));
+  EXPECT_EQ(rounded({2049, 2051, 65519, -65520, 0x1p-24F}, DType::kFp16),
+            (Vector{2048, 2052, 65504, -kInfinity, 0x1p-24F}));
+  for (const DType type : kTypes) EXPECT_TRUE(std::isnan(rounded({float_of(0x7fffffff)}, type)[0]));
 }
+
+TEST(Tensors, RefuseAnotherTypeAndABlockOutsideThem) {
+  Vector values(6);
+  const Tensor tensor = Tensor(Floats(values)).with_columns(3);
+  EXPECT_EQ(tensor.column_range({1, 3}).get<float>(1), &values[4]);
+  EXPECT_THROW(tensor.get<Bf16>(), Error);
+  EXPECT_THROW(tensor.row(2), Error);
+  EXPECT_THROW(tensor.column_range({1, 3}).flat(), Error);
+}
+
+LOCKSTEP_TEST_ON(every_backend(), LayerOps);
 
 }  // namespace
 }  // namespace lockstep::test

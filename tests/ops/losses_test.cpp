@@ -30,8 +30,8 @@ TEST_P(Losses, SoftmaxMatchesItsFormulaAtAnyOffset) {
         gradient.push_back(0.5 * (std::exp(double{own[i]}) / total - (i == label ? 1 : 0)));
       }
     }
-    const ops::LossRows rows{upload(logits),         columns, blank(kRows), blank(kRows),
-                             blank(kRows * columns), 0.5F};
+    const ops::LossRows rows{matrix(logits, columns), blank(kRows), blank(kRows),
+                             matrix(logits, columns), 0.5F};
     run(ops::SoftmaxLoss{rows, upload(labels)});
     EXPECT_TRUE(close(download(rows.losses), losses, 5e-6));
     EXPECT_TRUE(close(download(rows.scores), scores, 0));
@@ -41,9 +41,9 @@ TEST_P(Losses, SoftmaxMatchesItsFormulaAtAnyOffset) {
 
 TEST_P(Losses, SoftmaxPredictsTheFirstOfEqualLogitsAndKeepsANan) {
   const Vector logits{1, 2, 2, 1, 2, 2, 1, 2, std::nanf("")};
-  const ops::LossRows rows{upload(logits), 3, blank(3), blank(3)};
+  const ops::LossRows rows{matrix(logits, 3), blank(3), blank(3)};
   run(ops::SoftmaxLoss{rows, upload(std::vector<Index>{1, 2, 0})});
-  EXPECT_EQ(download(rows.scores.first(2)), (Vector{1, 0}));
+  EXPECT_EQ(download(rows.scores.column_range({0, 2})), (Vector{1, 0}));
   EXPECT_TRUE(std::isnan(download(rows.losses)[2]));
 }
 
@@ -76,9 +76,9 @@ TEST_P(Losses, DistancesMatchTheirFormulas) {
                            (distance(kind, y + 1e-6, target) - distance(kind, y - 1e-6, target)) /
                            2e-6);
       }
-      const ops::LossRows rows{upload(outputs),        columns, blank(kRows), blank(kRows),
-                               blank(kRows * columns), 3};
-      run(ops::DistanceLoss{kind, rows, upload(targets)});
+      const ops::LossRows rows{matrix(outputs, columns), blank(kRows), blank(kRows),
+                               matrix(outputs, columns), 3};
+      run(ops::DistanceLoss{kind, rows, matrix(targets, columns)});
       EXPECT_TRUE(close(download(rows.losses), losses, 1e-5));
       EXPECT_TRUE(close(download(rows.scores), scores, 1e-5));
       EXPECT_TRUE(close(download(rows.gradient), gradient, 1e-5, share));

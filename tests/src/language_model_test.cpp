@@ -1,3 +1,4 @@
+#include "src/model/layers/layers.h"
 #include "src/model/model.h"
 #include "src/training/optimizer.h"
 #include "src/training/touched_rows.h"
@@ -29,7 +30,7 @@ class Network {
         model_("embedding(6) " + layers, {kContext}, kWords, random_words(kWords, 1)) {
     const Index samples = std::ssize(ids_) / kContext;
     model_.allocate(bench.device(), bench.stream(), {samples, samples});
-    for (const Stage& stage : model_.stages()) stage.layer->want_rows({ids_, labels_});
+    for (const Parameter* table : parameters().tables()) table->want_rows({ids_, labels_});
     unite_rows(World(), parameters().tables());
   }
 
@@ -60,7 +61,8 @@ class Network {
     model_.forward(
         {.stream = bench_.stream(), .samples = 1, .tokens = {ConstIndices(ids_).first(kContext)}},
         {});
-    return model_.stages().back().layer->log_probabilities(bench_.device(), bench_.stream(), 0);
+    return tree_log_probabilities(*model_.nodes().back().layer, bench_.device(), bench_.stream(),
+                                  0);
   }
 
  private:

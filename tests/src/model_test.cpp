@@ -39,8 +39,8 @@ class Gradients : public OnBackend {
     model.backward(pass);
     const Vector gradient = download(parameters.gradient());
     const Vector direction = normal_values(parameters.flat_size(), 5);
-    for (const Stage& stage : model.stages()) {
-      for (const Parameter* parameter : stage.layer->parameters()) {
+    for (const Node& node : model.nodes()) {
+      for (const Parameter* parameter : node.layer->parameters()) {
         if (parameter->role == Parameter::Role::kStatistics) continue;
         constexpr float kStep = 5e-4F;
         Vector ahead = start;
@@ -97,8 +97,8 @@ LOCKSTEP_TEST_ON(every_device(), Gradients);
 TEST(ModelLanguage, InfersShapesAndSpellsOutDefaults) {
   const Model model("flatten dense(1024) relu dense(1024) relu dense(outputs)", {28, 28}, 10);
   EXPECT_EQ(model.parameters().count(), 785 * 1024 + 1025 * 1024 + 1025 * 10);
-  EXPECT_EQ(model.stages().back().name, "dense_3");
-  EXPECT_EQ(model.stages().back().spelled, "dense(10, bias=true)");
+  EXPECT_EQ(model.nodes().back().name, "dense_3");
+  EXPECT_EQ(model.nodes().back().spelled, "dense(10, bias=true)");
   EXPECT_EQ(Model(model.spelled_out(), {28, 28}, 10).spelled_out(), model.spelled_out());
 }
 

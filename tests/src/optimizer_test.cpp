@@ -58,7 +58,7 @@ class Optimizers : public OnBackend {
     settings.resolve();
     Model model("dense(70) dense(3)", {61}, 3);
     model.allocate(device(), stream(), {1, 1});
-    const Parameters& parameters = model.parameters();
+    Parameters& parameters = model.parameters();
     Optimizer optimizer(settings, parameters, device(), stream());
     const Vector start = normal_values(parameters.flat_size(), 1);
     write(start, parameters.values());
@@ -101,7 +101,7 @@ TEST_P(Optimizers, AdamLeavesTheCodecsNoiseOutOfItsMeanSquare) {
   settings.resolve();
   Model model("dense(70) dense(3)", {61}, 3);
   model.allocate(device(), stream(), {1, 1});
-  const Parameters& parameters = model.parameters();
+  Parameters& parameters = model.parameters();
   const ops::NormClip clip{0, upload(Exact{100, 7}).data(), 0.8, 16};
   Optimizer optimizer(settings, parameters, device(), stream());
   optimizer.step({upload(Vector(parameters.flat_size(), 2)), 1, clip, true}, 0.1, 1);

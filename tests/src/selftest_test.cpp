@@ -26,8 +26,7 @@ class ShortDropout : public Stream {
   void run(const Op& op) override {
     Op spoiled = op;
     if (auto* dropout = std::get_if<ops::Dropout>(&spoiled)) {
-      dropout->out =
-          dropout->out.first(std::min(std::ssize(dropout->out), 65535 * dropout->columns));
+      dropout->out = dropout->out.row_range({0, std::min<Index>(dropout->out.rows, 65535)});
     }
     sound_->run(spoiled);
   }
@@ -59,7 +58,8 @@ class FaultyDevice : public Device {
 TEST(Selftest, FindsTheOneKernelThatIsWrong) {
   FaultyDevice device;
   for (const selftest::Finding& finding : selftest::check_kernels(device, 0)) {
-    EXPECT_EQ(finding.holds(), finding.name != "dropout") << finding.name << " " << finding.error;
+    EXPECT_EQ(finding.holds(), !finding.name.starts_with("dropout"))
+        << finding.name << " " << finding.error;
   }
 }
 

@@ -27,6 +27,13 @@ Bench::Bench(const Backend& backend, int threads)
   hwy::SetSupportedTargetsForTest(backend.vector_target);
 }
 
+Tensor Bench::matrix(const std::vector<float>& values, Index columns, DType type) {
+  std::vector<std::byte> bytes(values.size() * element_bytes(type));
+  const Tensor on_host(bytes.data(), type, 1, std::ssize(values));
+  for (Index i = 0; i < on_host.size(); ++i) on_host.write(0, i, values[i]);
+  return {upload(bytes).data(), type, on_host.size() / columns, columns};
+}
+
 Bench::~Bench() {
   stream_->synchronize();
   hwy::SetSupportedTargetsForTest(0);

@@ -52,6 +52,10 @@ class Bench {
     return to;
   }
 
+  // Rounded to the type, in rows of `columns`.
+  Tensor matrix(const std::vector<float>& values, Index columns, DType type = DType::kFp32);
+  std::vector<float> download(const ConstTensor& from) const { return read_back(*stream_, from); }
+
   template <class T>
   std::vector<std::remove_const_t<T>> download(std::span<T> from) const {
     return read_back(*stream_, from);

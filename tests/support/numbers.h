@@ -2,13 +2,14 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <random>
 #include <vector>
 
-#include "ops/base.h"
 #include "ops/error.h"
+#include "ops/tensor.h"
 
 namespace lockstep::test {
 
@@ -21,6 +22,20 @@ inline Vector normal_values(Index count, unsigned seed, float deviation = 1) {
   Vector values(count);
   for (float& value : values) value = normal(engine);
   return values;
+}
+
+inline constexpr std::array kTypes{DType::kFp32, DType::kBf16, DType::kFp16};
+
+// Sixteenths below 16, which every type holds exactly.
+inline Vector exact_values(Index count, unsigned seed) {
+  Vector values = normal_values(count, seed);
+  for (float& value : values) value = std::round(16 * value) / 16;
+  return values;
+}
+
+// The most that rounding to the type changes a value by, as a share of it.
+constexpr double rounding_of(DType type) {
+  return type == DType::kBf16 ? 0x1p-8 : type == DType::kFp16 ? 0x1p-11 : 0;
 }
 
 template <class T>

@@ -1,89 +1,66 @@
-// What a transformer has of its own: attention, and the positions that it needs to tell order.
 #include "ops/error.h"
-#include "src/model/layer.h"
+#include "src/model/layers/layers.h"
 
 namespace lockstep {
 namespace {
 
-class Attention : public Layer {
+// Turns the queries, keys and values of (B, T, 3C) into (B, T, C).
+class AttentionLayer : public Layer {
  public:
-  Attention(const Shape& shape, Index heads, bool causal)
-      : Layer(shape),
-        op_{.places = shape[0], .width = shape[1], .heads = heads, .causal = causal} {}
-
-  MemoryUse memory_use() const override { return {.keeps_input = true}; }
-  bool sees_ahead() const override { return !op_.causal; }
-
-  ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
-    op_.qkv = in;
-    return run(pass, {}, out);
+  AttentionLayer(const Shape& shape, Index heads, bool causal)
+      : Layer({.output = shape,
+               .reach = causal ? Reach::kRow : Reach::kSample,
+               .keeps_input = true,
+               .scratch = {{1, heads * shape[0], true}}}),
+        heads_(heads),
+        causal_(causal) {
+    const auto seq_len = static_cast<double>(shape[0]);
+    const double keys_of_a_query = causal ? (seq_len + 1) / 2 : seq_len;
+    traits_.multiply_adds = 2 * keys_of_a_query * seq_len * static_cast<double>(shape[1]);
   }
 
-  Floats backward(const Pass& pass, Floats gradient, Floats spare) override {
-    return run(pass, gradient, spare);
+  void forward(const LayerContext& context) override { attend(context, {}, context.output); }
+  void backward(const LayerContext& context) override {
+    attend(context, context.grad_output, context.grad_input);
   }
 
  private:
-  Floats run(const Pass& pass, ConstFloats slopes, Floats out) {
-    op_.slopes = slopes;
-    op_.out = out;
-    op_.samples = pass.samples;
-    op_.precision = precision();
-    pass.stream.run(op_);
-    return out;
+  void attend(const LayerContext& context, ConstTensor grad_output, Tensor out) const {
+    context.run(ops::Attention{.qkv = context.input,
+                               .log_sum_exp = context.scratch[0],
+                               .grad_output = grad_output,
+                               .out = out,
+                               .seq_len = output_shape()[0],
+                               .heads = heads_,
+                               .kv_heads = heads_,
+                               .causal = causal_,
+                               .tf32 = context.tf32});
   }
 
-  ops::Attend op_;
+  Index heads_;
+  bool causal_;
 };
 
-class Positions : public Layer {
- public:
-  explicit Positions(const LayerSetup& setup)
-      : Layer(setup.input),
-        table_{.name = setup.name + "/weight",
-               .shape = setup.input,
-               .initial_bound = kTransformerBound,
-               .unit_shape = {setup.input.back(), 1},
-               .is_sensitive = true} {}
-
-  std::vector<Parameter*> parameters() override { return {&table_}; }
-  void announce_gradients(const GradientReady& ready) const override { ready(table_); }
-  MemoryUse memory_use() const override {
-    return {.may_overwrite_input = true, .gradient_in_place = true};
-  }
-
-  ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
-    pass.stream.run(
-        ops::Activate{ops::Activation::kIdentity, in, table_.values, out, size_of(output_shape())});
-    return out;
-  }
-
-  Floats backward(const Pass& pass, Floats gradient, Floats /*spare*/) override {
-    pass.stream.run(ops::ColumnSums{gradient, table_.gradient, pass.accumulate});
-    if (pass.gradient_ready) pass.gradient_ready(table_);
-    return gradient;
-  }
-
- private:
-  Parameter table_;
-};
+}  // namespace
 
 void check_sequence(const Shape& input) {
   if (input.size() != 2)
     refuse("it takes samples of shape [time, features], not {}.", format_shape(input));
 }
 
-}  // namespace
-
-std::unique_ptr<Layer> make_attention(const Shape& shape, Index heads, bool causal) {
-  check_sequence(shape);
-  if (shape[1] % heads != 0) refuse("{} heads do not divide its width of {}.", heads, shape[1]);
-  return std::make_unique<Attention>(shape, heads, causal);
-}
-
-std::unique_ptr<Layer> make_positions(const LayerSetup& setup, Layer* /*previous*/) {
+// The projections are nodes of the graph like any dense layer, so every pass serves them too.
+Layers make_attention(const LayerSetup& setup) {
+  const Index heads = setup.arguments.size("heads");
+  const bool causal = setup.arguments.boolean("causal", true);
+  const bool bias = setup.arguments.boolean("bias", true);
   check_sequence(setup.input);
-  return std::make_unique<Positions>(setup);
+  const Index width = setup.input.back();
+  if (width % heads != 0) refuse("{} heads do not divide its width of {}.", heads, width);
+  Layers layers;
+  layers.push_back(make_projection(setup.name + "/qkv", setup.input, 3 * width, bias));
+  layers.push_back({std::make_unique<AttentionLayer>(setup.input, heads, causal)});
+  layers.push_back(make_projection(setup.name + "/output", setup.input, width, bias));
+  return layers;
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-#include "src/model/layer.h"
+#include "src/model/layers/layers.h"
 
 namespace lockstep {
 namespace {
@@ -6,29 +6,27 @@ namespace {
 class DropoutLayer : public Layer {
  public:
   explicit DropoutLayer(const LayerSetup& setup)
-      : Layer(setup.input),
+      : Layer({.output = setup.input,
+               .may_overwrite_input = true,
+               .gradient_place = GradientPlace::kAnywhere}),
         rate_(static_cast<float>(setup.arguments.number("rate", cli::kBelowOne))),
         number_(setup.number) {}
 
-  MemoryUse memory_use() const override {
-    return {.may_overwrite_input = true, .gradient_in_place = true};
+  void forward(const LayerContext& context) override {
+    if (context.pass.training) return drop(context.pass, context.input, context.output);
+    if (context.input.data != context.output.data)
+      context.run(ops::cast(context.input, context.output));
   }
 
-  ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
-    if (pass.training) return drop(pass, in, out);
-    if (in.data() != out.data()) pass.stream.copy(in, out);
-    return out;
-  }
-
-  Floats backward(const Pass& pass, Floats gradient, Floats /*spare*/) override {
-    return drop(pass, gradient, gradient);
+  void backward(const LayerContext& context) override {
+    drop(context.pass, context.grad_output, context.grad_input);
   }
 
  private:
-  Floats drop(const Pass& pass, ConstFloats in, Floats out) const {
-    pass.stream.run(ops::Dropout{in, out, size_of(output_shape()), rate_, pass.key.with(number_),
-                                 pass.first_sample});
-    return out;
+  void drop(const Pass& pass, ConstTensor in, Tensor out) const {
+    const Index size = size_of(output_shape());
+    pass.stream.run(ops::Dropout{in.with_columns(size), out.with_columns(size), rate_,
+                                 pass.key.with(number_), pass.first_sample});
   }
 
   float rate_;
@@ -37,8 +35,6 @@ class DropoutLayer : public Layer {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_dropout(const LayerSetup& setup, Layer* /*previous*/) {
-  return std::make_unique<DropoutLayer>(setup);
-}
+Layers make_dropout(const LayerSetup& setup) { return only(std::make_unique<DropoutLayer>(setup)); }
 
 }  // namespace lockstep

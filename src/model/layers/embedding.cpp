@@ -1,6 +1,6 @@
 #include "ops/error.h"
 #include "ops/upload.h"
-#include "src/model/layer.h"
+#include "src/model/layers/layers.h"
 
 namespace lockstep {
 namespace {
@@ -8,46 +8,38 @@ namespace {
 class Embedding : public Layer {
  public:
   Embedding(const LayerSetup& setup, Index width, Index tokens)
-      : Layer({setup.input.front(), width}),
-        width_(width),
+      : Layer({.output = {setup.input.front(), width}, .reach = Reach::kRow}),
         table_{.name = setup.name + "/weight",
                .shape = {tokens, width},
                .initial_bound = 0.1F,
                .role = Parameter::Role::kTable,
                .rows_of_a_sample = setup.input.front(),
-               .unit_shape = {width, 1}} {}
-
-  std::vector<Parameter*> parameters() override { return {&table_}; }
-
-  MemoryUse memory_use() const override { return {}; }
-
-  const Parameter* share_table() override {
-    if (is_shared()) return nullptr;
-    table_.role = Parameter::Role::kDense;
-    table_.initial_bound = kTransformerBound;
-    table_.is_sensitive = true;
-    return &table_;
+               .unit_shape = {width, 1}} {
+    parameters_ = {&table_};
+    announced_ = {&table_};
+    table_.want_rows = [this](const Tokens& wanted) {
+      table_.rows.insert(table_.rows.end(), wanted.ids.begin(), wanted.ids.end());
+    };
   }
 
-  void allocate(Device& device, Stream& /*stream*/, const Capacity& capacity) override {
+  void allocate(Device& device, Stream& /*stream*/, const Capacity& capacity,
+                Precision /*precision*/) override {
     const Index tokens = capacity.samples * table_.rows_of_a_sample;
     ids_ = {device, tokens};
     groups_ = {device, 3 * tokens + 1};
   }
 
-  void want_rows(const Tokens& tokens) override {
-    if (!is_shared()) table_.rows.insert(table_.rows.end(), tokens.ids.begin(), tokens.ids.end());
-  }
-  void announce_gradients(const GradientReady& ready) const override { ready(table_); }
-
-  ConstFloats forward(const Pass& pass, ConstFloats /*in*/, Floats out) override {
-    pass.stream.run(
-        ops::GatherRows{table_.values, ids_.send(pass.stream, pass.tokens.ids), out, width_});
-    return out;
+  // Rounding a row of the master weights gives what a working copy would hold, so a large table
+  // needs none.
+  void forward(const LayerContext& context) override {
+    const Pass& pass = context.pass;
+    context.run(
+        ops::GatherRows{table_.values, ids_.send(pass.stream, pass.tokens.ids), context.output});
   }
 
   // The places of each id are added in rising order.
-  Floats backward(const Pass& pass, Floats gradient, Floats spare) override {
+  void backward(const LayerContext& context) override {
+    const Pass& pass = context.pass;
     const ConstIndices ids = pass.tokens.ids;
     const Index count = std::ssize(ids);
     places_.clear();
@@ -64,16 +56,15 @@ class Embedding : public Layer {
     }
     lists_[count + groups] = count;
     const ConstIndices lists = groups_.send(pass.stream, lists_);
-    pass.stream.run(ops::SumRows{gradient, lists.subspan(count, groups + 1), lists.first(count),
-                                 lists.subspan(2 * count + 1, groups), table_.gradient, width_});
-    if (pass.gradient_ready) pass.gradient_ready(table_);
-    return spare;
+    context.run(ops::SumRows{context.grad_output, lists.subspan(count, groups + 1),
+                             lists.first(count), lists.subspan(2 * count + 1, groups),
+                             table_.gradient});
+    announce_gradients(pass.gradient_ready);
   }
 
  private:
   bool is_shared() const { return table_.role == Parameter::Role::kDense; }
 
-  Index width_;
   Parameter table_;
   Upload<Index> ids_;
   Upload<Index> groups_;
@@ -83,8 +74,8 @@ class Embedding : public Layer {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous) {
-  if (previous != nullptr) refuse("it must be the first layer.");
+Layers make_embedding(const LayerSetup& setup) {
+  if (setup.number > 0) refuse("it must be the first layer.");
   const Index width = setup.arguments.size("width");
   const Index given = setup.arguments.optional_size("tokens");
   const Index known = std::ssize(setup.counts);
@@ -94,7 +85,7 @@ std::unique_ptr<Layer> make_embedding(const LayerSetup& setup, Layer* previous) 
     refuse("the vocabulary has {}.", count_of(known, "token"));
   if (setup.input.size() != 1)
     refuse("it takes a row of ids for each sample, not {}.", format_shape(setup.input));
-  return std::make_unique<Embedding>(setup, width, std::max(given, known));
+  return only(std::make_unique<Embedding>(setup, width, std::max(given, known)));
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-#include "src/model/layer.h"
+#include "src/model/layers/layers.h"
 
 namespace lockstep {
 namespace {
@@ -6,59 +6,49 @@ namespace {
 class LayerNormLayer : public Layer {
  public:
   explicit LayerNormLayer(const LayerSetup& setup)
-      : Layer(setup.input),
-        width_(setup.input.back()),
+      : Layer({.kind = LayerKind::kLayerNorm,
+               .output = setup.input,
+               .reach = Reach::kRow,
+               .keeps_input = true,
+               .gradient_place = GradientPlace::kAnywhere,
+               .can_accumulate = true,
+               .scratch = {{size_of(setup.input) / setup.input.back(), 2, true}}}),
         epsilon_(static_cast<float>(setup.arguments.number("eps", cli::kPositive, 1e-5))),
-        has_bias_(setup.arguments.boolean("bias", true)),
-        gain_{.name = setup.name + "/gain", .shape = {width_}, .ones = {0, width_}},
-        bias_{setup.name + "/bias", {width_}} {}
-
-  std::vector<Parameter*> parameters() override {
-    return has_bias_ ? std::vector{&gain_, &bias_} : std::vector{&gain_};
-  }
-  MemoryUse memory_use() const override { return {.keeps_input = true, .gradient_in_place = true}; }
-  Index scratch_of_a_sample() const override { return 2 * size_of(output_shape()) / width_; }
-
-  void allocate(Device& device, Stream& /*stream*/, const Capacity& capacity) override {
-    moments_ = {device, capacity.samples * scratch_of_a_sample()};
+        gain_{.name = setup.name + "/gain",
+              .shape = {setup.input.back()},
+              .ones = {0, setup.input.back()}},
+        bias_{setup.name + "/bias", gain_.shape} {
+    parameters_ = {&gain_};
+    if (setup.arguments.boolean("bias", true)) parameters_.push_back(&bias_);
   }
 
-  ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
-    op_ = {false,
-           in,
-           gain_.values,
-           bias_.values,
-           moments_.first(pass.samples * scratch_of_a_sample()),
-           out,
-           epsilon_};
-    pass.stream.run(op_);
-    return out;
+  void forward(const LayerContext& context) override {
+    context.run(ops::LayerNorm{context.input, gain_.values, bias_.values, moments(context),
+                               context.output, epsilon_, context.residual, context.sum});
   }
 
-  Floats backward(const Pass& pass, Floats gradient, Floats /*spare*/) override {
-    if (has_bias_) pass.stream.run(ops::ColumnSums{gradient, bias_.gradient, pass.accumulate});
-    pass.stream.run(ops::ColumnSums{gradient, gain_.gradient, pass.accumulate,
-                                    ops::ColumnSums::Term::kTimesRowNormal, op_.moments, op_.x});
-    op_.backward = true;
-    op_.out = gradient;
-    pass.stream.run(op_);
-    return gradient;
+  void backward(const LayerContext& context) override {
+    context.run(ops::LayerNormParameterGradients{context.input, moments(context),
+                                                 context.grad_output, gain_.gradient,
+                                                 bias_.gradient, context.pass.accumulate});
+    if (context.grad_input.empty()) return;
+    context.run(ops::LayerNormBackward{context.input, gain_.values, moments(context),
+                                       context.grad_output, context.grad_input,
+                                       context.accumulate_grad_input});
   }
 
  private:
-  Index width_;
+  static Tensor moments(const LayerContext& context) { return context.scratch[0]; }
+
   float epsilon_;
-  bool has_bias_;
   Parameter gain_;
-  Parameter bias_;
-  Buffer<float> moments_;
-  ops::LayerNorm op_;
+  Parameter bias_;  // Its tensors stay empty unless it is among the parameters.
 };
 
 }  // namespace
 
-std::unique_ptr<Layer> make_layernorm(const LayerSetup& setup, Layer* /*previous*/) {
-  return std::make_unique<LayerNormLayer>(setup);
+Layers make_layernorm(const LayerSetup& setup) {
+  return only(std::make_unique<LayerNormLayer>(setup));
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include "ops/error.h"
 #include "ops/upload.h"
+#include "src/model/layers/layers.h"
 #include "src/model/model.h"
 #include "src/model/tree_visits.h"
 
@@ -11,123 +12,107 @@ namespace {
 using Kind = ops::NodeProducts::Kind;
 
 // Turns each row into the loss of its label under a tree of softmaxes, or a gated mixture of
-// several.
+// several. Its own products are small, and stay in fp32.
 class SoftmaxTree : public Layer {
  public:
   SoftmaxTree(const LayerSetup& setup, Index branching, Index trees,
               const std::vector<Index>& gate_widths)
-      : Layer(with_last_axis(setup.input, 1)),
+      : Layer(
+            {.output = with_last_axis(setup.input, 1), .reach = Reach::kRow, .keeps_input = true}),
         inputs_(setup.input.back()),
-        rows_(size_of(output_shape())),
         trees_(setup.counts, branching, trees),
         nodes_{.name = setup.name + "/nodes",
                .shape = {trees_.nodes(), inputs_ + 1, branching},
                .initial_bound = 0.1F / std::sqrt(static_cast<float>(inputs_)),
                .role = Parameter::Role::kTable,
-               .rows_of_a_sample = rows_ * trees * trees_.levels(),
+               .rows_of_a_sample = size_of(output_shape()) * trees * trees_.levels(),
                .unit_shape = {inputs_, branching}} {
-    if (trees == 1) return;
-    std::string layers;
-    for (const Index width : gate_widths) layers += fmt::format("dense({}) tanh ", width);
-    gate_.emplace(layers + "dense(outputs)", setup.input, trees, ConstIndices(), setup.name + "/");
+    nodes_.want_rows = [this](const Tokens& tokens) { want_rows(tokens); };
+    announced_ = {&nodes_};
+    traits_.multiply_adds = static_cast<double>(nodes_.rows_of_a_sample) *
+                            static_cast<double>(inputs_) * static_cast<double>(branching);
+    traits_.own_bytes =
+        nodes_.rows_of_a_sample * (inputs_ + 2 * branching + 32) * element_bytes(DType::kFp32);
+    if (trees > 1) {
+      std::string layers;
+      for (const Index width : gate_widths) layers += fmt::format("dense({}) tanh ", width);
+      gate_.emplace(layers + "dense(outputs)", setup.input, trees, ConstIndices(),
+                    setup.name + "/");
+      parameters_ = gate_->parameters().all();
+      gate_->announce_gradients([this](const Parameter& ready) { announced_.push_back(&ready); });
+      for (const Node& node : gate_->nodes()) traits_.multiply_adds += node.traits().multiply_adds;
+    }
+    parameters_.push_back(&nodes_);
   }
 
-  std::vector<Parameter*> parameters() override {
-    std::vector<Parameter*> all = gate_ ? gate_->parameters().all() : std::vector<Parameter*>();
-    all.push_back(&nodes_);
-    return all;
-  }
-
-  MemoryUse memory_use() const override { return {.keeps_input = true}; }
-
-  Index scratch_of_a_sample() const override {
-    return nodes_.rows_of_a_sample * (inputs_ + 2 * trees_.branching() + 32);
-  }
-
-  void allocate(Device& device, Stream& stream, const Capacity& capacity) override {
+  void allocate(Device& device, Stream& stream, const Capacity& capacity,
+                Precision precision) override {
     const Index visits = capacity.samples * nodes_.rows_of_a_sample;
     lists_ = {device, 6 * visits + 1};
     groups_ = {device, visits};
     x_ = {device, visits * inputs_};
     logits_ = {device, visits * trees_.branching()};
-    slopes_ = {device, visits * trees_.branching()};
+    grad_logits_ = {device, visits * trees_.branching()};
     for (Buffer<float>* each : {&visit_losses_, &visit_scores_, &shares_}) *each = {device, visits};
     if (!gate_) return;
+    gate_->set_precision(precision);
     gate_->allocate_as_part(device, stream, capacity);
-    from_gate_ = {device, capacity.samples * rows_ * inputs_};
   }
 
-  void want_rows(const Tokens& tokens) override {
-    for (const Index label : tokens.labels) {
-      for (Index tree = 0; label != ops::kNoLabel && tree < trees_.trees(); ++tree) {
-        trees_.climb(tree, label, [&](WordTrees::Turn turn) { nodes_.rows.push_back(turn.node); });
-      }
-    }
-  }
-
-  void announce_gradients(const GradientReady& ready) const override {
-    ready(nodes_);
-    if (gate_) gate_->announce_gradients(ready);
-  }
-
-  ConstFloats forward(const Pass& pass, ConstFloats in, Floats out) override {
-    in_ = in;
-    gate_logits_ = gate_ ? gate_->forward(pass, in) : ConstFloats();
-    if (pass.tokens.labels.empty()) return {};  // log_probabilities follows.
+  void forward(const LayerContext& context) override {
+    const Pass& pass = context.pass;
+    in_ = context.input;
+    gate_logits_ = gate_ ? gate_->forward(pass, in_) : ConstTensor();
+    if (pass.tokens.labels.empty()) return;  // log_probabilities follows.
     Stream& stream = pass.stream;
     visits_.plan(trees_, pass.tokens.labels, pass.training ? &nodes_ : nullptr);
     sent_ = lists_.send(stream, visits_.lists);
     const Index count = visits_.row_of.size();
-    const Floats x = x_.first(count * inputs_);
-    const Floats logits = logits_.first(count * trees_.branching());
-    const Floats slopes = slopes_.first(pass.training ? std::ssize(logits) : 0);
+    const Tensor x = matrix(x_, count, inputs_);
+    const Tensor logits = matrix(logits_, count, trees_.branching());
+    const Tensor grad_logits = matrix(grad_logits_, pass.training ? count : 0, trees_.branching());
     products_ = {Kind::kLogits,
                  groups_.send(stream, visits_.groups),
                  slice(sent_, visits_.group_of),
                  nodes_.values,
                  x,
-                 slopes,
+                 grad_logits,
                  logits,
                  inputs_,
                  trees_.branching()};
-    stream.run(ops::GatherRows{in, slice(sent_, visits_.row_of), x, inputs_});
+    stream.run(ops::GatherRows{in_, slice(sent_, visits_.row_of), x});
     stream.run(products_);
-    stream.run(ops::SoftmaxLoss{{logits, trees_.branching(), visit_losses_.first(count),
-                                 visit_scores_.first(count), slopes, pass.gradient_scale},
+    stream.run(ops::SoftmaxLoss{{logits, visit_losses_.first(count), visit_scores_.first(count),
+                                 grad_logits, pass.gradient_scale},
                                 slice(sent_, visits_.child_of)});
+    const bool trains_gate = gate_ && pass.training;
     stream.run(ops::MixPaths{visit_losses_.first(count), slice(sent_, visits_.of_path),
-                             gate_logits_, out, shares_.span(),
-                             gate_ ? gate_->output_gradient(pass.samples) : Floats(),
+                             gate_logits_, context.output, shares_.span(),
+                             trains_gate ? gate_->output_gradient(pass.samples) : Tensor(),
                              trees_.trees(), trees_.levels(), pass.gradient_scale});
-    if (gate_ && pass.training)
-      stream.run(ops::ScaleRows{slopes, shares_.first(count), trees_.branching()});
-    return out;
+    if (trains_gate) stream.run(ops::ScaleRows{grad_logits, shares_.first(count)});
   }
 
-  Floats backward(const Pass& pass, Floats /*gradient*/, Floats spare) override {
-    const auto multiply_nodes = [&](Kind kind, Floats out) {
+  void backward(const LayerContext& context) override {
+    const Pass& pass = context.pass;
+    const auto multiply_nodes = [&](Kind kind, Tensor out) {
       products_.kind = kind;
       products_.out = out;
-      pass.stream.run(products_);
+      context.run(products_);
     };
     multiply_nodes(Kind::kNodeGradient, nodes_.gradient);
     if (pass.gradient_ready) pass.gradient_ready(nodes_);
-    const Floats of_visits = x_.first(std::ssize(products_.x));
+    const Tensor of_visits = matrix(x_, products_.x.rows, inputs_);
     multiply_nodes(Kind::kInputGradient, of_visits);
-    pass.stream.run(ops::SumRows{of_visits,
-                                 slice(sent_, visits_.starts),
-                                 slice(sent_, visits_.members),
-                                 {},
-                                 spare,
-                                 inputs_});
-    if (gate_) {
-      const ConstFloats from_gate = gate_->backward(pass, from_gate_.first(std::ssize(spare)));
-      pass.stream.run(ops::Add{spare, from_gate, spare});
-    }
-    return spare;
+    context.run(ops::SumRows{of_visits,
+                             slice(sent_, visits_.starts),
+                             slice(sent_, visits_.members),
+                             {},
+                             context.grad_input});
+    if (gate_) context.run(ops::add(context.grad_input, gate_->backward(pass), context.grad_input));
   }
 
-  std::vector<double> log_probabilities(Device& device, Stream& stream, Index row) override {
+  std::vector<double> log_probabilities(Device& device, Stream& stream, Index row) const {
     const Index nodes = trees_.nodes();
     const Index width = trees_.branching();
     std::vector<ops::NodeGroup> groups(nodes);
@@ -140,20 +125,19 @@ class SoftmaxTree : public Layer {
     const Buffer<float> x(device, nodes * inputs_);
     const Buffer<float> logits(device, nodes * width);
     stream.run(ops::GatherRows{in_, sent_rows.send(stream, std::vector<Index>(nodes, row)),
-                               x.span(), inputs_});
+                               matrix(x, nodes, inputs_)});
     stream.run(ops::NodeProducts{Kind::kLogits,
                                  sent_groups.send(stream, groups),
                                  sent_each.send(stream, each),
                                  nodes_.values,
-                                 x.span(),
+                                 matrix(x, nodes, inputs_),
                                  {},
-                                 logits.span(),
+                                 matrix(logits, nodes, width),
                                  inputs_,
                                  width});
     const std::vector<float> all = read_back(stream, logits.span());
     const std::vector<float> gate =
-        gate_ ? read_back(stream, gate_logits_.subspan(row * trees_.trees(), trees_.trees()))
-              : std::vector<float>{0};
+        gate_ ? read_back(stream, gate_logits_.row(row)) : std::vector<float>{0};
 
     std::vector<std::optional<double>> norms(nodes);
     std::vector<double> words(trees_.words());
@@ -176,6 +160,18 @@ class SoftmaxTree : public Layer {
   }
 
  private:
+  static Tensor matrix(const Buffer<float>& buffer, Index rows, Index columns) {
+    return Tensor(buffer.first(rows * columns)).with_columns(columns);
+  }
+
+  void want_rows(const Tokens& tokens) {
+    for (const Index label : tokens.labels) {
+      for (Index tree = 0; label != ops::kNoLabel && tree < trees_.trees(); ++tree) {
+        trees_.climb(tree, label, [&](WordTrees::Turn turn) { nodes_.rows.push_back(turn.node); });
+      }
+    }
+  }
+
   static double log_sum_exp(ConstFloats values) {
     const double largest = std::ranges::max(values);
     double total = 0;
@@ -184,7 +180,6 @@ class SoftmaxTree : public Layer {
   }
 
   Index inputs_;
-  Index rows_;  // Of a sample.
   WordTrees trees_;
   Parameter nodes_;
   std::optional<Model> gate_;
@@ -195,13 +190,12 @@ class SoftmaxTree : public Layer {
   ops::NodeProducts products_;
   Buffer<float> x_;
   Buffer<float> logits_;
-  Buffer<float> slopes_;
+  Buffer<float> grad_logits_;
   Buffer<float> visit_losses_;
   Buffer<float> visit_scores_;
   Buffer<float> shares_;
-  Buffer<float> from_gate_;
-  ConstFloats in_;
-  ConstFloats gate_logits_;
+  ConstTensor in_;
+  ConstTensor gate_logits_;
 };
 
 Index branching_of(const LayerSetup& setup) {
@@ -211,14 +205,20 @@ Index branching_of(const LayerSetup& setup) {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_softmax_tree(const LayerSetup& setup, Layer* /*previous*/) {
-  return std::make_unique<SoftmaxTree>(setup, branching_of(setup), 1, std::vector<Index>());
+Layers make_softmax_tree(const LayerSetup& setup) {
+  return only(std::make_unique<SoftmaxTree>(setup, branching_of(setup), 1, std::vector<Index>()));
 }
 
-std::unique_ptr<Layer> make_softmax_forest(const LayerSetup& setup, Layer* /*previous*/) {
+Layers make_softmax_forest(const LayerSetup& setup) {
   const Index branching = branching_of(setup);
   const Index trees = setup.arguments.whole("trees", 2, 3);
-  return std::make_unique<SoftmaxTree>(setup, branching, trees, setup.arguments.sizes("gate"));
+  return only(
+      std::make_unique<SoftmaxTree>(setup, branching, trees, setup.arguments.sizes("gate")));
+}
+
+std::vector<double> tree_log_probabilities(const Layer& tree, Device& device, Stream& stream,
+                                           Index row) {
+  return dynamic_cast<const SoftmaxTree&>(tree).log_probabilities(device, stream, row);
 }
 
 }  // namespace lockstep

@@ -15,6 +15,8 @@ struct cublasContext {  // NOLINT(readability-identifier-naming): cuBLAS's name.
 
 namespace {
 
+size_t width_of(cudaDataType type) { return type == CUDA_R_32F ? 4 : 2; }
+
 struct Matrix {
   const void* values;
   cudaDataType type;
@@ -29,7 +31,7 @@ struct Matrix {
   }
 
   void use(Use how) const {
-    const size_t width = type == CUDA_R_32F ? 4 : 2;
+    const size_t width = width_of(type);
     require(reinterpret_cast<std::uintptr_t>(values) % width == 0, "a matrix is misaligned");
     for (size_t column = 0; column < static_cast<size_t>(transposed ? rows : columns); ++column) {
       touch(static_cast<const char*>(values) + column * leading * width, stored_rows() * width,
@@ -59,8 +61,8 @@ struct Matrix {
   }
 };
 
-void multiply(const Matrix& a, const Matrix& b, const Matrix& c, float* out, float alpha,
-              float beta, bool tf32) {
+void multiply(const Matrix& a, const Matrix& b, const Matrix& c, void* out, float alpha, float beta,
+              bool tf32) {
   const std::vector<float> left = a.read(tf32);
   const std::vector<float> right = b.read(tf32);
   if (beta != 0) c.use(Use::kRead);
@@ -72,8 +74,14 @@ void multiply(const Matrix& a, const Matrix& b, const Matrix& c, float* out, flo
         sums[row] += left[k * a.rows + row] * right[column * b.rows + k];
     }
     for (int row = 0; row < c.rows; ++row) {
-      float& value = out[column * c.leading + row];
-      value = alpha * sums[row] + (beta == 0 ? 0 : beta * value);
+      const float value = alpha * sums[row] + (beta == 0 ? 0 : beta * c.at(row, column));
+      const size_t place = column * c.leading + row;
+      if (c.type == CUDA_R_32F) {
+        static_cast<float*>(out)[place] = value;
+      } else {
+        static_cast<std::uint16_t*>(out)[place] =
+            c.type == CUDA_R_16F ? lockstep::to_fp16(value) : lockstep::to_bf16(value);
+      }
     }
   }
 }
@@ -133,13 +141,13 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   const Matrix out{c, type_c, false, m, n, ldc};
   if (!left.is_valid() || !right.is_valid() || !out.is_valid()) return CUBLAS_STATUS_INVALID_VALUE;
   const bool tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;
-  if (type_a != type_b || type_c != CUDA_R_32F ||
+  if (type_a != type_b || (type_c != CUDA_R_32F && type_c != type_a) ||
       (tf32 ? type_a != CUDA_R_32F : compute != CUBLAS_COMPUTE_32F)) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
   enqueue(handle->stream,
           [=, scale = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta)] {
-            multiply(left, right, out, static_cast<float*>(c), scale, keep, tf32);
+            multiply(left, right, out, c, scale, keep, tf32);
           });
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -153,12 +161,12 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           long long stride_c, int count,
                                           cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
   require(stride_c >= static_cast<long long>(ldc) * (n - 1) + m, "the results of a batch overlap");
-  if (type_a != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
   for (int i = 0; i < count; ++i) {
     const cublasStatus_t status = cublasGemmEx(
-        handle, op_a, op_b, m, n, k, alpha, static_cast<const float*>(a) + i * stride_a, type_a,
-        lda, static_cast<const float*>(b) + i * stride_b, type_b, ldb, beta,
-        static_cast<float*>(c) + i * stride_c, type_c, ldc, compute, algorithm);
+        handle, op_a, op_b, m, n, k, alpha,
+        static_cast<const char*>(a) + i * stride_a * width_of(type_a), type_a, lda,
+        static_cast<const char*>(b) + i * stride_b * width_of(type_b), type_b, ldb, beta,
+        static_cast<char*>(c) + i * stride_c * width_of(type_c), type_c, ldc, compute, algorithm);
     if (status != CUBLAS_STATUS_SUCCESS) return status;
   }
   return CUBLAS_STATUS_SUCCESS;

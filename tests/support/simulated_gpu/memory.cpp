@@ -18,7 +18,7 @@ namespace {
 // Addresses are never used twice, so a use after release finds nothing.
 constexpr size_t kArenaBytes = size_t{1} << 38;
 constexpr size_t kPage = size_t{1} << 16;
-constexpr size_t kWord = 4;
+constexpr size_t kWord = 2;  // The smallest element of a tensor.
 
 struct Access {
   WorkNumber work = 0;  // 0: never.

@@ -1,14 +1,16 @@
-#include "src/model/stage.h"
+#include "src/model/graph.h"
 
 #include <map>
+#include <utility>
 
 #include "ops/error.h"
+#include "src/model/layers/layers.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::array<Named<LayerFactory>, 22> kLayers{{
-    {"attention", nullptr},  // Those without a factory are made of several stages.
+    {"attention", make_attention},
     {"avgpool", make_avgpool},
     {"batchnorm", make_batchnorm},
     {"conv", make_conv},
@@ -23,8 +25,7 @@ constexpr std::array<Named<LayerFactory>, 22> kLayers{{
     {"maxpool", make_maxpool},
     {"positions", make_positions},
     {"relu", make_relu},
-    {"repeat", nullptr},
-
+    {"repeat", nullptr},  // Blocks have no factory.
     {"reshape", make_reshape},
     {"residual", nullptr},
     {"sigmoid", make_sigmoid},
@@ -33,7 +34,7 @@ constexpr std::array<Named<LayerFactory>, 22> kLayers{{
     {"tanh", make_tanh},
 }};
 
-constexpr Index kMostStages = 4096;
+constexpr Index kMostLayers = 4096;
 
 // The layer that gives a shortcut the shape of its branch.
 std::string projection(const Shape& from, const Shape& to, bool bias) {
@@ -54,7 +55,7 @@ std::string projection(const Shape& from, const Shape& to, bool bias) {
 class Builder {
  public:
   Builder(Shape input, Index outputs, ConstIndices counts)
-      : shape_(std::move(input)), outputs_(outputs), counts_(counts) {}
+      : graph{std::move(input)}, outputs_(outputs), counts_(counts) {}
 
   struct Scope {
     std::string prefix;
@@ -81,7 +82,7 @@ class Builder {
     return join(spelled, " ");
   }
 
-  std::vector<Stage> stages;
+  Graph graph;
 
  private:
   struct Placed : Error {
@@ -91,15 +92,13 @@ class Builder {
   std::string add(const LayerSpec& spec, const std::string& name, Scope& scope,
                   const std::string& place) {
     const LayerFactory factory = value_in(kLayers, spec.kind);
-    if (stages.empty() && !counts_.empty() && spec.kind != "embedding")
+    if (graph.nodes.empty() && !counts_.empty() && spec.kind != "embedding")
       refuse("a model of text starts with embedding.");
-    if (!stages.empty() && stages.back().spelled.starts_with("softmax_"))
-      refuse("nothing may follow {}.", stages.back().name);
-    const bool is_block = spec.kind == "residual" || spec.kind == "repeat";
+    check_not_ended();
+    const bool is_block = factory == nullptr;
     if (is_block == spec.body.empty())
       refuse("{}", is_block ? "it needs layers in braces." : "it takes no layers in braces.");
     LayerArguments arguments(spec, outputs_);
-    if (spec.kind == "attention") return add_attention(arguments, name);
     if (spec.kind == "residual") return add_residual(spec, arguments.finish(), name, place);
     if (spec.kind == "repeat") {
       const Index times = arguments.size("times");
@@ -108,12 +107,15 @@ class Builder {
       for (Index i = 0; i < times; ++i) body = add_all(spec.body, scope, place);
       return fmt::format("{}{{{}}}", head, body);
     }
-    Layer* first = stages.empty() ? nullptr : stages.front().layer.get();
-    std::unique_ptr<Layer> layer =
-        factory({arguments, shape_, name, std::ssize(stages), counts_, first},
-                stages.empty() ? nullptr : stages.back().layer.get());
-    append({name, arguments.finish(), std::move(layer)});
-    return stages.back().spelled;
+    const bool embeds = !graph.nodes.empty() && graph.nodes.front().word() == "embedding";
+    Layers layers = factory({arguments, shape(), name, number_, counts_,
+                             embeds ? graph.nodes.front().layer->parameters().front() : nullptr});
+    std::string spelled = arguments.finish();
+    for (NamedLayer& part : layers) {
+      append(part.name.empty() ? NamedLayer{std::move(part.layer), name, spelled}
+                               : std::move(part));
+    }
+    return spelled;
   }
 
   void add_part(const std::string& text, const std::string& name) {
@@ -121,70 +123,72 @@ class Builder {
     add(parse_model(text).front(), name, unused, "");
   }
 
-  std::string add_attention(LayerArguments& arguments, const std::string& name) {
-    const Index heads = arguments.size("heads");
-    const bool causal = arguments.boolean("causal", true);
-    const bool bias = arguments.boolean("bias", true);
-    std::unique_ptr<Layer> core = make_attention(shape_, heads, causal);
-    const Index width = shape_.back();
-    add_part(fmt::format("dense({}, bias={})", 3 * width, bias), name + "/qkv");
-    append({name, arguments.finish(), std::move(core)});
-    add_part(fmt::format("dense({}, bias={})", width, bias), name + "/output");
-    return arguments.finish();
-  }
-
+  // A block starts with a view, which its branch and its shortcut both read. No value has more than
+  // those two readers, so the order in which its gradients are added cannot matter.
   std::string add_residual(const LayerSpec& spec, const std::string& head, const std::string& name,
                            const std::string& place) {
-    const Shape input = shape_;
-    append({name, "", make_view(input)}, Stage::Wiring::kFork);
+    append({make_view(shape()), name});
+    const ValueId start = last_;
     Scope inside{name + "/"};
     const std::string body = add_all(spec.body, inside, place);
-    if (stages.back().spelled.starts_with("softmax_"))
-      refuse("nothing may follow {}.", stages.back().name);
-    if (const Shape output = shape_; output != input) {
-      const std::string last = stages.back().spelled;
+    check_not_ended();
+    ValueId residual = start;
+    if (const Shape output = shape(); output != graph.shape_of(start)) {
+      const std::string last = graph.nodes.back().spelled;
       const bool normalised = last.starts_with("batchnorm");
-      append({name, "", make_view(input)}, Stage::Wiring::kSwap);
-      add_part(projection(input, output, !normalised), name + "/projection");
+      residual = std::exchange(last_, start);
+      count_layer();
+      add_part(projection(shape(), output, !normalised), name + "/projection");
       if (normalised) add_part(last, name + "/projection_norm");
     }
-    append({name, head, make_view(shape_)}, Stage::Wiring::kJoin);
+    append({make_pointwise(shape()), name, head});
+    graph.nodes.back().residual = residual;
     return fmt::format("{}{{{}}}", head, body);
   }
 
-  void append(Stage stage, Stage::Wiring wiring = Stage::Wiring::kLayer) {
-    if (std::ssize(stages) == kMostStages)
-      refuse("with its repeats, the model passes the limit of {} layers here.",
-             with_commas(kMostStages));
-    check_size(stage.layer->output_shape());
-    for (const Parameter* parameter : stage.layer->parameters()) check_size(parameter->shape);
-    stage.input_size = size_of(shape_);
-    stage.wiring = wiring;
-    shape_ = stage.layer->output_shape();
-    stages.push_back(std::move(stage));
+  void check_not_ended() const {
+    if (!graph.nodes.empty() && graph.nodes.back().spelled.starts_with("softmax_"))
+      refuse("nothing may follow {}.", graph.nodes.back().name);
   }
 
-  Shape shape_;  // Of what the stages so far give.
+  void count_layer() {
+    if (number_++ == kMostLayers)
+      refuse("with its repeats, the model passes the limit of {} layers here.",
+             with_commas(kMostLayers));
+  }
+
+  void append(NamedLayer named) {
+    count_layer();
+    check_size(named.layer->output_shape());
+    for (const Parameter* parameter : named.layer->parameters()) check_size(parameter->shape);
+    const LayerEpilogue epilogue = named.layer->traits().epilogue;
+    graph.nodes.push_back({.name = std::move(named.name),
+                           .spelled = std::move(named.spelled),
+                           .layer = std::move(named.layer),
+                           .input = last_,
+                           .epilogue = epilogue});
+    last_ = graph.output();
+  }
+
+  const Shape& shape() const { return graph.shape_of(last_); }
+
+  ValueId last_ = 0;  // What the next layer reads.
+  // Counts the nodes, and one more before each projection. It keys the masks of dropout, so resumed
+  // runs depend on it.
+  Index number_ = 0;
   Index outputs_;
   ConstIndices counts_;
 };
 
 }  // namespace
 
-void check_size(const Shape& shape) {
-  constexpr double kLargest = 0x1p40;
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>()) > kLargest) {
-    refuse("an array of shape {} does not fit in memory.", format_shape(shape));
-  }
-}
-
-BuiltStages build_stages(std::string_view text, const Shape& input, Index outputs,
-                         ConstIndices counts, const std::string& prefix) {
+Graph build_graph(std::string_view text, const Shape& input, Index outputs, ConstIndices counts,
+                  const std::string& prefix) {
   check_size(input);
   Builder builder(input, outputs, counts);
   Builder::Scope scope{prefix};
-  std::string spelled = builder.add_all(parse_model(text), scope, "");
-  return {std::move(builder.stages), std::move(spelled)};
+  builder.graph.spelled = builder.add_all(parse_model(text), scope, "");
+  return std::move(builder.graph);
 }
 
 }  // namespace lockstep

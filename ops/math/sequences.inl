@@ -1,0 +1,76 @@
+// The ops of sequence_ops.h. See README.md; needs layers.inl.
+
+template <class Team>
+LOCKSTEP_LANES void apply(const AttentionSoftmax& op, Index row, Team team) {
+  const Index queries = op.log_sum_exp.columns;
+  const Index first_hidden = op.causal ? op.first_query + row % queries + 1 : op.scores.columns;
+  float* scores = op.scores.get<float>(row);
+  const float largest = team.largest([&](auto at) LOCKSTEP_LAMBDA {
+    return select(at.past(first_hidden) < 0.0F, at.load(scores), kLowest);
+  });
+  const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA {
+    const Real shifted = (at.load(scores) - largest) * op.scale;
+    const Real weight = select(at.past(first_hidden) < 0.0F, exp(shifted) + shifted * 0.0F, 0.0F);
+    at.store(scores, weight);
+    return weight;
+  });
+  if (team.leads())
+    op.log_sum_exp.get<float>(row / queries)[row % queries] = largest * op.scale + logf(total);
+  team.each([&](auto at) LOCKSTEP_LAMBDA { at.store(scores, at.load(scores) * (1 / total)); });
+  team.each([&](auto at) LOCKSTEP_LAMBDA { at.store(op.weights, row, at.load(scores)); });
+  if (op.grad_scores.empty()) return;
+  const float* grad_weights = op.grad_weights.get<float>(row);
+  const float mean =
+      team.sum([&](auto at) LOCKSTEP_LAMBDA { return at.load(scores) * at.load(grad_weights); });
+  team.each([&](auto at) LOCKSTEP_LAMBDA {
+    at.store(op.grad_scores, row, at.load(scores) * (at.load(grad_weights) - mean) * op.scale);
+  });
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const LstmCell& op, Index row, At at) {
+  const auto gate = [&](Index number, Activation kind) LOCKSTEP_LAMBDA {
+    const At own = at.shifted(number * op.cell.columns);
+    const Real value =
+        activation(kind, (own.load(op.from_input, row) + own.load(op.bias.get<float>())) +
+                             own.load(op.gates, row));
+    own.store(op.gates, row, value);
+    return value;
+  };
+  const Real input = gate(0, Activation::kSigmoid);
+  const Real forget = gate(1, Activation::kSigmoid);
+  const Real candidate = gate(2, Activation::kTanh);
+  const Real output = gate(3, Activation::kSigmoid);
+  const Real cell = forget * at.load(op.cell_before.get<float>(row)) + input * candidate;
+  const Real hidden = output * activation(Activation::kTanh, cell);
+  at.store(op.cell.get<float>(row), cell);
+  at.store(op.hidden, row, hidden);
+  if (!op.output.empty()) at.store(op.output, row, hidden);
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const LstmCellBackward& op, Index row, At at) {
+  const auto gate = [&](Index number) LOCKSTEP_LAMBDA {
+    return at.shifted(number * op.cell.columns).load(op.gates, row);
+  };
+  const Real input = gate(0);
+  const Real forget = gate(1);
+  const Real candidate = gate(2);
+  const Real output = gate(3);
+  const Real before = at.load(op.cell_before.get<float>(row));
+  const Real squashed = activation(Activation::kTanh, at.load(op.cell.get<float>(row)));
+  Real of_hidden = at.load(op.grad_hidden.get<float>(row));
+  if (!op.grad_output.empty()) of_hidden = of_hidden + at.load(op.grad_output, row);
+  float* grad_cell = op.grad_cell.get<float>(row);
+  const Real of_cell = at.load(grad_cell) + of_hidden * output * (1.0F - squashed * squashed);
+  at.store(grad_cell, of_cell * forget);
+  const auto put = [&](Index number, Real gradient) LOCKSTEP_LAMBDA {
+    const At own = at.shifted(number * op.cell.columns);
+    own.store(op.gates, row, gradient);
+    own.store(op.grad_from_input, row, gradient);
+  };
+  put(0, of_cell * candidate * input * (1.0F - input));
+  put(1, of_cell * before * forget * (1.0F - forget));
+  put(2, of_cell * input * (1.0F - candidate * candidate));
+  put(3, of_hidden * squashed * output * (1.0F - output));
+}

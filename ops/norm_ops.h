@@ -1,0 +1,112 @@
+#pragma once
+
+#include "ops/layer_ops.h"
+
+// Layer and batch normalisation. `normal` stands for (x - mean) * scale, where the scale is one
+// over the deviation, and `moments` holds those two.
+namespace lockstep::ops {
+
+// out = gain * normal + bias, with the moments of each row.
+struct LayerNorm {
+  ConstTensor in;
+  ConstTensor gain;
+  ConstTensor bias;  // May be empty.
+  Tensor moments;    // (rows, 2)
+  Tensor out;
+  float epsilon = 0;
+  // If these are not empty, x is in + residual, and is stored in `sum`.
+  ConstTensor residual;
+  Tensor sum;
+
+  constexpr Extent whole_rows() const { return out.extent(); }
+};
+
+struct LayerNormBackward {
+  ConstTensor x;
+  ConstTensor gain;
+  ConstTensor moments;
+  ConstTensor grad_output;
+  Tensor grad_input;
+  bool accumulate = false;
+
+  constexpr Extent whole_rows() const { return x.extent(); }
+};
+
+struct LayerNormParameterGradients {
+  ConstTensor x;
+  ConstTensor moments;
+  ConstTensor grad_output;
+  Tensor grad_gain;
+  Tensor grad_bias;  // May be empty.
+  bool accumulate = false;
+
+  ColumnTotals totals() const { return {x.extent(), grad_gain, grad_bias, accumulate}; }
+};
+
+// Sums x - share * origin, and its square, over each column.
+struct BatchNormSums {
+  ConstTensor x;
+  ConstTensor origin;
+  float share = 1;
+  Tensor first;
+  Tensor second;
+
+  ColumnTotals totals() const { return {x.extent(), first, second}; }
+};
+
+// Works out each column's moments from its sums, or with no sums from the running statistics.
+struct BatchNormMoments {
+  ConstTensor sums;     // (2, columns): of x and of its squared deviations.
+  ConstTensor running;  // (2, columns): mean and variance.
+  Tensor moments;       // (2, columns)
+  // (2, columns), with `sums`. Gains the sums of x - running mean, and of its square.
+  Tensor report;
+  float count = 1;  // Of rows. A single one has no spread, and takes the running statistics.
+  float epsilon = 0;
+
+  constexpr Extent extent() const { return {1, moments.columns}; }
+};
+
+// out = epilogue(gain * normal), with the moments of each column.
+struct BatchNorm {
+  ConstTensor x;
+  ConstTensor moments;
+  ConstTensor gain;
+  Tensor out;
+  Epilogue epilogue;
+
+  constexpr Extent extent() const { return out.extent(); }
+};
+
+// Takes the gradient back through the activation, and sums it, and it times the normal.
+struct BatchNormGradientSums {
+  ActivationBackward activation;
+  ConstTensor x;
+  ConstTensor moments;
+  Tensor sums;  // (2, columns)
+
+  ColumnTotals totals() const { return {x.extent(), sums.row(0), sums.row(1)}; }
+};
+
+struct BatchNormBackward {
+  ConstTensor x;
+  ConstTensor moments;
+  ConstTensor gain;
+  ConstTensor gradient_sums;  // Empty if the moments did not depend on x.
+  ConstTensor grad_output;
+  Tensor grad_input;
+
+  constexpr Extent extent() const { return x.extent(); }
+};
+
+// Moves the running statistics towards those of a whole batch.
+struct TrackStatistics {
+  ConstTensor report;  // That of BatchNormMoments, summed over all shards.
+  Tensor running;
+  float count = 1;
+  float momentum = 0;
+
+  constexpr Extent extent() const { return {1, running.columns}; }
+};
+
+}  // namespace lockstep::ops

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "src/model/layer.h"
+#include "src/model/spec.h"
+
+namespace lockstep {
+
+// Value 0 is the model's input, and value i + 1 is the output of node i.
+using ValueId = size_t;
+
+struct Node {
+  std::string name;     // residual_2/dense_1
+  std::string spelled;  // dense(10, bias=true). Empty for the start of a residual block.
+  std::unique_ptr<Layer> layer;
+  ValueId input = 0;
+  std::optional<ValueId> residual;  // Added in the epilogue, before its activation.
+  LayerEpilogue epilogue;
+  // For a residual add: the layer norm that does its forward pass. Only views lie between the two.
+  std::optional<size_t> done_by;
+
+  std::string_view word() const { return std::string_view(spelled).substr(0, spelled.find('(')); }
+  const LayerTraits& traits() const { return layer->traits(); }
+  bool is(LayerKind kind) const { return traits().kind == kind; }
+};
+
+// A model's layers, in the order in which they run. The last one gives the output.
+struct Graph {
+  Shape input;
+  std::vector<Node> nodes;
+  std::string spelled;  // The model, with every default.
+
+  ValueId output() const { return nodes.size(); }
+  const Shape& shape_of(ValueId value) const {
+    return value == 0 ? input : nodes[value - 1].layer->output_shape();
+  }
+};
+
+// Works out shapes, and refuses a layer that does not fit by its place. `outputs` is what that word
+// stands for, `counts` are those of a vocabulary, and `prefix` goes before each layer's name.
+Graph build_graph(std::string_view text, const Shape& input, Index outputs,
+                  ConstIndices counts = {}, const std::string& prefix = "");
+
+}  // namespace lockstep
