@@ -1,9 +1,10 @@
 set(vector_sources
-  cpu/codecs.cpp cpu/elementwise.cpp cpu/int8.cpp cpu/packed_product.cpp cpu/reductions.cpp)
+  cpu/blocks.cpp cpu/codecs.cpp cpu/elementwise.cpp cpu/int8.cpp cpu/packed_product.cpp
+  cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
   deadline.cpp lowering.cpp machine.cpp shared_library.cpp tensor.cpp text.cpp trace.cpp watchdog.cpp
-  cpu/attention.cpp cpu/convolver.cpp cpu/device.cpp cpu/matmul.cpp
-  cpu/node_products.cpp cpu/thread_pool.cpp ${vector_sources})
+  cpu/attention.cpp cpu/bf16_matmul.cpp cpu/convolution.cpp cpu/convolution_plan.cpp
+  cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/onednn.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(LOCKSTEP_FUZZ)  # No parser calls them, and instrumenting them takes many minutes.

@@ -62,7 +62,11 @@ class Device {
   virtual std::string description() const = 0;
   // Whether its memory is the host's, and its ops are complete when `run` returns.
   virtual bool is_host() const = 0;
-  virtual bool multiplies_bf16() const { return true; }
+  // Whether it has instructions for products of that type. A CPU makes do without, and a GPU
+  // cannot.
+  virtual bool multiplies(DType /*type*/) const { return true; }
+  // What it keeps of each 16-bit weight in layouts of its own.
+  virtual Index packed_bytes_of_a_weight() const { return 0; }
   virtual Index available_bytes() const = 0;
 
   virtual std::unique_ptr<Stream> make_stream(Urgency urgency = Urgency::kNormal) = 0;

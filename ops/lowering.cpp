@@ -43,25 +43,26 @@ namespace {
 // The matrices of a workspace, each with room for the largest tile.
 struct AttentionWorkspace {
   AttentionWorkspace(const Attention& op, const AttentionTiling& tiling, Bytes memory = {}) {
-    const auto take = [&](DType type, Index rows, Index columns) {
+    const auto take = [&](DType element, Index rows, Index columns) {
       constexpr Index kAlignment = 256;
-      const Tensor tensor(memory.empty() ? nullptr : &memory[bytes], type, tiling.samples * rows,
+      const Tensor tensor(memory.empty() ? nullptr : &memory[bytes], element, tiling.samples * rows,
                           columns);
-      bytes += round_up(tensor.size() * element_bytes(type), kAlignment);
+      bytes += round_up(tensor.size() * element_bytes(element), kAlignment);
       return tensor;
     };
-    const Index queries = std::min(tiling.queries, op.seq_len);
+    const DType type = tiling.gathered_type.value_or(op.qkv.type);
+    const Index tile = std::min(tiling.queries, op.seq_len);
     const auto narrowed = [&](const Tensor& wide) {
-      return op.qkv.is_16_bit() ? take(op.qkv.type, queries, op.seq_len) : wide;
+      return type != DType::kFp32 ? take(type, tile, op.seq_len) : wide;
     };
-    scores = take(DType::kFp32, queries, op.seq_len);
+    scores = take(DType::kFp32, tile, op.seq_len);
     weights = narrowed(scores);
-    if (tiling.gathers) {
-      keys = take(op.qkv.type, op.seq_len, op.head_size());
-      values = take(op.qkv.type, op.seq_len, op.head_size());
+    if (tiling.gathered_type) {
+      for (Tensor* head : {&queries, &keys, &values, &grad_output})
+        *head = take(type, op.seq_len, op.head_size());
     }
     if (!op.backward()) return;
-    grad_weights = take(DType::kFp32, queries, op.seq_len);
+    grad_weights = take(DType::kFp32, tile, op.seq_len);
     grad_scores = narrowed(grad_weights);
     grad_keys = take(DType::kFp32, op.seq_len, op.head_size());
     grad_values = take(DType::kFp32, op.seq_len, op.head_size());
@@ -70,8 +71,10 @@ struct AttentionWorkspace {
   Index bytes = 0;
   Tensor scores;
   Tensor weights;
+  Tensor queries;
   Tensor keys;
   Tensor values;
+  Tensor grad_output;
   Tensor grad_weights;
   Tensor grad_scores;
   Tensor grad_keys;
@@ -101,6 +104,9 @@ class AttentionLowering {
     values_ = gathered(head_of(op_.qkv, value_head), room_.values);
     const Range group = piece_of({0, op_.heads}, kv_head, op_.kv_heads);
     for (Index head = group.begin; head < group.end; ++head) {
+      queries_ = gathered(head_of(op_.qkv, head), room_.queries);
+      if (op_.backward())
+        grad_output_ = gathered(head_of(op_.grad_output, head), room_.grad_output);
       // The last tile sees every key, so it goes first and the others add to its gradients.
       for (Index begin = (op_.seq_len - 1) / tile * tile; begin >= 0; begin -= tile) {
         const Range queries{begin, std::min(begin + tile, op_.seq_len)};
@@ -158,7 +164,7 @@ class AttentionLowering {
         queries.begin,
         1 / std::sqrt(static_cast<float>(op_.head_size())),
         op_.causal};
-    const Input q(head_of(op_.qkv, head), count, queries);
+    const Input q(queries_, count, queries);
     const Input k(keys_, count, seen);
     const Input v(values_, count, seen);
     const Input weights(softmax.weights, count, tile);
@@ -168,7 +174,7 @@ class AttentionLowering {
       run_(softmax);
       return multiply(weights, false, v, false, out);
     }
-    const Input grad_output(head_of(op_.grad_output, head), count, queries);
+    const Input grad_output(grad_output_, count, queries);
     const Input grad_scores(softmax.grad_scores, count, tile);
     multiply(grad_output, false, v, true, {of_tile(room_.grad_weights), count, tile});
     run_(softmax);
@@ -182,8 +188,11 @@ class AttentionLowering {
   Range samples_;
   const AttentionWorkspace& room_;
   const RunOp& run_;
+  // Of the head at hand.
+  ConstTensor queries_;
   ConstTensor keys_;
   ConstTensor values_;
+  ConstTensor grad_output_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "ops/op.h"
 
@@ -18,8 +19,8 @@ void lower(const Convolve& op, Bytes workspace, const RunOp& run);
 struct AttentionTiling {
   Index queries;
   Index samples = 1;  // That one batch of products serves.
-  // Keys and values are first copied out of qkv, for products that want their rows side by side.
-  bool gathers = false;
+  // If set, each head is first copied out in this type, with its rows side by side.
+  std::optional<DType> gathered_type;
 };
 
 Index workspace_bytes(const Attention& op, const AttentionTiling& tiling);

@@ -43,25 +43,24 @@ struct LayerNormParameterGradients {
   ColumnTotals totals() const { return {x.extent(), grad_gain, grad_bias, accumulate}; }
 };
 
-// Sums x - share * origin, and its square, over each column.
+// Sums each column's differences from its first value, and their squares. That value lies near
+// enough to the mean for the variance to keep its digits, and so one pass gives both.
 struct BatchNormSums {
   ConstTensor x;
-  ConstTensor origin;
-  float share = 1;
-  Tensor first;
-  Tensor second;
+  Tensor sums;  // (2, columns)
 
-  ColumnTotals totals() const { return {x.extent(), first, second}; }
+  ColumnTotals totals() const { return {x.extent(), sums.row(0), sums.row(1)}; }
 };
 
-// Works out each column's moments from its sums, or with no sums from the running statistics.
+// Works out each column's moments from those sums. With no sums, or with a single row, which has no
+// spread, it takes the running statistics.
 struct BatchNormMoments {
-  ConstTensor sums;     // (2, columns): of x and of its squared deviations.
+  ConstTensor x;
+  ConstTensor sums;
   ConstTensor running;  // (2, columns): mean and variance.
   Tensor moments;       // (2, columns)
   // (2, columns), with `sums`. Gains the sums of x - running mean, and of its square.
   Tensor report;
-  float count = 1;  // Of rows. A single one has no spread, and takes the running statistics.
   float epsilon = 0;
 
   constexpr Extent extent() const { return {1, moments.columns}; }

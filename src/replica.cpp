@@ -21,8 +21,12 @@ Replica::Replica(Device& on, Model built, const Task& for_task, const Capacity& 
 
 std::string check_replica_fits(const World& world, const Device& device, const Model& model,
                                const Task& task, Index most_samples, int copies) {
+  const DType type = working_type(model.precision());
+  const Index working_copies =
+      type == DType::kFp32 ? 0 : element_bytes(type) + device.packed_bytes_of_a_weight();
   const double weights =
-      sizeof(float) * static_cast<double>(model.parameters().flat_size()) * copies;
+      sizeof(float) * static_cast<double>(model.parameters().flat_size()) * copies +
+      static_cast<double>(working_copies * model.parameters().decaying().size());
   const double activations =
       model.activation_bytes(most_samples, copies > 1) + Loader::bytes_needed(task, most_samples);
   const double sharing = device.is_host() ? static_cast<double>(world.neighbours().size()) : 1;

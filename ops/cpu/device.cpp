@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "ops/cpu/convolver.h"
+#include "ops/cpu/kernels.h"
+#include "ops/cpu/packed_weights.h"
 #include "ops/error.h"
-#include "ops/lowering.h"
 #include "ops/machine.h"
 #include "ops/text.h"
 
@@ -20,6 +20,14 @@ void run(ThreadPool& /*pool*/, const Zero& op) {
 
 void run(ThreadPool& /*pool*/, const Copy& op) {
   if (!op.from.empty()) std::memcpy(op.to.data(), op.from.data(), op.from.size());
+}
+
+void run_part(ThreadPool& pool, const Op& op) {
+  std::visit(
+      [&](const auto& chosen) {
+        if constexpr (requires { run(pool, chosen); }) run(pool, chosen);
+      },
+      op);
 }
 
 bool uses_plain_kernels() {
@@ -52,18 +60,12 @@ class CpuStream : public Stream {
     cpu::run(pool_, op);
   }
 
-  // The plain kernels are what oneDNN's convolutions are checked against.
-  void execute(const Convolve& op) {
-    const bool adds_to_images = op.kind == Convolve::Kind::kInputGradient && op.accumulate;
-    if (!adds_to_images && op.type() == DType::kFp32 && !uses_plain_kernels())
-      return convolver_.convolve(pool_, op);
-    lower(op, std::as_writable_bytes(patches_.take(std::max(8 * kTaskValues, op.window.patch()))),
-          [this](const Op& part) { run(part); });
-  }
+  void execute(const Matmul& op) { cpu::run(pool_, op, &packed_weights_); }
+
+  void execute(const Convolve& op) { cpu::run(pool_, op, packed_weights_); }
 
   ThreadPool& pool_;
-  Convolver convolver_;
-  Scratch patches_;
+  PackedWeights packed_weights_;
 };
 
 class CpuDevice : public Device {
@@ -77,6 +79,9 @@ class CpuDevice : public Device {
     return fmt::format("{}, {}", model(), count_of(pool_.threads(), "thread"));
   }
   bool is_host() const override { return true; }
+  bool multiplies(DType type) const override { return multiplied_as(type) == type; }
+  // One bf16 copy for each direction of a pass, or one fp32 copy for both.
+  Index packed_bytes_of_a_weight() const override { return 4; }
   Index available_bytes() const override { return available_host_bytes(); }
 
   std::unique_ptr<Stream> make_stream(Urgency /*urgency*/) override {

@@ -15,8 +15,14 @@ namespace {
 
 // Ops come by value, so that the compiler knows that no store changes them.
 template <RowOp Chosen>
-HWY_NOINLINE void apply_to(const Chosen op, Range rows, Range columns) {
+HWY_NOINLINE HWY_FLATTEN void apply_to(const Chosen op, Range rows, Range columns) {
   for (Index row = rows.begin; row < rows.end; ++row) {
+    if constexpr (std::is_same_v<Chosen, Pointwise>) {
+      prefetch_later_row(op.in, row, columns);
+      prefetch_later_row(op.out, row, columns);
+      prefetch_later_row(op.epilogue.residual, row, columns);
+      prefetch_later_row(op.epilogue.pre_activation, row, columns);
+    }
     const auto place = place_of(op, row);
     for_lanes(columns, [&](auto at) HWY_ATTR { apply(op, place, at); });
   }

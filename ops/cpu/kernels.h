@@ -2,10 +2,13 @@
 
 #include <string>
 
+#include "ops/cpu/scratch.h"
 #include "ops/cpu/thread_pool.h"
 #include "ops/op.h"
 
 namespace lockstep::ops::cpu {
+
+class PackedWeights;
 
 // Values in one task of a memory-bound op: enough to hide the cost of handing it out.
 constexpr Index kTaskValues = Index{1} << 15;
@@ -22,7 +25,9 @@ void run_tiles(ThreadPool& pool, Kernel* kernel, const Chosen& op, Index length,
 void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
 void run(ThreadPool& pool, const AddUp& op);
-void run(ThreadPool& pool, const Matmul& op);
+// With no cache, it is a part of a task, and is not cut up for the sake of threads.
+void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache = nullptr);
+void run(ThreadPool& pool, const Convolve& op, PackedWeights& cache);
 void run(ThreadPool& pool, const NodeProducts& op);
 void run(ThreadPool& pool, const Attention& op);
 void run(ThreadPool& pool, const Int8Convolve& op);
@@ -40,6 +45,9 @@ void run(ThreadPool& pool, const WholeRowOp auto& op) { run_whole_rows(pool, op,
 void run_columns(ThreadPool& pool, const Op& op, const ColumnTotals& totals);
 void run(ThreadPool& pool, const ColumnOp auto& op) { run_columns(pool, op, op.totals()); }
 
+// For the ops that ops/lowering.h makes.
+void run_part(ThreadPool& pool, const Op& op);
+
 // For a part of a task.
 template <class Chosen>
 void run_here(const Chosen& op) {
@@ -47,10 +55,49 @@ void run_here(const Chosen& op) {
   run(alone, op);
 }
 
+// A CPU does not foresee the short rows of a block of a wider matrix, and would wait for each.
+inline void prefetch_later_row(const ConstTensor& block, Index row, Range columns) {
+  constexpr Index kRowsAhead = 8;
+  constexpr Index kLongestRow = 2048;
+  const Index bytes = columns.size() * element_bytes(block.type);
+  if (block.is_contiguous() || row + kRowsAhead >= block.rows || bytes > kLongestRow) return;
+  for (Index i = 0; i < bytes; i += 64)
+    __builtin_prefetch(block.address(row + kRowsAhead, columns.begin) + i);
+}
+
+void copy_block(const ConstTensor& from, const Tensor& to);
+// These two take bf16.
+void transpose_block(const ConstTensor& from, const Tensor& to);
+// Writes a part of the patches of some output pixels, as (part, pixels).
+void transpose_patches(const Window& window, const ConstTensor& images, Range pixels, Range part,
+                       const Tensor& to);
+
+// The tensor itself if it has that type, and else a copy.
+inline ConstTensor as_type(DType type, const ConstTensor& tensor, Scratch& room) {
+  if (tensor.type == type) return tensor;
+  const Tensor copy = room.matrix(type, tensor.rows, tensor.columns);
+  run_here(cast(tensor, copy));
+  return copy;
+}
+
+// Takes a tile of a product to its place, while it is in the cache. It may be there already, and
+// has then been accumulated too.
+inline void store_sums(const Tensor& sums, const Tensor& out, Epilogue epilogue, bool accumulate) {
+  const bool in_place = sums.data == out.data;
+  if (accumulate && !in_place) epilogue.residual = out;
+  if (!in_place || !epilogue.empty()) run_here(Pointwise{sums, out, epilogue});
+}
+
 // Works out part of a product, at most kPackedColumns wide. Null where oneDNN serves.
 constexpr Index kPackedColumns = 256;
 using TileProduct = void (*)(const Matmul& op, Range rows, Range columns);
 TileProduct packed_product();
+
+// The type in which this CPU multiplies such operands: bf16 if it has instructions for that, and
+// else fp32.
+DType multiplied_as(DType type);
+// One product of a batch, where that is bf16.
+void multiply_bf16(ThreadPool& pool, const Matmul& op, PackedWeights* cache);
 
 // The instruction set that the vector kernels dispatch to.
 std::string vector_target();

@@ -55,12 +55,37 @@ LOCKSTEP_LANES FloatMask operator<(Real a, Real b) { return hn::Lt(a.v, b.v); }
 LOCKSTEP_LANES Real select(FloatMask mask, Real a, Real b) {
   return hn::IfThenElse(mask, a.v, b.v);
 }
+// Both give `a` if either is a NaN, which is what x86 does in one instruction.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4
+LOCKSTEP_LANES Real larger(Real a, Real b) { return hn::Max(b.v, a.v); }
+LOCKSTEP_LANES Real smaller(Real a, Real b) { return hn::Min(b.v, a.v); }
+#else
 LOCKSTEP_LANES Real larger(Real a, Real b) { return select(a < b, b, a); }
+LOCKSTEP_LANES Real smaller(Real a, Real b) { return select(b < a, b, a); }
+#endif
 LOCKSTEP_LANES Real abs(Real a) { return hn::Abs(a.v); }
 LOCKSTEP_LANES Real sqrt(Real a) { return hn::Sqrt(a.v); }
-LOCKSTEP_LANES Real exp(Real a) { return hn::Exp(kFloats, select(a < -104.0F, -104.0F, a).v); }
 LOCKSTEP_LANES Real log1p(Real a) { return hn::Log1p(kFloats, a.v); }
 LOCKSTEP_LANES Real tanh(Real a) { return hn::Tanh(kFloats, a.v); }
+
+// Within a relative error of 3e-7 from -87 to 88, and a NaN stays one. Below that range it gives
+// 0, and above it a huge number or infinity. Highway's own takes twice as long, for the sake of
+// denormals.
+LOCKSTEP_LANES Real exp(Real a) {
+  const auto multiply_add = [](Real x, Real y, Real z)
+                                HWY_ATTR -> Real { return hn::MulAdd(x.v, y.v, z.v); };
+  const Real x = smaller(larger(a, -88.0F), 88.5F);
+  // x = n log(2) + r. The addition rounds n, and leaves the exponent field of 2^n in the low bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  const Real biased = multiply_add(x, 1.44269504F, kRounder);
+  const Real n = biased - kRounder;
+  const Real r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, x));
+  // A minimax fit of exp(r).
+  Real series = 0.00829031317F;
+  for (const float next : {0.0418979384F, 0.166676363F, 0.499991495F, 0.999999707F, 1.0F})
+    series = multiply_add(series, r, next);
+  return series * Real(hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, biased.v))));
+}
 
 LOCKSTEP_LANES Word operator^(Word a, Word b) { return hn::Xor(a.v, b.v); }
 LOCKSTEP_LANES Word operator&(Word a, Word b) { return hn::And(a.v, b.v); }
@@ -106,23 +131,54 @@ HWY_INLINE void store_bf16(Real value, std::uint16_t* halves) {
                      hn::ShiftRight<16>(hn::Add(bits, nudge)));
   hn::StoreU(hn::DemoteTo(kShorts, hn::BitCast(kInts, rounded)), kShorts, halves);
 }
+
+// The same in one instruction, where the CPU has it, which Highway 1.0 does not know. That flushes
+// denormals, as all arithmetic here does, so the codecs cannot take it.
+HWY_INLINE void store_bf16_result(Real value, std::uint16_t* halves) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if (HWY_LIKELY(__builtin_cpu_supports("avx512bf16"))) {
+    hn::Vec<decltype(kShorts)> narrow;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(narrow.raw) : "v"(value.v.raw));
+    return hn::StoreU(narrow, kShorts, halves);
+  }
+#endif
+  store_bf16(value, halves);
+}
+
 HWY_INLINE Real load_bf16(const std::uint16_t* halves) {
   const auto bits = hn::PromoteTo(kWords, hn::LoadU(kShorts, halves));
   return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
 }
 
-// The type is the same throughout a loop, so these branches cost next to nothing, and each kernel
+// The type is the same throughout a loop, so a branch on it costs next to nothing, and each kernel
 // is compiled once for all types.
-HWY_INLINE Real load_as(DType type, const void* array, Index offset) {
-  if (type == DType::kFp32) return hn::LoadU(kFloats, static_cast<const float*>(array) + offset);
-  const std::uint16_t* halves = static_cast<const std::uint16_t*>(array) + offset;
+HWY_INLINE Real load_halves(DType type, const std::uint16_t* halves) {
   return HWY_LIKELY(type == DType::kBf16) ? load_bf16(halves) : load_fp16(halves);
 }
-HWY_INLINE void store_as(DType type, void* array, Index offset, Real value) {
-  if (type == DType::kFp32)
-    return hn::StoreU(value.v, kFloats, static_cast<float*>(array) + offset);
-  std::uint16_t* halves = static_cast<std::uint16_t*>(array) + offset;
-  HWY_LIKELY(type == DType::kBf16) ? store_bf16(value, halves) : store_fp16(value, halves);
+HWY_INLINE void store_halves(DType type, Real value, std::uint16_t* halves) {
+  HWY_LIKELY(type == DType::kBf16) ? store_bf16_result(value, halves) : store_fp16(value, halves);
+}
+
+// These touch only the first `count` values. AVX-512's masks do that without a copy.
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> load_first(Tag tag, const T* values, Index count) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return hn::MaskedLoad(hn::FirstN(tag, count), tag, values);
+#else
+  std::array<T, kLanes> lanes{};
+  std::memcpy(lanes.data(), values, count * sizeof(T));
+  return hn::LoadU(tag, lanes.data());
+#endif
+}
+template <class Tag, class T>
+HWY_INLINE void store_first(hn::Vec<Tag> vector, Tag tag, T* values, Index count) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  hn::BlendedStore(vector, hn::FirstN(tag, count), tag, values);
+#else
+  std::array<T, kLanes> lanes;
+  hn::StoreU(vector, tag, lanes.data());
+  std::memcpy(values, lanes.data(), count * sizeof(T));
+#endif
 }
 
 // A whole vector at an offset.
@@ -133,10 +189,16 @@ struct Whole {
   }
   template <class Byte>
   HWY_INLINE Real load(const BasicTensor<Byte>& tensor, Index row) const {
-    return load_as(tensor.type, tensor.data, row * tensor.stride + offset);
+    const Index place = row * tensor.stride + offset;
+    if (!tensor.is_16_bit())
+      return hn::LoadU(kFloats, reinterpret_cast<const float*>(tensor.data) + place);
+    return load_halves(tensor.type, reinterpret_cast<const std::uint16_t*>(tensor.data) + place);
   }
   HWY_INLINE void store(const Tensor& tensor, Index row, Real value) const {
-    store_as(tensor.type, tensor.data, row * tensor.stride + offset, value);
+    const Index place = row * tensor.stride + offset;
+    if (!tensor.is_16_bit())
+      return hn::StoreU(value.v, kFloats, reinterpret_cast<float*>(tensor.data) + place);
+    store_halves(tensor.type, value, reinterpret_cast<std::uint16_t*>(tensor.data) + place);
   }
   HWY_INLINE Whole shifted(Index by) const { return {offset + by}; }
   HWY_INLINE Word indices() const { return hn::Iota(kWords, static_cast<std::uint32_t>(offset)); }
@@ -151,25 +213,27 @@ struct Whole {
 // where an array is cut.
 struct Tail {
   HWY_INLINE Real load(const float* base) const {
-    std::array<float, kLanes> lanes{};
-    std::memcpy(lanes.data(), base + offset, count * sizeof(float));
-    return hn::LoadU(kFloats, lanes.data());
+    return load_first(kFloats, base + offset, count);
   }
   HWY_INLINE void store(float* base, Real value) const {
-    std::array<float, kLanes> lanes;
-    hn::StoreU(value.v, kFloats, lanes.data());
-    std::memcpy(base + offset, lanes.data(), count * sizeof(float));
+    store_first(value.v, kFloats, base + offset, count);
   }
   template <class Byte>
   HWY_INLINE Real load(const BasicTensor<Byte>& tensor, Index row) const {
-    alignas(float) std::array<std::byte, kLanes * sizeof(float)> lanes{};
-    std::memcpy(lanes.data(), tensor.address(row, offset), count * element_bytes(tensor.type));
-    return load_as(tensor.type, lanes.data(), 0);
+    if (!tensor.is_16_bit()) return load(tensor.template get<float>(row));
+    std::array<std::uint16_t, kLanes> halves;
+    hn::StoreU(
+        load_first(kShorts, reinterpret_cast<const std::uint16_t*>(tensor.address(row, offset)),
+                   count),
+        kShorts, halves.data());
+    return load_halves(tensor.type, halves.data());
   }
   HWY_INLINE void store(const Tensor& tensor, Index row, Real value) const {
-    alignas(float) std::array<std::byte, kLanes * sizeof(float)> lanes;
-    store_as(tensor.type, lanes.data(), 0, value);
-    std::memcpy(tensor.address(row, offset), lanes.data(), count * element_bytes(tensor.type));
+    if (!tensor.is_16_bit()) return store(tensor.get<float>(row), value);
+    std::array<std::uint16_t, kLanes> halves;
+    store_halves(tensor.type, value, halves.data());
+    store_first(hn::LoadU(kShorts, halves.data()), kShorts,
+                reinterpret_cast<std::uint16_t*>(tensor.address(row, offset)), count);
   }
   HWY_INLINE Tail shifted(Index by) const { return {offset + by, count}; }
   HWY_INLINE Word indices() const { return Whole{offset}.indices(); }
@@ -198,8 +262,9 @@ struct Team {
   HWY_INLINE float sum(const Body& body) const {
     Real sums;
     each([&](auto at) HWY_ATTR { sums = sums + at.inside(body(at)); });
-    return hn::GetLane(hn::SumOfLanes(kFloats, sums.v));
+    return total(sums);
   }
+  static HWY_INLINE float total(Real own) { return hn::GetLane(hn::SumOfLanes(kFloats, own.v)); }
   template <class Body>
   HWY_INLINE float largest(const Body& body) const {
     Real best = kLowest;

@@ -1,8 +1,10 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
+#include <bit>
+
 #include "ops/cpu/kernels.h"
-#include "ops/cpu/scratch.h"
+#include "ops/cpu/packed_weights.h"
 #include "ops/error.h"
 
 namespace lockstep::ops::cpu {
@@ -29,44 +31,81 @@ void sgemm(const Matmul& op) {
   }
 }
 
-Operand widened(const Operand& operand, Scratch& room) {
-  const Tensor wide = room.matrix(DType::kFp32, operand.matrix.rows, operand.matrix.columns);
-  run_here(cast(operand.matrix, wide));
-  return {wide, operand.transposed};
+// 16-bit operands are widened a block at a time, which then stays in the cache.
+void multiply_tile(const Matmul& op, Range rows, Range columns) {
+  constexpr Index kWidenedDepth = 256;
+  thread_local std::array<Scratch, 3> room;
+  const bool widens = op.left.matrix.is_16_bit();
+  const Tensor out = op.out.block(rows, columns);
+  const Tensor sums = out.is_16_bit() ? room[0].matrix(DType::kFp32, out.rows, out.columns) : out;
+  const Index blocks = widens ? ceil_div(op.depth(), kWidenedDepth) : 1;
+  for (Index i = 0; i < blocks; ++i) {
+    const Range depth = piece_of({0, op.depth()}, i, blocks, 16);
+    Matmul block{op.left.block(rows, depth), op.right.block(depth, columns), sums,
+                 i > 0 || (op.accumulate && !out.is_16_bit())};
+    block.left.matrix = as_type(DType::kFp32, block.left.matrix, room[1]);
+    block.right.matrix = as_type(DType::kFp32, block.right.matrix, room[2]);
+    sgemm(block);
+  }
+  store_sums(sums, out, op.epilogue.block(rows, columns), op.accumulate);
 }
 
-void multiply_tile(const Matmul& op, Range rows, Range columns) {
-  const Range depth{0, op.depth()};
-  const Tensor out = op.out.block(rows, columns);
-  const Operand left = op.left.block(rows, depth);
-  const Operand right = op.right.block(depth, columns);
-  Epilogue epilogue = op.epilogue.block(rows, columns);
-  if (!left.matrix.is_16_bit()) {
-    sgemm({left, right, out, op.accumulate});
-    if (!epilogue.empty()) run_here(Pointwise{out, out, epilogue});
-    return;
-  }
-  thread_local std::array<Scratch, 3> room;
-  const Tensor sums = room[0].matrix(DType::kFp32, out.rows, out.columns);
-  sgemm({widened(left, room[1]), widened(right, room[2]), sums});
-  if (op.accumulate) epilogue.residual = out;
-  run_here(Pointwise{sums, out, epilogue});
+// A CPU that cannot multiply 16-bit weights widens them once a step.
+ConstTensor widened_weights(ThreadPool& pool, const Operand& weights, PackedWeights& cache) {
+  const ConstTensor& narrow = weights.matrix;
+  const PackedWeights::Copy copy = cache.find(narrow, weights.version, PackedWeights::Use::kWidened,
+                                              {}, narrow.size() * element_bytes(DType::kFp32));
+  const Tensor wide(copy.bytes.data(), DType::kFp32, narrow.rows, narrow.columns);
+  if (copy.is_stale) run(pool, cast(narrow, wide));
+  return wide;
+}
+
+void multiply_one(ThreadPool& pool, Matmul op, PackedWeights* cache) {
+  if (multiplied_as(op.left.matrix.type) == DType::kBf16) return multiply_bf16(pool, op, cache);
+  if (cache != nullptr && op.right.version != 0 && op.right.matrix.is_16_bit())
+    op.right.matrix = widened_weights(pool, op.right, *cache);
+  const Index down = ceil_div(op.out.rows, kTileRows);
+  const Index across = ceil_div(op.out.columns, kTileColumns);
+  pool.for_each_with_chore(down * across, [&](Index tile) {
+    multiply_tile(op, piece_of({0, op.out.rows}, tile / across, down, 16),
+                  piece_of({0, op.out.columns}, tile % across, across, 16));
+  });
+}
+
+// The gradient of a small matrix has too few tiles for the threads, so its depth is cut in their
+// place.
+Index depth_parts(const Matmul& op) {
+  constexpr Index kLeastDepth = 1024;
+  const bool is_gradient =
+      op.left.transposed && !op.out.is_16_bit() && op.out.is_contiguous() && op.epilogue.empty();
+  if (!is_gradient || op.out.size() > 2 * kTileRows * kTileColumns) return 1;
+  return static_cast<Index>(
+      std::bit_floor<size_t>(std::clamp<Index>(op.depth() / kLeastDepth, 1, 16)));
+}
+
+void multiply_in_parts(ThreadPool& pool, const Matmul& op, Index parts) {
+  thread_local Scratch room;
+  const Tensor partials = room.matrix(DType::kFp32, parts, op.out.size());
+  pool.for_each_with_chore(parts, [&](Index part) {
+    const Range depth = piece_of({0, op.depth()}, part, parts, 32);
+    run_here(Matmul{op.left.block({0, op.out.rows}, depth),
+                    op.right.block(depth, {0, op.out.columns}),
+                    partials.row(part).with_columns(op.out.columns)});
+  });
+  run(pool, ColumnSums{partials, op.out.flat(), op.accumulate});
 }
 
 }  // namespace
 
-void run(ThreadPool& pool, const Matmul& op) {
-  const Index down = ceil_div(op.out.rows, kTileRows);
-  const Index across = ceil_div(op.out.columns, kTileColumns);
+void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache) {
+  const Index parts = cache != nullptr ? depth_parts(op) : 1;
   for (Index i = 0; i < op.batch; ++i) {
     Matmul one = op;
+    one.batch = 1;
     one.left.matrix.data = op.left.matrix.address(0, i * op.next.left);
     one.right.matrix.data = op.right.matrix.address(0, i * op.next.right);
     one.out.data = op.out.address(0, i * op.next.out);
-    pool.for_each_with_chore(down * across, [&](Index tile) {
-      multiply_tile(one, piece_of({0, op.out.rows}, tile / across, down, 16),
-                    piece_of({0, op.out.columns}, tile % across, across, 16));
-    });
+    parts > 1 ? multiply_in_parts(pool, one, parts) : multiply_one(pool, one, cache);
   }
 }
 

@@ -19,7 +19,7 @@ namespace {
 
 // Ops come by value, so that the compiler knows that no store changes them.
 template <WholeRowOp Chosen>
-HWY_NOINLINE void apply_to(const Chosen op, Range rows) {
+HWY_NOINLINE HWY_FLATTEN void apply_to(const Chosen op, Range rows) {
   for (Index row = rows.begin; row < rows.end; ++row) apply(op, row, Team{op.whole_rows().columns});
 }
 
@@ -33,8 +33,8 @@ void apply_to_rows(const Op& op, Range rows) {
 
 // A few rows at a time are summed in a register, which is faster and loses less.
 template <ColumnOp Chosen>
-HWY_NOINLINE void sum_columns_of(const Chosen op, Range rows, Range columns, float* firsts,
-                                 float* seconds) {
+HWY_NOINLINE HWY_FLATTEN void sum_columns_of(const Chosen op, Range rows, Range columns,
+                                             float* firsts, float* seconds) {
   constexpr Index kTogether = 8;
   for (Index begin = rows.begin; begin < rows.end; begin += kTogether) {
     const Index end = std::min(begin + kTogether, rows.end);

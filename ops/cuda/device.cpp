@@ -175,7 +175,9 @@ class CudaDevice : public Device {
   std::string model() const override { return fmt::format("{} ({})", gpu_.name, blas_version_); }
   std::string description() const override { return fmt::format("{}, {}", model(), gpu_.uuid); }
   bool is_host() const override { return false; }
-  bool multiplies_bf16() const override { return gpu_.generation >= 8; }
+  bool multiplies(DType type) const override {
+    return type != DType::kBf16 || gpu_.generation >= 8;
+  }
 
   Index available_bytes() const override {
     size_t available = 0;

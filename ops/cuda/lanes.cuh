@@ -169,8 +169,9 @@ struct Team {
   LOCKSTEP_LANES float sum(const Body& body) const {
     Real sums = 0.0F;
     each([&](Quad at) { sums = sums + at.inside(body(at)); });
-    return sum_over<kTeam>(sum_of_lanes(sums));
+    return total(sums);
   }
+  LOCKSTEP_LANES float total(Real own) const { return sum_over<kTeam>(sum_of_lanes(own)); }
   template <class Body>
   LOCKSTEP_LANES float largest(const Body& body) const {
     Real best = kLowest;

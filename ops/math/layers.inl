@@ -8,7 +8,7 @@ LOCKSTEP_LANES Index place_of(const Chosen& /*op*/, Index row) {
 
 LOCKSTEP_LANES Real sigmoid(Real x) {
   const Real small = exp(-abs(x));  // Cannot overflow.
-  return select(x < 0.0F, small, select(0.0F < x, 1.0F, x + 1.0F)) / (1.0F + small);
+  return select(x < 0.0F, small, 1.0F) / (1.0F + small);
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 7.1.26).

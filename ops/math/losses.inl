@@ -16,28 +16,37 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
       team.each([&](auto at) LOCKSTEP_LAMBDA { at.store(rows.gradient, row, 0.0F); });
     return report(0, 5);
   }
+  // The exponentials are taken relative to the label's logit, so one read of the row gives all
+  // sums.
   const float own = team.read(rows.outputs, row, label);
-  const float largest = team.largest(logits);
-  // Highway's exp turns a NaN into 0; the product with 0 brings it back.
-  const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA {
-    const Real shifted = logits(at) - largest;
-    return exp(shifted) + shifted * 0.0F;
+  Real exponentials = 0.0F;
+  Real rivals = 0.0F;
+  Real shortfalls = 0.0F;
+  team.each([&](auto at) LOCKSTEP_LAMBDA {
+    const Real lead = logits(at) - own;
+    const Real ahead = select(0.0F < lead, 1.0F,
+                              select(lead < 0.0F, 0.0F, select(at.past(label) < 0.0F, 1.0F, 0.0F)));
+    exponentials = exponentials + at.inside(exp(lead));
+    rivals = rivals + at.inside(ahead);
+    shortfalls = shortfalls - at.inside(lead);
   });
-  const float rivals = team.sum([&](auto at) LOCKSTEP_LAMBDA {
-    const Real other = logits(at);
-    return select(own < other, 1.0F,
-                  select(other < own, 0.0F, select(at.past(label) < 0.0F, 1.0F, 0.0F)));
-  });
+  float origin = own;
+  float total = team.total(exponentials);
+  // A label that is all but impossible: start again from the largest logit, which cannot overflow.
+  constexpr float kLargestTotal = 1e10F;
+  if (!(total < kLargestTotal)) {
+    origin = team.largest(logits);
+    total = team.sum([&](auto at) LOCKSTEP_LAMBDA { return exp(logits(at) - origin); });
+  }
   const float spread = op.smoothing / static_cast<float>(rows.outputs.columns);
-  float loss = logf(total) + (1 - op.smoothing) * (largest - own);
-  if (spread > 0)
-    loss += spread * team.sum([&](auto at) LOCKSTEP_LAMBDA { return largest - logits(at); });
-  report(loss, rivals);
+  report(logf(total) + (origin - own) + (spread > 0 ? spread * team.total(shortfalls) : 0),
+         team.total(rivals));
   if (rows.gradient.empty()) return;
   const float scale = rows.gradient_scale;
+  const float share = 1 / total;
   team.each([&](auto at) LOCKSTEP_LAMBDA {
     const Real wanted = select(abs(at.past(label)) < 0.5F, 1 - op.smoothing + spread, spread);
-    at.store(rows.gradient, row, exp(logits(at) - largest) * (scale / total) - wanted * scale);
+    at.store(rows.gradient, row, (exp(logits(at) - origin) * share - wanted) * scale);
   });
 }
 

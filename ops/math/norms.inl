@@ -58,7 +58,7 @@ LOCKSTEP_LANES Terms terms(const LayerNormParameterGradients& op, Index row, At 
 
 template <class At>
 LOCKSTEP_LANES Terms terms(const BatchNormSums& op, Index row, At at) {
-  const Real deviation = at.load(op.x, row) - op.share * at.load(op.origin, 0);
+  const Real deviation = at.load(op.x, row) - at.load(op.x, 0);
   return {deviation, deviation * deviation};
 }
 
@@ -67,14 +67,17 @@ LOCKSTEP_LANES void apply(const BatchNormMoments& op, Index /*row*/, At at) {
   Real mean = at.load(op.running.get<float>(0));
   Real variance = at.load(op.running.get<float>(1));
   if (!op.sums.empty()) {
-    const Real own_mean = at.load(op.sums.get<float>(0)) / op.count;
-    const Real own_variance = at.load(op.sums.get<float>(1)) / op.count;
+    const auto count = static_cast<float>(op.x.rows);
+    const Real from_first = at.load(op.sums.get<float>(0)) / count;
+    const Real spread = at.load(op.sums.get<float>(1)) / count - from_first * from_first;
+    const Real own_mean = at.load(op.x, 0) + from_first;
+    const Real own_variance = select(spread < 0.0F, 0.0F, spread);
     const Real shift = own_mean - mean;
     float* shifts = op.report.get<float>(0);
     float* squares = op.report.get<float>(1);
-    at.store(shifts, at.load(shifts) + shift * op.count);
-    at.store(squares, at.load(squares) + (own_variance + shift * shift) * op.count);
-    if (op.count > 1) {
+    at.store(shifts, at.load(shifts) + shift * count);
+    at.store(squares, at.load(squares) + (own_variance + shift * shift) * count);
+    if (count > 1) {
       mean = own_mean;
       variance = own_variance;
     }

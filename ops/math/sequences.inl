@@ -5,25 +5,31 @@ LOCKSTEP_LANES void apply(const AttentionSoftmax& op, Index row, Team team) {
   const Index queries = op.log_sum_exp.columns;
   const Index first_hidden = op.causal ? op.first_query + row % queries + 1 : op.scores.columns;
   float* scores = op.scores.get<float>(row);
-  const float largest = team.largest([&](auto at) LOCKSTEP_LAMBDA {
-    return select(at.past(first_hidden) < 0.0F, at.load(scores), kLowest);
-  });
-  const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA {
-    const Real shifted = (at.load(scores) - largest) * op.scale;
-    const Real weight = select(at.past(first_hidden) < 0.0F, exp(shifted) + shifted * 0.0F, 0.0F);
+  float* log_sum_exp = op.log_sum_exp.get<float>(row / queries) + row % queries;
+  const auto weigh = [&](auto at, float origin) LOCKSTEP_LAMBDA {
+    const Real weight =
+        select(at.past(first_hidden) < 0.0F, exp(at.load(scores) * op.scale - origin), 0.0F);
     at.store(scores, weight);
     return weight;
-  });
-  if (team.leads())
-    op.log_sum_exp.get<float>(row / queries)[row % queries] = largest * op.scale + logf(total);
-  team.each([&](auto at) LOCKSTEP_LAMBDA { at.store(scores, at.load(scores) * (1 / total)); });
-  team.each([&](auto at) LOCKSTEP_LAMBDA { at.store(op.weights, row, at.load(scores)); });
-  if (op.grad_scores.empty()) return;
+  };
+  if (op.grad_scores.empty()) {
+    const float largest = op.scale * team.largest([&](auto at) LOCKSTEP_LAMBDA {
+      return select(at.past(first_hidden) < 0.0F, at.load(scores), kLowest);
+    });
+    const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA { return weigh(at, largest); });
+    if (team.leads()) *log_sum_exp = largest + logf(total);
+    const float share = 1 / total;
+    return team.each([&](auto at)
+                         LOCKSTEP_LAMBDA { at.store(op.weights, row, at.load(scores) * share); });
+  }
   const float* grad_weights = op.grad_weights.get<float>(row);
+  const float saved = *log_sum_exp;
   const float mean =
-      team.sum([&](auto at) LOCKSTEP_LAMBDA { return at.load(scores) * at.load(grad_weights); });
+      team.sum([&](auto at) LOCKSTEP_LAMBDA { return weigh(at, saved) * at.load(grad_weights); });
   team.each([&](auto at) LOCKSTEP_LAMBDA {
-    at.store(op.grad_scores, row, at.load(scores) * (at.load(grad_weights) - mean) * op.scale);
+    const Real weight = at.load(scores);
+    at.store(op.weights, row, weight);
+    at.store(op.grad_scores, row, weight * (at.load(grad_weights) - mean) * op.scale);
   });
 }
 

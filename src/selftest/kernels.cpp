@@ -68,7 +68,7 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values) {
   for (const KernelCheck& check : kernel_checks()) {
     Finding& finding =
         findings.emplace_back(Finding{.name = check.name, .allowed = tolerance_of(check)});
-    if (check.type == DType::kBf16 && !device.multiplies_bf16()) {
+    if (!device.is_host() && !device.multiplies(check.type)) {
       finding.name += " (not here)";
       continue;
     }

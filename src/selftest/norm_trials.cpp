@@ -35,17 +35,14 @@ Tensor pair(Workbench& on) { return on.floats(2, on.columns, 1, 2); }
 
 void add_batch_norm_checks(Checks& checks) {
   checks.push_back({"batchnorm sums", 1e-4, [](Workbench& on) {
-                      const ops::BatchNormSums op{on.matrix(0, 1), on.random(1, on.columns), 1,
-                                                  on.vector(on.columns), on.vector(on.columns)};
-                      return Trial{op, {op.first, op.second}, 4};
+                      const ops::BatchNormSums op{on.matrix(0, 1), pair(on)};
+                      return Trial{op, {op.sums}, 4};
                     }});
-  checks.push_back({"batchnorm moments", 1e-6,
-                    [](Workbench& on) {
-                      const ops::BatchNormMoments op{pair(on), pair(on), pair(on),
-                                                     pair(on), 3,        1e-5F};
+  checks.push_back({"batchnorm moments", 1e-6, [](Workbench& on) {
+                      const ops::BatchNormMoments op{on.matrix(), pair(on), pair(on),
+                                                     pair(on),    pair(on), 1e-5F};
                       return Trial{op, {op.moments, op.report}};
-                    },
-                    Types::kFp32});
+                    }});
   checks.push_back({"batchnorm, add and relu", 1e-6, [](Workbench& on) {
                       const ops::BatchNorm op{
                           on.matrix(),

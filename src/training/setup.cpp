@@ -26,6 +26,16 @@ std::string describe_data(const TrainData& data, const TrainSettings& settings) 
                      task.streams ? ", as streams" : "");
 }
 
+std::vector<std::string> check_precision(Precision precision, const Device& device) {
+  if (device.multiplies(working_type(precision))) return {};
+  if (!device.is_host())
+    refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", device.model());
+  return {
+      fmt::format("{0} products are worked out in fp32 on this CPU, so --precision {0} saves "
+                  "memory but no time.",
+                  name_in(kPrecisions, precision))};
+}
+
 std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer) {
   if (!plan.exchanges()) return "gradients: one rank, so 0 bytes a step and no codec";
   const auto bytes = [&](Codec codec) {
@@ -105,9 +115,7 @@ Model Setup::define_run(const cli::Flags& flags) {
     data_.digests["init"] = initial_ ? initial_->weights_digest() : saved_->digests.at("init");
   settings_.optimizer.has_tables = !model.parameters().tables().empty();
   settings_.model = model.spelled_out();
-  if (settings_.precision == Precision::kBf16 && !hardware_.device->multiplies_bf16()) {
-    refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", hardware_.device->model());
-  }
+  add_notes(check_precision(settings_.precision, *hardware_.device));
   model.set_precision(settings_.precision);
 
   const Index piece = settings_.micro_batch > 0 ? std::min(settings_.micro_batch, settings_.batch)

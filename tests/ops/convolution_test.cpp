@@ -58,13 +58,14 @@ TEST_P(Convolution, MatchesItsDefinitionWholeAndInASmallWorkspace) {
 TEST_P(Convolution, TheGradientsOfManyPixelsMatchTheLoweredOnesAndAccumulate) {
   constexpr Index kSamples = 35;
   constexpr Index kFilters = 3;
-  const ops::Window window{{9, 7, 3, 1, 0}, {7, 7, 4, 1, 1}, 5};
-  for (const DType type : {DType::kFp32, DType::kBf16}) {
+  for (const auto& [type, channels] :
+       {std::pair{DType::kFp32, 5}, {DType::kBf16, 5}, {DType::kBf16, 37}}) {
+    const ops::Window window{{9, 7, 3, 1, 0}, {9, 9, 4, 1, 1}, channels};
     for (const Kind kind : {Kind::kInputGradient, Kind::kWeightGradient}) {
       const auto values = [&](Index rows, Index columns, DType own) {
         return matrix(exact_values(rows * columns, rows), columns, own);
       };
-      const auto gradient = [&](bool whole) {
+      const auto gradient = [&, type = type](bool whole) {
         const ops::Convolve op{
             kind,
             window,

@@ -39,6 +39,22 @@ TEST_P(Losses, SoftmaxMatchesItsFormulaAtAnyOffset) {
   }
 }
 
+TEST_P(Losses, SoftmaxOverwrites16BitLogitsEvenWhereTheLabelIsAllButImpossible) {
+  for (const float lead : {1.0F, 20.0F, 30.0F, 512.0F}) {
+    Vector logits(1500, -2000);
+    logits[3] = 0;
+    logits[1499] = lead;
+    const Tensor both = matrix(logits, std::ssize(logits), DType::kBf16);
+    const ops::LossRows rows{both, blank(1), blank(1), both};
+    run(ops::SoftmaxLoss{rows, upload(std::vector<Index>{3})});
+    Exact gradient(logits.size());
+    gradient[1499] = 1 / (1 + std::exp(-double{lead}));
+    gradient[3] = -gradient[1499];
+    EXPECT_TRUE(close(download(rows.losses), Exact{lead - std::log(gradient[1499])}, 1e-6));
+    EXPECT_TRUE(close(download(both), gradient, rounding_of(DType::kBf16), 0));
+  }
+}
+
 TEST_P(Losses, SoftmaxPredictsTheFirstOfEqualLogitsAndKeepsANan) {
   const Vector logits{1, 2, 2, 1, 2, 2, 1, 2, std::nanf("")};
   const ops::LossRows rows{matrix(logits, 3), blank(3), blank(3)};

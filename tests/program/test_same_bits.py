@@ -1,9 +1,12 @@
 import pytest
 from launch import CODECS
 
+CASES = [*((codec, "fp32") for codec in CODECS), ("fp32", "bf16"), ("1bit", "bf16")]
 
-@pytest.mark.parametrize("codec", CODECS)
-def test_a_repeat_and_a_resume_give_the_same_bits(project, codec):
+
+@pytest.mark.parametrize(("codec", "precision"), CASES)
+def test_a_repeat_and_a_resume_give_the_same_bits(project, codec, precision):
+    project.defaults["precision"] = precision
     straight = project.train(3, codec=codec)
     assert project.train(3, codec=codec).digest == straight.digest
     paused = project.train(3, codec=codec, out="paused", stop_after=13)
@@ -13,9 +16,10 @@ def test_a_repeat_and_a_resume_give_the_same_bits(project, codec):
     assert project.train(3, codec=codec, seed=2).digest != straight.digest
 
 
-@pytest.mark.parametrize("codec", CODECS)
-def test_shards_give_the_same_bits_on_any_ranks_and_threads(project, codec):
+@pytest.mark.parametrize(("codec", "precision"), CASES)
+def test_shards_give_the_same_bits_on_any_ranks_and_threads(project, codec, precision):
     project.defaults |= {
+        "precision": precision,
         "codec": codec,
         "shards": 4,
         "epochs": 2,

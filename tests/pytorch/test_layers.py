@@ -39,6 +39,20 @@ def attention(w, name, x, heads, causal=True):
     return dense(w, f"{name}/output", mixed.transpose(1, 2).flatten(2))
 
 
+def lstm(w, name, x):
+    """Keras's order of gates is PyTorch's."""
+    weights = [w[f"{name}/weight"].T, w[f"{name}/recurrent"].T, w[f"{name}/bias"]]
+    weights = [t.contiguous() for t in (*weights, torch.zeros_like(weights[2]))]
+    state = x.new_zeros(1, len(x), weights[1].shape[1])
+    return torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, True)[0]
+
+
+def post_norm(w, x):
+    x = dense(w, "dense_1", x)
+    x = layernorm(w, "layernorm_1", x + f.gelu(dense(w, "residual_1/dense_1", x)))
+    return x + f.relu(batchnorm(w, "residual_2/batchnorm_1", x))
+
+
 def resnet(w, x):
     one = (1, 1, 1, 1)
     x = f.relu(batchnorm(w, "batchnorm_1", conv(w, "conv_1", x, pad=one)))
@@ -112,6 +126,13 @@ IMAGE_MODELS = {
     ),
     f"conv(8,3,bias=false) batchnorm relu repeat(2){{{block(8, 1)}}} {block(16, 2)} globalpool": resnet,
     "dense(4) tanh residual{residual{gelu dense(4) relu} dense(7)}": nested,
+    "dense(8) residual{dense(8) gelu} layernorm residual{batchnorm relu}": post_norm,
+    "conv(40,1) conv(6,3,stride=2) gelu": lambda w, x: f.gelu(
+        conv(w, "conv_2", conv(w, "conv_1", x), 2, (1, 1, 0, 1))
+    ),
+    "reshape(12x27) lstm(20) lstm(7,last=true)": lambda w, x: lstm(
+        w, "lstm_2", lstm(w, "lstm_1", x.reshape(-1, 12, 27))
+    )[:, -1],
 }
 GPT = (
     "embedding(24) positions repeat(2){residual{layernorm attention(3)} residual{layernorm dense(96) "
@@ -165,8 +186,34 @@ def compare(project, loss_of):
         )
 
 
+def compare_bf16(project, loss_of):
+    """Rounding differs in detail, so each gradient must be about as near the exact one as PyTorch's."""
+    start = project.train(stop_after=0).weights()
+
+    def gradients_in(dtype):
+        w = {name: torch.tensor(values).to(dtype) for name, values in start.items()}
+        trained = {name: t.requires_grad_() for name, t in w.items() if not name.endswith("running")}
+        loss_of(w).backward()
+        return {name: t.grad.double().numpy() for name, t in trained.items()}
+
+    exact, theirs = gradients_in(torch.float64), gradients_in(torch.bfloat16)
+    ours = project.train(steps=1, momentum=0.9, precision="bf16").weights(group="optimizer/momentum")
+    errors = []
+    for name, wanted in exact.items():
+        error, their_error = (np.linalg.norm(each[name] - wanted) for each in (ours, theirs))
+        # A single relu that rounds to the other side of zero moves a short vector by 2%.
+        assert error <= 2 * their_error + 0.025 * np.linalg.norm(wanted), name
+        errors.append(error / np.linalg.norm(wanted))
+    assert max(errors) > 1e-4, "nothing was rounded"
+
+
+def type_of(w):
+    return next(iter(w.values())).dtype
+
+
+@pytest.mark.parametrize("check", [compare, compare_bf16])
 @pytest.mark.parametrize("layers", IMAGE_MODELS)
-def test_images(project, layers):
+def test_images(project, layers, check):
     random = np.random.default_rng(1)
     x, y = random.normal(size=(SAMPLES, 12, 9, 3)).astype(np.float32), np.arange(SAMPLES) % 4
     np.save(project.folder / "x.npy", x)
@@ -179,16 +226,17 @@ def test_images(project, layers):
     last = "dense_2" if layers.startswith("dense") else "dense_1"
 
     def loss_of(w):
-        logits = dense(w, last, IMAGE_MODELS[layers](w, torch.tensor(x).double()).flatten(1))
+        logits = dense(w, last, IMAGE_MODELS[layers](w, torch.tensor(x).to(type_of(w))).flatten(1))
         return f.cross_entropy(logits, torch.tensor(y), label_smoothing=0.1)
 
-    compare(project, loss_of)
+    check(project, loss_of)
 
 
-def test_gpt(project):
+@pytest.mark.parametrize("check", [compare, compare_bf16])
+def test_gpt(project, check):
     ids = np.random.default_rng(2).integers(0, 37, SAMPLES * CONTEXT - 5)
     np.save(project.folder / "x.npy", ids)
     project.defaults |= {"model": GPT, "context": CONTEXT, "micro_batch": 4}
     labels = torch.tensor([*ids, *[-100] * 5])
     inputs = torch.tensor([0, *ids, *[0] * 4]).reshape(SAMPLES, CONTEXT)
-    compare(project, lambda w: f.cross_entropy(gpt(w, inputs).flatten(0, 1), labels))
+    check(project, lambda w: f.cross_entropy(gpt(w, inputs).flatten(0, 1), labels))

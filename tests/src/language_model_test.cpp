@@ -23,12 +23,13 @@ std::vector<Index> random_words(Index count, int seed) {
 class Network {
  public:
   Network(Bench& bench, const std::string& layers, std::vector<Index> ids,
-          std::vector<Index> labels)
+          std::vector<Index> labels, Precision precision = Precision::kFp32)
       : bench_(bench),
         ids_(std::move(ids)),
         labels_(std::move(labels)),
         model_("embedding(6) " + layers, {kContext}, kWords, random_words(kWords, 1)) {
     const Index samples = std::ssize(ids_) / kContext;
+    model_.set_precision(precision);
     model_.allocate(bench.device(), bench.stream(), {samples, samples});
     for (const Parameter* table : parameters().tables()) table->want_rows({ids_, labels_});
     unite_rows(World(), parameters().tables());
@@ -38,6 +39,7 @@ class Network {
 
   Vector losses(const Vector& weights) {
     bench_.write(weights, parameters().values());
+    model_.parameters().refresh_working_copy(bench_.stream());
     return bench_.download(model_.forward(pass(), {}));
   }
 
@@ -122,6 +124,21 @@ TEST_P(LanguageModels, GradientsMatchFiniteDifferences) {
             << head << " " << parameter->name;
       }
     }
+  }
+}
+
+// PyTorch has no such layers, and other masks, so these are held to the fp32 gradients checked
+// above.
+TEST_P(LanguageModels, TreesAndDropoutHaveTheSameGradientsInBf16) {
+  for (const std::string head : kHeads) {
+    const auto gradient = [&](Precision precision) {
+      Network network(*this, "dropout(0.3) flatten dense(9) tanh " + head,
+                      random_words(40 * kContext, 4), random_words(40, 3), precision);
+      network.losses(normal_values(network.parameters().flat_size(), 5, 0.5F));
+      return network.gradient();
+    };
+    const double noise = noise_in(gradient(Precision::kBf16), gradient(Precision::kFp32));
+    EXPECT_TRUE(noise > 1e-8 && noise < 3e-4) << head << " " << noise;
   }
 }
 

@@ -61,27 +61,32 @@ class Gradients : public OnBackend {
 };
 
 TEST_P(Gradients, OfEachLayerMatchFiniteDifferences) {
-  for (const char* layers : {"dense(7, bias=false)",
-                             "relu",
-                             "tanh",
-                             "sigmoid",
-                             "gelu",
-                             "gelu(approx=true)",
-                             "dropout(0.3)",
-                             "dropout(0.3) tanh",
-                             "gelu relu",
-                             "flatten sigmoid",
-                             "batchnorm",
-                             "flatten batchnorm tanh",
-                             "lstm(5)",
-                             "lstm(3) lstm(6, last=true)",
-                             "layernorm",
-                             "positions attention(2)",
-                             "conv(3,2,stride=2) tanh",
-                             "avgpool(2)",
-                             "maxpool(2x1) globalpool",
-                             "repeat(2){residual{gelu dense(4)}}",
-                             "residual{tanh residual{dense(3) dropout(0.2)}}"}) {
+  for (const char* layers :
+       {"dense(7, bias=false)",
+        "relu",
+        "tanh",
+        "sigmoid",
+        "gelu",
+        "gelu(approx=true)",
+        "dropout(0.3)",
+        "dropout(0.3) tanh",
+        "gelu relu",
+        "flatten sigmoid",
+        "batchnorm",
+        "flatten batchnorm tanh",
+        "lstm(5)",
+        "lstm(3) lstm(6, last=true)",
+        "layernorm",
+        "positions attention(2)",
+        "conv(3,2,stride=2) tanh",
+        "avgpool(2)",
+        "maxpool(2x1) globalpool",
+        "repeat(2){residual{gelu dense(4)}}",
+        "residual{dense(4) gelu} layernorm residual{layernorm} tanh",
+        "residual{batchnorm} gelu residual{reshape(2x4)} residual{dropout(0.2)}",
+        "residual{residual{dense(4) sigmoid}} flatten layernorm",
+        "conv(3,1) residual{conv(3,2) batchnorm} tanh residual{conv(5,2) batchnorm}",
+        "residual{tanh residual{dense(3) dropout(0.2)}}"}) {
     check(fmt::format("dense(4) {} flatten dense(outputs)", layers), LossKind::kSoftmax);
   }
 }

@@ -37,14 +37,10 @@ class BatchNormLayer : public Layer {
 
   void forward(const LayerContext& context) override {
     const ConstTensor& x = context.input;
-    ops::BatchNormMoments moments{.running = running_.values,
-                                  .moments = moments_,
-                                  .count = static_cast<float>(x.rows),
-                                  .epsilon = epsilon_};
+    ops::BatchNormMoments moments{
+        .x = x, .running = running_.values, .moments = moments_, .epsilon = epsilon_};
     if (context.pass.training) {
-      context.run(ops::ColumnSums{x, sums_.row(0)});
-      context.run(
-          ops::BatchNormSums{x, sums_.row(0), 1 / moments.count, moments_.row(0), sums_.row(1)});
+      context.run(ops::BatchNormSums{x, sums_});
       if (!context.pass.accumulate) context.run(ops::Zero{running_.gradient.bytes()});
       moments.sums = sums_;
       moments.report = running_.gradient;

@@ -18,7 +18,8 @@ class Linear : public Layer {
                .output = output,
                .reach = is_one_pixel(window) ? Reach::kRow : Reach::kWindow,
                .window = window,
-               .keeps_input = true}),
+               .keeps_input = true,
+               .can_accumulate = true}),
         weight_{name + "/weight", std::move(weight)},
         bias_{name + "/bias", {output.back()}},
         tied_(tied) {
