@@ -19,12 +19,14 @@ Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings
   if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
   device = open_hardware(world, settings.hardware).device;
   checkpoint = read_shared_checkpoint(world, settings.checkpoint);
+  std::vector<std::string> notes;
   together(world, [&] {
     saved = SavedModel::read_from(checkpoint);
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
       settings.tables.missing = Missing::kFill;
     data = read_new_data(settings.files, settings.tables, saved.task, needs_labels);
     Model model = saved.model();
+    notes = saved.task.check_causality(model, true);
     const Index block = std::min(saved.evaluation_block, data->size());
     check_replica_fits(world, *device, model, saved.task, block, 1);
     replica = std::make_unique<Replica>(*device, std::move(model), saved.task, Capacity{block});
@@ -32,6 +34,7 @@ Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings
   });
   check_same(world, {{"the size of --data", std::to_string(data->size())}});
   for (const std::string& finding : data->findings) say(world, finding);
+  for (const std::string& text : notes) note(world, text);
 }
 
 ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {

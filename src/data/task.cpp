@@ -1,5 +1,7 @@
 #include "src/data/task.h"
 
+#include "src/model/passes/causality.h"
+
 namespace lockstep {
 
 Index Schema::inputs() const {
@@ -19,15 +21,34 @@ Model Task::build_model(const std::string& text) {
   ids = model.has("embedding") ? model.parameters().all().front()->shape.front() : 0;
   every_place = vocabulary && model.output_shape().size() > 1;
   streams = every_place && model.has("lstm") && !model.has("attention") && !model.has("positions");
-  for (const Node& node : model.nodes()) {
-    if (every_place && node.word() == "attention" && node.traits().reach == Reach::kSample)
-      refuse("--model: {} would see the tokens that it is to predict. Make it causal.", node.name);
-  }
   if (every_place && model.output_shape() != Shape{input.front(), model.output_shape().back()})
     refuse("--model does not fit the data: it turns {} into {}.", count_of(input.front(), "token"),
            format_shape(model.output_shape()));
   if (ids > 0 && schema) refuse("--model: embedding takes a text or an array of ids, not a table.");
   return model;
+}
+
+std::vector<std::string> Task::check_causality(const Model& model, bool was_trained) const {
+  if (!every_place) return {};
+  const Leaks leaks = find_leaks(model.graph());
+  if (!leaks.values.empty() && was_trained) {
+    return {
+        fmt::format("{} lets this model see the tokens that it predicts, so its loss and "
+                    "perplexity say nothing about it.",
+                    leaks.values)};
+  }
+  if (!leaks.values.empty()) {
+    refuse(
+        "--model: {} would see the tokens that it is to predict, since it mixes later positions "
+        "into earlier ones. Use layers that look only back, such as causal attention or lstm, or "
+        "predict a single token after flatten.",
+        leaks.values);
+  }
+  if (leaks.statistics.empty()) return {};
+  return {fmt::format(
+      "in training, the statistics of {} include later tokens, so the training loss may look "
+      "better than it is. Validation is not affected. layernorm has no such leak.",
+      leaks.statistics)};
 }
 
 }  // namespace lockstep

@@ -50,6 +50,9 @@ struct Task {
   bool streams = false;
 
   Model build_model(const std::string& text);
+  // Refuses a model that reads what it is to predict, and returns notes on lesser leaks. One that a
+  // checkpoint holds only gets a note, since every checkpoint must go on opening.
+  std::vector<std::string> check_causality(const Model& model, bool was_trained) const;
 
   Index labels_in_sample() const {
     return !takes_classes(loss) ? 0 : every_place ? input.front() : 1;

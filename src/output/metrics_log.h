@@ -13,6 +13,7 @@ struct StepReport {
   Index epoch = 0;  // Counts from 1.
   double rate = 0;
   double seconds = 0;  // That the step took.
+  double flops = 0;    // Of all ranks together.
   Index bytes_sent = 0;
   bool skipped = false;
   Scores train;

@@ -35,6 +35,11 @@ size_t terminal_width() {
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+std::string format_flop_rate(double rate) {
+  const int steps = rate >= 999.5e12 ? 3 : rate >= 999.5e9 ? 2 : rate >= 999.5e6 ? 1 : 0;
+  return fmt::format("{:.3g} {}FLOP/s", rate / 1e6 / std::pow(1000, steps), "MGTP"[steps]);
+}
+
 void write_out(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
 }  // namespace
@@ -50,14 +55,16 @@ std::string Progress::status(const StepReport& report) const {
   const double per_step = (now() - started_) / static_cast<double>(report.step - first_step_);
   const double loss = samples_ > 0 ? loss_ / samples_ : NAN;
   const bool text = report.train.metric == Metric::kPerplexity;
-  return fmt::format("loss {}{}  {} {}/s  {} left", format_score(loss),
+  return fmt::format("loss {}{}  {} {}/s  {}  {} left", format_score(loss),
                      text ? fmt::format("  perplexity {}", format_score(std::exp(loss))) : "",
                      with_commas(std::llround(samples_ / seconds_)), text ? "tokens" : "samples",
+                     format_flop_rate(flops_ / seconds_),
                      format_duration(per_step * static_cast<double>(total_steps_ - report.step)));
 }
 
 void Progress::add(const StepReport& report, bool ends_epoch) {
   seconds_ += report.seconds;
+  flops_ += report.flops;
   if (!report.skipped) {
     loss_ += report.train.loss * static_cast<double>(report.train.samples);
     samples_ += static_cast<double>(report.train.samples);
@@ -70,7 +77,7 @@ void Progress::add(const StepReport& report, bool ends_epoch) {
                           status(report),
                           report.valid ? "  | valid " + report.valid->describe() : ""));
     line_printed_ = now();
-    loss_ = samples_ = seconds_ = 0;
+    loss_ = samples_ = seconds_ = flops_ = 0;
   } else if (on_terminal_ && now() - bar_drawn_ > kBarSeconds) {
     draw_bar(report);
   }

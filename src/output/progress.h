@@ -30,6 +30,7 @@ class Progress {
   double loss_ = 0;
   double samples_ = 0;
   double seconds_ = 0;
+  double flops_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "src/output/summary.h"
 
+#include <cmath>
 #include <fstream>
 
 #include "src/saved_json.h"
@@ -22,6 +23,7 @@ void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun&
                {"weights_digest", outcome.weights_digest},
                {"step_ms_median", metrics.median_step_ms()},
                {"bytes_sent_per_step", metrics.bytes_sent_per_step()},
+               {"flops_per_step", std::llround(outcome.flops_per_step)},
                {"seconds", metrics.seconds()},
                {"valid", outcome.valid ? outcome.valid->to_json() : Json()}};
   if (position.best_step > 0)
@@ -31,7 +33,7 @@ void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun&
     const auto agrees = [&](const char* key) {
       return earlier.contains(key) && earlier[key] == summary[key];
     };
-    if (agrees("weights_digest") && agrees("steps") && agrees("status")) summary = earlier;
+    if (agrees("weights_digest") && agrees("steps") && agrees("status")) summary.update(earlier);
   }
   if (outcome.test) summary["test"] = outcome.test->to_json();
   io::replace_file(path, summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");

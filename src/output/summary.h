@@ -10,6 +10,7 @@ struct Outcome {
   std::string status;
   bool stopped_early = false;
   std::string weights_digest;
+  double flops_per_step = 0;  // With a full batch, on all ranks together.
   std::optional<Scores> valid;
   std::optional<Scores> test;
 };

@@ -41,6 +41,11 @@ bool Run::paused() const {
   return settings_.stop_after >= 0 && position_.step >= settings_.stop_after;
 }
 
+double Run::flops_of_step(Index offset) const {
+  const Index samples = std::min(settings_.batch, setup_.run().train_samples - offset);
+  return setup_.replica().model.flops_per_sample() * static_cast<double>(samples);
+}
+
 ExitStatus Run::train() {
   const std::string folder = settings_.output.folder.string();
   const Index first_step = position_.step;
@@ -80,7 +85,7 @@ unsigned Run::requests() {
 
 void Run::take_step() {
   Stepper& stepper = setup_.stepper();
-  StepReport report{.epoch = position_.epochs_done + 1};
+  StepReport report{.epoch = position_.epochs_done + 1, .flops = flops_of_step(position_.offset)};
   report.rate = settings_.schedule.rate(settings_.optimizer.rate.value_or(0), position_.step,
                                         total_steps_, report.epoch);
   const double started = now();
@@ -158,6 +163,7 @@ void Run::conclude(bool took_steps) {
                             : stopped_ ? "stopped"
                                        : "paused",
                   .stopped_early = out_of_patience(),
+                  .flops_per_step = flops_of_step(0),
                   .valid = current_valid_};
   if (data.valid && !outcome.valid && !stopped_) outcome.valid = score(*data.valid);
   if (data.test && finished()) outcome.test = score(*data.test);

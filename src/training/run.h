@@ -17,6 +17,8 @@ class Run {
   bool out_of_patience() const;
   bool finished() const;
   bool paused() const;
+  // Of a batch that starts at this offset in its epoch.
+  double flops_of_step(Index offset) const;
 
   void take_step();
   void handle_skipped_step(const StepResult& result);

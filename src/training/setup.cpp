@@ -115,6 +115,8 @@ Model Setup::define_run(const cli::Flags& flags) {
     data_.digests["init"] = initial_ ? initial_->weights_digest() : saved_->digests.at("init");
   settings_.optimizer.has_tables = !model.parameters().tables().empty();
   settings_.model = model.spelled_out();
+  add_notes(
+      data_.task.check_causality(model, saved_ && saved_->settings.at("model") == settings_.model));
   add_notes(check_precision(settings_.precision, *hardware_.device));
   model.set_precision(settings_.precision);
 

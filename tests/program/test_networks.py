@@ -61,6 +61,62 @@ def test_the_bits_survive_threads_ranks_and_a_resume(request, codec):
     assert resumed.summary["valid"] == whole.summary["valid"]
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("data", "settings"),
+    [
+        ("images", {"max_norm": 0.5}),
+        ("text", {"micro_batch": 2}),
+        ("text", {"model": "embedding(20) lstm(70) lstm(33) dense(outputs)"}),
+        ("text", {"model": "embedding(20) lstm(9) softmax_forest(16, gate=5)", "context": 9}),
+    ],
+)
+def test_16_bit_runs_follow_fp32_and_keep_their_bits(request, data, settings, precision):
+    """A resume makes the working copy anew, so it also shows that each step left that up to date."""
+    project = request.getfixturevalue(data)
+    project.defaults |= settings | {"shards": 3}
+    exact = project.train()
+    project.defaults["precision"] = precision
+    project.train(2, out="moved", stop_after=6)
+    resumed, whole = project.train(out="moved", threads=3), project.train(threads=1)
+    assert resumed.digest == whole.digest != exact.digest
+    assert resumed.summary["valid"] == whole.summary["valid"]
+    assert {array.dtype for array in whole.weights().values()} == {np.dtype("float32")}
+    if precision == "bf16":  # fp16 skips its first steps, while it finds a loss scale.
+        assert whole.losses == pytest.approx(exact.losses, rel=0.03)
+
+
+def test_a_cpu_without_bf16_products_widens_them_and_says_so(images):
+    exact = images.train()
+    images.environment["DNNL_MAX_CPU_ISA"] = "AVX2"
+    run = images.train(precision="bf16")
+    assert "saves memory but no time" in run.log and "no time" not in exact.log
+    assert run.losses == pytest.approx(exact.losses, rel=0.03)
+
+
+def test_bf16_halves_the_memory_of_activations(text):
+    def mib(precision):
+        log = text.train(context=2000, stop_after=0, valid_split=None, precision=precision).log
+        return float(re.search(r"([\d.]+) MiB for the activ", log)[1])
+
+    assert 0.5 <= mib("bf16") / mib("fp32") < 0.53
+
+
+def test_the_operations_of_a_step_are_counted(text):
+    run = text.train(2)
+    weights = 2 * (4 * 48 * 48 + 2 * 48 * 96) + 48 * 256
+    attention = 2 * 2 * 48 * (52 + 1) / 2
+    assert run.summary["flops_per_step"] == 6 * (weights + attention) * 52 * 7
+    assert re.search(r"tokens/s  [\d.]+ [MG]FLOP/s", run.log)
+
+
+def test_the_first_layer_counts_no_gradient_for_its_input(project):
+    run = project.train(model="conv(5,3,stride=2) flatten dense(7) dense(outputs)", epochs=1)
+    outputs = len(run.weights()["dense_2/bias"])
+    products = 2 * 4 * 5 * 5 * 9 + 3 * (100 * 7 + 7 * outputs)
+    assert run.summary["flops_per_step"] == 2 * products * 61
+
+
 def test_a_gpt_learns_a_text_and_writes_it_past_its_context(text):
     # A context that is prime to the line's length shows the model every alignment of it.
     run = text.train(context=13, steps=800, lr=0.003, schedule="cosine", batch=16)
@@ -155,11 +211,18 @@ def test_an_error_points_at_the_layer(project, model, causes):
     assert all(cause in message for cause in causes), message
 
 
-def test_a_language_model_may_not_see_ahead(text):
-    assert (
-        "attention_1"
-        in text.attempt(model="embedding(8) attention(2,causal=false) dense(outputs)").error()
-    )
+@pytest.mark.parametrize(
+    ("layers", "culprit"),
+    [("attention(2,causal=false)", "attention_1"), ("flatten dense(40) reshape(5x8)", "dense_1")],
+)
+def test_a_language_model_may_not_see_ahead(text, layers, culprit):
+    message = text.attempt(model=f"embedding(8) {layers} dense(outputs)", context=5).error()
+    assert f"{culprit} would see the tokens that it is to predict" in message
+
+
+def test_statistics_that_see_ahead_get_a_note(text):
+    assert "statistics of batchnorm_1" in text.train(model="embedding(8) batchnorm dense(outputs)").log
+    assert "statistics" not in text.train().log
 
 
 @pytest.mark.skipif(not LONG, reason="takes a minute and 6 GB")
