@@ -34,7 +34,7 @@ constexpr std::array<Named<LayerFactory>, 22> kLayers{{
     {"tanh", make_tanh},
 }};
 
-constexpr Index kMostLayers = 4096;
+constexpr Index kMostNodes = 4096;
 
 // The layer that gives a shortcut the shape of its branch.
 std::string projection(const Shape& from, const Shape& to, bool bias) {
@@ -152,9 +152,9 @@ class Builder {
   }
 
   void count_layer() {
-    if (number_++ == kMostLayers)
+    if (number_++ == kMostNodes)
       refuse("with its repeats, the model passes the limit of {} layers here.",
-             with_commas(kMostLayers));
+             with_commas(kMostNodes));
   }
 
   void append(NamedLayer named) {

@@ -75,8 +75,9 @@ class Convolutional(nn.Sequential):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
+        self.heads = heads
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.output = nn.Linear(width, width)
         self.mlp = nn.Sequential(
@@ -87,18 +88,27 @@ class Block(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = (part.unflatten(2, (3, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2))
+        q, k, v = (
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2)
+        )
         mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class Gpt(nn.Module):
-    def __init__(self, width: int = 96) -> None:
+    def __init__(
+        self,
+        width: int = 96,
+        depth: int = 3,
+        heads: int = 3,
+        context: int = CONTEXT,
+        tokens: int = 256,
+    ) -> None:
         super().__init__()
-        self.table = nn.Parameter(0.02 * torch.randn(256, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
-        self.body = nn.Sequential(*(Block(width) for _ in range(3)), nn.LayerNorm(width))
+        self.table = nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
+        self.body = nn.Sequential(*(Block(width, heads) for _ in range(depth)), nn.LayerNorm(width))
 
     def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         x = self.body(nn.functional.embedding(ids.long(), self.table) + self.positions)

@@ -218,6 +218,28 @@ def image_accuracies() -> dict[str, float]:
     }
 
 
+def scores_by_precision() -> dict[str, list[float]]:
+    """For seeds 1 to 3."""
+    found = {}
+    for example, length in (("gpt", []), ("resnet", ["--epochs", "2"])):
+        flags = [*length, "--valid-every", "100000"]
+        scores = {
+            precision: [
+                Hosts(None, 1).train(
+                    *flags, "--precision", precision, "--seed", seed, example=example
+                )
+                for seed in "123"
+            ]
+            for precision in ("fp32", "bf16")
+        }
+        for score in ("loss", "accuracy"):
+            for precision, runs in scores.items():
+                if score in runs[0]["valid"]:
+                    name = f"`{example}.ini` {score}, {precision}"
+                    found[name] = [run["valid"][score] for run in runs]
+    return found
+
+
 def gpt_losses(seconds: float = 45) -> dict[str, tuple[float, float, int, float]]:
     """Bytes a step and the loss at the example's length; then steps and loss within `seconds`.
 

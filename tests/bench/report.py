@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import cost_model
+import large
 import measure
 import users_files
 from matplotlib import pyplot
@@ -169,6 +170,35 @@ def networks() -> str:
     return table(["", "DDP, ms", "Lockstep, ms", "Lead", "DDP, MiB", "Lockstep, MiB"], rows)
 
 
+def large_models() -> str:
+    rows = []
+    for ranks in (1, 2):
+        for name, workload in large.WORKLOADS.items():
+            times, flops = large.step_times(workload, ranks)
+            ours = min(times["Lockstep fp32"], times["Lockstep bf16"])
+            eager = min(times["PyTorch fp32"], times["PyTorch bf16"])
+            rows.append(
+                [
+                    name,
+                    str(ranks),
+                    *(f"{ms:.0f}" for ms in times.values()),
+                    f"**{eager / ours:.2f}x**",
+                    f"{times['PyTorch compiled'] / ours:.2f}x",
+                    f"{flops / ours / 1e6:.0f}",
+                ]
+            )
+    leads = ["Lead over eager", "Lead over compiled", "GFLOP/s"]
+    return table(["ms a step", "Ranks", *times, *leads], rows)
+
+
+def precision() -> str:
+    rows = [
+        [name, *(f"{score:.4f}" for score in each)]
+        for name, each in measure.scores_by_precision().items()
+    ]
+    return table(["Validation", "Seed 1", "Seed 2", "Seed 3"], rows)
+
+
 def images() -> str:
     return table(
         ["", "Test accuracy"],
@@ -233,6 +263,8 @@ def publish(part: str, text: str) -> None:
 
 
 PARTS: dict[str, Callable[[], str]] = {
+    "large": large_models,
+    "precision": precision,
     "steps": steps,
     "race": race,
     "allreduce": allreduce,

@@ -221,7 +221,9 @@ def test_a_language_model_may_not_see_ahead(text, layers, culprit):
 
 
 def test_statistics_that_see_ahead_get_a_note(text):
-    assert "statistics of batchnorm_1" in text.train(model="embedding(8) batchnorm dense(outputs)").log
+    assert (
+        "statistics of batchnorm_1" in text.train(model="embedding(8) batchnorm dense(outputs)").log
+    )
     assert "statistics" not in text.train().log
 
 

@@ -192,12 +192,16 @@ def compare_bf16(project, loss_of):
 
     def gradients_in(dtype):
         w = {name: torch.tensor(values).to(dtype) for name, values in start.items()}
-        trained = {name: t.requires_grad_() for name, t in w.items() if not name.endswith("running")}
+        trained = {
+            name: t.requires_grad_() for name, t in w.items() if not name.endswith("running")
+        }
         loss_of(w).backward()
         return {name: t.grad.double().numpy() for name, t in trained.items()}
 
     exact, theirs = gradients_in(torch.float64), gradients_in(torch.bfloat16)
-    ours = project.train(steps=1, momentum=0.9, precision="bf16").weights(group="optimizer/momentum")
+    ours = project.train(steps=1, momentum=0.9, precision="bf16").weights(
+        group="optimizer/momentum"
+    )
     errors = []
     for name, wanted in exact.items():
         error, their_error = (np.linalg.norm(each[name] - wanted) for each in (ours, theirs))
