@@ -1,7 +1,8 @@
-# Sets LOCKSTEP_HAS_CUDA and LOCKSTEP_HAS_NCCL. Only CUDA's runtime is linked, and that statically:
-# cuBLAS and NCCL are loaded when they are needed.
+# Sets LOCKSTEP_HAS_CUDA, LOCKSTEP_HAS_NCCL and LOCKSTEP_HAS_CUDNN. Only CUDA's runtime is linked, and
+# that statically: cuBLAS, cuDNN and NCCL are loaded when they are needed.
 set(LOCKSTEP_HAS_CUDA FALSE)
 set(LOCKSTEP_HAS_NCCL FALSE)
+set(LOCKSTEP_HAS_CUDNN FALSE)
 if(LOCKSTEP_CUDA)
   find_package(CUDAToolkit 12 QUIET)
 endif()
@@ -44,5 +45,17 @@ if(NCCL_INCLUDE_DIR)
   set(LOCKSTEP_HAS_NCCL TRUE)
   target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE "${NCCL_INCLUDE_DIR}")
 else()
-  message(STATUS "Building without NCCL; set NCCL_HOME if you have it")
+  message(NOTICE "Building without NCCL; set NCCL_HOME if you have it")
+endif()
+
+find_path(CUDNN_INCLUDE_DIR cudnn_graph.h
+          HINTS ENV CUDNN_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ENV CUDNN_FRONTEND_HOME PATH_SUFFIXES include)
+if(NOT CUDNN_INCLUDE_DIR)
+  message(NOTICE "Building without cuDNN; set CUDNN_HOME if you have version 9")
+elseif(NOT CUDNN_FRONTEND_INCLUDE_DIR)
+  message(NOTICE "Building without cuDNN; set CUDNN_FRONTEND_HOME if you have its frontend")
+else()
+  set(LOCKSTEP_HAS_CUDNN TRUE)
+  message(NOTICE "Building with cuDNN")
 endif()

@@ -41,9 +41,8 @@ Connection connect(const World& world, Device& device, Stream& stream, Algorithm
     }
     return connection;
   }
-  const bool direct = mpi_takes_device_pointers();
-  return over(make_staged_transport(make_mpi_transport(world.group()), device, stream, direct),
-              direct ? "CUDA-aware MPI" : "MPI through pinned host memory");
+  return over(make_staged_transport(make_mpi_transport(world.group()), device, stream),
+              "MPI through pinned host memory");
 }
 
 }  // namespace lockstep

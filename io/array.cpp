@@ -147,6 +147,14 @@ void Array::convert(Index sample, std::span<Out> out, Out divisor) const {
 void Array::read(Index sample, Floats out, float divisor) const { convert(sample, out, divisor); }
 void Array::read(Index sample, std::span<double> out) const { convert(sample, out, 1.0); }
 
+void Array::read(Index sample, std::span<std::uint8_t> out) const {
+  const ConstBytes all = blocks_ ? blocks_->from(std::exchange(sample, 0)) : body_.bytes;
+  if (!layout_.fortran_order)
+    return void(std::memcpy(out.data(), &all[sample * sample_size_], sample_size_));
+  for (Index i = 0; i < sample_size_; ++i)
+    out[i] = std::to_integer<std::uint8_t>(all[sample + fortran_offsets_[i]]);
+}
+
 std::string Array::digest() const {
   return blocks_ ? digest_ : digest_of_layout().add(body_.bytes).hex();
 }

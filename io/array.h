@@ -56,6 +56,7 @@ class Array {
   // One sample's values in C order.
   void read(Index sample, Floats out, float divisor = 1) const;
   void read(Index sample, std::span<double> out) const;
+  void read(Index sample, std::span<std::uint8_t> out) const;  // Only of an array of uint8.
 
   // Of the type, the shape and the stored values; packing and the file's name make no difference.
   std::string digest() const;

@@ -2,7 +2,8 @@ set(vector_sources
   cpu/blocks.cpp cpu/codecs.cpp cpu/elementwise.cpp cpu/int8.cpp cpu/packed_product.cpp
   cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
-  deadline.cpp lowering.cpp machine.cpp shared_library.cpp tensor.cpp text.cpp trace.cpp watchdog.cpp
+  deadline.cpp lowering.cpp machine.cpp op.cpp shared_library.cpp tensor.cpp text.cpp trace.cpp
+  watchdog.cpp
   cpu/attention.cpp cpu/bf16_matmul.cpp cpu/convolution.cpp cpu/convolution_plan.cpp
   cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/onednn.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
@@ -18,7 +19,7 @@ endif()
 target_compile_definitions(lockstep_ops PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
 target_link_libraries(lockstep_ops
   PUBLIC lockstep_options fmt::fmt
-  PRIVATE PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 
 # Programs link this, or the simulated GPU of the tests, which compiles the same kernels with g++.
 add_library(lockstep_gpu INTERFACE)
@@ -27,12 +28,28 @@ if(NOT LOCKSTEP_HAS_CUDA)
   return()
 endif()
 
-target_sources(lockstep_ops PRIVATE cuda/blas.cpp cuda/device.cpp cuda/discovery.cpp)
+target_sources(lockstep_ops PRIVATE
+  cuda/attention_plan.cpp cuda/blas.cpp cuda/blas_lt.cpp cuda/convolution_plan.cpp cuda/device.cpp
+  cuda/discovery.cpp cuda/plan_check.cpp cuda/product_plan.cpp cuda/stream.cpp)
 target_link_libraries(lockstep_ops PRIVATE lockstep_cuda_headers)
 add_library(lockstep_kernels OBJECT
-  cuda/codecs.cu cuda/elementwise.cu cuda/node_products.cu cuda/reductions.cu)
+  cuda/bytes.cu cuda/codecs.cu cuda/elementwise.cu cuda/layouts.cu cuda/node_products.cu
+  cuda/plan_check_kernels.cu cuda/reductions.cu cuda/update.cu cuda/whole_rows.cu)
+set_target_properties(lockstep_kernels PROPERTIES UNITY_BUILD OFF)  # Each has its own Real.
 target_link_libraries(lockstep_kernels PRIVATE lockstep_options)
 target_compile_options(lockstep_kernels PRIVATE
   --expt-relaxed-constexpr --fmad=false --ftz=true -Xfatbin=-compress-all -Xptxas=--warn-on-spills
   "$<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
-target_link_libraries(lockstep_gpu INTERFACE $<TARGET_OBJECTS:lockstep_kernels> CUDA::cudart_static)
+
+add_library(lockstep_cudnn OBJECT cuda/$<IF:$<BOOL:${LOCKSTEP_HAS_CUDNN}>,cudnn,no_cudnn>.cpp)
+set_target_properties(lockstep_cudnn PROPERTIES UNITY_BUILD OFF)
+target_link_libraries(lockstep_cudnn PRIVATE lockstep_options lockstep_cuda_headers fmt::fmt)
+if(LOCKSTEP_HAS_CUDNN)
+  target_include_directories(lockstep_cudnn SYSTEM PRIVATE
+    "${CUDNN_INCLUDE_DIR}" "${CUDNN_FRONTEND_INCLUDE_DIR}")
+  target_compile_definitions(lockstep_cudnn PRIVATE
+    NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
+  target_compile_options(lockstep_cudnn PRIVATE -O1)  # It only fills in descriptors.
+endif()
+target_link_libraries(lockstep_gpu INTERFACE
+  $<TARGET_OBJECTS:lockstep_kernels> $<TARGET_OBJECTS:lockstep_cudnn> CUDA::cudart_static)

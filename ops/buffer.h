@@ -57,10 +57,15 @@ std::vector<std::remove_const_t<T>> read_back(Stream& stream, std::span<T> from)
 
 // The values of a tensor of any type, row by row.
 inline std::vector<float> read_back(Stream& stream, const ConstTensor& from) {
-  const std::vector<std::byte> bytes = read_back(stream, from.bytes());
-  const ConstTensor copy(bytes.data(), from.type, 1, from.size());
+  if (from.empty()) return {};
+  const std::vector<std::byte> bytes =
+      read_back(stream, ConstBytes(from.data, from.address(from.rows - 1, from.columns)));
+  ConstTensor copy = from;
+  copy.data = bytes.data();
   std::vector<float> values(from.size());
-  for (Index i = 0; i < from.size(); ++i) values[i] = copy.read(0, i);
+  for (Index row = 0; row < from.rows; ++row) {
+    for (Index i = 0; i < from.columns; ++i) values[row * from.columns + i] = copy.read(row, i);
+  }
   return values;
 }
 

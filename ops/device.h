@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "ops/base.h"
 #include "ops/op.h"
@@ -54,6 +55,13 @@ enum class Memory {
 // Where streams compete for the device, urgent ones go first.
 enum class Urgency { kNormal, kHigh };
 
+// What came of trying a library's plan for an op.
+struct PlanCheck {
+  std::string name;       // As name_of gives it.
+  std::string fault;      // Why the op goes on taking the plain way. Empty: it takes the plan.
+  bool is_wrong = false;  // There is a plan, but its results are not to be trusted.
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -81,8 +89,15 @@ class Device {
   // matrix products. The chore may run other ops than those. Empty: nothing.
   virtual void do_while_working(const std::function<void()>& /*chore*/) {}
 
-  // While the host waits for the device it calls `check`, which may throw. Empty: nothing.
-  virtual void check_while_waiting(const std::function<void()>& /*check*/) {}
+  // While the host waits for the device it calls each owner's `check`, which may throw. An empty
+  // one takes back the owner's.
+  virtual void check_while_waiting(const void* /*owner*/, const std::function<void()>& /*check*/) {}
+
+  // Asks the device's libraries for a plan for each product, convolution and attention among the
+  // ops, and compares it with the plain lowering on made-up operands. Later ops of the same name
+  // take the plans that agreed. It reads and writes none of the ops' own tensors.
+  virtual std::vector<PlanCheck> adopt_plans(std::span<const Op> /*ops*/) { return {}; }
+  virtual void drop_plan(const std::string& /*name*/) {}
 
   // Use Buffer in place of these. The contents of new memory are undefined.
   virtual void* allocate(Index bytes, Memory memory) = 0;

@@ -68,6 +68,20 @@ struct Convolve {
   }
 };
 
+// out = (bytes / 255 - mean) * scale, in fp32, with the bits that the host would get.
+struct ScaleBytes {
+  std::span<const std::uint8_t> bytes;
+  ConstTensor normalization;  // (2, channels): means and scales. Empty: 0 and 1.
+  Tensor out;
+
+  LOCKSTEP_PORTABLE float at(Index place) const {
+    const float value = static_cast<float>(bytes[place]) / 255;
+    if (normalization.empty()) return value;
+    const Index channel = place % normalization.columns;
+    return (value - normalization.get<float>(0)[channel]) * normalization.get<float>(1)[channel];
+  }
+};
+
 // Writes out what the window covers at some output pixels, counted through all samples, as
 // (pixels, taps * channels). Backward, it adds such patches to the images that they came from.
 struct Patches {

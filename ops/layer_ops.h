@@ -105,6 +105,8 @@ struct Matmul {
   bool tf32 = false;  // A GPU may round fp32 operands to ten bits of fraction.
   Index batch = 1;    // Of products. Several have no epilogue.
   BatchStrides next;
+  // The epilogue's bias in the operands' 16 bits, for a library that takes no other. May be empty.
+  ConstTensor working_bias;
 
   constexpr Index depth() const { return left.columns(); }
 };

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/workspace.h"
+
 namespace lockstep::ops {
 
 void lower(const Convolve& op, Bytes workspace, const RunOp& run) {
@@ -42,13 +44,10 @@ namespace {
 
 // The matrices of a workspace, each with room for the largest tile.
 struct AttentionWorkspace {
-  AttentionWorkspace(const Attention& op, const AttentionTiling& tiling, Bytes memory = {}) {
+  AttentionWorkspace(const Attention& op, const AttentionTiling& tiling, Bytes memory = {})
+      : room(memory) {
     const auto take = [&](DType element, Index rows, Index columns) {
-      constexpr Index kAlignment = 256;
-      const Tensor tensor(memory.empty() ? nullptr : &memory[bytes], element, tiling.samples * rows,
-                          columns);
-      bytes += round_up(tensor.size() * element_bytes(element), kAlignment);
-      return tensor;
+      return room.matrix(element, tiling.samples * rows, columns);
     };
     const DType type = tiling.gathered_type.value_or(op.qkv.type);
     const Index tile = std::min(tiling.queries, op.seq_len);
@@ -68,7 +67,7 @@ struct AttentionWorkspace {
     grad_values = take(DType::kFp32, op.seq_len, op.head_size());
   }
 
-  Index bytes = 0;
+  Workspace room;
   Tensor scores;
   Tensor weights;
   Tensor queries;
@@ -198,7 +197,7 @@ class AttentionLowering {
 }  // namespace
 
 Index workspace_bytes(const Attention& op, const AttentionTiling& tiling) {
-  return AttentionWorkspace(op, tiling).bytes;
+  return AttentionWorkspace(op, tiling).room.used();
 }
 
 void lower(const Attention& op, Range samples, Index kv_head, const AttentionTiling& tiling,

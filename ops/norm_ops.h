@@ -59,9 +59,10 @@ struct BatchNormMoments {
   ConstTensor sums;
   ConstTensor running;  // (2, columns): mean and variance.
   Tensor moments;       // (2, columns)
-  // (2, columns), with `sums`. Gains the sums of x - running mean, and of its square.
+  // (2, columns), with `sums`. Gets the sums of x - running mean, and of its square.
   Tensor report;
   float epsilon = 0;
+  bool accumulate = false;  // Add to the report.
 
   constexpr Extent extent() const { return {1, moments.columns}; }
 };
@@ -82,16 +83,19 @@ struct BatchNormGradientSums {
   ActivationBackward activation;
   ConstTensor x;
   ConstTensor moments;
-  Tensor sums;  // (2, columns)
+  Tensor grad_bias;
+  Tensor grad_gain;
 
-  ColumnTotals totals() const { return {x.extent(), sums.row(0), sums.row(1)}; }
+  ColumnTotals totals() const { return {x.extent(), grad_bias, grad_gain}; }
 };
 
 struct BatchNormBackward {
   ConstTensor x;
   ConstTensor moments;
   ConstTensor gain;
-  ConstTensor gradient_sums;  // Empty if the moments did not depend on x.
+  // Those of these rows alone. Both are empty if the moments did not depend on x.
+  ConstTensor grad_bias;
+  ConstTensor grad_gain;
   ConstTensor grad_output;
   Tensor grad_input;
 

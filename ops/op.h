@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <variant>
 
 #include "ops/array_ops.h"
@@ -17,15 +18,18 @@ namespace lockstep {
 
 // Everything that a stream can run. Each back end visits this type, so one that lacks an op does
 // not compile.
-using Op =
-    std::variant<ops::Zero, ops::Copy, ops::AddUp, ops::ColumnSums, ops::Matmul, ops::Pointwise,
-                 ops::ActivationBackward, ops::EpilogueBackward, ops::Dropout, ops::SoftmaxLoss,
-                 ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum,
-                 ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
-                 ops::NodeProducts, ops::MixPaths, ops::LayerNorm, ops::LayerNormBackward,
-                 ops::LayerNormParameterGradients, ops::BatchNormSums, ops::BatchNormMoments,
-                 ops::BatchNorm, ops::BatchNormGradientSums, ops::BatchNormBackward,
-                 ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve,
-                 ops::Attention, ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward>;
+using Op = std::variant<
+    ops::Zero, ops::Copy, ops::AddUp, ops::ColumnSums, ops::Matmul, ops::Pointwise,
+    ops::ActivationBackward, ops::EpilogueBackward, ops::Dropout, ops::SoftmaxLoss,
+    ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum, ops::GatherRows,
+    ops::SumRows, ops::ScaleRows, ops::LimitColumns, ops::NodeProducts, ops::MixPaths,
+    ops::LayerNorm, ops::LayerNormBackward, ops::LayerNormParameterGradients, ops::BatchNormSums,
+    ops::BatchNormMoments, ops::BatchNorm, ops::BatchNormGradientSums, ops::BatchNormBackward,
+    ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve, ops::Attention,
+    ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward, ops::ScaleBytes>;
+
+// Says what the op is. For products, convolutions and attention it has all that a library would
+// plan for: shapes, types, strides and alignment.
+std::string name_of(const Op& op);
 
 }  // namespace lockstep

@@ -17,6 +17,7 @@ struct Attention {
   Index kv_heads = 0;
   bool causal = true;
   bool tf32 = false;
+  ConstTensor output;  // For the backward pass: what the forward pass gave. Only cuDNN reads it.
 
   constexpr Index samples() const { return qkv.rows / seq_len; }
   constexpr Index head_size() const { return qkv.columns / (heads + 2 * kv_heads); }

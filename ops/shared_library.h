@@ -15,6 +15,7 @@ class SharedLibrary {
   Function* find(const char* symbol) const {
     return reinterpret_cast<Function*>(address_of(symbol));
   }
+  void* handle() const { return handle_; }  // As dlopen gave it.
 
  private:
   void* address_of(const char* symbol) const;

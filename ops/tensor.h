@@ -23,6 +23,9 @@ concept Element = std::is_same_v<T, float> || std::is_same_v<T, Bf16> || std::is
 
 constexpr Index element_bytes(DType type) { return type == DType::kFp32 ? 4 : 2; }
 
+// In bytes. No kernel gains from a stricter alignment than this.
+constexpr Index kWidestAccess = 16;
+
 [[noreturn]] void fail_tensor_check(const char* requirement);
 
 // Guards against a fault in Lockstep itself, never against a user's input.
@@ -61,13 +64,18 @@ struct BasicTensor {
         rows(other.rows),
         columns(other.columns),
         stride(other.stride),
-        type(other.type) {}
+        type(other.type),
+        is_padded(other.is_padded) {}
 
   constexpr Index size() const { return rows * columns; }
   constexpr bool empty() const { return columns == 0 || rows == 0; }
   constexpr bool is_contiguous() const { return stride == columns || rows <= 1; }
   constexpr bool is_16_bit() const { return type != DType::kFp32; }
   constexpr Extent extent(Index cost = 1) const { return {rows, columns, cost}; }
+  // Of its first value, up to kWidestAccess.
+  Index alignment() const {
+    return Index{1} << std::countr_zero(reinterpret_cast<std::uintptr_t>(data) | kWidestAccess);
+  }
 
   // The start of a row, for an operand that may have only this type.
   template <Element T>
@@ -99,6 +107,7 @@ struct BasicTensor {
     BasicTensor part(address(some_rows.begin, some_columns.begin), type, some_rows.size(),
                      some_columns.size());
     part.stride = stride;
+    part.is_padded = is_padded && part.columns == columns;
     return part;
   }
   BasicTensor row_range(Range some) const { return block(some, {0, columns}); }
@@ -108,6 +117,7 @@ struct BasicTensor {
   // The same values, in rows of another length.
   BasicTensor with_columns(Index count) const {
     if (empty()) return {};
+    if (count == columns) return *this;
     check_tensor(is_contiguous() && size() % count == 0, "a shape that can be changed");
     return {data, type, size() / count, count};
   }
@@ -123,7 +133,15 @@ struct BasicTensor {
   Index columns = 0;
   Index stride = 0;  // Elements from one row to the next.
   DType type = DType::kFp32;
+  // What lies between its rows belongs to nobody, and any op may overwrite it.
+  bool is_padded = false;
 };
+
+// Tensor cores want rows of a multiple of 8 values. One that is not grows to a multiple of 64,
+// which they like best.
+constexpr Index padded_length(Index values) {
+  return values % 8 == 0 ? values : round_up(values, 64);
+}
 
 using Tensor = BasicTensor<std::byte>;
 using ConstTensor = BasicTensor<const std::byte>;

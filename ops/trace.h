@@ -36,6 +36,8 @@ class Trace {
   // Traces the streams that the device makes from now on.
   explicit Trace(Device& device);
 
+  bool times_ops = false;  // Each op gets a span of its own, named "op: " and what it is.
+
   // Spans nest. `stream` is null for work on the host.
   void open(Stream* stream, Activity activity, std::string_view name, std::string_view suffix);
   void close();
@@ -87,6 +89,10 @@ class TraceSpan {
     // A wait is the host's, whichever stream it is for.
     if (trace_ != nullptr)
       trace_->open(activity == Activity::kWaiting ? nullptr : &stream, activity, name, suffix);
+  }
+  TraceSpan(Stream& stream, const Op& op)
+      : trace_(stream.trace != nullptr && stream.trace->times_ops ? stream.trace : nullptr) {
+    if (trace_ != nullptr) trace_->open(&stream, Activity::kCompute, "op: ", name_of(op));
   }
   TraceSpan(Trace* trace, Activity activity, std::string_view name) : trace_(trace) {
     if (trace_ != nullptr) trace_->open(nullptr, activity, name, {});

@@ -58,6 +58,17 @@ install_pytorch() {
   fi
 }
 
+# Where CUDA is installed, fetches the headers of NVIDIA's cuDNN frontend and tells CMake of them.
+install_cudnn_frontend() {
+  command -v nvcc >/dev/null || return 0
+  export CUDNN_FRONTEND_HOME=${CUDNN_FRONTEND_HOME:-$root/build/cudnn-frontend}
+  [[ ! -e $CUDNN_FRONTEND_HOME/include/cudnn_frontend.h ]] || return 0
+  install_packages python3-pip
+  /usr/bin/python3 -m pip install --quiet --no-deps --no-compile --root-user-action ignore \
+    --target "$CUDNN_FRONTEND_HOME" 'nvidia-cudnn-frontend==1.35.*' ||
+    echo "The cuDNN frontend could not be installed, so the build goes on without cuDNN." >&2
+}
+
 # Builds one target. Further arguments go to CMake. Files are joined into a few large ones, so that
 # each library's headers are parsed less often.
 build_target() {
@@ -66,6 +77,6 @@ build_target() {
   if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then
     generator=(-G Ninja)
   fi
-  cmake -S "$root" -B "$build" --log-level=WARNING -DCMAKE_UNITY_BUILD=ON "${generator[@]}" "$@"
+  cmake -S "$root" -B "$build" --log-level=NOTICE -DCMAKE_UNITY_BUILD=ON "${generator[@]}" "$@"
   cmake --build "$build" --parallel "$(nproc)" --target "$target"
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs selftest and bench on the nodes that you will train on. It takes GPUs if it is given any.
-#   sbatch --nodes 2 --ntasks-per-node 4 --gpus-per-node 4 slurm/check.sbatch
+#   sbatch --nodes 2 --ntasks-per-node 4 --gpus-per-node 4 --cpus-per-task 8 slurm/check.sbatch
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

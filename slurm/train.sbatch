@@ -2,9 +2,11 @@
 # Trains on GPU nodes, and goes on after preemption or the time limit.
 #   sbatch --nodes 4 --time 12:00:00 slurm/train.sbatch --config my.ini
 # For nodes with another number of GPUs, give sbatch both --ntasks-per-node and --gpus-per-node.
+# Each rank needs several CPUs: one launches, and others run NCCL, prepare batches and save.
 #SBATCH --job-name=lockstep
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180

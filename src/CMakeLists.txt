@@ -1,6 +1,6 @@
 add_library(lockstep_src STATIC
-  evaluation.cpp hardware.cpp known_sum.cpp replica.cpp saved_model.cpp scoring.cpp
-  share_checkpoint.cpp together.cpp version.cpp
+  evaluation.cpp hardware.cpp known_sum.cpp library_plans.cpp replica.cpp saved_model.cpp
+  scoring.cpp share_checkpoint.cpp together.cpp version.cpp
   bench/advice.cpp bench/measure.cpp
   cli/flags.cpp cli/value.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
@@ -22,7 +22,8 @@ add_library(lockstep_src STATIC
   output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
   output/starts.cpp output/summary.cpp output/tensorboard.cpp output/trace_report.cpp
   report/chart.cpp report/history.cpp report/page.cpp
-  selftest/collectives.cpp selftest/kernels.cpp selftest/network_trials.cpp
+  selftest/collectives.cpp selftest/kernels.cpp selftest/library_trials.cpp
+  selftest/network_trials.cpp
   selftest/norm_trials.cpp selftest/row_trials.cpp selftest/training.cpp selftest/trials.cpp
   selftest/workbench.cpp
   training/carried_state.cpp training/exchange_plan.cpp training/initial_model.cpp

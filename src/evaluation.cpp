@@ -35,7 +35,17 @@ std::vector<T> sum_in_order(const World& world, const std::vector<T>& mine, Inde
   return sums;
 }
 
+// Each stream starts with no memory, which costs a little, so they are few and long.
+Index streams_of(const Task& task, const Dataset& data) {
+  return task.streams ? std::clamp<Index>(data.size() / 64, 1, 256) : 0;
+}
+
 }  // namespace
+
+std::set<PassShape> evaluation_passes(const Task& task, const Dataset& data, Index block) {
+  const Index round = task.streams ? streams_of(task, data) : data.size();
+  return {{std::min(block, round)}, {(round - 1) % block + 1}};
+}
 
 Scores Scores::of(const Task& task, const LossTotals& totals, Index samples) {
   const Metric metric = task.metric();
@@ -77,8 +87,7 @@ nlohmann::ordered_json Scores::to_json() const {
 }
 
 Scores evaluate(const World& world, Replica& replica, const Dataset& data, Index block) {
-  // Each stream starts with no memory, which costs a little, so they are few and long.
-  const Index streams = replica.task.streams ? std::clamp<Index>(data.size() / 64, 1, 256) : 0;
+  const Index streams = streams_of(replica.task, data);
   const Index round = streams > 0 ? streams : data.size();
   const Index blocks = ceil_div(round, block);
   const Index turns = ceil_div(blocks, world.size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
+#include <set>
 
 #include "src/replica.h"
 
@@ -31,5 +32,8 @@ struct Scores {
 // Every rank calls it. Blocks of a fixed size are dealt out and added up in order, so each sample
 // counts once and the number of ranks changes no bit.
 Scores evaluate(const World& world, Replica& replica, const Dataset& data, Index block);
+
+// The passes that `evaluate` makes, but for those at the ragged end of streams.
+std::set<PassShape> evaluation_passes(const Task& task, const Dataset& data, Index block);
 
 }  // namespace lockstep

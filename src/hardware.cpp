@@ -38,8 +38,7 @@ int default_threads(const World& world) {
 
 void open_cpu(const World& world, const HardwareSettings& settings, Hardware& hardware) {
   if (settings.carrier == Carrier::kNccl) refuse_all("--transport nccl needs GPUs.");
-  const int share = default_threads(world);
-  const int threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;
+  const int threads = hardware.threads;
   together(world, [&] { hardware.device = make_cpu_device(threads); });
   const bool crowded = threads > 1 && allowed_cores().count() == 1;
   const std::string warning =
@@ -50,12 +49,16 @@ void open_cpu(const World& world, const HardwareSettings& settings, Hardware& ha
   if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
 }
 
-// Empty if every rank has a GPU to itself.
+// Empty if every rank has a GPU to itself. As for NCCL, ranks that differ in NCCL_HOSTID count as
+// on different hosts, which lets a test run NCCL on one GPU.
 std::string shared_gpu(const World& world, const Gpu& mine) {
+  const char* host_id = std::getenv("NCCL_HOSTID");
+  const std::vector<std::string> hosts =
+      world.gather(std::string(host_id != nullptr ? host_id : ""));
   const std::vector<std::string> uuids = world.gather(mine.uuid);
-  std::map<std::string, int> users;
+  std::map<std::pair<std::string, std::string>, int> users;
   for (int rank = 0; rank < world.size(); ++rank) {
-    const auto [user, is_first] = users.try_emplace(uuids[rank], rank);
+    const auto [user, is_first] = users.try_emplace({hosts[rank], uuids[rank]}, rank);
     if (is_first) continue;
     return fmt::format("{} and {} would share {}.", rank_name(world, user->second),
                        rank_name(world, rank), uuids[rank]);
@@ -83,6 +86,12 @@ void open_gpu(const World& world, const HardwareSettings& settings, const std::v
     refuse_all("{} Start one rank for each GPU, or add --share-gpus or --device cpu.", obstacle);
   }
   together(world, [&] { hardware.device = make_cuda_device(gpu, settings.timeout); });
+  const std::string warning =
+      first_complaint(world, allowed_cores().count() > 1
+                                 ? ""
+                                 : "the threads that feed the GPU are bound to one core. Use "
+                                   "mpirun --bind-to none, or srun --cpus-per-task 4 or more.");
+  if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
   if (world.size() == 1 || settings.carrier == Carrier::kMpi) {
     hardware.topology.inside = Interconnect::kPcie;
     return;
@@ -112,13 +121,16 @@ void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings) {
   flags.add("share-gpus", cli::on_off(settings.share_gpus), "",
             "Let several ranks use one GPU. NCCL cannot serve those.");
   flags.add("threads", cli::whole(settings.threads, 1, 1024), "",
-            "CPU threads for each rank. Default: its share of the cores it may use.");
+            "CPU threads for each rank. Beside a GPU they prepare batches. Default: its share of "
+            "the cores it may use.");
   flags.add("timeout", cli::duration(settings.timeout), "5m", "How long to wait for another rank.");
 }
 
 Hardware open_hardware(World& world, const HardwareSettings& settings) {
   world.set_timeout(settings.timeout);
   Hardware hardware{.carrier = settings.carrier, .topology = world.topology()};
+  const int share = default_threads(world);
+  hardware.threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;
   VisibleGpus visible{.why_none = "--device is cpu"};
   together(world, [&] {
     if (settings.device != DeviceChoice::kCpu) visible = find_gpus();

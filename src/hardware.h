@@ -22,6 +22,7 @@ struct Hardware {
   std::unique_ptr<Device> device;
   Carrier carrier = Carrier::kAuto;
   Topology topology;
+  int threads = 1;                   // Beside a GPU they prepare batches.
   std::vector<std::string> remarks;  // Why it is not what the user may have hoped for.
 
   NativeSum native_sum() const;

@@ -1,6 +1,8 @@
 #include "src/scoring.h"
 
+#include "src/evaluation.h"
 #include "src/int8/weights.h"
+#include "src/library_plans.h"
 #include "src/share_checkpoint.h"
 #include "src/together.h"
 
@@ -17,7 +19,8 @@ void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
 Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings,
                  bool needs_labels) {
   if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
-  device = open_hardware(world, settings.hardware).device;
+  Hardware hardware = open_hardware(world, settings.hardware);
+  device = std::move(hardware.device);
   checkpoint = read_shared_checkpoint(world, settings.checkpoint);
   std::vector<std::string> notes;
   together(world, [&] {
@@ -30,10 +33,14 @@ Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings
     const Index block = std::min(saved.evaluation_block, data->size());
     check_replica_fits(world, *device, model, saved.task, block, 1);
     replica = std::make_unique<Replica>(*device, std::move(model), saved.task, Capacity{block});
+    replica->loader.threads = hardware.threads;
     load_weights(checkpoint, *replica);
   });
   check_same(world, {{"the size of --data", std::to_string(data->size())}});
   for (const std::string& finding : data->findings) say(world, finding);
+  const PlanChoice choice =
+      choose_plans(world, *replica, evaluation_passes(saved.task, *data, saved.evaluation_block));
+  notes.insert(notes.end(), choice.notes.begin(), choice.notes.end());
   for (const std::string& text : notes) note(world, text);
 }
 

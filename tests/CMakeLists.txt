@@ -23,6 +23,11 @@ endforeach()
 if(LOCKSTEP_HAS_NCCL AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT LOCKSTEP_SANITIZE)
   add_subdirectory(support/simulated_gpu)
   add_subdirectory(gpu)
+else()
+  set(reason "The simulated GPU's tests are skipped: they need CUDA, NCCL's header, GCC and no sanitizer")
+  message(NOTICE "${reason}")
+  add_test(NAME unit_on_simulated_gpu COMMAND "${CMAKE_COMMAND}" -E echo "${reason}")
+  set_tests_properties(unit_on_simulated_gpu PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION skipped)
 endif()
 
 # The program is tested from outside, with NumPy and h5py as independent writers and readers.
@@ -40,7 +45,9 @@ foreach(file IN LISTS program_tests)
   cmake_path(GET file STEM name)
   string(REPLACE test_ "" name ${name})
   add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTHON}" -B -m pytest -q -rs -p no:cacheprovider "${file}")
-  set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 900 ENVIRONMENT
+  # pytest passes when it has skipped everything, and its last line then starts so.
+  set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 900
+    SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ENVIRONMENT
     "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};LOCKSTEP_MPIRUN=${MPIEXEC_EXECUTABLE}")
 endforeach()
 

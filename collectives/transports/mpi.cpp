@@ -6,10 +6,6 @@
 #include "collectives/transports/mpi_calls.h"
 #include "ops/deadline.h"
 
-#if __has_include(<mpi-ext.h>)
-#include <mpi-ext.h>
-#endif
-
 namespace lockstep {
 namespace {
 
@@ -90,14 +86,6 @@ class MpiAllreduce : public NativeAllreduce {
 
 std::unique_ptr<Transport> make_mpi_transport(const Group& group) {
   return std::make_unique<MpiTransport>(group);
-}
-
-bool mpi_takes_device_pointers() {
-#if defined(MPIX_CUDA_AWARE_SUPPORT) && MPIX_CUDA_AWARE_SUPPORT
-  return MPIX_Query_cuda_support() == 1;
-#else
-  return false;
-#endif
 }
 
 std::unique_ptr<Allreduce> make_mpi_allreduce(const Group& group) {

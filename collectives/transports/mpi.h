@@ -10,8 +10,6 @@ namespace lockstep {
 // For memory that the host may touch and a stream that has no work pending.
 std::unique_ptr<Transport> make_mpi_transport(const Group& group);
 
-bool mpi_takes_device_pointers();
-
 // MPI's own allreduce.
 std::unique_ptr<Allreduce> make_mpi_allreduce(const Group& group);
 

@@ -2,6 +2,8 @@
 
 #include <nccl.h>
 
+#include <thread>
+
 #include "collectives/native.h"
 #include "ops/deadline.h"
 #include "ops/gpu.h"
@@ -38,16 +40,14 @@ class Communicator : NcclLibrary {
     world.broadcast(id);
     call("ncclCommInitRank",
          [&] { return ncclCommInitRank(&handle_, world.size(), id, world.rank()); });
-    device.check_while_waiting([this, &world] {
-      ncclResult_t state = ncclSuccess;
-      check(ncclCommGetAsyncError(handle_, &state), "ncclCommGetAsyncError");
-      check(state, "a transfer through NCCL");
+    device.check_while_waiting(this, [this, &world] {
+      check(state(), "a transfer through NCCL");
       world.progress();
     });
   }
 
   ~Communicator() {
-    device_.check_while_waiting({});
+    device_.check_while_waiting(this, {});
     deadline_.guard("ncclCommDestroy", [this] { return ncclCommDestroy(handle_); });
   }
   Communicator(const Communicator&) = delete;
@@ -78,14 +78,25 @@ class Communicator : NcclLibrary {
   cudaStream_t native() const { return static_cast<cudaStream_t>(native_handle(*stream_)); }
 
   void check(ncclResult_t result, const char* name) const {
-    if (result == ncclSuccess) return;
+    if (result == ncclSuccess || result == ncclInProgress) return;
     fail("{} failed: {}. NCCL_DEBUG=WARN shows more, and --transport mpi does without NCCL.", name,
          ncclGetErrorString(result));
   }
 
+  ncclResult_t state() const {
+    ncclResult_t result = ncclSuccess;
+    check(ncclCommGetAsyncError(handle_, &result), "ncclCommGetAsyncError");
+    return result;
+  }
+
+  // Under NCCL_COMM_BLOCKING=0 a call may return before it has put its work on the stream.
   template <class Call>
   void call(const char* name, const Call& action) {
-    check(deadline_.guard(name, action), name);
+    deadline_.guard(name, [&] {
+      ncclResult_t result = action();
+      for (; result == ncclInProgress; result = state()) std::this_thread::yield();
+      check(result, name);
+    });
   }
 
   Device& device_;

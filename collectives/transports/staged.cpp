@@ -11,8 +11,8 @@ namespace {
 
 class StagedTransport : public Transport {
  public:
-  StagedTransport(std::unique_ptr<Transport> inner, Device& device, Stream& stream, bool copies)
-      : inner_(std::move(inner)), device_(device), stream_(stream), copies_(copies) {}
+  StagedTransport(std::unique_ptr<Transport> inner, Device& device, Stream& stream)
+      : inner_(std::move(inner)), device_(device), stream_(stream) {}
 
   void post(int number, std::span<const Message> sends,
             std::span<const Message> receives) override {
@@ -21,7 +21,7 @@ class StagedTransport : public Transport {
     lane.sends.assign(sends.begin(), sends.end());
     lane.receives.assign(receives.begin(), receives.end());
     lane.targets = lane.receives;
-    if (copies_) stage(lane, sends);
+    stage(lane, sends);
     // This also follows the copies of what the lane received last, so its memory is free again.
     stream_.record(*lane.ready);
     lane.posted = false;
@@ -35,7 +35,7 @@ class StagedTransport : public Transport {
       lane.posted = true;
     }
     if (!inner_->complete(number)) return false;
-    for (size_t i = 0; copies_ && i < lane.targets.size(); ++i) {
+    for (size_t i = 0; i < lane.targets.size(); ++i) {
       stream_.run(ops::Copy{lane.receives[i].bytes, lane.targets[i].bytes});
     }
     return true;
@@ -77,16 +77,14 @@ class StagedTransport : public Transport {
   std::unique_ptr<Transport> inner_;
   Device& device_;
   Stream& stream_;
-  bool copies_;
   std::deque<Lane> lanes_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> make_staged_transport(std::unique_ptr<Transport> inner, Device& device,
-                                                 Stream& stream, bool takes_device_pointers) {
-  return std::make_unique<StagedTransport>(std::move(inner), device, stream,
-                                           !takes_device_pointers);
+                                                 Stream& stream) {
+  return std::make_unique<StagedTransport>(std::move(inner), device, stream);
 }
 
 }  // namespace lockstep

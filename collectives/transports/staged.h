@@ -5,9 +5,10 @@
 
 namespace lockstep {
 
-// Serves a stream through a transport that knows nothing of streams. Unless that can take the
-// device's pointers, the bytes go through pinned host memory.
+// Serves a stream through a transport that knows nothing of streams, by way of pinned host memory.
+// An MPI that was built for CUDA gets no device pointers either: it cannot say whether the network
+// in use takes them.
 std::unique_ptr<Transport> make_staged_transport(std::unique_ptr<Transport> inner, Device& device,
-                                                 Stream& stream, bool takes_device_pointers);
+                                                 Stream& stream);
 
 }  // namespace lockstep

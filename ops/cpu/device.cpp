@@ -11,6 +11,7 @@
 #include "ops/error.h"
 #include "ops/machine.h"
 #include "ops/text.h"
+#include "ops/trace.h"
 
 namespace lockstep::ops::cpu {
 
@@ -20,6 +21,12 @@ void run(ThreadPool& /*pool*/, const Zero& op) {
 
 void run(ThreadPool& /*pool*/, const Copy& op) {
   if (!op.from.empty()) std::memcpy(op.to.data(), op.from.data(), op.from.size());
+}
+
+void run(ThreadPool& pool, const ScaleBytes& op) {
+  pool.for_tiles(op.out.size(), kTaskValues, [&](Range some) {
+    for (Index i = some.begin; i < some.end; ++i) op.out.get<float>()[i] = op.at(i);
+  });
 }
 
 void run_part(ThreadPool& pool, const Op& op) {
@@ -48,6 +55,7 @@ class CpuStream : public Stream {
  public:
   CpuStream(ThreadPool& pool, Trace* inherited) : pool_(pool) { trace = inherited; }
   void run(const Op& op) override {
+    const TraceSpan span(*this, op);
     std::visit([this](const auto& chosen) { this->execute(chosen); }, op);
   }
   void record(Event& /*event*/) override {}

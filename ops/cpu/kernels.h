@@ -24,6 +24,7 @@ void run_tiles(ThreadPool& pool, Kernel* kernel, const Chosen& op, Index length,
 
 void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
+void run(ThreadPool& pool, const ScaleBytes& op);
 void run(ThreadPool& pool, const AddUp& op);
 // With no cache, it is a part of a task, and is not cut up for the sake of threads.
 void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache = nullptr);

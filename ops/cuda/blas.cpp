@@ -24,10 +24,6 @@ using GemmStridedBatchedEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, c
                                             long long, const void*, void*, cudaDataType, int,
                                             long long, int, cublasComputeType_t, cublasGemmAlgo_t);
 
-cudaDataType cuda_type(DType type) {
-  return type == DType::kBf16 ? CUDA_R_16BF : type == DType::kFp16 ? CUDA_R_16F : CUDA_R_32F;
-}
-
 int dimension(Index size) {
   if (size > std::numeric_limits<int>::max()) {
     fail("cuBLAS cannot take a matrix with a side of {}. Use a smaller --micro-batch.", size);

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <library_types.h>
+
 #include "ops/buffer.h"
 #include "ops/cuda/kernels.h"
 
 namespace lockstep::ops::cuda {
 
-// The matrix products of one stream. A handle and a workspace of its own make cuBLAS repeat.
+inline cudaDataType cuda_type(DType type) {
+  return type == DType::kBf16 ? CUDA_R_16BF : type == DType::kFp16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
+// The plain matrix products of one stream. A handle and a workspace of its own make cuBLAS repeat.
 class Blas {
  public:
   Blas(Device& device, const Queue& queue);

@@ -15,7 +15,8 @@ struct Halves {
   static LOCKSTEP_LANES void encode(WarpBlock values, Key /*key*/, Index /*block*/,
                                     std::byte* wire) {
     for_parts([&](int part) {
-      reinterpret_cast<uint2*>(wire)[place_of(part) / kLanes] = narrow(kType, values.parts[part]);
+      reinterpret_cast<Pairs<kLanes>*>(wire)[place_of(part) / kLanes] =
+          narrow(kType, values.parts[part]);
     });
   }
 
@@ -23,7 +24,7 @@ struct Halves {
     WarpBlock values;
     for_parts([&](int part) {
       values.parts[part] =
-          widen(kType, reinterpret_cast<const uint2*>(wire)[place_of(part) / kLanes]);
+          widen(kType, reinterpret_cast<const Pairs<kLanes>*>(wire)[place_of(part) / kLanes]);
     });
     return values;
   }
@@ -85,7 +86,7 @@ struct Rotated {
     const float squares =
         sum_of_block([&](int part) { return values.parts[part] * values.parts[part]; });
     const float deviation = sqrtf(squares / kBlock);
-    const Real thresholds = dither(Quad{place_of(0), kBlock}.indices(), deviation);
+    const Real thresholds = dither(Places<kLanes>{place_of(0), kBlock}.indices(), deviation);
     PlaneWriter planes[kBits];
     const float times_levels = sum_of_block([&](int part) {
       const Real own = values.parts[part];
@@ -115,7 +116,8 @@ struct Vote {
     for_parts([&](int part) {
       const Real own = values.parts[part];
       const Mask coins = random_bits(key, block, 0, part);
-      signs[0].put(part, four([&](int i) { return own.v[i] == 0 ? coins.v[i] : own.v[i] < 0; }));
+      signs[0].put(part,
+                   lanes<kLanes>([&](int i) { return own.v[i] == 0 ? coins.v[i] : own.v[i] < 0; }));
     });
     write_planes(largest_magnitude_bits(values) == 0 ? 0.0F : 1.0F, signs, wire);
   }
@@ -133,7 +135,7 @@ LOCKSTEP_LANES WarpBlock load_block(const ConstTensor& array, Index block) {
   WarpBlock values;
   for_parts([&](int part) {
     values.parts[part] =
-        Quad{block * kBlock + place_of(part), array.size()}.load(array.get<float>());
+        Places<kLanes>{block * kBlock + place_of(part), array.size()}.load(array.get<float>());
   });
   return values;
 }
@@ -165,14 +167,14 @@ LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
       });
     }
     for_parts([&](int part) {
-      Quad{block * kBlock + place_of(part), op.sum.size()}.store(op.sum.get<float>(),
-                                                                 sum.parts[part]);
+      Places<kLanes>{block * kBlock + place_of(part), op.sum.size()}.store(op.sum.get<float>(),
+                                                                           sum.parts[part]);
     });
   });
 }
 
 LOCKSTEP_KERNEL sum_exact(const __grid_constant__ DecodeSum op) {
-  for_each_quad(op.sum.size(), [&](Quad at) {
+  for_each_place<kLanes>({1, op.sum.size()}, [&](Index /*row*/, auto at) {
     const auto term = [&](int i) {
       return at.load(reinterpret_cast<const float*>(op.terms[i].wire));
     };
@@ -214,7 +216,7 @@ void run(const Queue& queue, const Encode& op) {
 
 void run(const Queue& queue, const DecodeSum& op) {
   if (op.codec == Codec::kFp32) {
-    launch(queue, "the adding kernel", sum_exact, blocks_for(quads_in(op.sum.size())), op);
+    launch(queue, "the adding kernel", sum_exact, grid_over<kLanes>({1, op.sum.size()}), op);
   }
   with_format(op.codec, [&](auto format) {
     launch(queue, "the decoding kernel", sum_blocks<decltype(format)>, grid_for(op.sum.size()), op);

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "ops/cuda/own_ops.h"
 #include "ops/op.h"
 
 namespace lockstep::ops::cuda {
@@ -22,8 +23,14 @@ void run(const Queue& queue, const NodeProducts& op);
 void run(const Queue& queue, const Update& op);
 void run(const Queue& queue, const Ballot& op);
 void run(const Queue& queue, const Int8Convolve& op);
+void run(const Queue& queue, const ScaleBytes& op);
 void run(const Queue& queue, const Encode& op);
 void run(const Queue& queue, const DecodeSum& op);
+
+void run(const Queue& queue, const Pad& op);
+void run(const Queue& queue, const Transpose& op);
+void run(const Queue& queue, const FillRandomly& op);
+void run(const Queue& queue, const Compare& op);
 
 void run_rows(const Queue& queue, const Op& op);
 void run(const Queue& queue, const RowOp auto& op) { run_rows(queue, op); }

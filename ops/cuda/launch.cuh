@@ -7,15 +7,16 @@
 
 #include "ops/cuda/kernels.h"
 
-// Asking for only two resident blocks keeps ptxas from spilling registers to fit more.
-#define LOCKSTEP_KERNEL __global__ __launch_bounds__(::lockstep::ops::cuda::kThreads, 2) void
+// Asking for only one resident block keeps ptxas from spilling registers to fit more.
+#define LOCKSTEP_KERNEL_OF(threads) __global__ __launch_bounds__(threads, 1) void
+#define LOCKSTEP_KERNEL LOCKSTEP_KERNEL_OF(::lockstep::ops::cuda::kThreads)
 #define LOCKSTEP_LANES __device__ __forceinline__
 #define LOCKSTEP_LAMBDA
 
 namespace lockstep::ops::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kThreads = 256;
+constexpr int kThreads = 256;  // In a block, unless its kernel says otherwise.
 constexpr int kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = 0xffffffff;
 
@@ -27,23 +28,24 @@ constexpr Index blocks_for(Index threads) {
 }
 
 // Every launch goes through here.
-template <class... Parameters, class... Arguments>
+template <int kBlockThreads = kThreads, class... Parameters, class... Arguments>
 void launch(const Queue& queue, const char* name, void (*kernel)(Parameters...), Index blocks,
             const Arguments&... arguments) {
   if (blocks == 0) return;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kThreads);
+  config.blockDim = dim3(kBlockThreads);
   config.stream = queue.stream;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
 LOCKSTEP_LANES int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// Calls body(i) for each i below `count`, on a team of kTeam neighbouring threads.
+// Calls body(i) for each i below `count`, on a team of kTeam neighbouring threads. A team that is
+// larger than a warp is a whole block.
 template <int kTeam = 1, class Body>
 LOCKSTEP_LANES void for_each_item(Index count, const Body& body) {
-  constexpr Index kTeams = kThreads / kTeam;
+  constexpr Index kTeams = kTeam > kWarp ? 1 : kThreads / kTeam;
   for (Index i = blockIdx.x * kTeams + threadIdx.x / kTeam; i < count; i += gridDim.x * kTeams) {
     body(i);
   }
@@ -53,19 +55,19 @@ LOCKSTEP_LANES void for_each_item(Index count, const Body& body) {
 // `combine` must be commutative, so that all get the same bits.
 template <int kTeam, class T, class Combine>
 LOCKSTEP_LANES T reduce(T value, const Combine& combine) {
-  static_assert(kTeam == kWarp || kTeam == kThreads);
+  const auto among = [&](int threads) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  if constexpr (kTeam == kThreads) {
-    __shared__ T of_warps[kWarps];
+    for (int distance = threads / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  };
+  among(kWarp);
+  if constexpr (kTeam > kWarp) {
+    __shared__ T of_warps[kTeam / kWarp];
     if (lane() == 0) of_warps[threadIdx.x / kWarp] = value;
     __syncthreads();
-    value = of_warps[0];
-#pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) value = combine(value, of_warps[warp]);
+    value = of_warps[lane() % (kTeam / kWarp)];
     __syncthreads();  // The next call writes there again.
+    among(kTeam / kWarp);
   }
   return value;
 }

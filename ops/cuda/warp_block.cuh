@@ -2,9 +2,14 @@
 // values from 128 * p + 4 * lane on, so each part is one coalesced access.
 #pragma once
 
-#include "ops/cuda/lanes.cuh"
+#include "ops/cuda/places.cuh"
 
 namespace lockstep::ops::cuda {
+
+constexpr int kLanes = kFloatLanes;
+using Real = Reals<kLanes>;
+using Word = Words<kLanes>;
+using Mask = Real::Mask;
 
 constexpr int kPartValues = kWarp * kLanes;
 constexpr int kParts = kBlock / kPartValues;
@@ -22,7 +27,7 @@ LOCKSTEP_LANES void for_parts(const Body& body) {
 LOCKSTEP_LANES int place_of(int part) { return part * kPartValues + lane() * kLanes; }
 
 LOCKSTEP_LANES Mask mask_of(std::uint32_t bits) {
-  return four([&](int i) { return ((bits >> i) & 1) != 0; });
+  return lanes<kLanes>([&](int i) { return ((bits >> i) & 1) != 0; });
 }
 
 LOCKSTEP_LANES Mask plane_bits(const std::uint32_t* plane, int part) {

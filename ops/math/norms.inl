@@ -73,10 +73,11 @@ LOCKSTEP_LANES void apply(const BatchNormMoments& op, Index /*row*/, At at) {
     const Real own_mean = at.load(op.x, 0) + from_first;
     const Real own_variance = select(spread < 0.0F, 0.0F, spread);
     const Real shift = own_mean - mean;
-    float* shifts = op.report.get<float>(0);
-    float* squares = op.report.get<float>(1);
-    at.store(shifts, at.load(shifts) + shift * count);
-    at.store(squares, at.load(squares) + (own_variance + shift * shift) * count);
+    const auto report = [&](float* totals, Real own) LOCKSTEP_LAMBDA {
+      at.store(totals, (op.accumulate ? at.load(totals) : Real(0.0F)) + own);
+    };
+    report(op.report.get<float>(0), shift * count);
+    report(op.report.get<float>(1), (own_variance + shift * shift) * count);
     if (count > 1) {
       mean = own_mean;
       variance = own_variance;
@@ -107,11 +108,11 @@ LOCKSTEP_LANES Terms terms(const BatchNormGradientSums& op, Index row, At at) {
 template <class At>
 LOCKSTEP_LANES void apply(const BatchNormBackward& op, Index row, At at) {
   Real gradient = at.load(op.grad_output, row);
-  if (!op.gradient_sums.empty()) {
-    gradient = gradient - (at.load(op.gradient_sums.get<float>(0)) +
-                           normal_in_column(op.x, op.moments, row, at) *
-                               at.load(op.gradient_sums.get<float>(1))) *
-                              (1 / static_cast<float>(op.x.rows));
+  if (!op.grad_bias.empty()) {
+    gradient = gradient -
+               (at.load(op.grad_bias.get<float>()) +
+                normal_in_column(op.x, op.moments, row, at) * at.load(op.grad_gain.get<float>())) *
+                   (1 / static_cast<float>(op.x.rows));
   }
   at.store(op.grad_input, row,
            gradient * at.load(op.gain.get<float>()) * at.load(op.moments.get<float>(1)));

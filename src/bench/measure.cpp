@@ -29,10 +29,21 @@ class Bench {
     native_ = connect(world, *hardware.device, *stream_, Algorithm::kNative, hardware.carrier);
   }
 
+  // The vectors must outlive a failure: freeing them would wait for a GPU that may be stuck.
   std::vector<Result> run(Index bytes) {
+    KnownSum known(world_, *hardware_.device, *stream_, bytes / 4);
+    std::vector<Result> results;
+    abort_on_lone_failure(world_, [&] {
+      results = check_and_time(known, bytes);
+      return ExitStatus::kDone;
+    });
+    return results;
+  }
+
+ private:
+  std::vector<Result> check_and_time(KnownSum& known, Index bytes) {
     constexpr int kRounds = 7;
     const Index length = bytes / 4;
-    KnownSum known(world_, *hardware_.device, *stream_, length);
     std::vector<Case> cases = cases_for(length, known.output());
     for (Case& one : cases) {
       one.result.error = known.error_of(*one.allreduce, one.method, one.values);
@@ -64,7 +75,6 @@ class Bench {
     return results;
   }
 
- private:
   std::vector<Case> cases_for(Index length, Floats ordinary) const {
     std::vector<Case> cases;
     const auto add = [&](Algorithm asked, Codec codec) {

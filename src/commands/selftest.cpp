@@ -9,9 +9,13 @@ using selftest::Finding;
 
 // Prints the worst that any rank found, and returns the number of checks that failed.
 int report(const World& world, std::string_view title, const std::vector<Finding>& findings) {
+  if (findings.empty()) return 0;
   const bool timed = findings.front().bytes_per_second > 0;
-  std::string table = fmt::format("\n{:<32}{:>9}{:>9}{}\n", title, "error", "allowed",
-                                  timed ? "     GB/s  of a copy" : "");
+  std::string table =
+      fmt::format("\n{:<32}{:>9}{:>9}{}\n", title, "error", "allowed",
+                  timed ? fmt::format("     GB/s{:>11}",
+                                      findings.front().name == "copy" ? "of a copy" : "of first")
+                        : "");
   int failed = 0;
   for (const Finding& mine : findings) {
     Finding worst = mine;
@@ -21,6 +25,9 @@ int report(const World& world, std::string_view title, const std::vector<Finding
       worst.add_case(errors[rank]);
       if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(world, rank);
     }
+    const std::vector<std::string> remarks = world.gather(mine.remark);
+    if (const std::string remark = std::ranges::max(remarks); !remark.empty())
+      verdict += "; " + remark;
     const std::vector<double> rates = world.gather(mine.bytes_per_second);
     const std::string speed =
         mine.bytes_per_second == 0
@@ -42,6 +49,8 @@ class SelftestCommand : public Command {
     flags.add("timed-mib", cli::whole(timed_mib_, 0, 4096), "",
               "The size of the arrays on which kernels are timed; 0 times none. Default: 256 on a "
               "GPU, 32 on a CPU.");
+    flags.add("only", cli::list(only_, "NAMES"), "",
+              "Check only the kernels and library plans whose names start with one of these.");
     add_hardware_flags(flags, settings_);
   }
 
@@ -63,10 +72,16 @@ class SelftestCommand : public Command {
     // Unless it is told to be quick, long enough for several segments to be under way at once.
     const Index longest = timed_mib_ == 0 ? 70001 : (timed_mib_ << 18) / 7 + 1;
     return abort_on_lone_failure(world, [&] {
-      int failed =
-          report(world, "kernel", selftest::check_kernels(*hardware.device, timed_mib_ << 18));
-      failed += report(world, "allreduce", selftest::check_collectives(world, hardware, longest));
-      failed += report(world, "training", selftest::check_training(world, hardware));
+      const auto kernels = selftest::check_kernels(*hardware.device, timed_mib_ << 18, only_);
+      int failed = report(world, "kernel", kernels);
+      const auto libraries = selftest::check_libraries(*hardware.device, only_);
+      failed += report(world, "library", libraries);
+      if (kernels.empty() && libraries.empty())
+        throw SharedError(ExitStatus::kBadInput, "--only: no check has such a name.");
+      if (only_.empty()) {
+        failed += report(world, "allreduce", selftest::check_collectives(world, hardware, longest));
+        failed += report(world, "training", selftest::check_training(world, hardware));
+      }
       if (failed > 0)
         throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");
       if (world.is_leader()) fmt::print("\nAll checks hold.\n");
@@ -77,6 +92,7 @@ class SelftestCommand : public Command {
  private:
   HardwareSettings settings_;
   Index timed_mib_ = -1;
+  selftest::Prefixes only_;
 };
 
 }  // namespace

@@ -15,6 +15,13 @@ float byte_divisor(const io::Array& array) {
   return type.kind == io::ElementType::Kind::kUnsigned && type.bytes == 1 ? 255 : 1;
 }
 
+void read_scaled(const io::Array& array, Index sample, Floats out) {
+  array.read(sample, out, byte_divisor(array));
+}
+void read_scaled(const io::Array& array, Index sample, std::span<std::uint8_t> out) {
+  array.read(sample, out);  // ops::ScaleBytes does the rest.
+}
+
 double single_value(const io::Array& array, Index sample) {
   double value = 0;
   array.read(sample, std::span(&value, 1));
@@ -70,9 +77,14 @@ Subset ArrayDataset::all_samples() const {
   return Subset(inputs().samples(), block, std::max<Index>(2, kWindowBytes / largest));
 }
 
+bool ArrayDataset::has_bytes() const { return task_.ids == 0 && byte_divisor(inputs()) != 1; }
+
+bool ArrayDataset::is_read_in_order() const {
+  return inputs().samples_in_block() > 0 || (files_->labels && labels().samples_in_block() > 0);
+}
+
 void ArrayDataset::expect(std::optional<Key> key, Index place) const {
-  if (inputs().samples_in_block() == 0 && (!files_->labels || labels().samples_in_block() == 0))
-    return;
+  if (!is_read_in_order()) return;
   const Index window = subset.window_at(key, place);
   if (const decltype(Files::expected) now{this, key, window};
       std::exchange(files_->expected, now) == now)
@@ -117,10 +129,10 @@ void ArrayDataset::check_probabilities() const {
 }
 
 void ArrayDataset::check_ids(Index limit) const {
-  ids_.resize(inputs().sample_size());
+  std::vector<double> ids(inputs().sample_size());
   for (Index sample = 0; sample < inputs().samples(); ++sample) {
-    inputs().read(sample, ids_);
-    for (const double id : ids_) {
+    inputs().read(sample, ids);
+    for (const double id : ids) {
       if (id == std::floor(id) && id >= 0 && id < static_cast<double>(limit)) continue;
       refuse("{}: sample {} (counting from 0) holds {}, and the embedding takes ids from 0 to {}.",
              inputs().name(), sample, id, with_commas(limit - 1));
@@ -148,10 +160,16 @@ void ArrayDataset::read(Index sample, const SampleRoom& room, Index place) const
   const Index stored = subset.in_file(sample);
   const Index size = size_of(task_.input);
   if (task_.ids > 0) {
-    inputs().read(stored, ids_);
-    std::ranges::copy(ids_, room.ids.begin() + place * size);
+    thread_local std::vector<double> ids;
+    ids.resize(size);
+    inputs().read(stored, ids);
+    std::ranges::copy(ids, room.ids.begin() + place * size);
+  } else if (!room.bytes.empty()) {
+    read_inputs(stored, room.variation, room.bytes.subspan(place * size, size));
   } else {
-    read_inputs(stored, room.variation, room.inputs.subspan(place * size, size));
+    const Floats values = room.inputs.subspan(place * size, size);
+    read_inputs(stored, room.variation, values);
+    normalize(task_.normalization, values);
   }
   if (!room.labels.empty())
     room.labels[place] =
@@ -160,16 +178,15 @@ void ArrayDataset::read(Index sample, const SampleRoom& room, Index place) const
     read_targets(stored, room.targets.subspan(place * task_.outputs, task_.outputs));
 }
 
-void ArrayDataset::read_inputs(Index sample, std::optional<Key> variation, Floats out) const {
-  if (std::ssize(out) == inputs().sample_size() &&
-      !(variation && (augmentation.pad > 0 || augmentation.flip))) {
-    inputs().read(sample, out, byte_divisor(inputs()));
-  } else {
-    image_.resize(inputs().sample_size());
-    inputs().read(sample, image_, byte_divisor(inputs()));
-    crop_image(image_, least_.input, augmentation, variation, out, task_.input);
-  }
-  normalize(task_.normalization, out);
+template <class T>
+void ArrayDataset::read_inputs(Index sample, std::optional<Key> variation, std::span<T> out) const {
+  const bool varies = variation && (augmentation.pad > 0 || augmentation.flip);
+  if (std::ssize(out) == inputs().sample_size() && !varies)
+    return read_scaled(inputs(), sample, out);
+  thread_local std::vector<T> image;
+  image.resize(inputs().sample_size());
+  read_scaled(inputs(), sample, image);
+  crop_image<T>(image, least_.input, augmentation, variation, out, task_.input);
 }
 
 // Bytes are numbers, unless they form an image, as the targets of an autoencoder do.

@@ -14,6 +14,8 @@ class ArrayDataset : public Dataset {
 
   Index size() const override { return subset.size(); }
   void read(Index sample, const SampleRoom& room, Index place) const override;
+  bool has_bytes() const override;
+  bool is_read_in_order() const override;
   Index shuffled(Key key, Index place) const override { return subset.shuffled(key, place); }
   void expect(std::optional<Key> key, Index place) const override;
 
@@ -35,7 +37,8 @@ class ArrayDataset : public Dataset {
   };
 
   Subset all_samples() const;
-  void read_inputs(Index sample, std::optional<Key> variation, Floats out) const;
+  template <class T>
+  void read_inputs(Index sample, std::optional<Key> variation, std::span<T> out) const;
   void read_targets(Index sample, Floats out) const;
   Index count_classes(Index most) const;
   void check_probabilities() const;
@@ -44,8 +47,6 @@ class ArrayDataset : public Dataset {
   std::shared_ptr<Files> files_;
   Task least_;
   Task task_;
-  mutable std::vector<float> image_;
-  mutable std::vector<double> ids_;
 
  public:
   Subset subset;

@@ -15,7 +15,8 @@ struct SampleRoom {
   std::span<Index> ids;
   std::span<Index> labels;
   Floats targets;
-  std::optional<Key> variation;  // For the sample at hand, if it is to be trained on.
+  std::optional<Key> variation;   // For the sample at hand, if it is to be trained on.
+  std::span<std::uint8_t> bytes;  // In place of `inputs`: as they are stored, and not normalised.
 };
 
 class Dataset {
@@ -25,6 +26,9 @@ class Dataset {
   virtual Index size() const = 0;
   // Writes a sample to a place of the room.
   virtual void read(Index sample, const SampleRoom& room, Index place) const = 0;
+  virtual bool has_bytes() const { return false; }  // It can fill SampleRoom::bytes.
+  // Its samples come in blocks, so only one thread at a time may read them, in their order.
+  virtual bool is_read_in_order() const { return false; }
   // How many predictions a sample counts as.
   virtual Index weight(Index /*sample*/) const { return 1; }
   // The sample at a place of a random order.
@@ -54,8 +58,11 @@ struct Selection {
     return order ? data->shuffled(*order, inside) : inside;
   }
 
-  void read(SampleRoom room) const {
-    for (Index place = places.begin; place < places.end; ++place) {
+  void read(const SampleRoom& room) const { read(room, places); }
+
+  // Only `some` of its places. The room is that of all of them.
+  void read(SampleRoom room, Range some) const {
+    for (Index place = some.begin; place < some.end; ++place) {
       if (shuffle) room.variation = shuffle->with(-2 - place);  // Rounds have the labels from 0 up.
       data->expect(order_at(place), place % data->size());
       data->read(sample_at(place), room, place - places.begin);

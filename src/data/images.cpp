@@ -4,29 +4,6 @@
 
 namespace lockstep {
 
-void crop_image(ConstFloats image, const Shape& shape, const Augmentation& augmentation,
-                std::optional<Key> key, Floats out, const Shape& out_shape) {
-  const Index channels = std::ssize(image) / (shape[0] * shape[1]);
-  const auto corner = [&](int axis) {
-    const Index slack = shape[axis] - out_shape[axis];
-    return key ? static_cast<Index>(key->bits(axis) % (slack + 2 * augmentation.pad + 1)) -
-                     augmentation.pad
-               : slack / 2;
-  };
-  const Index top = corner(0);
-  const Index left = corner(1);
-  const bool flips = key && augmentation.flip && key->bits(2) % 2 == 1;
-  const Index width = out_shape[1];
-  std::ranges::fill(out, 0.0F);
-  for (Index y = std::max<Index>(0, -top); y < std::min(out_shape[0], shape[0] - top); ++y) {
-    for (Index x = std::max<Index>(0, -left); x < std::min(width, shape[1] - left); ++x) {
-      const float* from = &image[((top + y) * shape[1] + left + x) * channels];
-      float* to = &out[(y * width + (flips ? width - 1 - x : x)) * channels];
-      for (Index channel = 0; channel < channels; ++channel) to[channel] = from[channel];
-    }
-  }
-}
-
 Normalization measure_channels(const Dataset& data, const Shape& shape) {
   constexpr Index kEnoughValues = Index{1} << 26;
   const Index channels = shape.size() == 2 ? 1 : shape.back();

@@ -19,7 +19,8 @@ void Loader::Staged<T>::upload(Stream& stream, Index count) const {
 }
 
 Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_samples)
-    : compute_(compute),
+    : on_host_(device.is_host()),
+      compute_(compute),
       uploads_(device.make_stream()),
       input_size_(task.ids > 0 ? 0 : size_of(task.input)),
       id_size_(size_of(task.input) - input_size_),
@@ -27,6 +28,7 @@ Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_sam
       target_size_(label_size_ > 0 ? 0 : task.outputs) {
   for (Slot& slot : slots_) {
     slot = {.inputs = {device, most_samples * input_size_},
+            .bytes = {device, on_host_ ? 0 : most_samples * input_size_},
             .ids = std::vector<Index>(most_samples * id_size_),
             .labels = {device, most_samples * label_size_},
             .targets = {device, most_samples * target_size_},
@@ -34,6 +36,12 @@ Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_sam
             .consumed = device.make_event()};
     std::ranges::fill(slot.targets.host.span(), 0.0F);  // Samples to predict for have none.
   }
+  std::vector<float> factors = task.normalization.mean;
+  if (on_host_ || factors.empty()) return;
+  for (const float deviation : task.normalization.deviation) factors.push_back(1 / deviation);
+  normalization_memory_ = {device, std::ssize(factors)};
+  normalization_ = ConstTensor(normalization_memory_.send(*uploads_, factors))
+                       .with_columns(std::ssize(factors) / 2);
 }
 
 double Loader::bytes_needed(const Task& task, Index most_samples) {
@@ -42,17 +50,52 @@ double Loader::bytes_needed(const Task& task, Index most_samples) {
   return 2 * sizeof(float) * static_cast<double>(values) * static_cast<double>(most_samples);
 }
 
-void Loader::prefetch(const Selection& selection) {
+// Empty unless the slot's samples travel as bytes.
+std::span<std::uint8_t> Loader::bytes_on_host(const Slot& slot) const {
+  if (on_host_ || !slot.holds.data->has_bytes()) return {};
+  return {reinterpret_cast<std::uint8_t*>(slot.inputs.host.span().data()),
+          static_cast<size_t>(slot.holds.places.size() * input_size_)};
+}
+
+void Loader::read_ahead(const Selection& selection) {
+  constexpr Index kLeastValues = Index{1} << 16;  // For a thread: fewer do not pay for starting it.
   Slot& slot = slots_[1 - in_use_];
-  if (slot.holds == selection) return;
+  if (selection.places.empty() || slot.holds == selection) return;
+  slot.readers.clear();
   slot.holds = selection;
-  const TraceSpan span(compute_.trace, Activity::kData, "data load");
   slot.uploaded->synchronize();
-  const Index count = selection.places.size();
-  selection.read(
-      {slot.inputs.host.span(), slot.ids, slot.labels.host.span(), slot.targets.host.span()});
+  const SampleRoom room{.inputs = slot.inputs.host.span(),
+                        .ids = slot.ids,
+                        .labels = slot.labels.host.span(),
+                        .targets = slot.targets.host.span(),
+                        .bytes = bytes_on_host(slot)};
+  const Index values = selection.places.size() * (input_size_ + id_size_);
+  const Index parts = on_host_ || selection.data->is_read_in_order()
+                          ? 1
+                          : std::min<Index>(threads, ceil_div(values, kLeastValues));
+  // A CPU's threads are all busy with the model, so there `prefetch` does the reading.
+  const std::launch when = on_host_ ? std::launch::deferred : std::launch::async;
+  for (Index part = 0; part < parts; ++part) {
+    slot.readers.push_back(
+        std::async(when, [=] { selection.read(room, piece_of(selection.places, part, parts)); }));
+  }
+}
+
+void Loader::prefetch(const Selection& selection) {
+  read_ahead(selection);
+  Slot& slot = slots_[1 - in_use_];
+  if (slot.readers.empty()) return;
+  const TraceSpan span(compute_.trace, Activity::kData, "data load");
+  for (std::future<void>& reader : std::exchange(slot.readers, {})) reader.get();
+  const Index count = slot.holds.places.size();
   uploads_->wait(*slot.consumed);
-  slot.inputs.upload(*uploads_, count * input_size_);
+  if (const std::span<std::uint8_t> bytes = bytes_on_host(slot); !bytes.empty()) {
+    uploads_->copy(bytes, slot.bytes.span());
+    uploads_->run(ops::ScaleBytes{slot.bytes.first(std::ssize(bytes)), normalization_,
+                                  slot.inputs.on_device.first(std::ssize(bytes))});
+  } else {
+    slot.inputs.upload(*uploads_, count * input_size_);
+  }
   slot.labels.upload(*uploads_, count * label_size_);
   slot.targets.upload(*uploads_, count * target_size_);
   uploads_->record(*slot.uploaded);

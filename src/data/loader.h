@@ -1,24 +1,32 @@
 #pragma once
 
 #include <array>
+#include <future>
 
+#include "ops/upload.h"
 #include "src/data/dataset.h"
 
 namespace lockstep {
 
 // Makes batches in host memory and copies them to the device on a stream of its own. There are two
-// sets of buffers, so that one fills while the other is in use.
+// sets of buffers, so that one fills while the other is in use. Beside a GPU, other threads fill
+// it, and images of bytes travel as bytes.
 class Loader {
  public:
   Loader(Device& device, Stream& compute, const Task& task, Index most_samples);
 
   static double bytes_needed(const Task& task, Index most_samples);
 
-  // Starts on a batch that is likely to be fetched next.
+  // Each is for the batch that is likely to be fetched next, which may be empty. The first only
+  // sets the other threads to work: until the next call, nothing else may use the data set.
+  void read_ahead(const Selection& selection);
+  // This one waits for them, and starts the copy.
   void prefetch(const Selection& selection);
 
   // The batch serves work given to the compute stream before the next fetch.
   Batch fetch(const Selection& selection);
+
+  int threads = 1;
 
  private:
   template <class T>
@@ -34,20 +42,27 @@ class Loader {
 
   struct Slot {
     Selection holds;
-    Staged<float> inputs;
+    Staged<float> inputs;  // On the host, bytes lie here too.
+    Buffer<std::uint8_t> bytes;
     std::vector<Index> ids;
     Staged<Index> labels;
     Staged<float> targets;
     std::unique_ptr<Event> uploaded;
     std::unique_ptr<Event> consumed;
+    std::vector<std::future<void>> readers;  // Not empty until the copy has been started.
   };
 
+  std::span<std::uint8_t> bytes_on_host(const Slot& slot) const;
+
+  bool on_host_;
   Stream& compute_;
   std::unique_ptr<Stream> uploads_;
   Index input_size_;  // Either this or id_size_ is 0.
   Index id_size_;
   Index label_size_;  // Either this or target_size_ is 0.
   Index target_size_;
+  Upload<float> normalization_memory_;
+  ConstTensor normalization_;  // As ops::ScaleBytes takes it.
   std::array<Slot, 2> slots_;
   size_t in_use_ = 0;
 };

@@ -14,7 +14,8 @@ ops::ActivationBackward LayerContext::activation_backward() const {
 
 void LayerContext::epilogue_backward() const {
   ops::ActivationBackward activation = activation_backward();
-  const Index columns = grad_bias.empty() ? grad_output.size() : grad_bias.size();
+  const Index longest = grad_output.is_contiguous() ? grad_output.size() : grad_output.columns;
+  const Index columns = grad_bias.empty() ? longest : grad_bias.size();
   activation.saved = activation.saved.with_columns(columns);
   activation.gradient = activation.gradient.with_columns(columns);
   if (!grad_bias.empty()) return run(ops::EpilogueBackward{activation, grad_bias, pass.accumulate});

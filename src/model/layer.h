@@ -66,6 +66,7 @@ struct LayerTraits {
   LayerEpilogue epilogue;    // Before fusion.
 
   bool keeps_input = false;  // The backward pass reads it.
+  bool keeps_output = false;
   bool may_overwrite_input = false;
   GradientPlace gradient_place = GradientPlace::kApart;
   bool can_accumulate = false;  // It can add the gradient of its input to one that is there.
@@ -81,6 +82,7 @@ struct LayerContext {
   Tensor output;
   std::span<const Tensor> scratch;
   ops::Epilogue epilogue;
+  ConstTensor working_bias;  // As in ops::Matmul.
   // For a layer norm that took over a residual add: it must first store input + residual in `sum`.
   ConstTensor residual;
   Tensor sum;

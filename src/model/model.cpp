@@ -39,9 +39,13 @@ ValueId Model::first_gradient(bool training) const {
 
 MemoryPlan Model::plan_memory(ValueId first_gradient) const {
   const DType type = working_type(precision_);
+  // A vocabulary is seldom a round number, and its product is the largest of all.
+  const Node& last = graph_.nodes.back();
+  const bool ends_in_dense = last.is(LayerKind::kProduct) && last.traits().reach == Reach::kRow;
   return {graph_,
           {.type = type,
            .output_type = predicts_tokens_ ? type : DType::kFp32,
+           .pads_output = predicts_tokens_ && ends_in_dense && precision_ != Precision::kFp32,
            .has_input = !has("embedding"),
            .first_gradient = first_gradient}};
 }
@@ -70,10 +74,19 @@ void Model::allocate_layers(Device& device, Stream& stream, const Capacity& capa
   for (Node& node : graph_.nodes) node.layer->allocate(device, stream, capacity, precision_);
 }
 
+void Model::lend_activations(Device& device, const std::function<void()>& work) {
+  const Index bytes = std::exchange(activations_, {}).size();
+  work();
+  activations_ = {device, bytes};
+}
+
 Tensor Model::tensor(const MemoryPlan::Slot& slot, Index samples) const {
   if (!slot.buffer) return {};
-  return {activations_.span().data() + plan_.offsets[*slot.buffer] * most_samples_, slot.type,
-          samples * slot.rows, slot.columns};
+  Tensor own(activations_.span().data() + plan_.offsets[*slot.buffer] * most_samples_, slot.type,
+             samples * slot.rows, slot.columns);
+  own.stride += slot.padding;
+  own.is_padded = slot.padding > 0;
+  return own;
 }
 
 ConstTensor Model::value(ValueId id, Index samples) const {
@@ -96,6 +109,8 @@ LayerContext Model::context_of(size_t node, const Pass& pass) {
           .epilogue = {bias != nullptr ? bias->values.flat() : Tensor(), own.epilogue.activation,
                        own.residual ? value(*own.residual, pass.samples) : ConstTensor(),
                        pass.training ? tensor(places.pre_activation, pass.samples) : Tensor()},
+          .working_bias =
+              bias != nullptr && bias->working.is_16_bit() ? bias->working.flat() : Tensor(),
           .grad_output = tensor(places.grad_output, pass.samples),
           .grad_input = tensor(places.grad_input, pass.samples),
           .accumulate_grad_input = places.accumulate_grad_input,

@@ -67,8 +67,8 @@ void Parameters::allocate(Device& device, Stream& stream, Index batch, DType wor
   values_ = Buffer<float>(device, flat_size());
   stream.zero(values());
   if (working_type != DType::kFp32) {
-    working_memory_ = {device, decaying_end_ * element_bytes(working_type)};
-    working_ = {working_memory_.span().data(), working_type, 1, decaying_end_};
+    working_memory_ = {device, trained_end_ * element_bytes(working_type)};
+    working_ = {working_memory_.span().data(), working_type, 1, trained_end_};
   }
   for (Parameter* parameter : parameters_) {
     parameter->values = as_matrix(*parameter, values_[parameter->place]);
@@ -124,7 +124,7 @@ void Parameters::load_values(Stream& stream, const io::Checkpoint& from) {
 }
 
 void Parameters::refresh_working_copy(Stream& stream) {
-  if (!working_.empty()) stream.run(ops::cast(values_[decaying()], working_));
+  if (!working_.empty()) stream.run(ops::cast(values_[trained()], working_));
   note_new_working_copy();
 }
 

@@ -56,7 +56,7 @@ struct Parameter {
   Range place;        // In the flat buffers.
   Tensor values;      // The master weights, in fp32. A table has a row for each of its first axis.
   Tensor gradient;    // fp32.
-  Tensor working;     // What products read: a matrix's 16-bit copy, or else `values`.
+  Tensor working;     // What products read: its 16-bit copy, or else `values`.
   Index version = 0;  // Of that copy, as in ops::Operand.
 
   // A table's gradient has only these rows, which are sorted, and lies at a place of its own.
@@ -99,7 +99,7 @@ class Parameters {
   // With a gradient for so many samples in all, unless that is 0.
   void allocate(Device& device, Stream& stream, Index batch, DType working_type = DType::kFp32);
   Floats values() const { return values_.span(); }
-  // The 16-bit copy of the matrices, which begin the layout. Empty under fp32.
+  // The 16-bit copy of what `trained` covers. Empty under fp32.
   Tensor working() const { return working_; }
   Floats gradient() const { return gradient_; }
   // Moves the gradient to zeroed memory that someone else owns.

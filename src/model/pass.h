@@ -10,6 +10,15 @@ namespace lockstep {
 // Says that the gradient of a table is final, or the flat gradient up to the end of a matrix.
 using GradientReady = std::function<void(const Parameter&)>;
 
+// What decides the shapes of a pass's ops.
+struct PassShape {
+  Index samples = 0;
+  bool training = false;
+  bool accumulate = false;
+
+  auto operator<=>(const PassShape&) const = default;
+};
+
 // One trip of some samples through the model.
 struct Pass {
   using Watcher = std::function<void(const std::string&, ConstTensor)>;

@@ -73,6 +73,18 @@ void add_convolution_checks(Checks& checks) {
                     Types::kFp32});
 }
 
+void add_byte_checks(Checks& checks) {
+  checks.push_back(
+      {"scale bytes", 0,
+       [](Workbench& on) {
+         std::vector<std::uint8_t> bytes(on.rows * on.columns);
+         for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = Key(4).bits(i) % 256;
+         const ops::ScaleBytes op{on.upload(bytes), on.floats(2, on.rows % 4), on.matrix()};
+         return Trial{op, {op.out}, 5};
+       },
+       Types::kFp32});
+}
+
 void add_window_checks(Checks& checks, bool backward) {
   const std::string way = backward ? " backward" : "";
   checks.push_back({"patches" + way, 0, [=](Workbench& on) {
@@ -175,6 +187,7 @@ void add_lstm_checks(Checks& checks) {
 
 void add_network_checks(Checks& checks) {
   add_convolution_checks(checks);
+  add_byte_checks(checks);
   for (const bool backward : {false, true}) {
     add_window_checks(checks, backward);
     add_attention_checks(checks, backward);

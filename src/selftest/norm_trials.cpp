@@ -39,8 +39,9 @@ void add_batch_norm_checks(Checks& checks) {
                       return Trial{op, {op.sums}, 4};
                     }});
   checks.push_back({"batchnorm moments", 1e-6, [](Workbench& on) {
-                      const ops::BatchNormMoments op{on.matrix(), pair(on), pair(on),
-                                                     pair(on),    pair(on), 1e-5F};
+                      const ops::BatchNormMoments op{on.matrix(),     pair(on), pair(on),
+                                                     pair(on),        pair(on), 1e-5F,
+                                                     on.rows % 2 == 0};
                       return Trial{op, {op.moments, op.report}};
                     }});
   checks.push_back({"batchnorm, add and relu", 1e-6, [](Workbench& on) {
@@ -57,13 +58,18 @@ void add_batch_norm_checks(Checks& checks) {
                           {ops::Activation::kRelu, on.matrix(), on.matrix(0, 1)},
                           on.matrix(2, 3),
                           pair(on),
-                          pair(on)};
-                      return Trial{op, {op.sums, op.activation.gradient}, 16};
+                          on.vector(on.columns),
+                          on.vector(on.columns)};
+                      return Trial{op, {op.grad_bias, op.grad_gain, op.activation.gradient}, 16};
                     }});
   checks.push_back({"batchnorm backward", 1e-6, [](Workbench& on) {
-                      const ops::BatchNormBackward op{on.matrix(),           pair(on),
-                                                      on.vector(on.columns), pair(on),
-                                                      on.matrix(),           on.matrix()};
+                      const ops::BatchNormBackward op{on.matrix(),
+                                                      pair(on),
+                                                      on.vector(on.columns),
+                                                      on.vector(on.columns),
+                                                      on.vector(on.columns),
+                                                      on.matrix(),
+                                                      on.matrix()};
                       return Trial{op, {op.grad_input}, 12};
                     }});
   checks.push_back({"running statistics", 1e-6,

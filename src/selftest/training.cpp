@@ -2,6 +2,7 @@
 
 #include "ops/machine.h"
 #include "src/data/array_dataset.h"
+#include "src/library_plans.h"
 #include "src/selftest/checks.h"
 #include "src/together.h"
 #include "src/training/stepper.h"
@@ -34,23 +35,34 @@ ArrayDataset made_up_data() {
   return {inputs_file.temporary(), labels_file.temporary(), LossKind::kSoftmax};
 }
 
+struct Recipe {
+  std::string name;
+  const char* model;
+  Codec codec;
+  Precision precision = Precision::kFp32;
+};
+
 struct ShortRun {
   std::string digest;
   double loss_left = 0;  // As a share of the first step's.
 };
 
 ShortRun train_briefly(const World& world, const Hardware& hardware, const ArrayDataset& data,
-                       Codec codec) {
-  TrainSettings settings{
-      .optimizer = {.rate = 0.05, .momentum = 0.9}, .batch = kSamples / 2, .exchange = {codec}};
+                       const Recipe& recipe) {
+  TrainSettings settings{.optimizer = {.rate = 0.05, .momentum = 0.9},
+                         .batch = kSamples / 2,
+                         .exchange = {recipe.codec}};
+  settings.precision = recipe.precision;
   settings.optimizer.resolve();
-  Model model("dense(128) relu dropout(0.1) dense(outputs)", data.least_task().input, kClasses);
+  Model model(recipe.model, data.least_task().input, kClasses);
+  model.set_precision(recipe.precision);
   const ExchangePlan plan = plan_exchange(settings.exchange, hardware, model.parameters());
   Replica replica(*hardware.device, std::move(model), data.least_task(),
                   {settings.batch, settings.batch});
   Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
   Stepper stepper(world, hardware.carrier, settings, plan, replica, data);
+  choose_plans(world, replica, stepper.passes());
   std::vector<double> losses;
   abort_on_lone_failure(world, [&] {
     for (Position position; position.step < kSteps;) {
@@ -70,15 +82,25 @@ std::vector<Finding> check_training(const World& world, const Hardware& hardware
   std::unique_ptr<ArrayDataset> data;
   together(world, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
   std::vector<Finding> findings;
-  for (const Codec codec : {Codec::kFp16, Codec::kOneBit}) {
-    const ShortRun first = train_briefly(world, hardware, *data, codec);
+  constexpr const char* kPerceptron = "dense(128) relu dropout(0.1) dense(outputs)";
+  constexpr const char* kMixed =
+      "reshape(2x2x20) conv(16,3,pad=1) batchnorm relu reshape(4x16) residual{attention(2)} "
+      "flatten "
+      "dense(outputs)";
+  const bool has_bf16 =
+      std::ranges::min(world.gather(
+          int{hardware.device->is_host() || hardware.device->multiplies(DType::kBf16)})) != 0;
+  for (const Recipe& recipe : {Recipe{"fp16 run", kPerceptron, Codec::kFp16},
+                               Recipe{"1bit run", kPerceptron, Codec::kOneBit},
+                               Recipe{"conv and attention run", kMixed, Codec::kFp16,
+                                      has_bf16 ? Precision::kBf16 : Precision::kFp16}}) {
+    const ShortRun first = train_briefly(world, hardware, *data, recipe);
     const std::vector<std::string> digests =
-        world.gather(train_briefly(world, hardware, *data, codec).digest);
+        world.gather(train_briefly(world, hardware, *data, recipe).digest);
     const auto unequal =
         static_cast<double>(world.size() - std::ranges::count(digests, first.digest));
-    findings.push_back({fmt::format("{} run repeats", name_in(kCodecs, codec)), unequal, 0});
-    findings.push_back(
-        {fmt::format("{} run learns", name_in(kCodecs, codec)), first.loss_left, 0.6});
+    findings.push_back({recipe.name + " repeats", unequal, 0});
+    findings.push_back({recipe.name + " learns", first.loss_left, 0.6});
   }
   return findings;
 }

@@ -40,14 +40,14 @@ void add_array_checks(Checks& checks) {
 
 // The shapes take the operands through every layout, and the result through both types.
 Trial product(Workbench& on, bool tf32) {
-  constexpr Index kDepth = 33;
+  const Index depth = on.rows % 8 == 0 ? 40 : 33;  // Aligned products take other kernels.
   const auto operand = [&](Index rows, Index columns, bool transposed) {
     return ops::Operand{transposed ? on.random(columns, rows) : on.random(rows, columns),
                         transposed};
   };
   const bool flipped = on.rows % 2 == 1;
-  const ops::Matmul op{.left = operand(on.rows, kDepth, flipped),
-                       .right = operand(kDepth, on.columns, on.rows > on.columns),
+  const ops::Matmul op{.left = operand(on.rows, depth, flipped),
+                       .right = operand(depth, on.columns, on.rows > on.columns),
                        .out = on.rows % 3 == 1 ? on.float_matrix() : on.matrix(),
                        .accumulate = !flipped,
                        .tf32 = tf32};

@@ -35,5 +35,7 @@ void add_network_checks(Checks& checks);
 
 // A new op needs an entry here; a test sees to that.
 Checks kernel_checks();
+// Ops in the shapes and types that training gives to a GPU's libraries. Each has one fixed shape.
+Checks library_checks();
 
 }  // namespace lockstep::selftest

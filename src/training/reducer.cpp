@@ -1,13 +1,16 @@
 #include "src/training/reducer.h"
 
+#include <thread>
+
 #include "ops/clock.h"
 #include "ops/trace.h"
 
 namespace lockstep {
 namespace {
 
-// Smaller buckets would cost more in messages than they gain by leaving early.
-constexpr Index kSmallestBucket = Index{1} << 17;
+// Smaller buckets would cost more in messages than they gain by leaving early. NVLink needs tens of
+// megabytes under way before their time outweighs that of the launches.
+Index smallest_bucket(const Device& device) { return Index{1} << (device.is_host() ? 17 : 23); }
 
 }  // namespace
 
@@ -55,7 +58,8 @@ void Reducer::add(const Parameter& ready) {
   const Index end = ready.place.end;
   if (end > parameters_.coded().end) return;  // It waits for the rest.
   const Range bucket{sent_end_, end / kBlock * kBlock};
-  if (bucket.size() < kSmallestBucket || (voter_ != nullptr && voter_->needs_norm())) return;
+  if (bucket.size() < smallest_bucket(device_) || (voter_ != nullptr && voter_->needs_norm()))
+    return;
   measure(bucket, &squares_->coded);
   send(plan_.coded, bucket);
   sent_end_ = bucket.end;
@@ -89,8 +93,10 @@ void Reducer::send(const Method& method, Range bucket) {
 void Reducer::progress_until(Event& event) {
   // Only MPI through the host needs this. For NCCL nothing is left to do, and the wait polls it.
   constexpr double kLongest = 1;
-  for (const double start = now(); !event.reached() && now() - start < kLongest;)
-    connection_.allreduce->progress();
+  for (const double start = now(); !event.reached() && now() - start < kLongest;) {
+    // NCCL's proxy thread, the loader and the saver may be waiting for this core.
+    if (!connection_.allreduce->progress()) std::this_thread::yield();
+  }
   event.synchronize();
 }
 

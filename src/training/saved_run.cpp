@@ -42,7 +42,8 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
       count_in(position.at("loss_scale_calm_steps"), 0)};
 
   const Json origin = json_in(checkpoint, "origin");
-  run.origin = {origin.at("version"), origin.at("build"), origin.at("device")};
+  run.origin = {origin.at("version"), origin.at("build"), origin.at("device"),
+                origin.value("plain_ops", std::vector<std::string>())};
   origin.at("node_of_rank").get_to(run.plan.topology.node_of);
   if (run.plan.ranks() == 0) refuse("it lists no ranks.");
   run.plan.coded = method_in(origin.at("coded"));
@@ -66,6 +67,7 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
            {{"version", origin.version},
             {"build", origin.build},
             {"device", origin.device},
+            {"plain_ops", origin.plain_ops},
             {"node_of_rank", plan.topology.node_of},
             {"coded", method_json(plan.coded)},
             {"exact", method_json(plan.exact)}});

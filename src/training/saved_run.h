@@ -13,6 +13,7 @@ struct Origin {
   std::string version;
   std::string build;
   std::string device;
+  std::vector<std::string> plain_ops;  // On a GPU, those that did without a library's plan.
 };
 
 // All of a checkpoint but its arrays. docs/checkpoints.md describes how it is stored.

@@ -148,6 +148,8 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.add("keep", cli::whole(output.keep, 1), "3", "How many numbered checkpoints to keep.");
   flags.add("trace", cli::path(output.trace), "",
             "Write a trace of all ranks for Perfetto or Chrome, and print where the time went.");
+  flags.add("trace-ops", cli::on_off(output.traces_ops), "",
+            "With --trace, time each op too. A layer's own time then leaves its ops out.");
   flags.add("allow-change", cli::list(settings.allow_change, "KEY"), "",
             "Resume although this flag differs from the checkpoint's. May be repeated.");
 }

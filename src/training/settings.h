@@ -41,6 +41,7 @@ struct ExchangeSettings {
 struct OutputSettings {
   io::Path folder;
   io::Path trace;
+  bool traces_ops = false;
   Index checkpoint_every = 0;
   double checkpoint_interval = 0;
   Index keep = 0;

@@ -1,5 +1,7 @@
 #include "src/training/setup.h"
 
+#include "src/evaluation.h"
+#include "src/library_plans.h"
 #include "src/output/layer_table.h"
 #include "src/share_checkpoint.h"
 #include "src/together.h"
@@ -55,7 +57,10 @@ std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer) 
 Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
     : world_(world), settings_(settings) {
   hardware_ = open_hardware(world, settings.hardware);
-  if (!settings.output.trace.empty()) trace_ = std::make_unique<Trace>(*hardware_.device);
+  if (!settings.output.trace.empty()) {
+    trace_ = std::make_unique<Trace>(*hardware_.device);
+    trace_->times_ops = settings.output.traces_ops;
+  }
   find_checkpoint();
   // A run that resumes needs the file no more, and only makes sure that it is not another.
   bool has_initial = !settings.init.empty() && (!saved_ || std::filesystem::exists(settings.init));
@@ -68,6 +73,7 @@ Setup::Setup(World& world, const cli::Flags& flags, TrainSettings& settings)
   digests["the size of --test"] = std::to_string(data_.test ? data_.test->size() : 0);
   check_same(world, digests);
   allocate(std::move(*model));
+  adopt_library_plans();
   together(world, [&] { load_state(); });
   by_leader(world, [&] {
     if (checkpoint_) folder_->restore_links(checkpoint_->name, run_.position.is_best());
@@ -177,9 +183,29 @@ void Setup::allocate(Model model) {
         *hardware_.device, std::move(model), run_.task,
         Capacity{most_samples(), settings_.batch, run_.task.streams ? settings_.batch : 0});
   });
+  replica_->loader.threads = hardware_.threads;
   replica_->loss.smoothing = static_cast<float>(settings_.label_smoothing);
   stepper_ = std::make_unique<Stepper>(world_, hardware_.carrier, settings_, run_.plan, *replica_,
                                        *data_.train);
+}
+
+void Setup::adopt_library_plans() {
+  std::set<PassShape> passes = stepper_->passes();
+  for (const Dataset* scored : {data_.valid.get(), data_.test.get()}) {
+    if (scored != nullptr)
+      passes.merge(evaluation_passes(run_.task, *scored, run_.evaluation_block));
+  }
+  const bool continues = saved_ && saved_->origin.device == run_.origin.device;
+  const std::vector<std::string> before =
+      continues ? saved_->origin.plain_ops : std::vector<std::string>();
+  const PlanChoice choice = choose_plans(world_, *replica_, passes, before);
+  run_.origin.plain_ops = choice.plain;
+  add_notes(choice.notes);
+  if (continues && !std::ranges::includes(before, choice.plain)) {
+    notes_.emplace_back(
+        "not all of those took the plain way before, so the bits may differ from those of an "
+        "unbroken run.");
+  }
 }
 
 void Setup::load_state() {

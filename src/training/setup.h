@@ -32,6 +32,7 @@ class Setup {
   void continue_saved_run(const Parameters& parameters);
   Index most_samples() const;
   void allocate(Model model);
+  void adopt_library_plans();
   void load_state();
   void add_notes(const std::vector<std::string>& notes);
 

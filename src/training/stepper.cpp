@@ -66,7 +66,7 @@ StepResult Stepper::step(Position& position, double rate, unsigned requests) {
   stream.record(*records_copied_);
   const Index samples = batch_at(position).size();
   const Position before = std::exchange(position, after_batch(position));
-  prefetch(position);
+  replica_.loader.prefetch(first_piece(position, shard_of(batch_at(position), 0)));
   charge(times_.data);
 
   {
@@ -181,18 +181,27 @@ void Stepper::work_on_shard(const Position& position, int pass, Record* record) 
   }
   Pass trip = pass_at(position);
   trip.gradient_ready = [this](const Parameter& ready) { reducer_.add(ready); };
-  if (!shard.empty()) return run_pieces(position, shard, trip, &record->totals);
+  if (!shard.empty()) {
+    const Range next_shard = shard_of(batch, pass + 1);
+    const Position next_step = after_batch(position);
+    return run_pieces(position, shard, trip, &record->totals,
+                      next_shard.empty() ? first_piece(next_step, shard_of(batch_at(next_step), 0))
+                                         : first_piece(position, next_shard));
+  }
   const Parameters& parameters = replica_.model.parameters();
   trip.stream.zero(parameters.gradient().first(parameters.exact().end));
   replica_.model.announce_gradients(trip.gradient_ready);  // Every rank must cut the same buckets.
 }
 
-void Stepper::run_pieces(const Position& position, Range shard, Pass trip, LossTotals* totals) {
+void Stepper::run_pieces(const Position& position, Range shard, Pass trip, LossTotals* totals,
+                         const Selection& afterwards) {
   Model& model = replica_.model;
   const GradientReady at_the_end = std::exchange(trip.gradient_ready, {});
   for (Index begin = shard.begin; begin < shard.end; begin += piece_) {
     const Range places{begin, std::min(begin + piece_, shard.end)};
     const Batch samples = replica_.loader.fetch(selection(position, places));
+    replica_.loader.read_ahead(
+        places.end < shard.end ? first_piece(position, {places.end, shard.end}) : afterwards);
     trip.samples = samples.samples;
     trip.tokens = samples.tokens;
     trip.first_sample = begin - position.offset;
@@ -220,11 +229,20 @@ StepResult Stepper::merge_records(double& coded_squares) const {
   return result;
 }
 
-void Stepper::prefetch(const Position& position) {
-  const Range shard = shard_of(batch_at(position), 0);
-  if (shard.empty()) return;
-  replica_.loader.prefetch(
-      selection(position, {shard.begin, std::min(shard.begin + piece_, shard.end)}));
+Selection Stepper::first_piece(const Position& position, Range places) const {
+  return selection(position, {places.begin, std::min(places.begin + piece_, places.end)});
+}
+
+std::set<PassShape> Stepper::passes() const {
+  std::set<PassShape> shapes;
+  for (const Index offset : {Index{0}, (epoch_size_ - 1) / settings_.batch * settings_.batch}) {
+    for (int shard = 0; shard < plan_.shards(); ++shard) {
+      const Index samples = places_of_shard(batch_at({.offset = offset}), shard).size();
+      for (Index done = 0; done < samples; done += piece_)
+        shapes.insert({std::min(piece_, samples - done), true, done > 0});
+    }
+  }
+  return shapes;
 }
 
 Range Stepper::batch_at(const Position& position) const {
@@ -239,7 +257,10 @@ Position Stepper::after_batch(Position position) const {
 }
 
 Range Stepper::shard_of(Range batch, int pass) const {
-  const int shard = pass * plan_.ranks() + world_.rank();
+  return places_of_shard(batch, pass * plan_.ranks() + world_.rank());
+}
+
+Range Stepper::places_of_shard(Range batch, int shard) const {
   if (shard >= plan_.shards()) return {};
   if (!replica_.task.streams) return piece_of(batch, shard, plan_.shards());
   // A stream stays with its shard in a short batch too.

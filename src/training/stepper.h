@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "src/training/position.h"
 #include "src/training/reducer.h"
 #include "src/training/step_times.h"
@@ -28,6 +30,9 @@ class Stepper {
   static Index piece_size(const TrainSettings& settings, const ExchangePlan& plan, const Task& task,
                           Index epoch_size);
 
+  // Those that any rank makes in an epoch.
+  std::set<PassShape> passes() const;
+
   // Moves `position` past the step.
   StepResult step(Position& position, double rate, unsigned requests);
 
@@ -48,6 +53,7 @@ class Stepper {
   float loss_scale(const Position& position) const;
   Range batch_at(const Position& position) const;
   Position after_batch(Position position) const;
+  Range places_of_shard(Range batch, int shard) const;
   Range shard_of(Range batch, int pass) const;
   Selection selection(const Position& position, Range places) const;
   void work_on_shard(const Position& position, int pass, Record* record);
@@ -56,8 +62,9 @@ class Stepper {
   void skip(const Position& before, Position& position, StepResult& result);
   std::string find_bad_place(const Position& position, int pass);
   Pass pass_at(const Position& position) const;
-  void run_pieces(const Position& position, Range shard, Pass trip, LossTotals* totals);
-  void prefetch(const Position& position);
+  void run_pieces(const Position& position, Range shard, Pass trip, LossTotals* totals,
+                  const Selection& afterwards = {});
+  Selection first_piece(const Position& position, Range places) const;
   StepResult merge_records(double& coded_squares) const;
 
   const World& world_;

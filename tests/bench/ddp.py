@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peer_models import Gpt
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
@@ -72,48 +73,6 @@ class Convolutional(nn.Sequential):
     def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         normal = ((images - 73.0) / 90).reshape(-1, 28, 28, 1).permute(0, 3, 1, 2)
         return nn.functional.cross_entropy(super().forward(normal), labels, label_smoothing=0.1)
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.output = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 4 * width),
-            nn.GELU("tanh"),
-            nn.Linear(4 * width, width),
-        )
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = (
-            part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2)
-        )
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.output(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-class Gpt(nn.Module):
-    def __init__(
-        self,
-        width: int = 96,
-        depth: int = 3,
-        heads: int = 3,
-        context: int = CONTEXT,
-        tokens: int = 256,
-    ) -> None:
-        super().__init__()
-        self.table = nn.Parameter(0.02 * torch.randn(tokens, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
-        self.body = nn.Sequential(*(Block(width, heads) for _ in range(depth)), nn.LayerNorm(width))
-
-    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        x = self.body(nn.functional.embedding(ids.long(), self.table) + self.positions)
-        logits = nn.functional.linear(x, self.table).flatten(0, 1)
-        return nn.functional.cross_entropy(logits, labels.long().flatten())
 
 
 class Ngram(nn.Module):

@@ -8,15 +8,10 @@ import time
 
 import torch
 import torch.distributed as dist
-from ddp import Gpt
 from large import TIMED_STEPS, WARM_UP_STEPS, Workload
+from peer_models import Gpt, normalised_conv
 from torch import nn
 from torch._inductor.cpu_vec_isa import valid_vec_isa_list
-
-
-def normalised_conv(inputs: int, channels: int, size: int, stride: int = 1) -> nn.Module:
-    conv = nn.Conv2d(inputs, channels, size, stride, size // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(channels))
 
 
 class ResidualBlock(nn.Module):

@@ -11,3 +11,11 @@ target_link_options(lockstep_simulated PRIVATE LINKER:--build-id)
 
 add_executable(nccl_misuse nccl_misuse.cpp)
 target_link_libraries(nccl_misuse PRIVATE simulated_gpu MPI::MPI_CXX)
+
+if(LOCKSTEP_HAS_CUDNN)
+  add_executable(ask_cudnn ask_cudnn.cpp)
+  target_link_libraries(ask_cudnn PRIVATE lockstep_ops lockstep_cuda_headers lockstep_gpu)
+  # cuDNN loads the driver's library even for a GPU that is only described. The toolkit's stub will do.
+  file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/driver")
+  file(CREATE_LINK "${CUDA_cuda_driver_LIBRARY}" "${CMAKE_CURRENT_BINARY_DIR}/driver/libcuda.so.1" SYMBOLIC)
+endif()

@@ -1,14 +1,16 @@
 """The whole program on simulated GPUs."""
 
 import json
+import os
 import re
 
+import h5py
 import numpy as np
 import pytest
-from launch import BUILD, PROGRAM, Run, launcher
+from launch import PROGRAM, Run, launcher
+from simulated import SIMULATED, needs_simulator
 
-SIMULATED = BUILD / "tests/gpu/lockstep_simulated"
-pytestmark = pytest.mark.skipif(not SIMULATED.exists(), reason="needs CUDA, NCCL and GCC")
+pytestmark = needs_simulator
 
 
 @pytest.fixture
@@ -126,6 +128,57 @@ def test_sharing_a_gpu_must_be_asked_for(gpus):
     assert "through pinned host memory" in gpus.train(3, share_gpus=True).log
 
 
+def test_ranks_that_pose_as_two_hosts_share_a_gpu_through_nccl(gpus):
+    gpus.environment["SIMULATED_GPUS"] = "1"
+    first, second = (
+        ["env", f"NCCL_HOSTID={host}", SIMULATED, *gpus.train_words(out="run", steps=1)]
+        for host in "ab"
+    )
+    result = gpus.wait(gpus.start(*launcher(2)[:-1], 1, *first, ":", "-np", 1, *second))
+    assert result.returncode == 0 and "over NCCL" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("allreduce", ["ring", "native"])
+def test_nccl_may_be_told_not_to_block(gpus, allreduce):
+    gpus.defaults |= {"allreduce": allreduce, "steps": 3}
+    blocking = gpus.train(2)
+    gpus.environment["NCCL_COMM_BLOCKING"] = "0"
+    assert gpus.train(2).digest == blocking.digest
+
+
+def test_bench_sees_the_first_of_its_communicators_fail(gpus):
+    gpus.environment["SIMULATED_NCCL_FAILS"] = "2"
+    result = gpus.call("bench", "--sizes", "8KiB", "--timeout", 20, ranks=2)
+    assert result.returncode == 1 and "network error" in result.stderr, result.stderr
+
+
+def test_one_core_for_a_gpu_gets_a_warning(gpus):
+    core = min(os.sched_getaffinity(0))
+    result = gpus.wait(
+        gpus.start("taskset", "-c", core, SIMULATED, *gpus.train_words(out="run", steps=1))
+    )
+    assert "bound to one core" in result.stderr
+
+
+@pytest.mark.parametrize("stored", ["plain", "fortran", "compressed"])
+def test_bytes_that_other_threads_read_give_the_bits_of_floats(gpus, stored):
+    images = np.random.default_rng(0).integers(0, 256, (41, 60, 61, 3), np.uint8)
+    np.save(gpus.folder / "labels.npy", np.arange(41) % 3)
+    for name, values in (("bytes", images), ("floats", images.astype(np.float32) / 255)):
+        np.save(
+            gpus.folder / f"{name}.npy",
+            np.asfortranarray(values) if stored == "fortran" else values,
+        )
+        with h5py.File(gpus.folder / f"{name}.h5", "w") as file:
+            file.create_dataset("x", data=values, chunks=(41, 60, 61, 3), compression="gzip")
+    gpus.defaults |= {"train_labels": "labels.npy", "valid": None, "valid_labels": None, "steps": 3}
+    gpus.defaults |= {"crop": 56, "crop_pad": 3, "flip": True, "normalize": True}
+    gpus.defaults |= {"model": "avgpool(8) flatten dense(outputs)", "batch": 24, "micro_batch": 15}
+    ending = "h5:x" if stored == "compressed" else "npy"
+    as_bytes = gpus.train(train=f"bytes.{ending}", threads=3)
+    assert as_bytes.digest == gpus.train(train=f"floats.{ending}", threads=1).digest
+
+
 def test_a_model_too_large_for_the_gpu(gpus):
     gpus.environment["SIMULATED_MEMORY"] = "64"
     assert "does not fit in memory" in gpus.attempt(model="flatten dense(99999) dense(5)").error()
@@ -173,7 +226,7 @@ def test_the_real_program_does_without_a_gpu(gpus):
     assert "using the CPU" in gpus.train(2, device="auto").log
     assert "found no GPU" in gpus.attempt(2).error()
     libraries = gpus.wait(gpus.start("ldd", PROGRAM)).stdout
-    assert "libc.so" in libraries and not re.search("cuda|cublas|nccl|simulated", libraries)
+    assert "libc.so" in libraries and not re.search("cuda|cublas|cudnn|nccl|simulated", libraries)
 
 
 def test_checkpoints_cross_between_gpu_and_cpu(gpus):

@@ -12,7 +12,7 @@ WRAPPED_IN = {
     r"mpi": ("collectives/world.cpp", "collectives/transports/"),
     r"hdf5": ("io/hdf5",),
     r"oneapi/|hwy/": ("ops/cpu/",),
-    r"cuda|cublas|nvtx": ("ops/cuda/", "collectives/transports/"),
+    r"cuda|cublas|cudnn|nvtx": ("ops/cuda/", "collectives/transports/"),
     r"nccl": ("collectives/transports/",),
 }
 

@@ -36,7 +36,7 @@ TEST(Images, AreShiftedAndMirroredInEveryWayAndNoOther) {
   std::set<Vector> found;
   for (Index i = 0; i < 300; ++i) {
     Vector out(4);
-    crop_image(image, {1, 2, 2}, {1, true}, Key(5).with(i), out, {1, 2, 2});
+    crop_image<float>(image, {1, 2, 2}, {1, true}, Key(5).with(i), out, {1, 2, 2});
     found.insert(out);
   }
   EXPECT_EQ(found, (std::set<Vector>{{0, 0, 0, 0},

@@ -11,6 +11,7 @@ class AttentionLayer : public Layer {
       : Layer({.output = shape,
                .reach = causal ? Reach::kRow : Reach::kSample,
                .keeps_input = true,
+               .keeps_output = true,
                .scratch = {{1, heads * shape[0], true}}}),
         heads_(heads),
         causal_(causal) {
@@ -34,7 +35,8 @@ class AttentionLayer : public Layer {
                                .heads = heads_,
                                .kv_heads = heads_,
                                .causal = causal_,
-                               .tf32 = context.tf32});
+                               .tf32 = context.tf32,
+                               .output = context.output});
   }
 
   Index heads_;

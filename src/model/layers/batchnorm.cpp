@@ -41,9 +41,9 @@ class BatchNormLayer : public Layer {
         .x = x, .running = running_.values, .moments = moments_, .epsilon = epsilon_};
     if (context.pass.training) {
       context.run(ops::BatchNormSums{x, sums_});
-      if (!context.pass.accumulate) context.run(ops::Zero{running_.gradient.bytes()});
       moments.sums = sums_;
       moments.report = running_.gradient;
+      moments.accumulate = context.pass.accumulate;
     }
     context.run(moments);
     context.run(ops::BatchNorm{x, moments_, gain_.values, context.output, context.epilogue});
@@ -51,12 +51,20 @@ class BatchNormLayer : public Layer {
 
   void backward(const LayerContext& context) override {
     const ConstTensor& x = context.input;
-    context.run(ops::BatchNormGradientSums{context.activation_backward(), x, moments_, sums_});
-    context.run(ops::ColumnSums{sums_.row(0), bias_.gradient, context.pass.accumulate});
-    context.run(ops::ColumnSums{sums_.row(1), gain_.gradient, context.pass.accumulate});
+    // The gradient of the input needs the sums of this pass alone.
+    const bool accumulate = context.pass.accumulate;
+    const Tensor grad_bias = accumulate ? sums_.row(0) : bias_.gradient;
+    const Tensor grad_gain = accumulate ? sums_.row(1) : gain_.gradient;
+    context.run(ops::BatchNormGradientSums{context.activation_backward(), x, moments_, grad_bias,
+                                           grad_gain});
+    if (accumulate) {
+      context.run(ops::ColumnSums{grad_bias, bias_.gradient, true});
+      context.run(ops::ColumnSums{grad_gain, gain_.gradient, true});
+    }
     if (context.grad_input.empty()) return;
-    context.run(ops::BatchNormBackward{x, moments_, gain_.values, x.rows > 1 ? sums_ : Tensor(),
-                                       context.grad_output, context.grad_input});
+    context.run(ops::BatchNormBackward{x, moments_, gain_.values, x.rows > 1 ? grad_bias : Tensor(),
+                                       x.rows > 1 ? grad_gain : Tensor(), context.grad_output,
+                                       context.grad_input});
   }
 
  private:

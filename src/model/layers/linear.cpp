@@ -40,7 +40,11 @@ class Linear : public Layer {
 
   void forward(const LayerContext& context) override {
     if (!is_one_pixel(traits_.window)) return context.run(convolution(context, Kind::kForward));
-    context.multiply({{input(context)}, weight(false), context.output, false, context.epilogue});
+    context.multiply({.left = {input(context)},
+                      .right = weight(false),
+                      .out = context.output,
+                      .epilogue = context.epilogue,
+                      .working_bias = context.working_bias});
   }
 
   void backward(const LayerContext& context) override {

@@ -100,6 +100,7 @@ class Planner {
     const Slot& output = plan_.values[i + 1] =
         traits.may_overwrite_input ? over_or_fresh(input, wanted, time) : fresh(wanted, time);
     keep(output, last_reader_[i + 1]);
+    if (traits.keeps_output) keep(output, saved_until);
     if (trained && node.epilogue.activates()) {
       const bool by_output = is_monotonic(node.epilogue.activation);
       if (!by_output) own.pre_activation = fresh(wanted, i);
@@ -165,6 +166,8 @@ class Planner {
     const Shape& shape = graph_.shape_of(value);
     slot.columns = shape.back();
     slot.rows = size_of(shape) / shape.back();
+    const bool pads = value == count_ && request_.pads_output;
+    slot.padding = pads ? padded_length(slot.columns) - slot.columns : 0;
     return slot;
   }
 
@@ -189,7 +192,8 @@ class Planner {
   }
 
   static Index bytes_of(const Slot& slot) {
-    return round_up(slot.rows * slot.columns * element_bytes(slot.type), kAlignment);
+    return round_up(slot.rows * (slot.columns + slot.padding) * element_bytes(slot.type),
+                    kAlignment);
   }
 
   const Graph& graph_;

@@ -10,7 +10,8 @@ struct MemoryPlan {
   struct Request {
     DType type = DType::kFp32;  // Of activations and gradients.
     DType output_type = DType::kFp32;
-    bool has_input = true;  // False where the first layer takes ids.
+    bool pads_output = false;  // Its rows, and those of its gradient, get a padded_length.
+    bool has_input = true;     // False where the first layer takes ids.
     // The first value that needs a gradient. Past the output: there is no backward pass.
     ValueId first_gradient = 0;
   };
@@ -21,6 +22,7 @@ struct MemoryPlan {
     DType type = DType::kFp32;
     Index rows = 0;
     Index columns = 0;
+    Index padding = 0;  // After each row.
   };
 
   // Adds two gradients of a value that two nodes read.

@@ -1,11 +1,14 @@
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
 
-add_library(simulated_gpu SHARED cublas.cpp memory.cpp nccl.cpp runtime.cpp streams.cpp threads.cpp)
-target_link_libraries(simulated_gpu PUBLIC lockstep_options lockstep_cuda_headers fmt::fmt
+add_library(simulated_gpu SHARED
+  cublas.cpp cublas_lt.cpp cudnn.cpp launches.cpp memory.cpp nccl.cpp runtime.cpp streams.cpp threads.cpp
+  "${PROJECT_SOURCE_DIR}/ops/tensor.cpp")
+target_link_libraries(simulated_gpu PUBLIC lockstep_options lockstep_cuda_headers Boost::headers fmt::fmt
                                     PRIVATE Boost::context MPI::MPI_CXX)
 target_compile_options(simulated_gpu PRIVATE -fno-semantic-interposition)
 # The product loads these by name, and finds them through the run path that leads to this library.
-foreach(name libcublas.so.${CUDAToolkit_VERSION_MAJOR} libnccl.so.2 libnvidia-ml.so.1)
+foreach(name libcublas.so.${CUDAToolkit_VERSION_MAJOR} libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}
+             libnccl.so.2 libnvidia-ml.so.1)
   file(CREATE_LINK libsimulated_gpu.so "${CMAKE_CURRENT_BINARY_DIR}/${name}" SYMBOLIC)
 endforeach()
 target_link_options(simulated_gpu INTERFACE LINKER:--disable-new-dtags)

@@ -1,10 +1,7 @@
 // Written from the cuBLAS guide's definition of GEMM: C = alpha op(A) op(B) + beta C, column-major.
 #include <cublas_v2.h>
 
-#include <vector>
-
-#include "ops/half.h"
-#include "tests/support/simulated_gpu/machine.h"
+#include "tests/support/simulated_gpu/matrices.h"
 
 using namespace simulated;
 
@@ -12,81 +9,6 @@ struct cublasContext {  // NOLINT(readability-identifier-naming): cuBLAS's name.
   cudaStream_t stream = nullptr;
   bool has_workspace = false;
 };
-
-namespace {
-
-size_t width_of(cudaDataType type) { return type == CUDA_R_32F ? 4 : 2; }
-
-struct Matrix {
-  const void* values;
-  cudaDataType type;
-  bool transposed;
-  int rows;  // Of op(matrix).
-  int columns;
-  int leading;
-
-  int stored_rows() const { return transposed ? columns : rows; }
-  bool is_valid() const {
-    return rows >= 0 && columns >= 0 && leading >= std::max(1, stored_rows());
-  }
-
-  void use(Use how) const {
-    const size_t width = width_of(type);
-    require(reinterpret_cast<std::uintptr_t>(values) % width == 0, "a matrix is misaligned");
-    for (size_t column = 0; column < static_cast<size_t>(transposed ? rows : columns); ++column) {
-      touch(static_cast<const char*>(values) + column * leading * width, stored_rows() * width,
-            how);
-    }
-  }
-
-  float at(size_t row, size_t column) const {
-    const size_t place = transposed ? row * leading + column : column * leading + row;
-    if (type == CUDA_R_32F) return static_cast<const float*>(values)[place];
-    const std::uint16_t half = static_cast<const std::uint16_t*>(values)[place];
-    return type == CUDA_R_16F ? lockstep::from_fp16(half) : lockstep::from_bf16(half);
-  }
-
-  // Column by column. TF32 keeps ten bits of the fraction.
-  std::vector<float> read(bool tf32) const {
-    use(Use::kRead);
-    std::vector<float> all;
-    for (int column = 0; column < columns; ++column) {
-      for (int row = 0; row < rows; ++row) {
-        const float value = at(row, column);
-        all.push_back(tf32 ? lockstep::float_of((lockstep::bits_of(value) + 0x1000) & ~0x1fffU)
-                           : value);
-      }
-    }
-    return all;
-  }
-};
-
-void multiply(const Matrix& a, const Matrix& b, const Matrix& c, void* out, float alpha, float beta,
-              bool tf32) {
-  const std::vector<float> left = a.read(tf32);
-  const std::vector<float> right = b.read(tf32);
-  if (beta != 0) c.use(Use::kRead);
-  c.use(Use::kWrite);
-  for (size_t column = 0; column < static_cast<size_t>(c.columns); ++column) {
-    std::vector<float> sums(c.rows);
-    for (size_t k = 0; k < static_cast<size_t>(a.columns); ++k) {
-      for (int row = 0; row < c.rows; ++row)
-        sums[row] += left[k * a.rows + row] * right[column * b.rows + k];
-    }
-    for (int row = 0; row < c.rows; ++row) {
-      const float value = alpha * sums[row] + (beta == 0 ? 0 : beta * c.at(row, column));
-      const size_t place = column * c.leading + row;
-      if (c.type == CUDA_R_32F) {
-        static_cast<float*>(out)[place] = value;
-      } else {
-        static_cast<std::uint16_t*>(out)[place] =
-            c.type == CUDA_R_16F ? lockstep::to_fp16(value) : lockstep::to_bf16(value);
-      }
-    }
-  }
-}
-
-}  // namespace
 
 cublasStatus_t cublasCreate(cublasHandle_t* handle) {
   identity_of_current_gpu();
@@ -145,10 +67,11 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
       (tf32 ? type_a != CUDA_R_32F : compute != CUBLAS_COMPUTE_32F)) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
-  enqueue(handle->stream,
-          [=, scale = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta)] {
-            multiply(left, right, out, c, scale, keep, tf32);
-          });
+  const Product product{
+      left, right, out, *static_cast<const float*>(alpha), *static_cast<const float*>(beta), tf32};
+  enqueue(handle->stream, product.launch("cuBLAS product"), [=] {
+    product.work_out([](size_t /*row*/, size_t /*column*/, float value) { return value; });
+  });
   return CUBLAS_STATUS_SUCCESS;
 }
 

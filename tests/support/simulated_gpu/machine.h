@@ -38,6 +38,12 @@ void drain_and_join_all();
 WorkNumber running_work();
 bool is_ordered_before_running_work(WorkNumber earlier);
 
+// launches.cpp. For work that a real GPU would launch.
+void enqueue(cudaStream_t stream, const Launch& launch, std::function<void()> work);
+bool only_counts();  // Then no such work runs.
+bool is_named_by(const char* variable, const std::string& name);
+float spoiled(const std::string& name, float result);  // For one result of a library's call.
+
 // memory.cpp
 enum class Place { kPageable, kPinned, kDevice };
 enum class Use { kRead, kWrite, kCopy };  // A copy may read what was never written.
@@ -49,6 +55,8 @@ void note_pinned(void* pointer, size_t bytes);  // 0 bytes: it is freed.
 void open_device_memory(bool open);
 // Checks and notes an access to device memory by the running work.
 void touch(const void* pointer, size_t bytes, Use use);
+// So far. Within a piece of work, a byte counts once for being read and once for being written.
+size_t bytes_touched();
 
 // Who is running in a kernel. A phase lasts from one barrier of a block to the next.
 struct Toucher {

@@ -41,6 +41,7 @@ struct Allocation {
 char* arena = nullptr;
 std::vector<std::shared_ptr<Allocation>> owner_of_page;
 size_t bytes_in_use = 0;
+size_t touched = 0;
 std::map<const char*, size_t> pinned;
 std::unordered_map<std::uintptr_t, History> shared_words;
 
@@ -133,7 +134,8 @@ void* allocate_device(size_t bytes) {
   if (arena == nullptr) map_arena();
   char* begin = arena + (owner_of_page.size() + 1) * kPage;
   owner_of_page.emplace_back();  // A gap, to catch negative indices.
-  auto* words = static_cast<History*>(std::calloc(bytes / kWord + 1, sizeof(History)));
+  auto* words =
+      static_cast<History*>(std::calloc(only_counts() ? 1 : bytes / kWord + 1, sizeof(History)));
   owner_of_page.insert(owner_of_page.end(), bytes / kPage + 1,
                        std::make_shared<Allocation>(Allocation{begin, bytes, {words, std::free}}));
   require(owner_of_page.size() * kPage < kArenaBytes, "the address space is used up");
@@ -179,9 +181,15 @@ void touch(const void* pointer, size_t bytes, Use use) {
   const Allocation& allocation = allocation_of(pointer, bytes);
   const size_t offset = static_cast<const char*>(pointer) - allocation.begin;
   const Access now = access_now();
-  for (size_t word = offset / kWord; word * kWord < offset + bytes; ++word)
-    note(allocation.words[word], now, use);
+  for (size_t word = offset / kWord; word * kWord < offset + bytes; ++word) {
+    History& history = allocation.words[word];
+    if (history.write.work != now.work && (use == Use::kWrite || history.read.work != now.work))
+      touched += kWord;
+    note(history, now, use);
+  }
 }
+
+size_t bytes_touched() { return touched; }
 
 // GCC calls these from code that is compiled with -fsanitize=kernel-address,alignment,bounds.
 // NOLINTBEGIN(bugprone-reserved-identifier)

@@ -23,6 +23,10 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   int size = 0;
   long groups = 0;
   ncclResult_t state = ncclSuccess;
+  long number = 0;  // Among those of the process, from 1.
+  // Under NCCL_COMM_BLOCKING=0: the rest of the last call, which is done at the second poll.
+  std::function<void()> unfinished;
+  int polls = 0;
 };
 
 namespace {
@@ -39,7 +43,7 @@ struct Transfer {
 int depth = 0;
 std::vector<Transfer> group;
 
-size_t width_of(ncclDataType_t type) { return type == ncclUint8 ? 1 : type == ncclFloat32 ? 4 : 2; }
+size_t bytes_of(ncclDataType_t type) { return type == ncclUint8 ? 1 : type == ncclFloat32 ? 4 : 2; }
 
 // Returns how many bytes each request received.
 std::vector<int> await(std::vector<MPI_Request>& requests) {
@@ -83,16 +87,31 @@ void exchange(const std::vector<Transfer>& transfers) {
   }
 }
 
+ncclResult_t finish(ncclComm_t communicator, std::function<void()> rest) {
+  require(!communicator->unfinished, "NCCL is called while its last call is in progress");
+  if (setting("NCCL_COMM_BLOCKING", 1) != 0) {
+    rest();
+    return ncclSuccess;
+  }
+  communicator->unfinished = std::move(rest);
+  communicator->polls = 0;
+  return ncclInProgress;
+}
+
 ncclResult_t launch_group(ncclComm_t communicator, cudaStream_t stream,
-                          std::function<void()> work) {
-  const long number = ++communicator->groups;
-  while (number == setting("SIMULATED_NCCL_BLOCKS", 0)) pause();
-  if (number == setting("SIMULATED_NCCL_FAILS", 0)) communicator->state = ncclRemoteError;
-  if (communicator->state != ncclSuccess || number == setting("SIMULATED_NCCL_HANGS", 0))
-    stall_for_ever(stream);
-  enqueue(stream, std::move(work));
-  drain(stream);
-  return ncclSuccess;
+                          const std::function<void()>& work) {
+  return finish(communicator, [=] {
+    const long number = ++communicator->groups;
+    const bool is_first = communicator->number == 1;
+    while (is_first && number == setting("SIMULATED_NCCL_BLOCKS", 0)) pause();
+    if (is_first && number == setting("SIMULATED_NCCL_FAILS", 0))
+      communicator->state = ncclRemoteError;
+    if (communicator->state != ncclSuccess ||
+        (is_first && number == setting("SIMULATED_NCCL_HANGS", 0)))
+      stall_for_ever(stream);
+    enqueue(stream, work);
+    drain(stream);
+  });
 }
 
 ncclResult_t add_to_group(const Transfer& transfer) {
@@ -108,7 +127,7 @@ ncclResult_t add_to_group(const Transfer& transfer) {
 // As NCCL's ring does, this rounds to the type after each addition.
 void sum(ncclComm_t communicator, const void* input, void* output, size_t count,
          ncclDataType_t type) {
-  const size_t bytes = count * width_of(type);
+  const size_t bytes = count * bytes_of(type);
   touch(input, bytes, Use::kRead);
   touch(output, bytes, Use::kWrite);
   const std::vector<char> mine(static_cast<const char*>(input),
@@ -139,16 +158,20 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int size, ncclUniqueId id, int rank) {
-  auto* made = *communicator = new ncclComm;
+  static long communicators = 0;
+  auto* made = *communicator = new ncclComm{.number = ++communicators};
   MPI_Comm_split(MPI_COMM_WORLD, static_cast<int>(std::strtol(id.internal, nullptr, 10)), rank,
                  &made->ranks);
   MPI_Comm_set_errhandler(made->ranks, MPI_ERRORS_RETURN);
   MPI_Comm_size(made->ranks, &made->size);
   require(made->size == size, "NCCL's ranks do not share one id");
-  std::vector<std::array<char, 16>> gpus(size);
-  MPI_Allgather(identity_of_current_gpu().data(), 16, MPI_BYTE, gpus.data(), 16, MPI_BYTE,
-                made->ranks);
-  return std::ssize(std::set(gpus.begin(), gpus.end())) == size ? ncclSuccess : ncclInvalidUsage;
+  const char* host = std::getenv("NCCL_HOSTID");
+  const std::string own =
+      fmt::format("{}{:<48.48}", identity_of_current_gpu(), host != nullptr ? host : "");
+  std::vector<std::array<char, 64>> gpus(size);
+  MPI_Allgather(own.data(), 64, MPI_BYTE, gpus.data(), 64, MPI_BYTE, made->ranks);
+  if (std::ssize(std::set(gpus.begin(), gpus.end())) != size) return ncclInvalidUsage;
+  return finish(made, [] {});
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
@@ -158,7 +181,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
-  *state = communicator->state;
+  if (communicator->unfinished && ++communicator->polls == 2)
+    std::exchange(communicator->unfinished, {})();
+  *state = communicator->unfinished ? ncclInProgress : communicator->state;
   return ncclSuccess;
 }
 
@@ -183,17 +208,17 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclSend(const void* pointer, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
   return add_to_group(
-      {true, const_cast<void*>(pointer), count * width_of(type), peer, communicator, stream});
+      {true, const_cast<void*>(pointer), count * bytes_of(type), peer, communicator, stream});
 }
 
 ncclResult_t ncclRecv(void* pointer, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
-  return add_to_group({false, pointer, count * width_of(type), peer, communicator, stream});
+  return add_to_group({false, pointer, count * bytes_of(type), peer, communicator, stream});
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream) {
-  require(operation == ncclSum && width_of(type) > 1 && depth == 0,
+  require(operation == ncclSum && bytes_of(type) > 1 && depth == 0,
           "only lone sums of floats are simulated");
   return count == 0 ? ncclSuccess : launch_group(communicator, stream, [=] {
     sum(communicator, input, output, count, type);

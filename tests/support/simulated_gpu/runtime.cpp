@@ -123,12 +123,18 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   require(kind == cudaMemcpyDefault, "only cudaMemcpyDefault is simulated");
   require(static_cast<char*>(to) + bytes <= from || static_cast<const char*>(from) + bytes <= to,
           "a copy overlaps itself");
-  enqueue(stream, [=] { copy(to, from, bytes); });
+  const bool reads = place_of(from) == Place::kDevice;
+  const bool writes = place_of(to) == Place::kDevice;
+  if (only_counts() && !writes) std::memset(to, 0, bytes);
+  enqueue(stream,
+          {writes && !reads ? "upload" : "copy",
+           static_cast<double>(bytes) * (reads && writes ? 2 : 1)},
+          [=] { copy(to, from, bytes); });
   return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t stream) {
-  enqueue(stream, [=] {
+  enqueue(stream, {"memset", static_cast<double>(bytes)}, [=] {
     touch(pointer, bytes, Use::kWrite);
     std::memset(pointer, value, bytes);
   });

@@ -140,7 +140,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const Kernel& kernel) {
               config.dynamicSmemBytes == 0,
           "only one dimension, whole warps and static shared memory are simulated");
   static unsigned launches = 0;
-  enqueue(config.stream, [=, turn = launches++] {
+  enqueue(config.stream, kernel.cost, [=, turn = launches++] {
     const std::vector<unsigned> warps = in_some_order(block.x / kWarp, turn);
     const std::vector<unsigned> lanes = in_some_order(kWarp, turn);
     toucher.kernel = &kernel;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 // What kernels see of the simulated GPU. Grids and blocks have one dimension.
 namespace simulated {
@@ -23,7 +24,16 @@ void meet_block();
 unsigned ballot(unsigned mask, bool bit);
 std::uint64_t shuffle(unsigned mask, std::uint64_t value, unsigned from_lane);
 
+// What a piece of work would cost on a real GPU.
+struct Launch {
+  std::string name;
+  double bytes = 0;  // That it must read and write. Below 0: unknown.
+  int count = 1;
+  bool is_aligned = true;  // For tensor cores, if it is a product.
+};
+
 struct Kernel {
+  Launch cost;
   std::shared_ptr<const void> arguments;
   size_t argument_bytes;
   void (*body)(const void* arguments);

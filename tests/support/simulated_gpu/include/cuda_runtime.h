@@ -8,7 +8,7 @@
 #include <cstring>
 #include <tuple>
 
-#include "tests/support/simulated_gpu/threads.h"
+#include "tests/support/simulated_gpu/traffic.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names.
 #undef __shared__
@@ -46,7 +46,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   using Call = std::pair<void (*)(Parameters...), std::tuple<Parameters...>>;
   return simulated::launch(
       *config,
-      {std::make_shared<Call>(kernel, std::tuple<Parameters...>(arguments...)), sizeof(Call),
+      {simulated::cost_of(arguments...),
+       std::make_shared<Call>(kernel, std::tuple<Parameters...>(arguments...)), sizeof(Call),
        [](const void* erased) {
          const Call& call = *static_cast<const Call*>(erased);
          std::apply(call.first, call.second);

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ops/random.h"
+#include "ops/tensor.h"
+
+// Ops that only this back end needs, as steps of the ops in ops/op.h.
+namespace lockstep::ops::cuda {
+
+// Sums the columns of the partial sums that the bands of a ColumnOp left.
+struct SumBands {
+  ConstTensor firsts;
+  ConstTensor seconds;  // May be empty.
+};
+
+// Copies `in`, which may be empty, to the top left of `out`, and zeroes the rest.
+struct Pad {
+  ConstTensor in;
+  Tensor out;
+};
+
+// The two may have different types.
+struct Transpose {
+  ConstTensor in;
+  Tensor out;
+  bool accumulate = false;
+};
+
+// Uniform in [-bound, bound].
+struct FillRandomly {
+  Tensor out;
+  Key key;
+  float bound = 1;
+};
+
+struct Difference {
+  float largest_error = 0;
+  float largest_value = 0;
+  float squared_errors = 0;  // A NaN shows here.
+  float squares = 0;
+
+  constexpr void operator+=(const Difference& other) {
+    largest_error = std::max(largest_error, other.largest_error);
+    largest_value = std::max(largest_value, other.largest_value);
+    squared_errors += other.squared_errors;
+    squares += other.squares;
+  }
+};
+
+struct Compare {
+  ConstTensor found;
+  ConstTensor expected;
+  std::span<Difference> of_blocks;  // Its size is that of the grid.
+};
+
+}  // namespace lockstep::ops::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "ops/cuda/kernels.h"
+#include "ops/error.h"
+#include "ops/workspace.h"
+
+namespace lockstep::ops::cuda {
+
+class BlasLt;
+class Cudnn;
+
+// How one of NVIDIA's libraries runs all the ops that have one name. It follows from shapes and the
+// library's heuristics, and never from a timing.
+class Plan {
+ public:
+  virtual ~Plan() = default;
+  virtual Index workspace_bytes() const = 0;
+  virtual void run(const Queue& queue, const Op& op, Workspace room) const = 0;
+};
+
+using Plans = std::map<std::string, std::unique_ptr<Plan>>;  // By the name of their op.
+
+// A library has no plan for an op, or will not run the one that it made. The message is a sentence.
+class NoPlan : public Error {
+ public:
+  explicit NoPlan(const std::string& reason) : Error(ExitStatus::kFailed, reason) {}
+};
+
+inline bool may_have_plan(const Op& op) {
+  if (const auto* product = std::get_if<Matmul>(&op))
+    return product->batch == 1 && !product->out.empty();
+  return std::holds_alternative<Convolve>(op) || std::holds_alternative<Attention>(op);
+}
+
+// These throw NoPlan. The library must outlive the plan.
+std::unique_ptr<Plan> plan_product(const BlasLt& library, const Matmul& op);
+std::unique_ptr<Plan> plan_convolution(Cudnn& library, const Convolve& op);
+std::unique_ptr<Plan> plan_attention(Cudnn& library, const Attention& op);
+
+}  // namespace lockstep::ops::cuda

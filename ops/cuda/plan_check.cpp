@@ -1,0 +1,140 @@
+#include "ops/cuda/plan_check.h"
+
+#include <cmath>
+
+namespace lockstep::ops::cuda {
+namespace {
+
+// As a share of the results' size. It allows for a few roundings that fall the other way, and in
+// fp32 for another order of a sum of millions.
+float tolerance_of(DType type, bool tf32) {
+  return type == DType::kBf16 ? 0x1p-5F : type == DType::kFp16 || tf32 ? 0x1p-8F : 0x1p-11F;
+}
+
+// Operands of this size give sums near 1, beside which a missing bias shows.
+float one_over_root(Index terms) { return 1 / std::sqrt(static_cast<float>(terms)); }
+
+std::vector<Tensor*> results_of(Matmul& op) { return {&op.out, &op.epilogue.pre_activation}; }
+std::vector<Tensor*> results_of(Convolve& op) { return {&op.out}; }
+std::vector<Tensor*> results_of(Attention& op) {
+  return op.backward() ? std::vector{&op.out} : std::vector{&op.out, &op.log_sum_exp};
+}
+
+class PlanTrial {
+ public:
+  PlanTrial(Device& device, CudaStream& stream) : device_(device), stream_(stream) {}
+
+  template <class Chosen>
+  std::string fault_of(const Plan& plan, Chosen op) {
+    const float tolerance = tolerance_of(make_up_operands(op), op.tf32);
+    Chosen other = op;
+    for (Chosen* each : {&op, &other}) {
+      for (Tensor* result : results_of(*each)) *result = room_for(*result);
+    }
+    run_afresh(op, &plan);
+    run_afresh(other, &plan);
+    if (error_of(op, other) > 0) return "the library's result changes from run to run.";
+    run_afresh(other, nullptr);
+    if (error_of(op, other) <= tolerance) return "";
+    return "the library's result differs from the plain one.";
+  }
+
+ private:
+  // Memory with the same layout and alignment.
+  Tensor room_for(const ConstTensor& like) {
+    if (like.empty()) return {};
+    const Index offset = like.alignment() % kWidestAccess;
+    const Index bytes = offset + like.rows * like.stride * element_bytes(like.type);
+    if (bytes > device_.available_bytes()) throw NoPlan("the GPU has no room to check a plan.");
+    Tensor own(arrays_.emplace_back(device_, bytes).span().data() + offset, like.type, like.rows,
+               like.columns);
+    own.stride = like.stride;
+    own.is_padded = like.is_padded;
+    return own;
+  }
+
+  Tensor random(const ConstTensor& like, float bound = 1) {
+    const Tensor own = room_for(like);
+    run(stream_.queue(), FillRandomly{own, Key(1).with(std::ssize(arrays_)), bound});
+    return own;
+  }
+
+  // Each returns the type of the operands.
+  DType make_up_operands(Matmul& op) {
+    op.left.matrix = random(op.left.matrix);
+    op.right.matrix = random(op.right.matrix, one_over_root(op.depth()));
+    op.epilogue.residual = random(op.epilogue.residual);
+    const Tensor bias = random(op.epilogue.bias);
+    const Tensor working_bias = room_for(op.working_bias);
+    if (!working_bias.empty()) stream_.run(cast(bias, working_bias), nullptr);
+    op.epilogue.bias = bias;
+    op.working_bias = working_bias;
+    return op.left.matrix.type;
+  }
+
+  DType make_up_operands(Convolve& op) {
+    const bool to_weights = op.kind == Convolve::Kind::kWeightGradient;
+    if (op.kind != Convolve::Kind::kInputGradient) op.images = random(op.images);
+    if (!to_weights) op.weights = random(op.weights, one_over_root(op.window.patch()));
+    if (op.kind != Convolve::Kind::kForward)
+      op.grad_output = random(op.grad_output, to_weights ? one_over_root(op.grad_output.rows) : 1);
+    op.epilogue = {};  // It is not the library's work, and a relu would hide half of that.
+    return op.type();
+  }
+
+  DType make_up_operands(Attention& op) {
+    op.qkv = random(op.qkv, 2);  // Large enough for a query to prefer some keys.
+    if (!op.backward()) return op.qkv.type;
+    Attention forward = op;
+    forward.grad_output = {};
+    op.output = forward.out = room_for(op.output);
+    op.log_sum_exp = forward.log_sum_exp = room_for(op.log_sum_exp);
+    stream_.run(forward, nullptr);
+    op.grad_output = random(op.grad_output);
+    return op.qkv.type;
+  }
+
+  // The results start from the same values each time, since the op may add to them.
+  template <class Chosen>
+  void run_afresh(Chosen& op, const Plan* plan) {
+    for (const Tensor* result : results_of(op)) run(stream_.queue(), FillRandomly{*result, Key(2)});
+    stream_.run(op, plan);
+  }
+
+  // The worse of two shares: of the largest value, which finds a single wrong one, and of the root
+  // mean square, which finds many small ones. Infinite for a NaN.
+  template <class Chosen>
+  float error_of(Chosen& found, Chosen& expected) {
+    constexpr Index kMostBlocks = 1024;
+    constexpr Index kBlockValues = 1 << 16;
+    float worst = 0;
+    for (size_t i = 0; i < results_of(found).size(); ++i) {
+      const ConstTensor result = *results_of(found)[i];
+      const Buffer<Difference> parts(device_,
+                                     std::min(ceil_div(result.size(), kBlockValues), kMostBlocks));
+      run(stream_.queue(), Compare{result, *results_of(expected)[i], parts.span()});
+      Difference all;
+      for (const Difference& part : read_back(stream_, parts.span())) all += part;
+      if (!std::isfinite(all.squared_errors)) return std::numeric_limits<float>::infinity();
+      if (all.largest_error == 0) continue;
+      worst = std::max({worst, all.largest_error / all.largest_value,
+                        std::sqrt(all.squared_errors / all.squares)});
+    }
+    return worst;
+  }
+
+  Device& device_;
+  CudaStream& stream_;
+  std::vector<Buffer<std::byte>> arrays_;
+};
+
+}  // namespace
+
+std::string fault_of(const Plan& plan, const Op& op, Device& device, CudaStream& stream) {
+  PlanTrial trial(device, stream);
+  if (const auto* product = std::get_if<Matmul>(&op)) return trial.fault_of(plan, *product);
+  if (const auto* attention = std::get_if<Attention>(&op)) return trial.fault_of(plan, *attention);
+  return trial.fault_of(plan, std::get<Convolve>(op));
+}
+
+}  // namespace lockstep::ops::cuda

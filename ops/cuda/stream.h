@@ -1,0 +1,50 @@
+#pragma once
+
+#include "ops/cuda/blas.h"
+#include "ops/cuda/plan.h"
+#include "ops/cuda/waiting.h"
+#include "ops/lowering.h"
+
+namespace lockstep::ops::cuda {
+
+class CudaStream : public Stream {
+ public:
+  CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Urgency urgency);
+  ~CudaStream() override;
+  CudaStream(const CudaStream&) = delete;
+  CudaStream& operator=(const CudaStream&) = delete;
+
+  const Queue& queue() const { return queue_; }
+
+  // By the op's plan, if the device has adopted one.
+  void run(const Op& op) override;
+  // With no plan, it takes the plain way.
+  void run(const Op& op, const Plan* plan);
+
+  void record(Event& event) override;
+  void wait(Event& event) override;
+  void synchronize() override;
+
+ private:
+  template <class Chosen>
+  void enqueue(const Chosen& op) {
+    cuda::run(queue_, op);
+  }
+  void enqueue(const Zero& op);
+  void enqueue(const Copy& op);
+  void enqueue(const Matmul& op);
+  void enqueue(const Convolve& op);
+  void enqueue(const Attention& op);
+  Bytes workspace(Index bytes) { return workspace_.at_least(bytes, device_, *this); }
+
+  Device& device_;
+  const Waiter& waiter_;
+  const Plans& plans_;
+  Buffer<std::byte> partials_;
+  Queue queue_;
+  std::unique_ptr<Blas> blas_;
+  Buffer<std::byte> workspace_;
+  const RunOp enqueue_any_;
+};
+
+}  // namespace lockstep::ops::cuda
