@@ -36,28 +36,52 @@ GraphSpec spec_of(const Attention& op) {
   return spec;
 }
 
+// The same op for some of its samples.
+Attention part_of(Attention op, Index first, Index count) {
+  const Range rows{first * op.seq_len, (first + count) * op.seq_len};
+  for (ConstTensor* input : {&op.qkv, &op.grad_output, &op.output}) *input = input->row_range(rows);
+  op.out = op.out.row_range(rows);
+  op.log_sum_exp = op.log_sum_exp.row_range({first, first + count});
+  return op;
+}
+
+// To be deterministic, the backward pass writes out the gradient of every score. Where that would
+// take too much memory, the samples go through in equal groups.
 class AttentionPlan : public Plan {
  public:
-  AttentionPlan(Cudnn& library, const Attention& op) {
+  AttentionPlan(Cudnn& library, const Attention& op) : group_(op.samples()) {
     if (!op.qkv.is_16_bit())
       throw NoPlan("cuDNN has attention only for --precision bf16 and fp16.");
     if (op.head_size() % 8 != 0) throw NoPlan("cuDNN needs heads of a multiple of 8 values.");
-    for (const ConstTensor& tensor : tensors_of(op)) {
-      if (tensor.alignment() < kWidestAccess) throw NoPlan("cuDNN needs aligned heads.");
-    }
     graph_ = library.build(spec_of(op));
+    if (graph_->workspace_bytes() > kMostCudnnWorkspace) {
+      group_ = kMostCudnnWorkspace / ceil_div(graph_->workspace_bytes(), op.samples());
+      if (group_ == 0) throw NoPlan("cuDNN would need too much memory for so long a context.");
+      while (op.samples() % group_ != 0) --group_;
+      graph_ = library.build(spec_of(part_of(op, 0, group_)));
+    }
+    for (Index first = 0; first < op.samples(); first += group_) {
+      for (const ConstTensor& tensor : tensors_of(part_of(op, first, group_))) {
+        if (tensor.alignment() < kWidestAccess) throw NoPlan("cuDNN needs aligned heads.");
+      }
+    }
   }
 
   Index workspace_bytes() const override { return graph_->workspace_bytes(); }
 
-  void run(const Queue& queue, const Op& op, Workspace room) const override {
-    GraphPointers pointers;
-    std::ranges::transform(tensors_of(std::get<Attention>(op)), pointers.begin(),
-                           &ConstTensor::data);
-    graph_->run(queue, pointers, room.take(workspace_bytes()));
+  void run(const Queue& queue, const Op& any, Workspace room) const override {
+    const auto& op = std::get<Attention>(any);
+    void* workspace = room.take(workspace_bytes());
+    for (Index first = 0; first < op.samples(); first += group_) {
+      GraphPointers pointers;
+      std::ranges::transform(tensors_of(part_of(op, first, group_)), pointers.begin(),
+                             &ConstTensor::data);
+      graph_->run(queue, pointers, workspace);
+    }
   }
 
  private:
+  Index group_;  // Samples in one call.
   std::unique_ptr<Cudnn::Graph> graph_;
 };
 

@@ -154,6 +154,8 @@ void choose_engines(const GraphSpec& spec, fe::graph::Graph& graph, cudnnHandle_
   ask([&] { return GraphWriter(spec, graph).write(); });
   ask([&] { return graph.build_operation_graph(handle); });
   ask([&] { return graph.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}); });
+  // Attention has no leaner engines to choose from, and is cut into groups of samples instead.
+  if (spec.kind < Kind::kAttention) graph.deselect_workspace_greater_than(kMostCudnnWorkspace);
   ask([&] { return graph.deselect_numeric_notes(unwanted).check_support(); });
 }
 
@@ -173,6 +175,9 @@ class BuiltGraph : public Cudnn::Graph {
       if (pointers[place] != nullptr) by_id[place + 1] = const_cast<void*>(pointers[place]);
     }
     library_.check(library_.cudnnSetStream(library_.handle, queue.stream), "cudnnSetStream");
+    // The handle outlives streams, and so must not keep one.
+    const auto let_go = [this](cudnnHandle_t handle) { library_.cudnnSetStream(handle, nullptr); };
+    const std::unique_ptr<cudnnContext, decltype(let_go)> on_stream(library_.handle, let_go);
     ask([&] { return graph_.execute(library_.handle, by_id, workspace); });
   }
 

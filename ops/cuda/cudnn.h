@@ -8,6 +8,8 @@
 // cuDNN's graph API. A build links one of cudnn.cpp, no_cudnn.cpp and the simulator's stand-in.
 namespace lockstep::ops::cuda {
 
+constexpr Index kMostCudnnWorkspace = Index{512} << 20;
+
 struct GraphTensor {
   DType type = DType::kFp32;
   std::array<Index, 4> sizes{};

@@ -26,6 +26,8 @@ class PlanTrial {
 
   template <class Chosen>
   std::string fault_of(const Plan& plan, Chosen op) {
+    if (plan.workspace_bytes() > stream_.workspace_size() + device_.available_bytes())
+      throw NoPlan("the GPU has no room for a plan.");
     const float tolerance = tolerance_of(make_up_operands(op), op.tf32);
     Chosen other = op;
     for (Chosen* each : {&op, &other}) {
@@ -107,6 +109,7 @@ class PlanTrial {
   float error_of(Chosen& found, Chosen& expected) {
     constexpr Index kMostBlocks = 1024;
     constexpr Index kBlockValues = 1 << 16;
+    constexpr Index kFewValues = 32;
     float worst = 0;
     for (size_t i = 0; i < results_of(found).size(); ++i) {
       const ConstTensor result = *results_of(found)[i];
@@ -117,8 +120,10 @@ class PlanTrial {
       for (const Difference& part : read_back(stream_, parts.span())) all += part;
       if (!std::isfinite(all.squared_errors)) return std::numeric_limits<float>::infinity();
       if (all.largest_error == 0) continue;
-      worst = std::max({worst, all.largest_error / all.largest_value,
-                        std::sqrt(all.squared_errors / all.squares)});
+      // The terms of a result of a few values may cancel, and its rounding errors do not.
+      const float least = result.size() < kFewValues ? 0.25F : 0;
+      worst = std::max({worst, all.largest_error / std::max(all.largest_value, least),
+                        std::sqrt(all.squared_errors / std::max(all.squares, least * least))});
     }
     return worst;
   }

@@ -15,6 +15,7 @@ class CudaStream : public Stream {
   CudaStream& operator=(const CudaStream&) = delete;
 
   const Queue& queue() const { return queue_; }
+  Index workspace_size() const { return workspace_.size(); }  // So far. It grows as ops need.
 
   // By the op's plan, if the device has adopted one.
   void run(const Op& op) override;

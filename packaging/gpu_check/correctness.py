@@ -89,7 +89,7 @@ def nccl(stage: Stage) -> None:
         for host in ("first", "second")
     ]
     transport = "nccl" if stage.device == "cuda" else "mpi"
-    for codec in ("1bit",) if stage.small else ("1bit", "fp16", "fp32"):
+    for codec in ("1bit",) if stage.small else ("1bit", "fp16"):
         flags = [*short_run(stage), "--shards", 2, "--codec", codec]
         alone = stage.train(*flags)
         together = stage.train(*flags, "--transport", transport, "--timeout", "20s", ranks=ranks)

@@ -16,6 +16,7 @@ from node import PROGRAM, Stage, StageFailed, StageSkipped, find_libraries, lock
 
 # With what it takes to end a stage that overruns, this keeps the whole under eight minutes.
 TOTAL_SECONDS = 465
+RESERVED_SECONDS = 40  # Of those, for each stage that is yet to come.
 LONGEST_LOG = 40_000
 # Each with its limit in seconds. Those that compile PyTorch's models go last.
 STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
@@ -35,7 +36,10 @@ def describe_node(stage: Stage) -> None:
     stage.findings += [f"found {path}" for path in find_libraries()]
     stage.findings.append(stage.run(PROGRAM, "--version").strip())
     if shutil.which("nvidia-smi"):
-        query = ["--query-gpu=name,driver_version,compute_cap,memory.total", "--format=csv"]
+        query = [
+            "--query-gpu=name,driver_version,compute_cap,compute_mode,memory.total",
+            "--format=csv",
+        ]
         stage.findings += stage.run("nvidia-smi", *query).splitlines()
 
 
@@ -95,9 +99,12 @@ def main() -> int:
     summaries: list[str] = []
     logs: list[str] = []
     failed = False
-    for name, (work, limit) in ({"node": (describe_node, 15)} | chosen).items():
+    for number, (name, (work, limit)) in enumerate(
+        ({"node": (describe_node, 15)} | chosen).items()
+    ):
         start = time.monotonic()
-        deadline = start + arguments.seconds if arguments.seconds else min(start + limit, end)
+        latest = end - RESERVED_SECONDS * (len(chosen) - number)
+        deadline = start + arguments.seconds if arguments.seconds else min(start + limit, latest)
         with tempfile.TemporaryDirectory() as scratch:
             settings = (
                 arguments.device,

@@ -88,6 +88,15 @@ def test_a_resumed_run_keeps_its_choice(gpus):
     assert resumed.digest == straight.digest and "may differ" not in resumed.log
 
 
+def test_attention_goes_in_groups_where_its_workspace_would_be_large(gpus):
+    whole = gpus.train()
+    gpus.environment |= {"SIMULATED_HUNGRY": "attention", "SIMULATED_MEMORY": "700"}
+    grouped = gpus.train()
+    assert PLAIN not in grouped.log and grouped.digest == whole.digest
+    gpus.environment["SIMULATED_MEMORY"] = "150"
+    assert "no room for a plan" in gpus.train().log
+
+
 def test_cudnn_is_optional(gpus):
     gpus.environment["SIMULATED_MISSING"] = "libcudnn"
     run = gpus.train()

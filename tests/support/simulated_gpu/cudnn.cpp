@@ -134,18 +134,16 @@ class SimulatedGraph : public Cudnn::Graph {
     }
   }
 
-  // To be deterministic, attention's backward pass writes out the gradient of its scores.
   Index workspace_bytes() const override {
-    const GraphTensor& keys = spec_.tensors[GraphSpec::kKeys];
-    return spec_.kind == Kind::kAttentionBackward
-               ? 2 * size_of(spec_.tensors[GraphSpec::kLogSumExp]) * keys.sizes[2]
-               : 0;
+    constexpr Index kHungrySample = Index{200} << 20;
+    const bool is_hungry = is_named_by("SIMULATED_HUNGRY", name());
+    return is_hungry ? kHungrySample * spec_.tensors[0].sizes[0] : used_workspace();
   }
 
   void run(const lockstep::ops::cuda::Queue& queue, const GraphPointers& pointers,
            void* workspace) const override {
     // That pass takes three kernels.
-    Launch launch{"cuDNN " + name(), 2.0 * static_cast<double>(workspace_bytes()),
+    Launch launch{"cuDNN " + name(), 2.0 * static_cast<double>(used_workspace()),
                   spec_.kind == Kind::kAttentionBackward ? 3 : 1};
     for (int place = 0; place < GraphSpec::kMostTensors; ++place) {
       const GraphTensor& tensor = spec_.tensors[place];
@@ -158,13 +156,20 @@ class SimulatedGraph : public Cudnn::Graph {
       if (spec_.kind < Kind::kAttention) launch.is_aligned &= tensor.sizes[1] * width % 16 == 0;
     }
     enqueue(queue.stream, launch, [=, copy = *this] {
-      if (workspace != nullptr && copy.workspace_bytes() > 0)
-        touch(workspace, copy.workspace_bytes(), Use::kWrite);
+      if (workspace != nullptr && copy.used_workspace() > 0)
+        touch(workspace, copy.used_workspace(), Use::kWrite);
       copy.work_out(pointers);
     });
   }
 
  private:
+  // To be deterministic, attention's backward pass writes out the gradient of its scores.
+  Index used_workspace() const {
+    if (spec_.kind != Kind::kAttentionBackward) return 0;
+    return 2 * size_of(spec_.tensors[GraphSpec::kLogSumExp]) *
+           spec_.tensors[GraphSpec::kKeys].sizes[2];
+  }
+
   std::string name() const {
     constexpr std::array kNames{"convolution", "convolution to input", "convolution to weights",
                                 "attention", "attention backward"};
