@@ -117,7 +117,7 @@ struct BasicTensor {
   // The same values, in rows of another length.
   BasicTensor with_columns(Index count) const {
     if (empty()) return {};
-    if (count == columns) return *this;
+    if (count == columns && !is_contiguous()) return *this;
     check_tensor(is_contiguous() && size() % count == 0, "a shape that can be changed");
     return {data, type, size() / count, count};
   }
