@@ -15,8 +15,8 @@ constexpr Pipeline kGpuPipeline{Index{1} << 22, 4};
 }  // namespace
 
 Connection connect(const World& world, Device& device, Stream& stream, Algorithm algorithm,
-                   Carrier carrier) {
-  const bool nccl = carrier == Carrier::kNccl && world.size() > 1;
+                   Backend backend) {
+  const bool nccl = backend == Backend::kNccl && world.size() > 1;
   if (algorithm == Algorithm::kNative && world.size() > 1) {
     if (nccl) return {make_nccl_allreduce(world, device, stream), "NCCL"};
     return {make_mpi_allreduce(world.group()), "MPI"};
@@ -31,7 +31,7 @@ Connection connect(const World& world, Device& device, Stream& stream, Algorithm
   if (device.is_host() || world.size() == 1) {
     Connection connection = over(make_mpi_transport(world.group()), "MPI");
     const bool may_share = algorithm == Algorithm::kAuto || algorithm == Algorithm::kDirect;
-    if (may_share && carrier == Carrier::kAuto && world.size() > 1 &&
+    if (may_share && backend == Backend::kAuto && world.size() > 1 &&
         world.topology().nodes() == 1) {
       const Allreduce* plain = connection.allreduce.get();
       connection.allreduce = make_shared_allreduce(

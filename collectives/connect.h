@@ -10,10 +10,10 @@
 namespace lockstep {
 
 // What moves the bytes. It changes no bit.
-enum class Carrier { kAuto, kMpi, kNccl };
+enum class Backend { kAuto, kMpi, kNccl };
 
-inline constexpr std::array<Named<Carrier>, 3> kCarriers{
-    {{"auto", Carrier::kAuto}, {"mpi", Carrier::kMpi}, {"nccl", Carrier::kNccl}}};
+inline constexpr std::array<Named<Backend>, 3> kBackends{
+    {{"auto", Backend::kAuto}, {"mpi", Backend::kMpi}, {"nccl", Backend::kNccl}}};
 
 struct Connection {
   std::unique_ptr<Allreduce> allreduce;
@@ -22,6 +22,6 @@ struct Connection {
 
 // Joins all ranks. Every rank calls it. NCCL must be asked for by name.
 Connection connect(const World& world, Device& device, Stream& stream, Algorithm algorithm,
-                   Carrier carrier);
+                   Backend backend);
 
 }  // namespace lockstep

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "ops/error.h"
-#include "ops/trace.h"
-#include "ops/watchdog.h"
+#include "ops/base/error.h"
+#include "ops/base/trace.h"
+#include "ops/base/watchdog.h"
 
 namespace lockstep {
 
@@ -24,9 +24,9 @@ Executor::Executor(Group group, Device& device, Stream& stream,
       lanes_(pipeline.lanes),
       transport_(std::move(transport)) {}
 
-const Schedule& Executor::schedule_for(const Method& method, Index length, int pass) {
-  const auto [entry, is_new] = schedules_.try_emplace({method, length, pass});
-  if (is_new) entry->second = make_schedule(method, group_.topology, group_.rank, length, pass);
+const Schedule& Executor::schedule_for(const Method& method, Index length, int turn) {
+  const auto [entry, is_new] = schedules_.try_emplace({method, length, turn});
+  if (is_new) entry->second = make_schedule(method, group_.topology, group_.rank, length, turn);
   return entry->second;
 }
 
@@ -37,7 +37,7 @@ void Executor::start(const Reduction& reduction) {
     const Range range{begin, std::min(length, begin + segment)};
     const Reduction part = reduction.part(range);
     lanes_[segments_started_++ % lanes_.size()].queue.push_back(
-        {part, &schedule_for(part.method, range.size(), part.pass)});
+        {part, &schedule_for(part.method, range.size(), part.turn)});
   }
   while (progress()) {
   }
@@ -129,7 +129,7 @@ void Executor::exchange(int number, const Round& round) {
 void Executor::finish() {
   if (segments_started_ == 0) return;
   const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-  for (Watchdog watchdog(group_.patience); segments_done_ < segments_started_;) {
+  for (Watchdog watchdog(group_.timeout); segments_done_ < segments_started_;) {
     if (progress()) {
       watchdog.moved();
     } else {
@@ -163,9 +163,9 @@ Index Executor::bytes_to_send(const Method& method, Index length) {
   const int ranks = group_.topology.ranks();
   const Index segment = pipeline_.segment_for(method, ranks);
   Index bytes = 0;
-  for (int pass = 0; pass < method.passes(ranks); ++pass) {
-    bytes += length / segment * schedule_for(method, segment, pass).bytes_sent() +
-             schedule_for(method, length % segment, pass).bytes_sent();
+  for (int turn = 0; turn < method.turns(ranks); ++turn) {
+    bytes += length / segment * schedule_for(method, segment, turn).bytes_sent() +
+             schedule_for(method, length % segment, turn).bytes_sent();
   }
   return bytes;
 }

@@ -8,8 +8,8 @@
 #include "collectives/allreduce.h"
 #include "collectives/schedule.h"
 #include "collectives/transport.h"
+#include "ops/base/watchdog.h"
 #include "ops/buffer.h"
-#include "ops/watchdog.h"
 
 namespace lockstep {
 
@@ -25,7 +25,7 @@ struct Pipeline {
 struct Group {
   Topology topology;
   int rank = 0;
-  Patience patience;
+  Timeout timeout;
 };
 
 // Runs schedules with a codec over a transport. It allocates only when it meets a new shape.
@@ -56,7 +56,7 @@ class Executor : public Allreduce {
     bool idle() const { return current == queue.size(); }
   };
 
-  const Schedule& schedule_for(const Method& method, Index length, int pass);
+  const Schedule& schedule_for(const Method& method, Index length, int turn);
   bool advance(int number);
   void run(const Lane& lane, const Action& action);
   void exchange(int number, const Round& round);

@@ -3,7 +3,7 @@
 #include <bit>
 #include <numbers>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 

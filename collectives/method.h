@@ -4,8 +4,8 @@
 #include <string>
 
 #include "collectives/topology.h"
+#include "ops/base/text.h"
 #include "ops/codec_ops.h"
-#include "ops/text.h"
 
 namespace lockstep {
 
@@ -31,14 +31,14 @@ inline constexpr std::array kCodecs{
 // Up to so many values, the time of a hop matters more than that of the bytes.
 constexpr Index kLongestSwappedWhole = 8 * kBlock;
 
-// How a vector is summed. Shard s is worked by rank s % ranks, in pass s / ranks.
+// How a vector is summed. Shard s is worked by rank s % ranks, in turn s / ranks.
 struct Method {
   Algorithm algorithm = Algorithm::kDirect;
   Codec codec = Codec::kFp32;
   int fixed_shards = 0;  // 0: one shard for each rank, and the bits may depend on their number.
 
   int shards(int ranks) const { return fixed_shards > 0 ? fixed_shards : ranks; }
-  int passes(int ranks) const { return static_cast<int>(ceil_div(shards(ranks), ranks)); }
+  int turns(int ranks) const { return static_cast<int>(ceil_div(shards(ranks), ranks)); }
   auto operator<=>(const Method&) const = default;
 };
 

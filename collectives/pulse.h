@@ -8,10 +8,10 @@ namespace lockstep {
 
 // Tells a rank that is stuck from those that only wait for it, and from one that is busy with
 // files. It sends nothing while all goes well.
-class Pulse {
+class Heartbeat {
  public:
-  Pulse(int rank, int ranks, double timeout);
-  ~Pulse();
+  Heartbeat(int rank, int ranks, double timeout);
+  ~Heartbeat();
 
   // For a rank that waits: answers roll calls. True if another rank has said that it is busy.
   bool attend();
@@ -20,7 +20,7 @@ class Pulse {
   void say_busy();
 
   // The ranks that do not answer within a few seconds.
-  std::vector<int> call_roll();
+  std::vector<int> unresponsive_ranks();
 
  private:
   enum class Word { kBusy, kWhoIsThere, kHere };

@@ -2,28 +2,28 @@
 
 #include <numeric>
 
-#include "collectives/schedules/stage.h"
+#include "collectives/schedules/builder.h"
 
 namespace lockstep {
 namespace schedules {
 namespace {
 
-void allreduce(Stage& stage, const Method& method, int pass) {
-  const int ranks = stage.size();
-  const Contributors contributors{std::min(ranks, method.shards(ranks) - pass * ranks),
-                                  pass * ranks};
+void allreduce(Builder& builder, const Method& method, int turn) {
+  const int ranks = builder.size();
+  const Contributors contributors{std::min(ranks, method.shards(ranks) - turn * ranks),
+                                  turn * ranks};
   const bool ordered = sums_in_shard_order(method, ranks);
-  const bool last = pass + 1 == method.passes(ranks);
+  const bool last = turn + 1 == method.turns(ranks);
 
   if (takes_one_hop(method, ranks)) {
     reduce_direct(
-        stage, [&](int /*member*/) { return stage.range(); }, contributors);
+        builder, [&](int /*member*/) { return builder.range(); }, contributors);
   } else if (method.algorithm == Algorithm::kButterfly && !ordered) {
-    allreduce_butterfly(stage);
+    allreduce_butterfly(builder);
   } else if (method.algorithm == Algorithm::kTree) {
-    int end = stage.round();
+    int end = builder.round();
     for (int tree = 0; tree < kTrees; ++tree) {
-      Stage half = stage.narrowed(tree_half(stage.range(), tree));
+      Builder half = builder.narrowed(tree_half(builder.range(), tree));
       if (ordered) {
         reduce_direct(half, tree_owners(half, tree), contributors);
         if (last) distribute_tree(half, tree);
@@ -32,18 +32,18 @@ void allreduce(Stage& stage, const Method& method, int pass) {
       }
       end = half.round();
     }
-    stage.next_round(end - stage.round());
+    builder.next_round(end - builder.round());
   } else {
     if (ordered) {
-      reduce_direct(stage, even_owners(stage), contributors);
+      reduce_direct(builder, even_owners(builder), contributors);
     } else {
-      reduce_ring(stage);
+      reduce_ring(builder);
     }
     if (!last) return;
     if (method.algorithm == Algorithm::kRing) {
-      distribute_ring(stage);
+      distribute_ring(builder);
     } else {
-      distribute_direct(stage, even_owners(stage));
+      distribute_direct(builder, even_owners(builder));
     }
   }
 }
@@ -62,7 +62,7 @@ Index Schedule::bytes_sent() const {
 }
 
 Schedule make_schedule(const Method& method, const Topology& topology, int rank, Index length,
-                       int pass) {
+                       int turn) {
   Schedule schedule;
   if (method.algorithm == Algorithm::kHierarchical) {
     schedules::allreduce_hierarchical(schedule, topology, rank, {0, length}, method.codec);
@@ -70,8 +70,8 @@ Schedule make_schedule(const Method& method, const Topology& topology, int rank,
   }
   std::vector<int> everyone(topology.ranks());
   std::iota(everyone.begin(), everyone.end(), 0);
-  schedules::Stage stage(schedule, std::move(everyone), rank, {0, length}, method.codec);
-  schedules::allreduce(stage, method, pass);
+  schedules::Builder builder(schedule, std::move(everyone), rank, {0, length}, method.codec);
+  schedules::allreduce(builder, method, turn);
   return schedule;
 }
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "collectives/method.h"
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 // A schedule says what one rank does in an allreduce, without doing any of it.
 //
@@ -59,8 +59,8 @@ struct Schedule {
   Index bytes_sent() const;
 };
 
-// Passes before the last leave partial sums in the output, which must then be apart from the input.
+// Turns before the last leave partial sums in the output, which must then be apart from the input.
 Schedule make_schedule(const Method& method, const Topology& topology, int rank, Index length,
-                       int pass = 0);
+                       int turn = 0);
 
 }  // namespace lockstep

@@ -2,9 +2,9 @@
 
 #include <atomic>
 
-#include "ops/error.h"
-#include "ops/trace.h"
-#include "ops/watchdog.h"
+#include "ops/base/error.h"
+#include "ops/base/trace.h"
+#include "ops/base/watchdog.h"
 
 namespace lockstep {
 namespace {
@@ -33,15 +33,16 @@ class SharedAllreduce : public Allreduce {
                   std::vector<Bytes> boards, std::unique_ptr<Allreduce> fallback)
       : me_(group.rank),
         ranks_(group.topology.ranks()),
-        patience_(group.patience),
+        timeout_(group.timeout),
         stream_(stream),
         make_window_(std::move(make_window)),
         boards_(std::move(boards)),
         fallback_(std::move(fallback)) {}
 
-  Floats lend(Index values) override {
-    lent_ = make_window_(values * sizeof(float));
-    return lent_.empty() ? Floats() : Floats(reinterpret_cast<float*>(lent_[me_].data()), values);
+  Floats register_buffer(Index values) override {
+    registered_ = make_window_(values * sizeof(float));
+    return registered_.empty() ? Floats()
+                               : Floats(reinterpret_cast<float*>(registered_[me_].data()), values);
   }
 
   void start(const Reduction& reduction) override {
@@ -83,11 +84,12 @@ class SharedAllreduce : public Allreduce {
   void finish() override {
     {
       const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-      // Others may still be reading lent memory, which the caller is about to overwrite.
+      // Others may still be reading registered memory, which the caller is about to overwrite.
       const auto finished = [&] {
-        return next_[kCollected] == end() && (lent_.empty() || laggard(kCollected, end()) < 0);
+        return next_[kCollected] == end() &&
+               (registered_.empty() || laggard(kCollected, end()) < 0);
       };
-      for (Watchdog watchdog(patience_); !finished();) {
+      for (Watchdog watchdog(timeout_); !finished();) {
         if (progress()) {
           watchdog.moved();
         } else {
@@ -135,18 +137,19 @@ class SharedAllreduce : public Allreduce {
     return std::ssize(segment.output) * ranks_ <= kShort;
   }
 
-  // Whether the values need no copy, because every rank has them at the same place in lent memory.
+  // Whether the values need no copy, because every rank has them at the same place in registered
+  // memory.
   bool is_in_view(const Reduction& segment) const {
     const auto* place = reinterpret_cast<std::byte*>(segment.output.data());
-    return segment.method.codec == Codec::kFp32 && !lent_.empty() && !all_sum(segment) &&
-           segment.input.data() == segment.output.data() && place >= lent_[me_].data() &&
-           place < lent_[me_].data() + lent_[me_].size();
+    return segment.method.codec == Codec::kFp32 && !registered_.empty() && !all_sum(segment) &&
+           segment.input.data() == segment.output.data() && place >= registered_[me_].data() &&
+           place < registered_[me_].data() + registered_[me_].size();
   }
 
   std::byte* wire(const Reduction& segment, int rank, std::byte* slot, Range range) const {
     if (is_in_view(segment))
-      slot = lent_[rank].data() +
-             (reinterpret_cast<std::byte*>(segment.output.data()) - lent_[me_].data());
+      slot = registered_[rank].data() +
+             (reinterpret_cast<std::byte*>(segment.output.data()) - registered_[me_].data());
     return slot + encoded_bytes(segment.method.codec, range.begin);
   }
 
@@ -221,11 +224,11 @@ class SharedAllreduce : public Allreduce {
 
   int me_;
   int ranks_;
-  Patience patience_;
+  Timeout timeout_;
   Stream& stream_;
   MakeWindow make_window_;
   std::vector<Bytes> boards_;
-  std::vector<Bytes> lent_;
+  std::vector<Bytes> registered_;
   std::unique_ptr<Allreduce> fallback_;
   std::vector<Reduction> queue_;
   Index first_ = 0;  // The number of the queue's first segment.

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep {
 

@@ -6,8 +6,8 @@
 #include <map>
 
 #include "collectives/transports/mpi_calls.h"
-#include "ops/machine.h"
-#include "ops/ticker.h"
+#include "ops/base/machine.h"
+#include "ops/base/ticker.h"
 
 namespace lockstep {
 namespace {
@@ -64,8 +64,8 @@ World::World()
   if (ranks == 1) refuse_lone_copies();
   group_.topology = Topology::one_node(ranks);
   if (ranks > 1) {
-    pulse_ = std::make_unique<Pulse>(rank(), ranks, kStartUpTimeout);
-    group_.patience.extends = [this] { return pulse_->attend(); };
+    heartbeat_ = std::make_unique<Heartbeat>(rank(), ranks, kStartUpTimeout);
+    group_.timeout.extends = [this] { return heartbeat_->attend(); };
   }
   find_nodes();
 }
@@ -124,7 +124,7 @@ void World::start_gather(ConstBytes mine, Bytes all) const {
 }
 
 void World::finish_gather() const {
-  if (size() > 1) mpi::wait({&gather_->request, 1}, group_.patience, kOthers);
+  if (size() > 1) mpi::wait({&gather_->request, 1}, group_.timeout, kOthers);
 }
 
 void World::gather_bytes(ConstBytes mine, Bytes all) const {
@@ -138,7 +138,7 @@ void World::broadcast_bytes(Bytes bytes, int root) const {
     std::array<MPI_Request, 1> request{};
     mpi::check(MPI_Ibcast(piece, count, MPI_BYTE, root, MPI_COMM_WORLD, request.data()),
                "MPI_Ibcast");
-    mpi::wait(request, group_.patience, kOthers);
+    mpi::wait(request, group_.timeout, kOthers);
   });
 }
 
@@ -146,7 +146,7 @@ void World::barrier() const {
   if (size() == 1) return;
   std::array<MPI_Request, 1> request{};
   mpi::check(MPI_Ibarrier(MPI_COMM_WORLD, request.data()), "MPI_Ibarrier");
-  mpi::wait(request, group_.patience, kOthers);
+  mpi::wait(request, group_.timeout, kOthers);
 }
 
 void World::pass(Bytes bytes, int from, int to) const {
@@ -157,7 +157,7 @@ void World::pass(Bytes bytes, int from, int to) const {
                    ? MPI_Isend(piece, count, MPI_BYTE, to, 0, MPI_COMM_WORLD, request.data())
                    : MPI_Irecv(piece, count, MPI_BYTE, from, 0, MPI_COMM_WORLD, request.data()),
                "MPI_Isend or MPI_Irecv");
-    mpi::wait(request, group_.patience, kOthers);
+    mpi::wait(request, group_.timeout, kOthers);
   });
 }
 
@@ -170,14 +170,14 @@ std::string World::pass(std::string text, int from, int to) const {
 }
 
 void World::progress() const {
-  if (pulse_) pulse_->attend();
+  if (heartbeat_) heartbeat_->attend();
 }
 
 void World::while_busy(const std::function<void()>& work) const {
   constexpr double kLongest = 3600;  // A file system can hang too.
-  if (!pulse_) return work();
-  const Ticker beats(group_.patience.seconds / 4, [this, start = now()] {
-    if (now() - start < kLongest) pulse_->say_busy();
+  if (!heartbeat_) return work();
+  const Ticker beats(group_.timeout.seconds / 4, [this, start = now()] {
+    if (now() - start < kLongest) heartbeat_->say_busy();
   });
   work();
 }

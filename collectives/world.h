@@ -6,7 +6,7 @@
 
 #include "collectives/executor.h"
 #include "collectives/pulse.h"
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 
@@ -32,14 +32,14 @@ class World {
   // The ranks that share this one's cores and memory.
   const std::vector<int>& neighbours() const { return neighbours_; }
 
-  void set_timeout(double seconds) { group_.patience.seconds = seconds; }
+  void set_timeout(double seconds) { group_.timeout.seconds = seconds; }
 
   // Runs work that does not communicate, such as reading or writing files. For up to an hour, ranks
   // that wait meanwhile do not take this one for stuck, unless the whole process stops.
   void while_busy(const std::function<void()>& work) const;
   // After a wait has timed out: the ranks that do not answer.
-  std::vector<int> silent_ranks() const {
-    return pulse_ ? pulse_->call_roll() : std::vector<int>();
+  std::vector<int> unresponsive_ranks() const {
+    return heartbeat_ ? heartbeat_->unresponsive_ranks() : std::vector<int>();
   }
 
   // `all` has room for every rank's part. Only one gather may be under way.
@@ -80,7 +80,7 @@ class World {
   std::vector<std::string> hosts_;
   std::vector<int> neighbours_{0};
   std::unique_ptr<Pending> gather_;
-  std::unique_ptr<Pulse> pulse_;
+  std::unique_ptr<Heartbeat> heartbeat_;
 };
 
 }  // namespace lockstep

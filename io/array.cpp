@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "io/digest.h"
-#include "ops/error.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 #include "ops/half.h"
-#include "ops/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "io/digest.h"
 #include "io/hdf5.h"
-#include "ops/error.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

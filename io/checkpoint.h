@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "io/file.h"
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 // docs/checkpoints.md describes the file.
 namespace lockstep::io {

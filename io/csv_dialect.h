@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep::io {
 

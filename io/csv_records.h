@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep::io {
 

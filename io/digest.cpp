@@ -2,7 +2,7 @@
 
 #include <xxhash.h>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep::io {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 struct XXH3_state_s;
 

@@ -8,7 +8,7 @@
 #include <cwctype>
 #include <utility>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep::io {
 

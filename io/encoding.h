@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep::io {
 

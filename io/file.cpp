@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ops/error.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 

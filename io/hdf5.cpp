@@ -4,7 +4,7 @@
 
 #include "io/hdf5_calls.h"
 
-#include "ops/text.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io::hdf5 {
 

@@ -10,8 +10,8 @@
 
 #include "io/array.h"
 #include "io/hdf5_calls.h"
-#include "ops/error.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -1,6 +1,6 @@
 // IDX, the format of MNIST: two zero bytes, a type, a number of axes, and big-endian extents.
 #include "io/array.h"
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep::io {
 

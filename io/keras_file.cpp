@@ -5,8 +5,8 @@
 #include "io/array.h"
 #include "io/hdf5.h"
 #include "io/zip_file.h"
-#include "ops/machine.h"
-#include "ops/text.h"
+#include "ops/base/machine.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

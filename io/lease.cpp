@@ -7,9 +7,9 @@
 #include <fstream>
 #include <sstream>
 
-#include "ops/error.h"
-#include "ops/machine.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/machine.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "io/file.h"
-#include "ops/ticker.h"
+#include "ops/base/ticker.h"
 
 namespace lockstep::io {
 

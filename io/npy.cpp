@@ -3,8 +3,8 @@
 #include <charconv>
 
 #include "io/array.h"
-#include "ops/error.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -10,8 +10,8 @@
 #include "io/csv_records.h"
 #include "io/encoding.h"
 #include "io/hdf5.h"
-#include "ops/error.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "ops/error.h"
-#include "ops/machine.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/machine.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -9,9 +9,9 @@
 #include "io/array.h"
 #include "io/csv_records.h"
 #include "io/digest.h"
-#include "ops/error.h"
-#include "ops/machine.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/machine.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "io/array.h"
 #include "io/encoding.h"
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep::io {
 namespace {

@@ -3,9 +3,9 @@
 #include <zip.h>
 
 #include "io/source.h"
-#include "ops/error.h"
-#include "ops/machine.h"
-#include "ops/text.h"
+#include "ops/base/error.h"
+#include "ops/base/machine.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 

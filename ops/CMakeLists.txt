@@ -2,8 +2,9 @@ set(vector_sources
   cpu/blocks.cpp cpu/codecs.cpp cpu/elementwise.cpp cpu/int8.cpp cpu/packed_product.cpp
   cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
-  deadline.cpp lowering.cpp machine.cpp op.cpp shared_library.cpp tensor.cpp text.cpp trace.cpp
-  watchdog.cpp
+  lowering.cpp op.cpp tensor.cpp
+  base/deadline.cpp base/machine.cpp base/shared_library.cpp base/text.cpp base/trace.cpp
+  base/watchdog.cpp
   cpu/attention.cpp cpu/bf16_matmul.cpp cpu/convolution.cpp cpu/convolution_plan.cpp
   cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/onednn.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.

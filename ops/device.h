@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 #include "ops/op.h"
 
 namespace lockstep {
@@ -53,7 +53,7 @@ enum class Memory {
 };
 
 // Where streams compete for the device, urgent ones go first.
-enum class Urgency { kNormal, kHigh };
+enum class Priority { kNormal, kHigh };
 
 // What came of trying a library's plan for an op.
 struct PlanCheck {
@@ -77,7 +77,7 @@ class Device {
   virtual Index packed_bytes_of_a_weight() const { return 0; }
   virtual Index available_bytes() const = 0;
 
-  virtual std::unique_ptr<Stream> make_stream(Urgency urgency = Urgency::kNormal) = 0;
+  virtual std::unique_ptr<Stream> make_stream(Priority priority = Priority::kNormal) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
   // For a Trace of a device that is not the host. Labels nest, and show in the maker's profiler.
@@ -85,9 +85,9 @@ class Device {
   virtual void begin_label(const char* /*name*/) {}
   virtual void end_label() {}
 
-  // A device that computes on the calling thread calls `chore` every millisecond or so during
-  // matrix products. The chore may run other ops than those. Empty: nothing.
-  virtual void do_while_working(const std::function<void()>& /*chore*/) {}
+  // A device that computes on the calling thread calls `callback` every millisecond or so during
+  // matrix products. The callback may run other ops than those. Empty: nothing.
+  virtual void set_progress_callback(const std::function<void()>& /*callback*/) {}
 
   // While the host waits for the device it calls each owner's `check`, which may throw. An empty
   // one takes back the owner's.

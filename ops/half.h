@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 // Conversions to and from the 16-bit formats, rounding to nearest and ties to even.
 namespace lockstep {

@@ -1,5 +1,5 @@
 // Takes the place of ops/cuda/ in a build without CUDA.
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "ops/gpu.h"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep {
 

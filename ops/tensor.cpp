@@ -1,6 +1,6 @@
 #include "ops/tensor.h"
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 

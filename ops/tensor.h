@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 #include "ops/half.h"
 
 namespace lockstep {

@@ -1,36 +1,38 @@
 add_library(lockstep_src STATIC
-  evaluation.cpp hardware.cpp known_sum.cpp library_plans.cpp replica.cpp saved_model.cpp
-  scoring.cpp share_checkpoint.cpp together.cpp version.cpp
-  bench/advice.cpp bench/measure.cpp
-  cli/flags.cpp cli/value.cpp
+  checkpoint/out_folder.cpp checkpoint/saved_model.cpp checkpoint/saved_run.cpp checkpoint/saver.cpp
+  checkpoint/share.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
   commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
   commands/report.cpp commands/selftest.cpp commands/train.cpp
+  convert/keras/description.cpp convert/keras/weights.cpp
   data/array_dataset.cpp data/corpus.cpp data/images.cpp data/loader.cpp data/new_data.cpp
   data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp data/task.cpp
   data/text_dataset.cpp data/vocabulary.cpp
-  int8/calibration.cpp int8/weights.cpp
-  keras/description.cpp keras/weights.cpp
-  model/graph.cpp model/layer.cpp model/loss.cpp model/model.cpp model/parameters.cpp
-  model/spec.cpp model/window.cpp
+  diagnose/known_sum.cpp
+  diagnose/bench/advice.cpp diagnose/bench/measure.cpp
+  diagnose/selftest/collectives.cpp diagnose/selftest/kernels.cpp
+  diagnose/selftest/library_trials.cpp diagnose/selftest/network_trials.cpp
+  diagnose/selftest/norm_trials.cpp diagnose/selftest/row_trials.cpp diagnose/selftest/training.cpp
+  diagnose/selftest/trials.cpp diagnose/selftest/workbench.cpp
+  infer/evaluation.cpp infer/library_plans.cpp infer/replica.cpp infer/scoring.cpp
+  infer/int8/calibration.cpp infer/int8/weights.cpp
+  job/flag_value.cpp job/flags.cpp job/hardware.cpp job/stop_conditions.cpp job/together.cpp
+  job/version.cpp
+  model/graph.cpp model/layer.cpp model/layer_table.cpp model/loss.cpp model/model.cpp
+  model/parameters.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
   model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/linear.cpp
   model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp
   model/layers/softmax_tree.cpp model/layers/view.cpp
   model/passes/causality.cpp model/passes/fusion.cpp model/passes/int8.cpp
   model/passes/memory_plan.cpp
-  output/layer_table.cpp output/metrics_log.cpp output/out_folder.cpp output/progress.cpp
-  output/starts.cpp output/summary.cpp output/tensorboard.cpp output/trace_report.cpp
-  report/chart.cpp report/history.cpp report/page.cpp
-  selftest/collectives.cpp selftest/kernels.cpp selftest/library_trials.cpp
-  selftest/network_trials.cpp
-  selftest/norm_trials.cpp selftest/row_trials.cpp selftest/training.cpp selftest/trials.cpp
-  selftest/workbench.cpp
-  training/carried_state.cpp training/exchange_plan.cpp training/initial_model.cpp
-  training/optimizer.cpp training/rate_schedule.cpp training/reducer.cpp training/resume.cpp
-  training/run.cpp training/saved_run.cpp training/saver.cpp training/settings.cpp
-  training/setup.cpp training/stepper.cpp training/stop_watch.cpp training/touched_rows.cpp
-  training/train_data.cpp training/voter.cpp)
+  monitor/metrics_log.cpp monitor/progress.cpp monitor/starts.cpp monitor/summary.cpp
+  monitor/tensorboard.cpp monitor/trace_report.cpp
+  monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
+  optim/optimizer.cpp optim/rate_schedule.cpp
+  sync/exchange_plan.cpp sync/reducer.cpp sync/touched_rows.cpp sync/vote.cpp
+  train/carried_state.cpp train/initial_model.cpp train/loop.cpp train/resume.cpp train/settings.cpp
+  train/setup.cpp train/stepper.cpp train/train_data.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json

@@ -1,8 +1,8 @@
 #include <csignal>
 
 #include "src/commands/command.h"
-#include "src/together.h"
-#include "src/training/stop_watch.h"
+#include "src/job/stop_conditions.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "collectives/schedules/stage.h"
+#include "collectives/schedules/builder.h"
 
 namespace lockstep::schedules {
 namespace {
@@ -9,11 +9,11 @@ namespace {
 // one of those first, and is handed the result last.
 class Butterfly {
  public:
-  explicit Butterfly(Stage& stage)
-      : stage_(stage),
-        core_(static_cast<int>(std::bit_floor<unsigned>(stage.size()))),
-        partial_(stage.source()),
-        halves_(!stage.exact() || stage.range().size() > kLongestSwappedWhole) {}
+  explicit Butterfly(Builder& builder)
+      : stage_(builder),
+        core_(static_cast<int>(std::bit_floor<unsigned>(builder.size()))),
+        partial_(builder.source()),
+        halves_(!builder.exact() || builder.range().size() > kLongestSwappedWhole) {}
 
   void run() {
     const int me = stage_.me();
@@ -58,7 +58,7 @@ class Butterfly {
     stage_.next_round();
   }
 
-  Stage& stage_;
+  Builder& stage_;
   int core_;
   int partial_;
   bool halves_;
@@ -66,6 +66,6 @@ class Butterfly {
 
 }  // namespace
 
-void allreduce_butterfly(Stage& stage) { Butterfly(stage).run(); }
+void allreduce_butterfly(Builder& builder) { Butterfly(builder).run(); }
 
 }  // namespace lockstep::schedules

@@ -1,48 +1,48 @@
-#include "collectives/schedules/stage.h"
+#include "collectives/schedules/builder.h"
 
 namespace lockstep::schedules {
 namespace {
 
 // Starting from the next member spreads the first messages over all receivers.
-int nth_other(const Stage& stage, int n) { return (stage.me() + n) % stage.size(); }
+int nth_other(const Builder& builder, int n) { return (builder.me() + n) % builder.size(); }
 
 }  // namespace
 
-void reduce_direct(Stage& stage, const Owners& owners, Contributors contributors) {
-  const Range mine = owners(stage.me());
+void reduce_direct(Builder& builder, const Owners& owners, Contributors contributors) {
+  const Range mine = owners(builder.me());
   std::vector<int> terms(contributors.count);
-  if (stage.me() < contributors.count) {
-    const int origin = contributors.first_shard + stage.me();
-    int& own = terms[stage.me()];
-    own = stage.encoded(stage.source(), stage.range(), origin);
-    for (int n = 1; n < stage.size(); ++n) {
-      stage.send(nth_other(stage, n), own, owners(nth_other(stage, n)));
+  if (builder.me() < contributors.count) {
+    const int origin = contributors.first_shard + builder.me();
+    int& own = terms[builder.me()];
+    own = builder.encoded(builder.source(), builder.range(), origin);
+    for (int n = 1; n < builder.size(); ++n) {
+      builder.send(nth_other(builder, n), own, owners(nth_other(builder, n)));
     }
     // In place, the sum of the first terms would overwrite this one before its turn.
-    if (stage.exact() && stage.me() >= ops::kMaxTerms) {
-      own = stage.new_slot(mine, origin);
-      stage.encode(stage.source(), mine, own);
+    if (builder.exact() && builder.me() >= ops::kMaxTerms) {
+      own = builder.new_slot(mine, origin);
+      builder.encode(builder.source(), mine, own);
     }
   }
   for (int member = 0; member < contributors.count && !mine.empty(); ++member) {
-    if (member == stage.me()) continue;
-    terms[member] = stage.new_slot(mine, contributors.first_shard + member);
-    stage.receive(member, terms[member], mine);
+    if (member == builder.me()) continue;
+    terms[member] = builder.new_slot(mine, contributors.first_shard + member);
+    builder.receive(member, terms[member], mine);
   }
-  stage.next_round();
-  stage.sum(mine, contributors.first_shard > 0 ? kOutputSlot : kNoSlot, terms);
+  builder.next_round();
+  builder.sum(mine, contributors.first_shard > 0 ? kOutputSlot : kNoSlot, terms);
 }
 
-void distribute_direct(Stage& stage, const Owners& owners) {
-  const int result = stage.result_slot();
-  stage.encode(kOutputSlot, owners(stage.me()), result);
-  for (int n = 1; n < stage.size(); ++n) {
-    stage.send(nth_other(stage, n), result, owners(stage.me()));
-    stage.receive(nth_other(stage, n), result, owners(nth_other(stage, n)));
+void distribute_direct(Builder& builder, const Owners& owners) {
+  const int result = builder.result_slot();
+  builder.encode(kOutputSlot, owners(builder.me()), result);
+  for (int n = 1; n < builder.size(); ++n) {
+    builder.send(nth_other(builder, n), result, owners(builder.me()));
+    builder.receive(nth_other(builder, n), result, owners(nth_other(builder, n)));
   }
-  stage.next_round();
+  builder.next_round();
   // The owner too takes the decoded sum, not the exact one: replicas must stay equal bit for bit.
-  stage.replace(stage.range(), result);
+  builder.replace(builder.range(), result);
 }
 
 }  // namespace lockstep::schedules

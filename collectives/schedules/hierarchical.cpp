@@ -1,17 +1,17 @@
-#include "collectives/schedules/stage.h"
+#include "collectives/schedules/builder.h"
 
 namespace lockstep::schedules {
 namespace {
 
-void allreduce_between_nodes(Stage& stage, Codec codec) {
-  if (stage.size() <= 2) {
-    reduce_direct(stage, [&](int /*member*/) { return stage.range(); }, {stage.size()});
+void allreduce_between_nodes(Builder& builder, Codec codec) {
+  if (builder.size() <= 2) {
+    reduce_direct(builder, [&](int /*member*/) { return builder.range(); }, {builder.size()});
   } else if (is_below_16_bits(codec)) {
-    reduce_direct(stage, even_owners(stage), {stage.size()});
-    distribute_direct(stage, even_owners(stage));
+    reduce_direct(builder, even_owners(builder), {builder.size()});
+    distribute_direct(builder, even_owners(builder));
   } else {
-    reduce_ring(stage);
-    distribute_ring(stage);
+    reduce_ring(builder);
+    distribute_ring(builder);
   }
 }
 
@@ -32,13 +32,13 @@ void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int ra
   const int node = topology.node_of[rank];
   const int place = topology.place_on_node(rank);
 
-  Stage inside(schedule, nodes[node], place, whole, Codec::kFp32);
+  Builder inside(schedule, nodes[node], place, whole, Codec::kFp32);
   reduce_direct(inside, owners, {inside.size()});
   if (nodes.size() > 1) {
     std::vector<int> peers(nodes.size());
     std::ranges::transform(nodes, peers.begin(),
                            [&](const auto& ranks) { return ranks[place % slices]; });
-    Stage between(schedule, peers, node, owners(place), codec, kOutputSlot, inside.round());
+    Builder between(schedule, peers, node, owners(place), codec, kOutputSlot, inside.round());
     allreduce_between_nodes(between, codec);
     inside.next_round(between.round() - inside.round());
   }

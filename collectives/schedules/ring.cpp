@@ -1,39 +1,39 @@
-#include "collectives/schedules/stage.h"
+#include "collectives/schedules/builder.h"
 
 namespace lockstep::schedules {
 namespace {
 
-int behind(const Stage& stage, int places) {
-  return (stage.me() + 2 * stage.size() - places) % stage.size();
+int behind(const Builder& builder, int places) {
+  return (builder.me() + 2 * builder.size() - places) % builder.size();
 }
 
 }  // namespace
 
 // A chunk starts just after its owner and goes once round the ring, growing on the way.
-void reduce_ring(Stage& stage) {
-  const Owners owners = even_owners(stage);
-  for (int hop = 1; hop < stage.size(); ++hop) {
-    const Range leaving = owners(behind(stage, hop));
-    const Range arriving = owners(behind(stage, hop + 1));
-    const int partial = hop == 1 ? stage.source() : kOutputSlot;
-    stage.send(behind(stage, -1), stage.encoded(partial, leaving, kSumOrigin), leaving);
-    const int inbox = stage.new_slot(arriving, kSumOrigin);
-    stage.receive(behind(stage, 1), inbox, arriving);
-    stage.next_round();
-    stage.sum(arriving, stage.source(), {inbox});
+void reduce_ring(Builder& builder) {
+  const Owners owners = even_owners(builder);
+  for (int hop = 1; hop < builder.size(); ++hop) {
+    const Range leaving = owners(behind(builder, hop));
+    const Range arriving = owners(behind(builder, hop + 1));
+    const int partial = hop == 1 ? builder.source() : kOutputSlot;
+    builder.send(behind(builder, -1), builder.encoded(partial, leaving, kSumOrigin), leaving);
+    const int inbox = builder.new_slot(arriving, kSumOrigin);
+    builder.receive(behind(builder, 1), inbox, arriving);
+    builder.next_round();
+    builder.sum(arriving, builder.source(), {inbox});
   }
 }
 
-void distribute_ring(Stage& stage) {
-  const Owners owners = even_owners(stage);
-  const int result = stage.result_slot();
-  stage.encode(kOutputSlot, owners(stage.me()), result);
-  for (int hop = 0; hop + 1 < stage.size(); ++hop) {
-    stage.send(behind(stage, -1), result, owners(behind(stage, hop)));
-    stage.receive(behind(stage, 1), result, owners(behind(stage, hop + 1)));
-    stage.next_round();
+void distribute_ring(Builder& builder) {
+  const Owners owners = even_owners(builder);
+  const int result = builder.result_slot();
+  builder.encode(kOutputSlot, owners(builder.me()), result);
+  for (int hop = 0; hop + 1 < builder.size(); ++hop) {
+    builder.send(behind(builder, -1), result, owners(behind(builder, hop)));
+    builder.receive(behind(builder, 1), result, owners(behind(builder, hop + 1)));
+    builder.next_round();
   }
-  stage.replace(stage.range(), result);
+  builder.replace(builder.range(), result);
 }
 
 }  // namespace lockstep::schedules

@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "collectives/schedules/stage.h"
+#include "collectives/schedules/builder.h"
 
 namespace lockstep::schedules {
 namespace {
@@ -10,8 +10,8 @@ namespace {
 // member, which makes the first one's inner members its leaves.
 class Tree {
  public:
-  Tree(const Stage& stage, int tree)
-      : size_(stage.size()), shift_(tree), whole_(stage.range()), unit_(stage.unit()) {}
+  Tree(const Builder& builder, int tree)
+      : size_(builder.size()), shift_(tree), whole_(builder.range()), unit_(builder.unit()) {}
 
   int height() const { return level(static_cast<int>(std::bit_floor<unsigned>(size_))); }
   static int level(int position) { return std::countr_zero<unsigned>(position); }
@@ -60,8 +60,8 @@ struct Visits {
   std::function<void(int child)> to_child;
 };
 
-void walk(Stage& stage, const Tree& tree, const Visits& visits) {
-  const int here = tree.position(stage.me());
+void walk(Builder& builder, const Tree& tree, const Visits& visits) {
+  const int here = tree.position(builder.me());
   const auto for_children_at = [&](int level, const std::function<void(int)>& visit) {
     for (const int child : tree.children(here)) {
       if (Tree::level(child) == level) visit(child);
@@ -72,12 +72,12 @@ void walk(Stage& stage, const Tree& tree, const Visits& visits) {
     if (level == tree.height()) break;
     if (level == Tree::level(here)) visits.to_parent(tree.parent(here));
     for_children_at(level, visits.from_child);
-    stage.next_round();
+    builder.next_round();
   }
   for (int level = tree.height() - 1; level >= 0; --level) {
     if (level == Tree::level(here)) visits.from_parent(tree.parent(here));
     for_children_at(level, visits.to_child);
-    stage.next_round();
+    builder.next_round();
   }
 }
 
@@ -90,68 +90,69 @@ Range tree_half(Range whole, int tree) {
   return piece_of(whole, tree, kTrees, kBlock);
 }
 
-void allreduce_tree(Stage& stage, int tree_number) {
-  const Tree tree(stage, tree_number);
-  const Range all = stage.range();
-  const int result = stage.result_slot();
-  const bool is_root = Tree::level(tree.position(stage.me())) == tree.height();
+void allreduce_tree(Builder& builder, int tree_number) {
+  const Tree tree(builder, tree_number);
+  const Range all = builder.range();
+  const int result = builder.result_slot();
+  const bool is_root = Tree::level(tree.position(builder.me())) == tree.height();
   std::vector<int> inboxes;
-  walk(stage, tree,
+  walk(builder, tree,
        {.from_child =
             [&](int child) {
-              inboxes.push_back(stage.new_slot(all, kSumOrigin));
-              stage.receive(tree.member(child), inboxes.back(), all);
+              inboxes.push_back(builder.new_slot(all, kSumOrigin));
+              builder.receive(tree.member(child), inboxes.back(), all);
             },
         .subtree_done =
             [&] {
-              stage.sum(all, stage.source(), inboxes);
-              if (is_root) stage.encode(kOutputSlot, all, result);
+              builder.sum(all, builder.source(), inboxes);
+              if (is_root) builder.encode(kOutputSlot, all, result);
             },
         .to_parent =
             [&](int parent) {
-              const int partial = inboxes.empty() ? stage.source() : kOutputSlot;
-              stage.send(tree.member(parent), stage.encoded(partial, all, kSumOrigin), all);
+              const int partial = inboxes.empty() ? builder.source() : kOutputSlot;
+              builder.send(tree.member(parent), builder.encoded(partial, all, kSumOrigin), all);
             },
-        .from_parent = [&](int parent) { stage.receive(tree.member(parent), result, all); },
-        .to_child = [&](int child) { stage.send(tree.member(child), result, all); }});
-  stage.replace(all, result);
+        .from_parent = [&](int parent) { builder.receive(tree.member(parent), result, all); },
+        .to_child = [&](int child) { builder.send(tree.member(child), result, all); }});
+  builder.replace(all, result);
 }
 
-Owners tree_owners(const Stage& stage, int tree_number) {
+Owners tree_owners(const Builder& builder, int tree_number) {
   return
-      [tree = Tree(stage, tree_number)](int member) { return tree.chunk(tree.position(member)); };
+      [tree = Tree(builder, tree_number)](int member) { return tree.chunk(tree.position(member)); };
 }
 
 // A subtree's chunks go up, and what lies to their left and right comes down.
-void distribute_tree(Stage& stage, int tree_number) {
-  const Tree tree(stage, tree_number);
-  const Range all = stage.range();
-  const int here = tree.position(stage.me());
-  const int result = stage.result_slot();
+void distribute_tree(Builder& builder, int tree_number) {
+  const Tree tree(builder, tree_number);
+  const Range all = builder.range();
+  const int here = tree.position(builder.me());
+  const int result = builder.result_slot();
   const auto outside = [&](int position) {
     const Range inside = tree.chunks_of_subtree(position);
     return std::array{Range{all.begin, inside.begin}, Range{inside.end, all.end}};
   };
-  walk(stage, tree,
+  walk(builder, tree,
        {.from_child =
             [&](int child) {
-              stage.receive(tree.member(child), result, tree.chunks_of_subtree(child));
+              builder.receive(tree.member(child), result, tree.chunks_of_subtree(child));
             },
-        .subtree_done = [&] { stage.encode(kOutputSlot, tree.chunk(here), result); },
+        .subtree_done = [&] { builder.encode(kOutputSlot, tree.chunk(here), result); },
         .to_parent =
             [&](int parent) {
-              stage.send(tree.member(parent), result, tree.chunks_of_subtree(here));
+              builder.send(tree.member(parent), result, tree.chunks_of_subtree(here));
             },
         .from_parent =
             [&](int parent) {
               for (const Range side : outside(here))
-                stage.receive(tree.member(parent), result, side);
+                builder.receive(tree.member(parent), result, side);
             },
         .to_child =
             [&](int child) {
-              for (const Range side : outside(child)) stage.send(tree.member(child), result, side);
+              for (const Range side : outside(child))
+                builder.send(tree.member(child), result, side);
             }});
-  stage.replace(all, result);
+  builder.replace(all, result);
 }
 
 }  // namespace lockstep::schedules

@@ -4,7 +4,7 @@
 
 #include "collectives/native.h"
 #include "collectives/transports/mpi_calls.h"
-#include "ops/deadline.h"
+#include "ops/base/deadline.h"
 
 namespace lockstep {
 namespace {
@@ -13,7 +13,7 @@ class MpiTransport : public Transport {
  public:
   explicit MpiTransport(const Group& group)
       : group_(group),
-        communicator_(group.topology.ranks() > 1 ? mpi::new_communicator(group.patience)
+        communicator_(group.topology.ranks() > 1 ? mpi::new_communicator(group.timeout)
                                                  : MPI_COMM_NULL) {}
 
   void post(int lane, std::span<const Message> sends, std::span<const Message> receives) override {
@@ -57,8 +57,8 @@ class MpiAllreduce : public NativeAllreduce {
  public:
   explicit MpiAllreduce(const Group& group)
       : NativeAllreduce(group.topology.ranks()),
-        communicator_(mpi::new_communicator(group.patience)),
-        deadline_(group.patience.seconds) {}
+        communicator_(mpi::new_communicator(group.timeout)),
+        deadline_(group.timeout.seconds) {}
 
   bool progress() override { return false; }
   void finish() override {}

@@ -5,9 +5,9 @@
 #include <array>
 #include <span>
 
-#include "ops/base.h"
-#include "ops/error.h"
-#include "ops/watchdog.h"
+#include "ops/base/error.h"
+#include "ops/base/types.h"
+#include "ops/base/watchdog.h"
 
 // For the files that wrap MPI.
 namespace lockstep::mpi {
@@ -37,18 +37,17 @@ inline bool all_complete(std::span<MPI_Request> requests) {
   return done != 0;
 }
 
-inline void wait(std::span<MPI_Request> requests, const Patience& patience, const char* awaited) {
-  for (Watchdog watchdog(patience); !all_complete(requests);)
-    watchdog.idle([&] { return awaited; });
+inline void wait(std::span<MPI_Request> requests, const Timeout& timeout, const char* awaited) {
+  for (Watchdog watchdog(timeout); !all_complete(requests);) watchdog.idle([&] { return awaited; });
 }
 
 // A communicator of its own keeps one user's messages from matching another's. MPI_Finalize frees
 // it.
-inline MPI_Comm new_communicator(const Patience& patience) {
+inline MPI_Comm new_communicator(const Timeout& timeout) {
   MPI_Comm communicator = MPI_COMM_NULL;
   std::array<MPI_Request, 1> request{};
   check(MPI_Comm_idup(MPI_COMM_WORLD, &communicator, request.data()), "MPI_Comm_idup");
-  wait(request, patience, "the other ranks");
+  wait(request, timeout, "the other ranks");
   return communicator;
 }
 

@@ -5,9 +5,9 @@
 #include <thread>
 
 #include "collectives/native.h"
-#include "ops/deadline.h"
+#include "ops/base/deadline.h"
+#include "ops/base/shared_library.h"
 #include "ops/gpu.h"
-#include "ops/shared_library.h"
 
 namespace lockstep {
 namespace {
@@ -33,8 +33,8 @@ class Communicator : NcclLibrary {
  public:
   Communicator(const World& world, Device& device)
       : device_(device),
-        stream_(device.make_stream(Urgency::kHigh)),
-        deadline_(world.group().patience.seconds) {
+        stream_(device.make_stream(Priority::kHigh)),
+        deadline_(world.group().timeout.seconds) {
     ncclUniqueId id{};
     if (world.is_leader()) call("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
     world.broadcast(id);

@@ -6,33 +6,33 @@
 
 namespace lockstep {
 
-struct Pulse::Channel {
+struct Heartbeat::Channel {
   MPI_Comm communicator;
 };
 
-Pulse::Pulse(int rank, int ranks, double timeout)
+Heartbeat::Heartbeat(int rank, int ranks, double timeout)
     : rank_(rank),
       channel_(std::make_unique<Channel>(Channel{mpi::new_communicator({timeout})})),
       heard_(ranks) {}
 
-Pulse::~Pulse() = default;
+Heartbeat::~Heartbeat() = default;
 
 // A word is the tag of an empty message. Results go unchecked: the peer may well be gone.
-void Pulse::send(Word word, int peer) {
+void Heartbeat::send(Word word, int peer) {
   MPI_Request request = MPI_REQUEST_NULL;
   if (MPI_Isend(nullptr, 0, MPI_BYTE, peer, static_cast<int>(word), channel_->communicator,
                 &request) == MPI_SUCCESS)
     MPI_Request_free(&request);
 }
 
-void Pulse::send_to_all(Word word) {
+void Heartbeat::send_to_all(Word word) {
   const std::lock_guard lock(mutex_);
   for (int peer = 0; peer < std::ssize(heard_); ++peer) {
     if (peer != rank_) send(word, peer);
   }
 }
 
-bool Pulse::attend() {
+bool Heartbeat::attend() {
   const std::lock_guard lock(mutex_);
   bool someone_is_busy = false;
   while (true) {
@@ -51,7 +51,7 @@ bool Pulse::attend() {
   return someone_is_busy;
 }
 
-void Pulse::say_busy() {
+void Heartbeat::say_busy() {
   constexpr int kPolls = 20;  // A first message to a peer has to make its connection.
   send_to_all(Word::kBusy);
   for (int poll = 0; poll < kPolls; ++poll) {
@@ -60,7 +60,7 @@ void Pulse::say_busy() {
   }
 }
 
-std::vector<int> Pulse::call_roll() {
+std::vector<int> Heartbeat::unresponsive_ranks() {
   constexpr double kListenSeconds = 2;
   attend();
   heard_.assign(heard_.size(), false);

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "collectives/transports/mpi_calls.h"
-#include "ops/deadline.h"
+#include "ops/base/deadline.h"
 
 namespace lockstep {
 namespace {
@@ -26,7 +26,7 @@ std::vector<Bytes> make_shared_window(const World& world, Index bytes_each) {
   if (!fits) return {};
   MPI_Win window = MPI_WIN_NULL;
   void* base = nullptr;
-  mpi::check(Deadline(world.group().patience.seconds)
+  mpi::check(Deadline(world.group().timeout.seconds)
                  .guard("MPI_Win_allocate_shared",
                         [&] {
                           return MPI_Win_allocate_shared(round_up(bytes_each, kPage) + kPage, 1,

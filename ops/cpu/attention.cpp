@@ -9,7 +9,7 @@ void run(ThreadPool& pool, const Attention& op) {
   // Small tiles leave out more of what a mask hides, and large ones make better products.
   AttentionTiling tiling{.queries = op.seq_len < 384 ? 48 : 96};
   if (op.qkv.is_16_bit()) tiling.gathered_type = multiplied_as(op.qkv.type);
-  pool.for_each_with_chore(op.samples() * op.kv_heads, [&](Index task) {
+  pool.for_each_with_progress(op.samples() * op.kv_heads, [&](Index task) {
     thread_local Scratch room;
     ThreadPool alone(1);
     const Index sample = task / op.kv_heads;

@@ -151,7 +151,7 @@ class Bf16Product {
   // Tiles go down the columns, so that a thread keeps one strip of the right operand in its cache.
   void multiply(ThreadPool& pool, Range strips, ConstBytes packed) const {
     const Index bytes = packed.empty() ? 0 : strip_bytes();
-    pool.for_each_with_chore(strips.size() * rows_.count(), [&](Index tile) {
+    pool.for_each_with_progress(strips.size() * rows_.count(), [&](Index tile) {
       const Index strip = tile / rows_.count();
       multiply_tile(rows_[tile % rows_.count()], columns_[strips.begin + strip],
                     packed.subspan(strip * bytes, bytes));

@@ -132,7 +132,7 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
   const std::byte* packed = pack(0);
   const std::byte* packed_for_last =
       op.samples() % tiles.size == 0 ? packed : pack(tiles.count() - 1);
-  pool.for_each_with_chore(tiles.count(), [&](Index tile) {
+  pool.for_each_with_progress(tiles.count(), [&](Index tile) {
     thread_local Scratch room;
     const Range rows = tiles.rows(tile, op.out.rows / op.samples());
     const Tensor out = op.out.row_range(rows);
@@ -165,7 +165,7 @@ void find_weight_gradient(ThreadPool& pool, const Convolve& op) {
   const Index parts = std::min(tiles.count(), kMostPartials);
   thread_local Scratch partials_room;
   const Tensor partials = partials_room.matrix(DType::kFp32, parts, op.out.size());
-  pool.for_each_with_chore(parts, [&](Index part) {
+  pool.for_each_with_progress(parts, [&](Index part) {
     thread_local Scratch room;
     const Tensor sum = partials.row(part).with_columns(op.filters());
     if (is_thin(op)) {
@@ -196,7 +196,7 @@ void multiply_patches(ThreadPool& pool, const Convolve& op) {
   thread_local Scratch partials_room;
   const Tensor partials =
       parts == 1 ? op.out.flat() : partials_room.matrix(DType::kFp32, parts, op.out.size());
-  pool.for_each_with_chore(parts * strips, [&](Index task) {
+  pool.for_each_with_progress(parts * strips, [&](Index task) {
     thread_local Scratch room;
     const Range own = piece_of({0, pixels}, task / strips, parts, 32);
     const Range rows = piece_of({0, op.window.patch()}, task % strips, strips, 32);

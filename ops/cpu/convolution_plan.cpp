@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep::ops::cpu {
 

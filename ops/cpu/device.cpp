@@ -6,12 +6,12 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "ops/base/error.h"
+#include "ops/base/machine.h"
+#include "ops/base/text.h"
+#include "ops/base/trace.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/packed_weights.h"
-#include "ops/error.h"
-#include "ops/machine.h"
-#include "ops/text.h"
-#include "ops/trace.h"
 
 namespace lockstep::ops::cpu {
 
@@ -92,12 +92,14 @@ class CpuDevice : public Device {
   Index packed_bytes_of_a_weight() const override { return 4; }
   Index available_bytes() const override { return available_host_bytes(); }
 
-  std::unique_ptr<Stream> make_stream(Urgency /*urgency*/) override {
+  std::unique_ptr<Stream> make_stream(Priority /*priority*/) override {
     return std::make_unique<CpuStream>(pool_, trace);
   }
   std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(); }
 
-  void do_while_working(const std::function<void()>& chore) override { pool_.set_chore(chore); }
+  void set_progress_callback(const std::function<void()>& callback) override {
+    pool_.set_progress_callback(callback);
+  }
 
   void* allocate(Index bytes, Memory /*memory*/) override {
     // A matrix product walks down columns, which with small pages misses the TLB at every row.

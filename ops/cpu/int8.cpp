@@ -1,10 +1,10 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
+#include "ops/base/error.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/patches.h"
 #include "ops/cpu/scratch.h"
-#include "ops/error.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/int8.cpp"

@@ -3,9 +3,9 @@
 
 #include <bit>
 
+#include "ops/base/error.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/packed_weights.h"
-#include "ops/error.h"
 
 namespace lockstep::ops::cpu {
 namespace {
@@ -66,7 +66,7 @@ void multiply_one(ThreadPool& pool, Matmul op, PackedWeights* cache) {
     op.right.matrix = widened_weights(pool, op.right, *cache);
   const Index down = ceil_div(op.out.rows, kTileRows);
   const Index across = ceil_div(op.out.columns, kTileColumns);
-  pool.for_each_with_chore(down * across, [&](Index tile) {
+  pool.for_each_with_progress(down * across, [&](Index tile) {
     multiply_tile(op, piece_of({0, op.out.rows}, tile / across, down, 16),
                   piece_of({0, op.out.columns}, tile % across, across, 16));
   });
@@ -86,7 +86,7 @@ Index depth_parts(const Matmul& op) {
 void multiply_in_parts(ThreadPool& pool, const Matmul& op, Index parts) {
   thread_local Scratch room;
   const Tensor partials = room.matrix(DType::kFp32, parts, op.out.size());
-  pool.for_each_with_chore(parts, [&](Index part) {
+  pool.for_each_with_progress(parts, [&](Index part) {
     const Range depth = piece_of({0, op.depth()}, part, parts, 32);
     run_here(Matmul{op.left.block({0, op.out.rows}, depth),
                     op.right.block(depth, {0, op.out.columns}),

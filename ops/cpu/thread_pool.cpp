@@ -58,7 +58,7 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::run(const Job& job) {
   const FlushDenormals flush;
-  if (workers_.empty() || job.count <= 1 || in_chore_) {
+  if (workers_.empty() || job.count <= 1 || in_progress_callback_) {
     for (Index task = 0; task < job.count; ++task) job.call(job.task, task);
     return;
   }
@@ -73,16 +73,16 @@ void ThreadPool::run(const Job& job) {
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void ThreadPool::do_chore() {
-  if (std::this_thread::get_id() != caller_ || !chore_) return;
-  in_chore_ = true;
+void ThreadPool::call_progress() {
+  if (std::this_thread::get_id() != caller_ || !progress_callback_) return;
+  in_progress_callback_ = true;
   try {
-    chore_();
+    progress_callback_();
   } catch (...) {
-    in_chore_ = false;
+    in_progress_callback_ = false;
     throw;
   }
-  in_chore_ = false;
+  in_progress_callback_ = false;
 }
 
 void ThreadPool::take_tasks() {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep::ops::cpu {
 
@@ -31,15 +31,17 @@ class ThreadPool {
          [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); }});
   }
 
-  // The calling thread does the chore between its tasks. Jobs of the chore run on that thread
+  // The calling thread does the callback between its tasks. Jobs of the callback run on that thread
   // alone.
-  void set_chore(const std::function<void()>& chore) { chore_ = chore; }
+  void set_progress_callback(const std::function<void()>& callback) {
+    progress_callback_ = callback;
+  }
 
   template <class Task>
-  void for_each_with_chore(Index count, const Task& task) {
+  void for_each_with_progress(Index count, const Task& task) {
     for_each(count, [&](Index i) {
       task(i);
-      do_chore();
+      call_progress();
     });
   }
 
@@ -61,12 +63,12 @@ class ThreadPool {
   void run(const Job& job);
   void take_tasks();
   void serve();
-  void do_chore();
+  void call_progress();
 
   Job job_{};
-  std::function<void()> chore_;
+  std::function<void()> progress_callback_;
   std::thread::id caller_ = std::this_thread::get_id();
-  bool in_chore_ = false;
+  bool in_progress_callback_ = false;
   std::mutex error_mutex_;
   std::exception_ptr error_;
   bool stopping_ = false;

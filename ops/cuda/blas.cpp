@@ -4,8 +4,8 @@
 
 #include <limits>
 
-#include "ops/error.h"
-#include "ops/shared_library.h"
+#include "ops/base/error.h"
+#include "ops/base/shared_library.h"
 
 namespace lockstep::ops::cuda {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <numeric>
 
+#include "ops/base/shared_library.h"
 #include "ops/cuda/blas.h"
 #include "ops/cuda/plan.h"
-#include "ops/shared_library.h"
 
 namespace lockstep::ops::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cudnn_frontend.h>
 
-#include "ops/shared_library.h"
+#include "ops/base/shared_library.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 

@@ -2,12 +2,12 @@
 
 #include <set>
 
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 #include "ops/cuda/blas_lt.h"
 #include "ops/cuda/cudnn.h"
 #include "ops/cuda/plan_check.h"
-#include "ops/error.h"
 #include "ops/gpu.h"
-#include "ops/text.h"
 
 namespace lockstep::ops::cuda {
 
@@ -49,8 +49,8 @@ class CudaDevice : public Device {
     return static_cast<Index>(available);
   }
 
-  std::unique_ptr<Stream> make_stream(Urgency urgency) override {
-    return std::make_unique<CudaStream>(*this, waiter_, plans_, urgency);
+  std::unique_ptr<Stream> make_stream(Priority priority) override {
+    return std::make_unique<CudaStream>(*this, waiter_, plans_, priority);
   }
   std::unique_ptr<Event> make_event() override {
     return std::make_unique<CudaEvent>(waiter_, cudaEventDisableTiming);
@@ -73,7 +73,7 @@ class CudaDevice : public Device {
       if (!may_have_plan(op) || !seen.insert(name_of(op)).second) continue;
       PlanCheck& verdict = checks.emplace_back(PlanCheck{name_of(op)});
       if (plans_.contains(verdict.name)) continue;
-      if (!stream) stream.emplace(*this, waiter_, plans_, Urgency::kNormal);
+      if (!stream) stream.emplace(*this, waiter_, plans_, Priority::kNormal);
       try {
         std::unique_ptr<Plan> plan = plan_for(op);
         verdict.fault = fault_of(*plan, op, *this, *stream);

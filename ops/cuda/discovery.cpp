@@ -1,9 +1,9 @@
 #include <array>
 
+#include "ops/base/error.h"
+#include "ops/base/shared_library.h"
 #include "ops/cuda/kernels.h"
-#include "ops/error.h"
 #include "ops/gpu.h"
-#include "ops/shared_library.h"
 
 namespace lockstep {
 namespace {

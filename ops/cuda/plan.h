@@ -3,8 +3,8 @@
 #include <map>
 #include <memory>
 
+#include "ops/base/error.h"
 #include "ops/cuda/kernels.h"
-#include "ops/error.h"
 #include "ops/workspace.h"
 
 namespace lockstep::ops::cuda {

@@ -1,6 +1,6 @@
 #include "ops/cuda/stream.h"
 
-#include "ops/trace.h"
+#include "ops/base/trace.h"
 
 namespace lockstep::ops::cuda {
 namespace {
@@ -15,7 +15,7 @@ bool is_pageable(const void* pointer) {
 
 }  // namespace
 
-CudaStream::CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Urgency urgency)
+CudaStream::CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Priority priority)
     : device_(device),
       waiter_(waiter),
       plans_(plans),
@@ -27,7 +27,7 @@ CudaStream::CudaStream(Device& device, const Waiter& waiter, const Plans& plans,
   int greatest = 0;
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
   check(cudaStreamCreateWithPriority(&queue_.stream, cudaStreamNonBlocking,
-                                     urgency == Urgency::kHigh ? greatest : least),
+                                     priority == Priority::kHigh ? greatest : least),
         "cudaStreamCreateWithPriority");
   queue_.partials = partials_.span().data();
   trace = device.trace;

@@ -9,7 +9,7 @@ namespace lockstep::ops::cuda {
 
 class CudaStream : public Stream {
  public:
-  CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Urgency urgency);
+  CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Priority priority);
   ~CudaStream() override;
   CudaStream(const CudaStream&) = delete;
   CudaStream& operator=(const CudaStream&) = delete;

@@ -2,10 +2,10 @@
 
 #include <map>
 
+#include "ops/base/deadline.h"
+#include "ops/base/watchdog.h"
 #include "ops/cuda/kernels.h"
-#include "ops/deadline.h"
 #include "ops/device.h"
-#include "ops/watchdog.h"
 
 // How the host waits for a GPU.
 namespace lockstep::ops::cuda {
@@ -19,15 +19,15 @@ inline bool is_done(cudaError_t status) {
 struct Waiter {
   template <class Done>
   void until(const Done& done) const {
-    for (Watchdog watchdog(patience); !done();) {
+    for (Watchdog watchdog(timeout); !done();) {
       for (const auto& [owner, check] : checks) check();
       watchdog.idle([] { return "the GPU"; });
     }
   }
 
-  Patience patience;
+  Timeout timeout;
   std::map<const void*, std::function<void()>> checks;
-  mutable Deadline deadline{patience.seconds};  // For calls that cannot be polled.
+  mutable Deadline deadline{timeout.seconds};  // For calls that cannot be polled.
 };
 
 class CudaEvent : public Event {

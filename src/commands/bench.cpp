@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
-#include "src/bench/advice.h"
 #include "src/commands/command.h"
-#include "src/together.h"
+#include "src/diagnose/bench/advice.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

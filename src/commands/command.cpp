@@ -1,7 +1,7 @@
 #include "src/commands/command.h"
 
-#include "src/together.h"
-#include "src/version.h"
+#include "src/job/together.h"
+#include "src/job/version.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "collectives/world.h"
-#include "src/cli/flags.h"
+#include "src/job/flags.h"
 
 namespace lockstep {
 

@@ -1,9 +1,9 @@
 #include <nlohmann/json.hpp>
 
 #include "src/commands/command.h"
-#include "src/evaluation.h"
-#include "src/scoring.h"
-#include "src/together.h"
+#include "src/infer/evaluation.h"
+#include "src/infer/scoring.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

@@ -1,9 +1,9 @@
 #include <cmath>
 
 #include "src/commands/command.h"
+#include "src/infer/scoring.h"
+#include "src/job/together.h"
 #include "src/model/layers/layers.h"
-#include "src/scoring.h"
-#include "src/together.h"
 
 namespace lockstep {
 namespace {
@@ -23,8 +23,8 @@ class Predictor {
     const Index length = std::ssize(text);
     std::vector<Index> ids(context_);
     // Where every place predicts, a short text starts at the first, as the samples of training did.
-    const Index row = task_.every_place ? std::min(length, context_ - 1) : 0;
-    const Index before = task_.every_place ? row + 1 : context_;
+    const Index row = task_.every_position ? std::min(length, context_ - 1) : 0;
+    const Index before = task_.every_position ? row + 1 : context_;
     ConstTensor outputs;
     for (fed_ = task_.streams ? fed_ : length; fed_ <= length; ++fed_) {
       for (Index i = 0; i < context_; ++i) {

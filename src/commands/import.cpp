@@ -1,8 +1,8 @@
 #include "src/commands/command.h"
-#include "src/keras/weights.h"
-#include "src/output/layer_table.h"
-#include "src/scoring.h"
-#include "src/together.h"
+#include "src/convert/keras/weights.h"
+#include "src/infer/scoring.h"
+#include "src/job/together.h"
+#include "src/model/layer_table.h"
 
 namespace lockstep {
 namespace {

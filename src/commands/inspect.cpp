@@ -1,10 +1,10 @@
 
 
+#include "src/checkpoint/saved_json.h"
+#include "src/checkpoint/saved_run.h"
 #include "src/commands/command.h"
-#include "src/output/layer_table.h"
-#include "src/saved_json.h"
-#include "src/together.h"
-#include "src/training/saved_run.h"
+#include "src/job/together.h"
+#include "src/model/layer_table.h"
 
 namespace lockstep {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "io/predictions.h"
 #include "src/commands/command.h"
-#include "src/scoring.h"
-#include "src/together.h"
+#include "src/infer/scoring.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 #include "src/commands/command.h"
-#include "src/int8/calibration.h"
-#include "src/scoring.h"
-#include "src/together.h"
+#include "src/infer/int8/calibration.h"
+#include "src/infer/scoring.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 #include "src/commands/command.h"
-#include "src/report/page.h"
-#include "src/scoring.h"
-#include "src/together.h"
+#include "src/infer/scoring.h"
+#include "src/job/together.h"
+#include "src/monitor/report/page.h"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #include "src/commands/command.h"
-#include "src/selftest/checks.h"
-#include "src/together.h"
+#include "src/diagnose/selftest/checks.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

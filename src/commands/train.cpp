@@ -1,6 +1,6 @@
 #include "src/commands/command.h"
-#include "src/together.h"
-#include "src/training/run.h"
+#include "src/job/together.h"
+#include "src/train/loop.h"
 
 namespace lockstep {
 namespace {
@@ -26,7 +26,7 @@ class TrainCommand : public Command {
 
   ExitStatus run(World& world, const cli::Flags& flags) override {
     together(world, [&] { check_train_flags(flags, settings_); });
-    const StopWatch watch(settings_.time_limit);
+    const StopConditions watch(settings_.time_limit);
     Setup setup(world, flags, settings_);
     Run run(world, settings_, setup, watch);
     return abort_on_lone_failure(world, [&] { return run.train(); });

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 namespace {

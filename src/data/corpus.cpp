@@ -4,8 +4,8 @@
 
 #include "io/digest.h"
 #include "io/text_file.h"
-#include "ops/error.h"
-#include "src/cli/value.h"
+#include "ops/base/error.h"
+#include "src/job/flag_value.h"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #include "src/data/loader.h"
 
-#include "ops/trace.h"
+#include "ops/base/trace.h"
 
 namespace lockstep {
 

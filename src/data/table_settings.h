@@ -1,7 +1,7 @@
 #pragma once
 
 #include "io/csv_dialect.h"
-#include "src/cli/flags.h"
+#include "src/job/flags.h"
 
 namespace lockstep {
 

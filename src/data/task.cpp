@@ -19,9 +19,10 @@ Model Task::build_model(const std::string& text) {
   Model model(text, input, outputs,
               vocabulary ? ConstIndices(vocabulary->counts()) : ConstIndices());
   ids = model.has("embedding") ? model.parameters().all().front()->shape.front() : 0;
-  every_place = vocabulary && model.output_shape().size() > 1;
-  streams = every_place && model.has("lstm") && !model.has("attention") && !model.has("positions");
-  if (every_place && model.output_shape() != Shape{input.front(), model.output_shape().back()})
+  every_position = vocabulary && model.output_shape().size() > 1;
+  streams =
+      every_position && model.has("lstm") && !model.has("attention") && !model.has("positions");
+  if (every_position && model.output_shape() != Shape{input.front(), model.output_shape().back()})
     refuse("--model does not fit the data: it turns {} into {}.", count_of(input.front(), "token"),
            format_shape(model.output_shape()));
   if (ids > 0 && schema) refuse("--model: embedding takes a text or an array of ids, not a table.");
@@ -29,7 +30,7 @@ Model Task::build_model(const std::string& text) {
 }
 
 std::vector<std::string> Task::check_causality(const Model& model, bool was_trained) const {
-  if (!every_place) return {};
+  if (!every_position) return {};
   const Leaks leaks = find_leaks(model.graph());
   if (!leaks.values.empty() && was_trained) {
     return {

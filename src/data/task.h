@@ -43,8 +43,8 @@ struct Task {
   bool crops = false;  // Larger images are cut to the input's size.
 
   // build_model sets the rest.
-  Index ids = 0;             // How many different ones a sample may hold. 0: it holds values.
-  bool every_place = false;  // The model predicts a token at each place of a sample.
+  Index ids = 0;                // How many different ones a sample may hold. 0: it holds values.
+  bool every_position = false;  // The model predicts a token at each place of a sample.
   // A text is read as streams, one for each sample of a batch, and each batch goes on where the
   // last one ended.
   bool streams = false;
@@ -55,7 +55,7 @@ struct Task {
   std::vector<std::string> check_causality(const Model& model, bool was_trained) const;
 
   Index labels_in_sample() const {
-    return !takes_classes(loss) ? 0 : every_place ? input.front() : 1;
+    return !takes_classes(loss) ? 0 : every_position ? input.front() : 1;
   }
   Metric metric() const {
     return vocabulary            ? Metric::kPerplexity

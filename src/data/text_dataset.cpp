@@ -1,6 +1,6 @@
 #include "src/data/text_dataset.h"
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ops/text.h"
+#include "ops/base/text.h"
 
 namespace lockstep {
 

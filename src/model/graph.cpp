@@ -3,7 +3,7 @@
 #include <map>
 #include <utility>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "src/model/layers/layers.h"
 
 namespace lockstep {

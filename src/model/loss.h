@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "ops/text.h"
+#include "ops/base/text.h"
 #include "src/model/parameters.h"
 
 namespace lockstep {

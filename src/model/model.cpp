@@ -1,7 +1,7 @@
 #include "src/model/model.h"
 
-#include "ops/error.h"
-#include "ops/trace.h"
+#include "ops/base/error.h"
+#include "ops/base/trace.h"
 #include "src/model/passes/fusion.h"
 
 namespace lockstep {
@@ -74,7 +74,7 @@ void Model::allocate_layers(Device& device, Stream& stream, const Capacity& capa
   for (Node& node : graph_.nodes) node.layer->allocate(device, stream, capacity, precision_);
 }
 
-void Model::lend_activations(Device& device, const std::function<void()>& work) {
+void Model::without_activations(Device& device, const std::function<void()>& work) {
   const Index bytes = std::exchange(activations_, {}).size();
   work();
   activations_ = {device, bytes};

@@ -32,7 +32,7 @@ class Model {
   // For a model inside a layer. Its parameters are that layer's, and its input gets a gradient.
   void allocate_as_part(Device& device, Stream& stream, const Capacity& capacity);
   // Frees the memory of the activations while `work` runs. Nothing may still be using it.
-  void lend_activations(Device& device, const std::function<void()>& work);
+  void without_activations(Device& device, const std::function<void()>& work);
 
   // The inputs are fp32, or of the working type. The outputs are fp32, so that predictions keep
   // their digits, but for the logits of a vocabulary, which are often the largest tensor of all.

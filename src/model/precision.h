@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "ops/base/text.h"
 #include "ops/tensor.h"
-#include "ops/text.h"
 
 namespace lockstep {
 

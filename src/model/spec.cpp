@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 namespace {

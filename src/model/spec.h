@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "src/cli/value.h"
+#include "src/job/flag_value.h"
 
 // The model language: layers, each a word with optional arguments, as in dense(10, bias=false).
 // A block has more layers in braces.

@@ -1,6 +1,6 @@
 #include "src/model/window.h"
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 

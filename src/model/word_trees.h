@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep {
 

@@ -63,13 +63,13 @@ Outcome allreduce(const Backend& backend, const Method& method, const Topology& 
     executors.emplace_back(Group{topology, rank, {1}}, bench.device(), bench.stream(),
                            fabric.transport(rank), pipeline);
     inputs.push_back(bench.blank(length));
-    outputs.push_back(method.passes(ranks) == 1 ? inputs.back() : bench.blank(length));
+    outputs.push_back(method.turns(ranks) == 1 ? inputs.back() : bench.blank(length));
   }
-  for (int pass = 0; pass < method.passes(ranks); ++pass) {
+  for (int turn = 0; turn < method.turns(ranks); ++turn) {
     for (int rank = 0; rank < ranks; ++rank) {
-      const size_t shard = pass * ranks + rank;
+      const size_t shard = turn * ranks + rank;
       if (shard < shards.size()) bench.write(shards[shard], inputs[rank]);
-      executors[rank].start({method, inputs[rank], outputs[rank], Key(7), 0, pass});
+      executors[rank].start({method, inputs[rank], outputs[rank], Key(7), 0, turn});
     }
     for (int quiet = 0; quiet < (fabric.idle() ? 2 : 1000); ++quiet) {
       for (Executor& executor : executors) quiet = executor.progress() ? 0 : quiet;
@@ -203,7 +203,8 @@ TEST(Votes, AnEmptyShardAbstains) {
 }
 
 // Each rank is a thread here.
-Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& shards, bool lends) {
+Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& shards,
+                            bool registers) {
   const int ranks = static_cast<int>(shards.size());
   const Index length = std::ssize(shards[0]);
   const std::unique_ptr<Device> host = make_cpu_device(1);
@@ -227,7 +228,7 @@ Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& sha
     };
     const auto shared = make_shared_allreduce(
         group, *stream, window, std::make_unique<Executor>(group, *device, *stream, nullptr));
-    const Floats values = lends ? shared->lend(length) : Floats(sums[rank]);
+    const Floats values = registers ? shared->register_buffer(length) : Floats(sums[rank]);
     for (int repeat = 0; repeat < 2; ++repeat) {
       std::ranges::copy(shards[rank], values.begin());
       shared->start({method, values, values, Key(7)});
@@ -251,8 +252,8 @@ TEST(SharedMemory, GivesTheBitsOfDirect) {
       for (const auto& [name, codec] : kCodecs) {
         const Method method{Algorithm::kDirect, codec};
         const Vector expected = allreduce({}, method, Topology::one_node(ranks), shards, {}).sum;
-        for (const bool lends : {false, true}) {
-          EXPECT_TRUE(same_bits(sum_in_shared_memory(method, shards, lends), expected))
+        for (const bool registers : {false, true}) {
+          EXPECT_TRUE(same_bits(sum_in_shared_memory(method, shards, registers), expected))
               << name << " on " << ranks << ", length " << length;
         }
       }

@@ -94,10 +94,10 @@ void check_schedules(const Method& method, const Topology& topology, Index lengt
                            name_in(kAlgorithms, method.algorithm), name_in(kCodecs, method.codec),
                            method.shards(size), size, length));
   Symbols expected(ceil_div(length, kBlock));
-  std::vector<SymbolicRank> ranks(size, {std::ssize(expected), method.passes(size) == 1});
-  for (int pass = 0; pass < method.passes(size); ++pass) {
+  std::vector<SymbolicRank> ranks(size, {std::ssize(expected), method.turns(size) == 1});
+  for (int turn = 0; turn < method.turns(size); ++turn) {
     for (int rank = 0; rank < size; ++rank) {
-      ranks[rank].begin(make_schedule(method, topology, rank, length, pass), pass * size + rank);
+      ranks[rank].begin(make_schedule(method, topology, rank, length, turn), turn * size + rank);
       ASSERT_EQ(ranks[rank].rounds().size(), ranks[0].rounds().size());
     }
     for (size_t round = 0; round < ranks[0].rounds().size(); ++round) {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "io/file.h"
-#include "ops/text.h"
+#include "ops/base/text.h"
 #include "tests/fuzz/targets.h"
 
 namespace {

@@ -4,9 +4,9 @@
 
 #include <cmath>
 
+#include "src/convert/keras/description.h"
 #include "src/data/corpus.h"
 #include "src/data/table_dataset.h"
-#include "src/keras/description.h"
 
 namespace lockstep::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/base.h"
+#include "ops/base/types.h"
 
 namespace lockstep::test {
 

@@ -1,4 +1,4 @@
-#include "src/bench/advice.h"
+#include "src/diagnose/bench/advice.h"
 
 #include <gmock/gmock.h>
 

@@ -1,7 +1,7 @@
 #include "src/model/layers/layers.h"
 #include "src/model/model.h"
-#include "src/training/optimizer.h"
-#include "src/training/touched_rows.h"
+#include "src/optim/optimizer.h"
+#include "src/sync/touched_rows.h"
 #include "tests/support/backends.h"
 #include "tests/support/numbers.h"
 

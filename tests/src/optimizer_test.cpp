@@ -1,9 +1,9 @@
-#include "src/training/optimizer.h"
+#include "src/optim/optimizer.h"
 
 #include <algorithm>
 
 #include "src/model/model.h"
-#include "src/training/rate_schedule.h"
+#include "src/optim/rate_schedule.h"
 #include "tests/support/backends.h"
 #include "tests/support/numbers.h"
 

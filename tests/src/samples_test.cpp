@@ -4,7 +4,7 @@
 
 #include "src/data/images.h"
 #include "src/data/subset.h"
-#include "src/int8/calibration.h"
+#include "src/infer/int8/calibration.h"
 #include "tests/support/numbers.h"
 
 namespace lockstep::test {

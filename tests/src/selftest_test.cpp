@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "src/selftest/checks.h"
-#include "src/selftest/trials.h"
+#include "src/diagnose/selftest/checks.h"
+#include "src/diagnose/selftest/trials.h"
 
 namespace lockstep::test {
 namespace {
@@ -44,7 +44,7 @@ class FaultyDevice : public Device {
   std::string description() const override { return model(); }
   bool is_host() const override { return true; }
   Index available_bytes() const override { return cpu_->available_bytes(); }
-  std::unique_ptr<Stream> make_stream(Urgency /*urgency*/) override {
+  std::unique_ptr<Stream> make_stream(Priority /*priority*/) override {
     return std::make_unique<ShortDropout>(cpu_->make_stream());
   }
   std::unique_ptr<Event> make_event() override { return cpu_->make_event(); }

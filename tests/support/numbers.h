@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "ops/tensor.h"
 
 namespace lockstep::test {

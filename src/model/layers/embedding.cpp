@@ -1,4 +1,4 @@
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "ops/upload.h"
 #include "src/model/layers/layers.h"
 

@@ -1,7 +1,7 @@
 // Dense layers and convolutions.
 #include <cmath>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "src/model/layers/layers.h"
 #include "src/model/window.h"
 

@@ -1,4 +1,4 @@
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "src/model/layers/layers.h"
 #include "src/model/window.h"
 

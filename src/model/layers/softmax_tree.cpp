@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "ops/upload.h"
 #include "src/model/layers/layers.h"
 #include "src/model/model.h"

@@ -1,6 +1,6 @@
 #include "src/model/passes/int8.h"
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace lockstep {
 namespace {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/clock.h"
+#include "ops/base/clock.h"
 #include "ops/half.h"
 #include "tests/support/simulated_gpu/machine.h"
 

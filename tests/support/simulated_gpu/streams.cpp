@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/clock.h"
+#include "ops/base/clock.h"
 #include "tests/support/simulated_gpu/machine.h"
 
 namespace simulated {

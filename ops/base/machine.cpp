@@ -1,0 +1,101 @@
+#include "ops/base/machine.h"
+
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <limits>
+#include <vector>
+
+#include "ops/base/text.h"
+
+namespace lockstep {
+namespace {
+
+// The rest of the first line of a file that starts with `prefix`.
+std::string line_after(const std::string& path, std::string_view prefix) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(prefix)) return line.substr(prefix.size());
+  }
+  return {};
+}
+
+Index number_after(const std::string& path, std::string_view prefix) {
+  return std::strtoll(line_after(path, prefix).c_str(), nullptr, 10);
+}
+
+// The folders of this process's control groups and of their parents, whose limits hold too.
+std::vector<std::string> control_groups() {
+  std::vector<std::string> folders;
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    const std::vector<std::string> fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    std::string folder = "/sys/fs/cgroup/" + fields[1];
+    for (const std::string& part : split(fields[2], '/')) {
+      folders.push_back(folder.append(part).append("/"));
+    }
+  }
+  return folders;
+}
+
+}  // namespace
+
+CoreSet allowed_cores() {
+  cpu_set_t mask;
+  CoreSet cores;
+  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) return cores.set(0);
+  for (size_t core = 0; core < cores.size(); ++core) cores[core] = CPU_ISSET(core, &mask);
+  return cores;
+}
+
+int thread_share(const CoreSet& mine, std::span<const CoreSet> on_node) {
+  const Index sharing = std::count_if(on_node.begin(), on_node.end(),
+                                      [&](const CoreSet& other) { return (mine & other).any(); });
+  return std::max(1, static_cast<int>(mine.count() / std::max<Index>(1, sharing)));
+}
+
+int core_quota() {
+  Index cores = std::numeric_limits<int>::max();
+  for (const std::string& group : control_groups()) {
+    Index quota = number_after(group + "cpu.cfs_quota_us", "");
+    Index period = number_after(group + "cpu.cfs_period_us", "");
+    if (period == 0) std::ifstream(group + "cpu.max") >> quota >> period;
+    if (quota > 0 && period > 0) cores = std::min(cores, ceil_div(quota, period));
+  }
+  return static_cast<int>(cores);
+}
+
+Index available_host_bytes() {
+  Index bytes = 1024 * number_after("/proc/meminfo", "MemAvailable:");
+  if (bytes == 0) bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const Index resident = 1024 * number_after("/proc/self/status", "RssAnon:");
+  for (const std::string& group : control_groups()) {
+    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+      const Index limit = number_after(group + file, "");
+      if (limit > 0) bytes = std::min(bytes, limit - resident);
+    }
+  }
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    const Index mapped = 1024 * number_after("/proc/self/status", "VmSize:");
+    bytes = std::min(bytes, static_cast<Index>(limit.rlim_cur) - mapped);
+  }
+  return std::max<Index>(bytes, 0);
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+std::string processor_name() {
+  const std::string line = line_after("/proc/cpuinfo", "model name");
+  return line.empty() ? "CPU" : std::string(trim(line.substr(line.find(':') + 1)));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "io/checkpoint.h"
+#include "io/lease.h"
+#include "src/checkpoint/saved_run.h"
+
+namespace lockstep {
+
+// The checkpoints in --out. Only the leader has one.
+class OutFolder {
+ public:
+  // Makes the folder, and refuses one that cannot be written or that another job has.
+  explicit OutFolder(const OutputSettings& settings);
+
+  io::Path operator/(const std::string& name) const { return settings_.folder / name; }
+
+  const io::Lease& lease() const { return *lease_; }
+
+  // The newest checkpoint that is whole, if the folder holds a run. Damaged ones are reported in
+  // `notes`; if no other is left, they are refused.
+  std::optional<io::Checkpoint> newest(std::vector<std::string>& notes) const;
+
+  // Writes checkpoint-STEP.h5, makes it the latest and perhaps the best, and drops old ones.
+  void save(const io::Checkpoint& checkpoint, Index step, bool is_best) const;
+
+  // Completes a save that was cut off after its first file.
+  void restore_links(const io::Path& checkpoint, bool is_best) const;
+
+ private:
+  std::map<Index, io::Path> numbered() const;
+  void remove_stale_files() const;
+
+  OutputSettings settings_;
+  std::unique_ptr<io::Lease> lease_;
+  io::Check holds_lease_ = [this] { lease_->check(); };
+};
+
+}  // namespace lockstep

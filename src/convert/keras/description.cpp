@@ -1,0 +1,306 @@
+#include "src/convert/keras/description.h"
+
+#include "src/checkpoint/saved_json.h"
+#include "src/model/graph.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kLongestDescription = size_t{8} << 20;
+constexpr size_t kMostLayers = 1024;
+
+Shape input_in(const Json& config) {
+  for (const char* key : {"batch_shape", "batch_input_shape", "build_input_shape"}) {
+    if (!config.contains(key) || !config[key].is_array() || config[key].empty()) continue;
+    Shape shape;
+    for (auto extent = config[key].begin() + 1; extent != config[key].end(); ++extent) {
+      if (extent->is_null()) refuse("its input has an axis of any length. Give --input-shape.");
+      shape.push_back(count_in(*extent, 1));
+    }
+    return shape.empty() ? Shape{1} : shape;
+  }
+  return {};
+}
+
+// Keras 2 has ["name", 0, 0, {}], and Keras 3 has that list without its last item.
+void find_sources(const Json& json, std::vector<std::string>& names) {
+  if (json.is_array() && json.size() >= 3 && json[0].is_string() && json[1].is_number()) {
+    names.push_back(json[0]);
+  } else if (json.is_structured()) {
+    for (const Json& item : json) find_sources(item, names);
+  }
+}
+
+class Translator {
+ public:
+  explicit Translator(KerasModel& model) : model_(model) {}
+
+  void add(const std::string& kind, const std::string& name, const Json& config) {
+    using Method = void (Translator::*)();
+    static constexpr std::array<Named<Method>, 22> kClasses{{
+        {"Activation", &Translator::activation},
+        {"AveragePooling1D", &Translator::pool},
+        {"AveragePooling2D", &Translator::pool},
+        {"BatchNormalization", &Translator::normalization},
+        {"Conv2D", &Translator::conv},
+        {"Dense", &Translator::dense},
+        {"Dropout", &Translator::dropout},
+        {"Embedding", &Translator::embedding},
+        {"Flatten", &Translator::flatten},
+        {"GlobalAveragePooling1D", &Translator::global_pool},
+        {"GlobalAveragePooling2D", &Translator::global_pool},
+        {"GlobalMaxPooling1D", &Translator::global_pool},
+        {"GlobalMaxPooling2D", &Translator::global_pool},
+        {"Identity", &Translator::nothing},
+        {"InputLayer", &Translator::nothing},
+        {"LSTM", &Translator::lstm},
+        {"LayerNormalization", &Translator::normalization},
+        {"MaxPooling1D", &Translator::pool},
+        {"MaxPooling2D", &Translator::pool},
+        {"ReLU", &Translator::relu},
+        {"Reshape", &Translator::reshape},
+        {"Softmax", &Translator::softmax},
+    }};
+    const auto* entry = std::ranges::find(kClasses, kind, &Named<Method>::name);
+    if (entry == kClasses.end()) refuse("Lockstep cannot import this class of layer.");
+    if (model_.loss) refuse("it follows a softmax, which can only be last.");
+    kind_ = kind;
+    name_ = name;
+    config_ = &config;
+    expect("data_format", "channels_last");
+    for (const char* key : {"quantization_config", "lora_rank"}) expect(key, nullptr);
+    for (const auto& [key, value] : config.items()) {
+      const bool only_trains =
+          key.ends_with("_regularizer") || key.ends_with("_constraint") || key.ends_with("dropout");
+      if ((only_trains && !value.is_null() && value != 0) || (key == "trainable" && value == false))
+        model_.notes.push_back(fmt::format("{}: {} affects only training, and is not kept.",
+                                           printable(name), printable(key)));
+    }
+    (this->*entry->value)();
+  }
+
+  // A sigmoid at the end is the loss's business, as a softmax is.
+  void finish() {
+    if (!model_.loss && !layers_.empty() && layers_.back() == "sigmoid") {
+      layers_.pop_back();
+      model_.loss = LossKind::kLogistic;
+    }
+    model_.layers = join(layers_, " ");
+  }
+
+ private:
+  const Json& at(const char* key) const { return config_->at(key); }
+  bool flag(const char* key, bool fallback) const { return config_->value(key, fallback); }
+  Index count(const char* key) const { return count_in(at(key), 1); }
+
+  void expect(const char* key, const Json& usual) const {
+    if (config_->contains(key) && !at(key).is_null() && at(key) != usual)
+      refuse("{}={} cannot be imported.", key, printable(at(key).dump()));
+  }
+
+  template <class... Args>
+  void put(fmt::format_string<Args...> format, Args&&... args) {
+    layers_.push_back(fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  void weigh(bool has_gain = true, bool has_bias = true) {
+    model_.weighted.push_back({name_, has_gain, has_bias});
+  }
+
+  Shape shape() const {
+    if (layers_.empty()) return model_.input;
+    return build_graph(join(layers_, " "), model_.input, 1).nodes.back().layer->output_shape();
+  }
+
+  void put_reshape(const Shape& to) {
+    std::vector<std::string> extents;
+    for (const Index extent : to) extents.push_back(std::to_string(extent));
+    put("reshape({})", join(extents, "x"));
+  }
+
+  Sides sides(const char* key) const {
+    return {count_in(at(key).at(0), 1), at(key).size() > 1 ? count_in(at(key).at(1), 1) : 1};
+  }
+
+  std::string padding() const {
+    if (at("padding") != "same") expect("padding", "valid");
+    return at("padding").get<std::string>();
+  }
+
+  void expect_last_axis() const {
+    const Json axis = config_->value("axis", Json(-1));
+    const Json only = axis.is_array() && axis.size() == 1 ? axis[0] : axis;
+    if (only != -1 && only != shape().size())
+      refuse("axis={} cannot be imported: only the last axis can.", printable(axis.dump()));
+  }
+
+  void nothing() {}
+  void flatten() { put("flatten"); }
+
+  void activation() {
+    const Json& name = at("activation");
+    if (name == "softmax") return softmax();
+    if (name == "relu" || name == "tanh" || name == "sigmoid" || name == "gelu")
+      return put("{}", name.get<std::string>());
+    expect("activation", "linear");
+  }
+
+  void softmax() {
+    expect_last_axis();
+    if (const Shape classes = shape(); size_of(classes) != classes.back())
+      refuse("a softmax at each place of {} cannot be imported.", format_shape(classes));
+    model_.loss = LossKind::kSoftmax;
+  }
+
+  void relu() {
+    expect("max_value", nullptr);
+    for (const char* key : {"negative_slope", "threshold"}) expect(key, 0);
+    put("relu");
+  }
+
+  void dropout() {
+    expect("noise_shape", nullptr);
+    put("dropout({})", at("rate").get<double>());
+  }
+
+  void reshape() {
+    Shape to;
+    for (const Json& extent : at("target_shape"))
+      to.push_back(extent == -1 ? 0 : count_in(extent, 1));
+    Index rest = size_of(shape());
+    for (const Index extent : to) rest /= std::max<Index>(1, extent);
+    std::ranges::replace(to, 0, rest);
+    put_reshape(to);
+  }
+
+  void dense() {
+    put("dense({}, bias={})", count("units"), flag("use_bias", true));
+    weigh();
+    activation();
+  }
+
+  void conv() {
+    expect("dilation_rate", {1, 1});
+    expect("groups", 1);
+    const Sides size = sides("kernel_size");
+    std::string pad = padding();
+    // Only a pad in numbers lets a kernel be larger than its image.
+    if (const Shape image = shape(); pad == "same" && image.size() == 3 &&
+                                     (size[0] > image[0] || size[1] > image[1]) &&
+                                     size[0] * size[1] % 2 == 1 && sides("strides") == Sides{1, 1})
+      pad = spell(Sides{size[0] / 2, size[1] / 2});
+    put("conv({}, {}, stride={}, pad={}, bias={})", count("filters"), spell(size),
+        spell(sides("strides")), pad, flag("use_bias", true));
+    weigh();
+    activation();
+  }
+
+  // A sequence is pooled as an image that is one pixel wide.
+  void pool() {
+    const bool is_sequence = kind_.ends_with("1D");
+    if (is_sequence) put_reshape({shape().front(), 1, shape().back()});
+    put("{}pool({}, stride={}, pad={})", kind_.starts_with("Max") ? "max" : "avg",
+        spell(sides("pool_size")), spell(sides("strides")), padding());
+    if (is_sequence) put_reshape({shape().front(), shape().back()});
+  }
+
+  void global_pool() {
+    Shape kept(shape().size(), 1);
+    put("globalpool(max={})", kind_.starts_with("GlobalMax"));
+    if (flag("keepdims", false)) put_reshape(with_last_axis(kept, shape().back()));
+  }
+
+  void normalization() {
+    expect_last_axis();
+    for (const char* key : {"renorm", "rms_scaling"}) expect(key, false);
+    const double epsilon = at("epsilon").get<double>();
+    if (kind_ == "LayerNormalization") {
+      put("layernorm(eps={})", epsilon);
+    } else {
+      put("batchnorm(eps={}, momentum={:.6g})", epsilon,
+          1 - at("momentum").get<double>());  // Keras weights the old value.
+    }
+    weigh(flag("scale", true), flag("center", true));
+  }
+
+  void embedding() {
+    expect("mask_zero", false);
+    put("embedding({}, tokens={})", count("output_dim"), count("input_dim"));
+    weigh();
+  }
+
+  void lstm() {
+    expect("activation", "tanh");
+    expect("recurrent_activation", "sigmoid");
+    for (const char* key : {"go_backwards", "stateful", "return_state", "time_major"})
+      expect(key, false);
+    put("lstm({}, last={})", count("units"), !flag("return_sequences", false));
+    weigh(true, flag("use_bias", true));
+  }
+
+  KerasModel& model_;
+  std::vector<std::string> layers_;
+  std::string kind_;
+  std::string name_;
+  const Json* config_ = nullptr;
+};
+
+void check_follows(const Json& json, const char* key, const std::string& previous,
+                   std::string_view complaint) {
+  if (!json.contains(key)) return;
+  std::vector<std::string> sources;
+  find_sources(json[key], sources);
+  if (sources != (previous.empty() ? std::vector<std::string>() : std::vector{previous}))
+    refuse("{} Only a plain chain of layers can be imported.", complaint);
+}
+
+KerasModel translate(const Json& description, const Shape& input) {
+  const std::string family = description.at("class_name");
+  if (family != "Sequential" && family != "Functional" && family != "Model")
+    refuse("it is a {}, and only Sequential and Functional models can be imported.",
+           printable(family));
+  const Json& config = description.at("config");
+  const Json& layers = config.is_array() ? config : config.at("layers");
+  if (layers.size() > kMostLayers)
+    refuse("it has more than the limit of {} layers.", with_commas(kMostLayers));
+  KerasModel model{.input = input};
+  if (model.input.empty()) model.input = input_in(layers.at(0).at("config"));
+  if (model.input.empty()) model.input = input_in(config);
+  if (model.input.empty()) refuse("it does not say the shape of its input. Give --input-shape.");
+  check_size(model.input);
+  Translator translator(model);
+  std::string previous;
+  for (const Json& layer : layers) {
+    const std::string kind = layer.at("class_name");
+    const std::string name = layer.at("config").at("name");
+    try {
+      if (layer.contains("registered_name") && !layer["registered_name"].is_null() &&
+          !layer.value("module", "").starts_with("keras"))
+        refuse("it is a class of your own, which cannot be imported.");
+      translator.add(kind, name, layer.at("config"));
+      check_follows(layer, "inbound_nodes", previous,
+                    "it does not take the output of the layer before it, once.");
+    } catch (const Error& error) {
+      refuse(R"(layer "{}" ({}): {})", printable(name), printable(kind), error.what());
+    }
+    previous = name;
+  }
+  check_follows(config, "output_layers", previous,
+                "its output is not just that of its last layer.");
+  translator.finish();
+  return model;
+}
+
+}  // namespace
+
+KerasModel translate_keras(std::string_view json, const Shape& input) {
+  if (json.size() > kLongestDescription)
+    refuse("its description is longer than the limit of {}.", format_bytes(kLongestDescription));
+  try {
+    return translate(parse_json(json), input);
+  } catch (const Json::exception& error) {
+    refuse("its description is damaged: {}", printable(error.what()));
+  }
+}
+
+}  // namespace lockstep

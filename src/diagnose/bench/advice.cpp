@@ -1,0 +1,56 @@
+#include "src/diagnose/bench/advice.h"
+
+namespace lockstep::bench {
+namespace {
+
+// A coarser codec, or an algorithm other than auto's, has to be this much faster to be worth it.
+constexpr double kWorthNoise = 1.3;
+constexpr double kWorthAFlag = 1.1;
+
+// `native` is left out because it does not repeat, and `vote` because it needs its own optimizer.
+const Result* fastest(const std::vector<Result>& results, Index bytes, Codec codec) {
+  const auto cost = [](const Result& result) {
+    return result.seconds * (result.algorithm == Algorithm::kAuto ? 1 : kWorthAFlag);
+  };
+  const Result* best = nullptr;
+  for (const Result& result : results) {
+    if (result.bytes != bytes || result.codec != codec || result.algorithm == Algorithm::kNative ||
+        codec == Codec::kVote)
+      continue;
+    if (best == nullptr || cost(result) < cost(*best)) best = &result;
+  }
+  return best;
+}
+
+}  // namespace
+
+Advice advise(const std::vector<Result>& results) {
+  const Index bytes = std::ranges::max(results, {}, &Result::bytes).bytes;
+  const Result* finest = nullptr;
+  const Result* chosen = nullptr;
+  int codecs = 0;
+  for (const auto& [name, codec] : kCodecs) {  // From the finest to the coarsest.
+    const Result* result = fastest(results, bytes, codec);
+    if (result == nullptr) continue;
+    if (codecs++ == 0) finest = chosen = result;
+    if (result->seconds * kWorthNoise < chosen->seconds) chosen = result;
+  }
+  if (chosen == nullptr)
+    return {"none", "Nothing that repeats and suits every optimizer was timed."};
+  const std::string flags =
+      fmt::format("--codec {} --allreduce {}", name_in(kCodecs, chosen->codec), chosen->name);
+  const std::string size = format_bytes(static_cast<double>(bytes));
+  if (codecs == 1) return {flags, "No other codec was timed."};
+  if (chosen == finest) {
+    return {flags,
+            fmt::format("{} does not pay here: on {} no coarser codec is {} times as fast as {}.",
+                        finest->codec == Codec::kFp32 ? "Compression" : "More compression", size,
+                        kWorthNoise, name_in(kCodecs, finest->codec))};
+  }
+  return {flags, fmt::format("On {} that takes {:.3g} ms, against {:.3g} ms with {}. If a step's "
+                             "arithmetic takes much longer than that, the codec matters little.",
+                             size, 1e3 * chosen->seconds, 1e3 * finest->seconds,
+                             name_in(kCodecs, finest->codec))};
+}
+
+}  // namespace lockstep::bench

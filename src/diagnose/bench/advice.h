@@ -1,0 +1,15 @@
+#pragma once
+
+#include "src/diagnose/bench/measure.h"
+
+namespace lockstep::bench {
+
+struct Advice {
+  std::string flags;
+  std::string reason;
+};
+
+// Goes by the largest size, which should be near that of the model.
+Advice advise(const std::vector<Result>& results);
+
+}  // namespace lockstep::bench

@@ -1,0 +1,94 @@
+#include "src/infer/library_plans.h"
+
+#include "src/checkpoint/saved_json.h"
+#include "src/job/together.h"
+
+namespace lockstep {
+namespace {
+
+// Notes ops, and runs none.
+class Recorder : public Stream {
+ public:
+  void run(const Op& op) override { ops.push_back(op); }
+  void record(Event& /*event*/) override {}
+  void wait(Event& /*event*/) override {}
+  void synchronize() override {}
+
+  std::vector<Op> ops;
+};
+
+std::vector<Op> ops_of(Replica& replica, const std::set<PassShape>& passes) {
+  Recorder recorder;
+  const Index input_size = size_of(replica.task.input);
+  for (const PassShape& shape : passes) {
+    const std::vector<Index> ids(replica.task.ids > 0 ? shape.samples * input_size : 0);
+    const std::vector<Index> labels(shape.samples * replica.task.labels_in_sample());
+    const Pass pass{.stream = recorder,
+                    .samples = shape.samples,
+                    .training = shape.training,
+                    .accumulate = shape.accumulate,
+                    .tokens = {ids, labels}};
+    replica.model.forward(pass,
+                          {nullptr, DType::kFp32, 1, ids.empty() ? shape.samples * input_size : 0});
+    if (shape.training) replica.model.backward(pass);
+  }
+  return std::move(recorder.ops);
+}
+
+using Faults = std::map<std::string, std::string>;  // By the name of the op.
+
+// Those that any rank found. Unless all found it, a fault names the first that did.
+Faults faults_of_all(const World& world, const Faults& mine) {
+  std::vector<Faults> of_ranks;
+  for (const std::string& text :
+       world.gather(Json(mine).dump(-1, ' ', false, Json::error_handler_t::replace)))
+    of_ranks.push_back(Json::parse(text).get<Faults>());
+  Faults all;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    for (const auto& entry : of_ranks[rank]) {
+      if (all.contains(entry.first)) continue;
+      const bool everywhere = std::ranges::all_of(
+          of_ranks, [&](const Faults& other) { return other.contains(entry.first); });
+      all[entry.first] = everywhere
+                             ? entry.second
+                             : fmt::format("on {}, {}", rank_name(world, rank), entry.second);
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+PlanChoice choose_plans(const World& world, Replica& replica, const std::set<PassShape>& passes,
+                        const std::vector<std::string>& kept_plain) {
+  if (replica.device.is_host()) return {};
+  std::vector<PlanCheck> checks;
+  together(world, [&] {
+    const std::vector<Op> ops = ops_of(replica, passes);
+    replica.model.without_activations(replica.device,
+                                      [&] { checks = replica.device.adopt_plans(ops); });
+  });
+  Faults mine;
+  for (const PlanCheck& check : checks) {
+    if (!check.fault.empty()) {
+      mine[check.name] = check.fault;
+    } else if (std::ranges::count(kept_plain, check.name) > 0) {
+      mine[check.name] = "the run took it before, and keeps its bits.";
+    }
+  }
+  PlanChoice choice;
+  std::map<std::string, std::vector<std::string>> names_by_fault;
+  for (const auto& [name, fault] : faults_of_all(world, mine)) {
+    replica.device.drop_plan(name);
+    choice.plain.push_back(name);
+    names_by_fault[fault].push_back(name);
+  }
+  for (const auto& [fault, names] : names_by_fault) {
+    choice.notes.push_back(
+        fmt::format("taking the plain, slower way for {}: {} The first is the {}.",
+                    count_of(std::ssize(names), "op"), fault, names.front()));
+  }
+  return choice;
+}
+
+}  // namespace lockstep

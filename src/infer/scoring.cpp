@@ -1,0 +1,78 @@
+#include "src/infer/scoring.h"
+
+#include "src/checkpoint/share.h"
+#include "src/infer/evaluation.h"
+#include "src/infer/int8/weights.h"
+#include "src/infer/library_plans.h"
+#include "src/job/together.h"
+
+namespace lockstep {
+
+void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
+  flags.operand(cli::path(settings.checkpoint, "CHECKPOINT"));
+  flags.add("data", cli::path(settings.files.inputs), "",
+            "Samples, in any format that train reads.");
+  add_table_flags(flags, settings.tables, false);
+  add_hardware_flags(flags, settings.hardware);
+}
+
+Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings,
+                 bool needs_labels) {
+  if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
+  Hardware hardware = open_hardware(world, settings.hardware);
+  device = std::move(hardware.device);
+  checkpoint = read_shared_checkpoint(world, settings.checkpoint);
+  std::vector<std::string> notes;
+  together(world, [&] {
+    saved = SavedModel::read_from(checkpoint);
+    if (!flags.given("missing") && saved.settings["missing"] == "fill")
+      settings.tables.missing = Missing::kFill;
+    data = read_new_data(settings.files, settings.tables, saved.task, needs_labels);
+    Model model = saved.model();
+    notes = saved.task.check_causality(model, true);
+    const Index block = std::min(saved.evaluation_block, data->size());
+    check_replica_fits(world, *device, model, saved.task, block, 1);
+    replica = std::make_unique<Replica>(*device, std::move(model), saved.task, Capacity{block});
+    replica->loader.threads = hardware.threads;
+    load_weights(checkpoint, *replica);
+  });
+  check_same(world, {{"the size of --data", std::to_string(data->size())}});
+  for (const std::string& finding : data->findings) say(world, finding);
+  const PlanChoice choice =
+      choose_plans(world, *replica, evaluation_passes(saved.task, *data, saved.evaluation_block));
+  notes.insert(notes.end(), choice.notes.begin(), choice.notes.end());
+  for (const std::string& text : notes) note(world, text);
+}
+
+ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {
+  const Batch batch = replica->loader.fetch(selection);
+  return replica->model.forward({.stream = *replica->stream,
+                                 .samples = batch.samples,
+                                 .tokens = batch.tokens,
+                                 .watch_input = watch_input},
+                                batch.inputs);
+}
+
+void load_weights(const io::Checkpoint& checkpoint, Replica& replica) {
+  replica.model.parameters().load_values(*replica.stream, checkpoint);
+  for (Node& node : replica.model.nodes()) {
+    if (const std::optional<Int8Weights> weights = int8_weights_in(checkpoint, node))
+      use_int8(node, *weights, replica.device, *replica.stream);
+  }
+}
+
+void check_output_path(const io::Path& out, const std::vector<io::Path>& inputs) {
+  if (out.empty()) refuse("--out is needed.");
+  std::error_code ignored;
+  for (const io::Path& input : inputs) {
+    if (std::filesystem::equivalent(out, input, ignored) ||
+        input.string().starts_with(out.string() + ":"))
+      refuse("--out would overwrite the input {}. Choose another name.", input.string());
+  }
+  if (std::filesystem::exists(out, ignored) && !std::filesystem::is_regular_file(out, ignored))
+    refuse("--out: {} is not a plain file.", out.string());
+  if (!io::can_write_in(std::filesystem::absolute(out).parent_path()))
+    refuse("--out: cannot write {}: {}.", out.string(), last_system_error());
+}
+
+}  // namespace lockstep

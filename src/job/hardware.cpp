@@ -1,0 +1,169 @@
+#include "src/job/hardware.h"
+
+#include <map>
+
+#include "collectives/transports/nccl.h"
+#include "ops/base/machine.h"
+#include "ops/gpu.h"
+#include "src/job/together.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<Named<DeviceChoice>, 3> kDeviceChoices{
+    {{"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}}};
+
+template <class... Args>
+[[noreturn]] void refuse_all(fmt::format_string<Args...> format, Args&&... args) {
+  throw SharedError(ExitStatus::kBadInput, fmt::format(format, std::forward<Args>(args)...));
+}
+
+// The first complaint of any rank, naming that rank unless all have one.
+std::string first_complaint(const World& world, const std::string& mine) {
+  const std::vector<std::string> all = world.gather(mine);
+  const auto first = std::ranges::find_if_not(all, &std::string::empty);
+  if (first == all.end()) return "";
+  if (std::ranges::none_of(all, &std::string::empty)) return *first;
+  return fmt::format("on {}, {}", rank_name(world, static_cast<int>(first - all.begin())), *first);
+}
+
+int default_threads(const World& world) {
+  const std::vector<CoreSet> everyone = world.gather(allowed_cores());
+  std::vector<CoreSet> on_node;
+  for (const int rank : world.neighbours()) on_node.push_back(everyone[rank]);
+  // Under Slurm each rank may have a control group of its own, but then also cores of its own.
+  const int quota_share = std::max(1, core_quota() / static_cast<int>(on_node.size()));
+  return std::min(thread_share(everyone[world.rank()], on_node), quota_share);
+}
+
+void open_cpu(const World& world, const HardwareSettings& settings, Hardware& hardware) {
+  if (settings.backend == Backend::kNccl) refuse_all("--transport nccl needs GPUs.");
+  const int threads = hardware.threads;
+  together(world, [&] { hardware.device = make_cpu_device(threads); });
+  const bool crowded = threads > 1 && allowed_cores().count() == 1;
+  const std::string warning =
+      first_complaint(world, !crowded ? ""
+                                      : fmt::format("{} threads are bound to one core. Use mpirun "
+                                                    "--bind-to none, or srun --cpus-per-task {}.",
+                                                    threads, threads));
+  if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
+}
+
+// Empty if every rank has a GPU to itself. As for NCCL, ranks that differ in NCCL_HOSTID count as
+// on different hosts, which lets a test run NCCL on one GPU.
+std::string shared_gpu(const World& world, const Gpu& mine) {
+  const char* host_id = std::getenv("NCCL_HOSTID");
+  const std::vector<std::string> hosts =
+      world.gather(std::string(host_id != nullptr ? host_id : ""));
+  const std::vector<std::string> uuids = world.gather(mine.uuid);
+  std::map<std::pair<std::string, std::string>, int> users;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const auto [user, is_first] = users.try_emplace({hosts[rank], uuids[rank]}, rank);
+    if (is_first) continue;
+    return fmt::format("{} and {} would share {}.", rank_name(world, user->second),
+                       rank_name(world, rank), uuids[rank]);
+  }
+  return "";
+}
+
+bool all_nodes_have_nvlink(const World& world, const Gpu& mine) {
+  const std::vector<std::string> bus_ids = world.gather(mine.bus_id);
+  const std::vector<int>& node_of = world.topology().node_of;
+  std::vector<std::string> on_node;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank != world.rank() && node_of[rank] == node_of[world.rank()])
+      on_node.push_back(bus_ids[rank]);
+  }
+  return first_complaint(world, reaches_by_nvlink(mine, on_node) ? "" : "no").empty();
+}
+
+void open_gpu(const World& world, const HardwareSettings& settings, const std::vector<Gpu>& visible,
+              Hardware& hardware) {
+  // A rank that sees only its own GPU sees it as the first.
+  const Gpu& gpu = visible[world.topology().place_on_node(world.rank()) % visible.size()];
+  std::string obstacle = shared_gpu(world, gpu);
+  if (!obstacle.empty() && !settings.share_gpus) {
+    refuse_all("{} Start one rank for each GPU, or add --share-gpus or --device cpu.", obstacle);
+  }
+  together(world, [&] { hardware.device = make_cuda_device(gpu, settings.timeout); });
+  const std::string warning =
+      first_complaint(world, allowed_cores().count() > 1
+                                 ? ""
+                                 : "the threads that feed the GPU are bound to one core. Use "
+                                   "mpirun --bind-to none, or srun --cpus-per-task 4 or more.");
+  if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
+  if (world.size() == 1 || settings.backend == Backend::kMpi) {
+    hardware.topology.inside = Interconnect::kPcie;
+    return;
+  }
+  if (obstacle.empty()) obstacle = first_complaint(world, nccl_obstacle());
+  if (!obstacle.empty() && settings.backend == Backend::kNccl)
+    refuse_all("--transport nccl: {}", obstacle);
+  if (!obstacle.empty()) hardware.remarks.push_back("not using NCCL: " + obstacle);
+  hardware.backend = obstacle.empty() ? Backend::kNccl : Backend::kMpi;
+  const bool linked = obstacle.empty() && all_nodes_have_nvlink(world, gpu);
+  hardware.topology.inside = linked ? Interconnect::kNvLink : Interconnect::kPcie;
+}
+
+}  // namespace
+
+NativeSum Hardware::native_sum() const {
+  if (device->is_host() || topology.ranks() == 1) return NativeSum::kFp32;
+  return backend == Backend::kNccl ? NativeSum::kHalvesToo : NativeSum::kNone;
+}
+
+void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings) {
+  flags.topic("Hardware");
+  flags.add("device", cli::choice(settings.device, kDeviceChoices), "auto",
+            "Where to compute. auto takes GPUs if there are any.");
+  flags.add("transport", cli::choice(settings.backend, kBackends), "auto",
+            "What moves the bytes. It changes no bit.");
+  flags.add("share-gpus", cli::on_off(settings.share_gpus), "",
+            "Let several ranks use one GPU. NCCL cannot serve those.");
+  flags.add("threads", cli::whole(settings.threads, 1, 1024), "",
+            "CPU threads for each rank. Beside a GPU they prepare batches. Default: its share of "
+            "the cores it may use.");
+  flags.add("timeout", cli::duration(settings.timeout), "5m", "How long to wait for another rank.");
+}
+
+Hardware open_hardware(World& world, const HardwareSettings& settings) {
+  world.set_timeout(settings.timeout);
+  Hardware hardware{.backend = settings.backend, .topology = world.topology()};
+  const int share = default_threads(world);
+  hardware.threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;
+  VisibleGpus visible{.why_none = "--device is cpu"};
+  together(world, [&] {
+    if (settings.device != DeviceChoice::kCpu) visible = find_gpus();
+  });
+  const std::string why_none = first_complaint(world, visible.why_none);
+  if (why_none.empty()) {
+    open_gpu(world, settings, visible.gpus, hardware);
+    return hardware;
+  }
+  // Going on with CPUs because one node has lost its GPU would waste all the others.
+  const bool some_have_one = !first_complaint(world, visible.gpus.empty() ? "" : "has one").empty();
+  if (settings.device == DeviceChoice::kCuda || some_have_one) {
+    refuse_all("--device {} found no GPU: {}. Use --device cpu to do without.",
+               name_in(kDeviceChoices, settings.device), why_none);
+  }
+  if (settings.device == DeviceChoice::kAuto)
+    hardware.remarks.push_back(fmt::format("using the CPU: {}.", why_none));
+  open_cpu(world, settings, hardware);
+  return hardware;
+}
+
+void print_ranks(const World& world, const Hardware& hardware) {
+  const std::vector<std::string> devices = world.gather(hardware.device->description());
+  for (int first = 0, last = 0; first < world.size(); first = ++last) {
+    while (last + 1 < world.size() && world.host(last + 1) == world.host(first) &&
+           devices[last + 1] == devices[first]) {
+      ++last;
+    }
+    const std::string ranks =
+        first == last ? fmt::format("rank {}", first) : fmt::format("ranks {}-{}", first, last);
+    say(world, fmt::format("  {:<11} {}  {}", ranks, world.host(first), devices[first]));
+  }
+  for (const std::string& remark : hardware.remarks) say(world, "  " + remark);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+#pragma once
+
+namespace lockstep {
+
+// From now on SIGUSR1, SIGTERM and SIGINT only set a flag. A second SIGINT ends the process.
+void catch_stop_signals();
+
+// Says when a run must stop: at a signal, or before its time runs out.
+class StopConditions {
+ public:
+  // `limit` is in seconds from now; 0 is none. It also heeds the end of a Slurm job.
+  explicit StopConditions(double limit);
+
+  // Call between steps. It leaves time for the longest step so far, a save, and some to spare.
+  bool must_stop(double save_seconds);
+
+ private:
+  double end_;
+  double last_call_ = 0;
+  double longest_step_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include "io/file.h"
+#include "src/infer/evaluation.h"
+#include "src/monitor/tensorboard.h"
+
+namespace lockstep {
+
+struct StepReport {
+  Index step = 0;
+  Index epoch = 0;  // Counts from 1.
+  double rate = 0;
+  double seconds = 0;  // That the step took.
+  double flops = 0;    // Of all ranks together.
+  Index bytes_sent = 0;
+  bool skipped = false;
+  Scores train;
+  std::optional<Scores> valid;
+};
+
+// metrics.jsonl: one line for each step. The same numbers go to TensorBoard.
+class MetricsLog {
+ public:
+  // Drops the lines of steps after `steps_done`, which the run is about to take again.
+  MetricsLog(const io::Path& path, Index steps_done);
+
+  void add(const StepReport& report);
+  // Call both before a checkpoint is written, so that the log is never behind one. Any thread may
+  // sync.
+  void flush();
+  void sync() const;
+
+  double seconds() const;         // Of training, over all starts.
+  double median_step_ms() const;  // Of the latest steps.
+  Index bytes_sent_per_step() const { return bytes_sent_; }
+
+ private:
+  Index read_kept_lines(Index steps_done);
+  void remember(double step_ms);
+
+  io::Path path_;
+  TensorBoardLog tensorboard_;
+  double started_ = 0;
+  double flushed_ = 0;
+  std::vector<double> recent_ms_;
+  size_t remembered_ = 0;
+  Index bytes_sent_ = 0;
+  std::string pending_;
+  std::optional<io::Descriptor> file_;
+};
+
+}  // namespace lockstep

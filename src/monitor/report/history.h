@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "io/file.h"
+#include "src/monitor/step_times.h"
+
+namespace lockstep::report {
+
+struct Sample {
+  double step = 0;
+  double seconds = 0;
+  double value = 0;
+};
+
+// What the files in a run's folder tell of it.
+struct History {
+  struct Start {
+    Index first_step = 0;
+    Index steps = 0;
+    std::string device;
+    std::vector<std::string> hosts;
+    std::vector<StepTimes> times;  // By rank.
+  };
+
+  std::string name;
+  std::string status;
+  Index steps = 0;
+  double seconds = 0;
+  double bytes_sent = 0;  // By rank 0.
+  double bytes_saved = 0;
+  std::vector<Sample> training_loss;
+  std::map<std::string, std::vector<Sample>> validation;  // By the name of the score.
+  std::vector<Start> starts;
+  std::map<std::string, std::string> settings;
+};
+
+// The run may still be going.
+History read_history(const io::Path& folder);
+
+}  // namespace lockstep::report

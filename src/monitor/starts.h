@@ -1,0 +1,23 @@
+#pragma once
+
+#include "src/checkpoint/saved_run.h"
+#include "src/monitor/step_times.h"
+
+namespace lockstep {
+
+// starts.json: what each start of a run was given, and where its time went.
+class StartsLog {
+ public:
+  // Forgets starts after the step that this one begins from.
+  StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts, double bytes_saved);
+
+  // Replaces the file. `times` has each rank's.
+  void write(Index last_step, const std::vector<StepTimes>& times,
+             const io::Check& last_check) const;
+
+ private:
+  io::Path path_;
+  std::string starts_;  // JSON, with this one last.
+};
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+#include "src/monitor/summary.h"
+
+#include <cmath>
+#include <fstream>
+
+#include "src/checkpoint/saved_json.h"
+
+namespace lockstep {
+
+void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun& run,
+                   const MetricsLog& metrics, bool took_steps) {
+  const TrainState& position = run.position;
+  Json summary{{"status", outcome.status},
+               {"steps", position.step},
+               {"epochs", position.epochs_done},
+               {"skipped_steps", position.skipped},
+               {"stopped_early", outcome.stopped_early},
+               {"ranks", run.plan.ranks()},
+               {"shards", run.plan.shards()},
+               {"codec", name_in(kCodecs, run.plan.coded.codec)},
+               {"allreduce", name_in(kAlgorithms, run.plan.coded.algorithm)},
+               {"device", run.origin.device},
+               {"weights_digest", outcome.weights_digest},
+               {"step_ms_median", metrics.median_step_ms()},
+               {"bytes_sent_per_step", metrics.bytes_sent_per_step()},
+               {"flops_per_step", std::llround(outcome.flops_per_step)},
+               {"seconds", metrics.seconds()},
+               {"valid", outcome.valid ? outcome.valid->to_json() : Json()}};
+  if (position.best_step > 0)
+    summary["best"] = {{"step", position.best_step}, {"loss", position.best_loss}};
+  if (!took_steps) {
+    const Json earlier = Json::parse(std::ifstream(path), nullptr, false);
+    const auto agrees = [&](const char* key) {
+      return earlier.contains(key) && earlier[key] == summary[key];
+    };
+    if (agrees("weights_digest") && agrees("steps") && agrees("status")) summary.update(earlier);
+  }
+  if (outcome.test) summary["test"] = outcome.test->to_json();
+  io::replace_file(path, summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+void print_outcome(const Outcome& outcome, Index steps) {
+  fmt::print("{} at step {}{}\n", outcome.status, steps,
+             outcome.stopped_early ? ": out of patience" : "");
+  if (outcome.valid) fmt::print("valid  {}\n", outcome.valid->describe());
+  if (outcome.test) fmt::print("test   {}\n", outcome.test->describe());
+  fmt::print("weights_digest {}\n", outcome.weights_digest);
+}
+
+}  // namespace lockstep

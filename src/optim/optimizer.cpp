@@ -1,0 +1,161 @@
+#include "src/optim/optimizer.h"
+
+#include <cmath>
+
+#include "ops/base/trace.h"
+
+namespace lockstep {
+namespace {
+
+using ops::UpdateRule;
+
+OptimizerSettings defaults_of(UpdateRule rule) {
+  switch (rule) {
+    case UpdateRule::kSgd: return {.rate = 0.01, .momentum = 0, .decay = 0};
+    case UpdateRule::kAdam:
+      return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0};
+    case UpdateRule::kAdamW:
+      return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0.01};
+    case UpdateRule::kAdagrad: return {.rate = 0.01, .epsilon = 1e-7, .decay = 0};
+    case UpdateRule::kSignum: return {.rate = 0.0003, .momentum = 0.9, .decay = 0};
+    case UpdateRule::kLion: return {.rate = 0.0001, .beta1 = 0.9, .beta2 = 0.99, .decay = 0};
+  }
+  return {};
+}
+
+float single(std::optional<double> value) { return static_cast<float>(value.value_or(0)); }
+
+float bias_correction(float beta, Index updates) {
+  return static_cast<float>(
+      1 / (1 - std::pow(static_cast<double>(beta), static_cast<double>(updates))));
+}
+
+}  // namespace
+
+std::vector<std::string> OptimizerSettings::resolve() {
+  using Field = std::optional<double> OptimizerSettings::*;
+  constexpr std::array<Named<Field>, 6> kFields{{{"lr", &OptimizerSettings::rate},
+                                                 {"momentum", &OptimizerSettings::momentum},
+                                                 {"beta1", &OptimizerSettings::beta1},
+                                                 {"beta2", &OptimizerSettings::beta2},
+                                                 {"epsilon", &OptimizerSettings::epsilon},
+                                                 {"weight-decay", &OptimizerSettings::decay}}};
+  const OptimizerSettings defaults = defaults_of(rule);
+  std::vector<std::string> dropped;
+  for (const auto& [flag, field] : kFields) {
+    if (this->*field && !(defaults.*field)) dropped.emplace_back(flag);
+    if (!(this->*field) || !(defaults.*field)) this->*field = defaults.*field;
+  }
+  return dropped;
+}
+
+std::vector<std::string> OptimizerSettings::state_names() const {
+  if (by_vote && !has_tables) return {};
+  switch (rule) {
+    case UpdateRule::kSgd:
+    case UpdateRule::kSignum: break;
+    case UpdateRule::kLion: return {"momentum"};
+    case UpdateRule::kAdam:
+    case UpdateRule::kAdamW: return {"mean", "mean_square"};
+    case UpdateRule::kAdagrad: return {"history"};
+  }
+  if (momentum > 0) return {"momentum"};
+  return {};
+}
+
+Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, Device& device,
+                     Stream& stream)
+    : settings_(settings),
+      parameters_(parameters),
+      stream_(stream),
+      state_(settings.state_names().size()) {
+  for (Buffer<float>& buffer : state_) {
+    buffer = Buffer<float>(device, parameters.flat_size());
+    stream.zero(buffer.span());
+  }
+  for (const Parameter* table : parameters.tables())
+    rows_.emplace_back(device, std::min(table->shape.front(), table->gradient.rows));
+}
+
+void Optimizer::step(const SummedGradient& gradient, double rate, Index updates) {
+  ops::Update update{.rule = settings_.rule,
+                     .rate = single(rate),
+                     .beta1 = settings_.first_decay(),
+                     .beta2 = settings_.second_decay(),
+                     .epsilon = single(settings_.epsilon),
+                     .gradient_scale = gradient.scale,
+                     .clip_value = settings_.by_vote ? 0 : single(settings_.clip_value),
+                     .clip = gradient.norm};
+  update.first_correction = bias_correction(update.beta1, updates);
+  update.second_correction = bias_correction(update.beta2, updates);
+  update.clip.limit = settings_.by_vote ? 0 : single(settings_.clip_norm);
+  const TraceSpan span(stream_, Activity::kCompute, "optimizer");
+
+  const auto apply = [&](Range range, Range of_gradient, float decay) {
+    update.weights = slice(parameters_.values(), range);
+    update.gradient = slice(gradient.values, of_gradient);
+    if (!state_.empty() && (!settings_.by_vote || !update.ids.empty()))
+      update.first = state_[0][range];
+    if (state_.size() > 1) update.second = state_[1][range];
+    const Tensor working = parameters_.working();
+    update.working = range.end <= working.size() ? working.column_range(range) : Tensor();
+    update.decay = decay;
+    if (!of_gradient.empty()) stream_.run(update);
+  };
+  const Range noisy{0, gradient.is_noisy ? parameters_.coded().end : 0};
+  const Range decaying{noisy.end, parameters_.decaying().end};
+  const Range rest{decaying.end, parameters_.trained().end};
+  update.denoises = true;
+  apply(noisy, noisy, single(settings_.decay));
+  update.denoises = false;
+  apply(decaying, decaying, single(settings_.decay));
+  apply(rest, rest, 0);
+
+  const float limit = single(settings_.max_norm);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const Parameter& table = *parameters_.tables()[i];
+    update.ids = rows_[i].send(stream_, table.rows);
+    apply(table.place,
+          {table.gradient_begin, table.gradient_begin + std::ssize(table.rows) * table.width()},
+          single(settings_.decay));
+    if (limit > 0)
+      stream_.run(ops::LimitColumns{table.values, update.ids, table.unit_shape.first,
+                                    table.unit_shape.second, limit});
+  }
+  for (const Parameter* matrix : parameters_.all()) {
+    if (limit == 0 || matrix->role != Parameter::Role::kDense || matrix->shape.size() < 2) continue;
+    const Index last = matrix->shape.back();
+    const auto [depth, columns] = matrix->unit_shape.first > 0
+                                      ? matrix->unit_shape
+                                      : std::pair(matrix->place.size() / last, last);
+    const Tensor working = matrix->working.is_16_bit() ? matrix->working : Tensor();
+    stream_.run(ops::LimitColumns{matrix->values.with_columns(depth * columns),
+                                  {},
+                                  depth,
+                                  columns,
+                                  limit,
+                                  working.with_columns(depth * columns)});
+  }
+  parameters_.note_new_working_copy();
+}
+
+void Optimizer::save(io::Checkpoint& checkpoint) const {
+  const std::vector<std::string> names = settings_.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    parameters_.save(stream_, state_[i].span(), "optimizer/" + names[i], checkpoint);
+  }
+}
+
+bool Optimizer::has_state_in(const io::Checkpoint& checkpoint) const {
+  const std::vector<std::string> names = settings_.state_names();
+  return names.empty() || checkpoint.has_folder("optimizer/" + names.front());
+}
+
+void Optimizer::load(const io::Checkpoint& checkpoint) {
+  const std::vector<std::string> names = settings_.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    parameters_.load(stream_, checkpoint, "optimizer/" + names[i], state_[i].span());
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "ops/base/text.h"
+#include "ops/upload.h"
+#include "src/model/parameters.h"
+
+namespace lockstep {
+
+struct OptimizerSettings {
+  ops::UpdateRule rule = ops::UpdateRule::kSgd;
+  // Each rule has its own defaults, and leaves empty what it does not use.
+  std::optional<double> rate;
+  std::optional<double> momentum;
+  std::optional<double> beta1;
+  std::optional<double> beta2;
+  std::optional<double> epsilon;
+  std::optional<double> decay;
+  double clip_norm = 0;
+  double clip_value = 0;
+  double max_norm = 0;
+  bool by_vote = false;  // The shards keep the momentum and do the clipping, except for tables.
+  bool has_tables = false;
+
+  // Fills in the defaults. Returns the flags of the values that it dropped.
+  std::vector<std::string> resolve();
+  std::vector<std::string> state_names() const;
+  bool is_adam() const { return rule == ops::UpdateRule::kAdam || rule == ops::UpdateRule::kAdamW; }
+  float first_decay() const { return static_cast<float>(momentum.value_or(beta1.value_or(0))); }
+  float second_decay() const { return static_cast<float>(momentum.value_or(beta2.value_or(0))); }
+  bool steps_by_sign() const {
+    return rule == ops::UpdateRule::kSignum || rule == ops::UpdateRule::kLion;
+  }
+};
+
+inline constexpr std::array<Named<ops::UpdateRule>, 6> kOptimizers{
+    {{"sgd", ops::UpdateRule::kSgd},
+     {"adam", ops::UpdateRule::kAdam},
+     {"adamw", ops::UpdateRule::kAdamW},
+     {"adagrad", ops::UpdateRule::kAdagrad},
+     {"signum", ops::UpdateRule::kSignum},
+     {"lion", ops::UpdateRule::kLion}}};
+
+// A gradient summed over all shards, in the layout of the parameters.
+struct SummedGradient {
+  ConstFloats values;
+  float scale = 1;
+  ops::NormClip norm;     // All but its limit.
+  bool is_noisy = false;  // Its coded part is, and `norm` tells by how much.
+};
+
+class Optimizer {
+ public:
+  Optimizer(const OptimizerSettings& settings, Parameters& parameters, Device& device,
+            Stream& stream);
+
+  // `updates` counts the steps that the state has seen, this one included.
+  void step(const SummedGradient& gradient, double rate, Index updates);
+
+  void save(io::Checkpoint& checkpoint) const;
+  bool has_state_in(const io::Checkpoint& checkpoint) const;
+  void load(const io::Checkpoint& checkpoint);
+
+ private:
+  OptimizerSettings settings_;
+  Parameters& parameters_;
+  Stream& stream_;
+  std::vector<Buffer<float>> state_;
+  std::vector<Upload<Index>> rows_;  // For each table.
+};
+
+}  // namespace lockstep

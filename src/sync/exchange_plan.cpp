@@ -1,0 +1,61 @@
+#include "src/sync/exchange_plan.h"
+
+namespace lockstep {
+
+Method ExchangePlan::for_tables() const {
+  return {sums_in_shard_order(coded, ranks()) ? Algorithm::kDirect : coded.algorithm,
+          is_below_16_bits(coded.codec) ? Codec::kFp16 : coded.codec, coded.fixed_shards};
+}
+
+Method ExchangePlan::for_sensitive() const {
+  const bool is_coarse = coded.codec == Codec::kOneBit || coded.codec == Codec::kTwoBit;
+  return {coded.algorithm, is_coarse ? Codec::kFourBit : coded.codec, coded.fixed_shards};
+}
+
+bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
+  if (shards() != other.shards() || exchanges() != other.exchanges()) return false;
+  const auto alike = [&](const Method& mine, const Method& theirs) {
+    if (sums_in_shard_order(mine, ranks()) && sums_in_shard_order(theirs, other.ranks()))
+      return true;
+    if (mine.algorithm == Algorithm::kHierarchical && topology.node_of != other.topology.node_of)
+      return false;
+    return mine == theirs && ranks() == other.ranks();
+  };
+  return alike(coded, other.coded) && alike(exact, other.exact);
+}
+
+ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& hardware,
+                           const Parameters& parameters) {
+  const Topology& topology = hardware.topology;
+  const int shards = static_cast<int>(settings.shards);
+  if (shards > 0 && shards < topology.ranks()) {
+    refuse("--shards {} is fewer than the {} ranks. Use more shards or fewer ranks.", shards,
+           topology.ranks());
+  }
+  ExchangePlan plan{topology,
+                    {settings.algorithm, settings.codec, shards},
+                    {settings.algorithm, Codec::kFp32, shards}};
+  check_method(plan.coded, hardware.native_sum());
+  const Choice choice = choose_algorithm(plan.coded, topology, parameters.sensitive().end);
+  plan.coded.algorithm = choice.algorithm;
+  plan.reason = choice.reason;
+  plan.exact.algorithm =
+      choose_algorithm(plan.exact, topology, parameters.exact().size()).algorithm;
+  return plan;
+}
+
+ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
+                               const Hardware& hardware, const Parameters& parameters) {
+  const int ranks = hardware.topology.ranks();
+  if (ranks == saved.ranks()) {
+    check_method(saved.coded, hardware.native_sum());
+    return {hardware.topology, saved.coded, saved.exact,
+            settings.algorithm == Algorithm::kAuto ? "as in the checkpoint" : "as asked"};
+  }
+  if (settings.shards > 0 || (ranks < saved.shards() && takes_shards(saved.coded.algorithm))) {
+    settings.shards = std::max(ranks, saved.shards());
+  }
+  return plan_exchange(settings, hardware, parameters);
+}
+
+}  // namespace lockstep

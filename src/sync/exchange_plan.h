@@ -1,0 +1,34 @@
+#pragma once
+
+#include "src/train/settings.h"
+
+namespace lockstep {
+
+// What --shards, --allreduce and their defaults came to. Checkpoints keep it.
+struct ExchangePlan {
+  Topology topology;
+  Method coded;  // For the large matrices.
+  Method exact;  // For everything else.
+  std::string reason;
+
+  int ranks() const { return topology.ranks(); }
+  int shards() const { return coded.shards(ranks()); }
+  int turns() const { return coded.turns(ranks()); }
+  // One rank that was not asked for shards has nothing to send, and skips the codec.
+  bool exchanges() const { return ranks() > 1 || coded.fixed_shards > 0; }
+
+  // Rows of tables take at least 16 bits: most of them are zero on most shards.
+  Method for_tables() const;
+  Method for_sensitive() const;
+
+  bool gives_same_bits_as(const ExchangePlan& other) const;
+};
+
+ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& hardware,
+                           const Parameters& parameters);
+
+// Keeps to the plan of a run so far as nearly as these ranks allow.
+ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
+                               const Hardware& hardware, const Parameters& parameters);
+
+}  // namespace lockstep

@@ -1,0 +1,150 @@
+#include "src/train/resume.h"
+
+#include <set>
+
+namespace lockstep {
+namespace {
+
+std::string value_of(const SavedRun& run, const std::string& flag) {
+  for (const auto* values : {&run.settings, &run.digests}) {
+    if (const auto found = values->find(flag); found != values->end()) return found->second;
+  }
+  return "";
+}
+
+Index count_of_flag(const SavedRun& run, const std::string& flag) {
+  const std::string text = value_of(run, flag);
+  return text.empty() ? 0 : cli::parse_whole(text, 0);
+}
+
+bool is_allowed(const TrainSettings& settings, const std::string& flag) {
+  return std::any_of(
+      settings.allow_change.begin(), settings.allow_change.end(),
+      [&](const std::string& key) { return key == flag || key + "-labels" == flag; });
+}
+
+bool is_harmless(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
+  if (flag == "epochs" || flag == "steps") return true;  // check_length has the say.
+  if (flag == "allreduce" || flag == "shards") return now.plan.gives_same_bits_as(saved.plan);
+  if (flag == "valid-every") return value_of(now, "patience").empty();
+  // These come and go with the optimizer, whose change has to be allowed.
+  const std::set<std::string> of_optimizer{"momentum", "beta1", "beta2", "epsilon"};
+  if (of_optimizer.contains(flag))
+    return value_of(saved, flag).empty() || value_of(now, flag).empty();
+  return !saved.settings.contains(flag) && !saved.digests.contains(flag) &&
+         !now.digests.contains(flag);
+}
+
+std::string describe_change(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
+  const std::string before = value_of(saved, flag);
+  const std::string after = value_of(now, flag);
+  if (now.settings.contains(flag)) {
+    return fmt::format("--{} was {} and is now {}", flag, before.empty() ? "not set" : before,
+                       after.empty() ? "not set" : after);
+  }
+  return fmt::format("--{} {}", flag,
+                     before.empty()  ? "is new"
+                     : after.empty() ? "is missing"
+                                     : "holds other data");
+}
+
+void check_length(const SavedRun& saved, const SavedRun& now, const TrainSettings& settings,
+                  std::vector<std::string>& notes) {
+  const auto length = [&](const SavedRun& run) {
+    return total_steps(count_of_flag(run, "epochs"), count_of_flag(run, "steps"), settings.batch,
+                       now.train_samples, now.position);
+  };
+  const Index before = length(saved);
+  const Index after = length(now);
+  const std::string flag = settings.steps > 0 ? "steps" : "epochs";
+  if (after < before && !is_allowed(settings, flag)) {
+    refuse(
+        "{} holds a run of {}, and --{} cuts it to {}. Use --stop-after to pause it, or add "
+        "--allow-change {}.",
+        settings.output.folder.string(), count_of(before, "step"), flag, with_commas(after), flag);
+  }
+  if (after != before && settings.schedule.cosine) {
+    notes.push_back(
+        fmt::format("--{} bends the cosine schedule: it now ends at step {}, not {}, so the result "
+                    "will differ from that of a run of this length from the start.",
+                    flag, with_commas(after), with_commas(before)));
+  }
+}
+
+void note_other_bits(const SavedRun& saved, const SavedRun& now, std::vector<std::string>& notes) {
+  const auto differ = [&](const std::string& cause) {
+    notes.push_back(cause + ", so the bits may differ from those of an unbroken run.");
+  };
+  if (saved.origin.build != now.origin.build) {
+    differ(fmt::format("the checkpoint was written by another build (of version {})",
+                       printable(saved.origin.version)));
+  }
+  if (saved.origin.device != now.origin.device)
+    differ("the checkpoint was written on " + printable(saved.origin.device));
+  if (!now.plan.gives_same_bits_as(saved.plan)) {
+    differ(fmt::format("the run had {} on {} and now has {} on {}",
+                       count_of(saved.plan.shards(), "shard"), count_of(saved.plan.ranks(), "rank"),
+                       count_of(now.plan.shards(), "shard"), count_of(now.plan.ranks(), "rank")));
+  }
+}
+
+}  // namespace
+
+Index total_steps(Index epochs, Index steps, Index batch, Index samples,
+                  const TrainState& position) {
+  if (steps > 0) return steps;
+  const Index later_epochs = epochs - position.epochs_done - 1;
+  return position.step + ceil_div(samples - position.offset, batch) +
+         later_epochs * ceil_div(samples, batch);
+}
+
+bool unchanged(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
+  return value_of(saved, flag) == value_of(now, flag);
+}
+
+std::vector<std::string> inherit_settings(const SavedRun& saved, const cli::Flags& flags) {
+  const bool has_length = flags.given("epochs") || flags.given("steps");
+  std::vector<std::string> inherited;
+  for (const cli::Flag& flag : flags.all()) {
+    const std::string value = value_of(saved, flag.name);
+    if (flag.role != cli::Role::kDefines || flag.given || value.empty() ||
+        value == flag.value.show())
+      continue;
+    if (has_length && (flag.name == "epochs" || flag.name == "steps")) continue;
+    // Those without a value so far are mostly defaults that the optimizer chose.
+    if (!flag.value.show().empty()) inherited.push_back(fmt::format("--{} {}", flag.name, value));
+    flag.set(value, "the checkpoint's --" + flag.name);
+  }
+  if (inherited.empty()) return {};
+  return {fmt::format("keeping {} from the checkpoint.", join(inherited, ", "))};
+}
+
+std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& now,
+                                       const TrainSettings& settings) {
+  std::set<std::string> flags;
+  for (const auto* values : {&now.settings, &now.digests, &saved.digests}) {
+    for (const auto& entry : *values) flags.insert(entry.first);
+  }
+  std::vector<std::string> notes;
+  std::vector<std::string> refused;
+  std::vector<std::string> changes;
+  for (const std::string& flag : flags) {
+    if (unchanged(saved, now, flag) || is_harmless(saved, now, flag)) continue;
+    if (is_allowed(settings, flag)) {
+      notes.push_back(describe_change(saved, now, flag) + ".");
+    } else {
+      refused.push_back(flag);
+      changes.push_back(describe_change(saved, now, flag));
+    }
+  }
+  if (!refused.empty()) {
+    refuse(
+        "{} holds a run with other settings: {}. Choose another --out, or add --allow-change {}.",
+        settings.output.folder.string(), join(changes, "; "), join(refused, ","));
+  }
+  check_length(saved, now, settings, notes);
+  note_other_bits(saved, now, notes);
+  return notes;
+}
+
+}  // namespace lockstep

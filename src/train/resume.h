@@ -1,0 +1,22 @@
+#pragma once
+
+#include "src/checkpoint/saved_run.h"
+
+// The rules for going on from a checkpoint. Functions that return text return notes for the user.
+namespace lockstep {
+
+// Gives the flags that were left out the values that the run has had so far.
+std::vector<std::string> inherit_settings(const SavedRun& saved, const cli::Flags& flags);
+
+// Refuses changes that would alter the result and that --allow-change does not name.
+std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& now,
+                                       const TrainSettings& settings);
+
+// Whether the run keeps a setting or a data file as it was.
+bool unchanged(const SavedRun& saved, const SavedRun& now, const std::string& flag);
+
+// The length of the whole run in steps, given where it stands.
+Index total_steps(Index epochs, Index steps, Index batch, Index samples,
+                  const TrainState& position);
+
+}  // namespace lockstep

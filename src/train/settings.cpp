@@ -1,0 +1,263 @@
+#include "src/train/settings.h"
+
+#include "ops/base/error.h"
+
+namespace lockstep {
+namespace {
+
+using cli::Role;
+
+void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
+  DataSettings& data = settings.data;
+  flags.topic("Data");
+  flags.add("train", cli::path(data.train.inputs), "",
+            "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME. With --target: a CSV or "
+            "TSV file. With neither that nor labels: token ids in a .npy file, or text in a file, "
+            "a folder or files that match a pattern.");
+  flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
+  flags.add("valid", cli::path(data.valid.inputs), "", "Validation samples.");
+  flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
+  flags.add("test", cli::path(data.test.inputs), "",
+            "Samples to score once, with the final weights.");
+  flags.add("test-labels", cli::path(data.test.labels), "", "Their classes or targets.");
+  flags.topic("Data", Role::kDefines);
+  flags.add("valid-split", cli::number(data.valid_split, cli::kBelowOne), "",
+            "Hold out this share of the training samples for validation.");
+  flags.add("valid-size", cli::whole(data.valid_size, 1), "",
+            "Validate on at most N samples. Alone, it holds out N training samples.");
+  flags.add("valid-every", cli::steps(settings.valid_every, 1), "",
+            "How often to validate. Default: after each epoch.");
+  add_table_flags(flags, data.tables, true);
+  flags.topic("Images", Role::kDefines);
+  flags.add(
+      "crop",
+      {"N|HxW", [&](const std::string& text) { data.images.crop = spell(parse_sides(text, 1)); },
+       [&] { return data.images.crop; }},
+      "", "Cut images to this size: at random in training, and else around the centre.");
+  flags.add("crop-pad", cli::whole(data.images.augmentation.pad, 0, 1 << 10), "",
+            "In training, shift images at random up to N pixels past their edges.");
+  flags.add("flip", cli::on_off(data.images.augmentation.flip), "",
+            "In training, mirror half of the images, at random.");
+  flags.add("normalize", cli::on_off(data.images.normalize), "",
+            "Give each channel a mean of 0 and a deviation of 1.");
+  flags.topic("Text", Role::kDefines);
+  flags.add("tokens", cli::choice(data.text.tokens, kTokenKinds), "words",
+            "What a text is made of. A .npy file always holds ids.");
+  flags.add("context", cli::whole(data.text.context, 1, Index{1} << 20), "5",
+            "The tokens in a sample.");
+  flags.add("min-count", cli::whole(data.text.min_count, 1), "1", "Rarer words become <unk>.");
+  flags.add("vocab-size", cli::whole(data.text.largest_vocabulary, 3, Index{1} << 27), "",
+            "Keep at most N words. For ids: how many there are.");
+}
+
+void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
+  flags.topic("Model");
+  flags.add("init", cli::path(settings.init, "CHECKPOINT"), "",
+            "Start from these weights. Their model and loss are the defaults.");
+  flags.topic("Model", Role::kDefines);
+  flags.add("replace-last", cli::on_off(settings.replace_last), "",
+            "With --init: start the last layer afresh, with as many outputs as the data needs.");
+  flags.add("model", cli::text(settings.model, "LAYERS"), "",
+            "A list of dense(N), conv(CHANNELS, SIZE), maxpool(K), avgpool(K), globalpool, relu, "
+            "tanh, sigmoid, gelu, dropout(P), flatten, reshape(AxB), batchnorm, layernorm, "
+            "embedding(D), positions, attention(HEADS), lstm(H), softmax_tree, softmax_forest, "
+            "residual{LAYERS} and repeat(TIMES){LAYERS}. "
+            "N may be the word outputs: the number of classes, targets or tokens.");
+  flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
+  flags.add("label-smoothing", cli::number(settings.label_smoothing, cli::kBelowOne), "",
+            "In training, spread this share of each label evenly over all classes.");
+  flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
+            "The type of activations, their gradients and the weights in products. Master weights "
+            "and sums stay fp32.");
+  flags.add("seed", cli::whole(settings.seed, 0, std::numeric_limits<Index>::max()), "0",
+            "Decides every random number.");
+}
+
+void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
+  OptimizerSettings& optimizer = settings.optimizer;
+  RateSchedule& schedule = settings.schedule;
+  flags.topic("Optimizer", Role::kDefines);
+  flags.add("optimizer", cli::choice(optimizer.rule, kOptimizers), "sgd", "The update rule.");
+  flags.add("lr", cli::number(optimizer.rate, cli::kNotNegative), "",
+            "The learning rate. Default: 0.01; 0.001 for adam and adamw, 0.0003 for signum, 0.0001 "
+            "for lion.");
+  flags.add("momentum", cli::number(optimizer.momentum, cli::kBelowOne), "",
+            "Default: 0 for sgd, 0.9 for signum.");
+  flags.add("beta1", cli::number(optimizer.beta1, cli::kBelowOne), "",
+            "For adam, adamw and lion. Default: 0.9.");
+  flags.add("beta2", cli::number(optimizer.beta2, cli::kBelowOne), "",
+            "Default: 0.999 for adam and adamw, 0.99 for lion.");
+  flags.add("epsilon", cli::number(optimizer.epsilon, cli::kPositive), "",
+            "Default: 1e-8 for adam and adamw, 1e-7 for adagrad.");
+  flags.add("weight-decay", cli::number(optimizer.decay, cli::kNotNegative), "",
+            "On weights, not biases. Default: 0, or 0.01 for adamw.");
+  flags.add("clip-norm", cli::number(optimizer.clip_norm, cli::kNotNegative), "",
+            "Limit the norm of the batch's gradient, not counting the codec's noise.");
+  flags.add("clip-value", cli::number(optimizer.clip_value, cli::kNotNegative), "",
+            "Then limit each of its values.");
+  flags.add("max-norm", cli::number(optimizer.max_norm, cli::kNotNegative), "",
+            "After each step, limit the norm of each unit's weights and of each embedding.");
+  flags.add("schedule",
+            {"constant|cosine|EPOCH:LR,...", [&](const std::string& text) { schedule.parse(text); },
+             [&] { return schedule.show(); }},
+            "constant",
+            "How the rate moves. A listed rate holds from its epoch on; the first epoch is 1.");
+  flags.add("warmup", cli::steps(schedule.warmup), "0",
+            "Raise the rate linearly over these steps.");
+}
+
+void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
+  flags.topic("Length", Role::kDefines);
+  flags.add("batch", cli::whole(settings.batch, 1), "256", "Samples in a step, over all ranks.");
+  flags.add("micro-batch", cli::whole(settings.micro_batch, 1), "",
+            "Work through a shard in pieces of N samples, to save memory.");
+  flags.add("epochs", cli::whole(settings.epochs, 1, Index{1} << 24), "",
+            "Passes over the training samples. Default: 10.");
+  flags.add("steps", cli::whole(settings.steps, 1), "",
+            "The length in steps, in place of --epochs.");
+  flags.add("epoch-size", cli::whole(settings.epoch_size, 1), "",
+            "Samples in an epoch. Default: all.");
+  flags.add("patience", cli::whole(settings.patience, 1), "",
+            "Finish after N validations in a row without a better loss.");
+  flags.topic("Length");
+  flags.add("stop-after", cli::whole(settings.stop_after, 0, cli::kLargestCount, "STEP"), "",
+            "Pause after this step. The schedule is unchanged.");
+  flags.add("time-limit", cli::duration(settings.time_limit), "",
+            "Save and exit with status 75 before this much time has passed.");
+}
+
+void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
+  flags.topic("Ranks", Role::kDefines);
+  flags.add("codec", cli::choice(exchange.codec, kCodecs), "fp16", "How gradients travel.");
+  flags.add("allreduce", cli::choice(exchange.algorithm, kAlgorithms), "auto",
+            "How they are summed.");
+  flags.add("shards", cli::whole(exchange.shards, 1, Index{1} << 16), "",
+            "Cut each batch into N shards, and get the same bits on 1 to N ranks. Default: one for "
+            "each rank.");
+}
+
+void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
+  OutputSettings& output = settings.output;
+  flags.topic("Output");
+  flags.add("out", cli::path(output.folder, "DIR"), "",
+            "The folder for checkpoints and metrics. If it holds a run, that run is resumed.");
+  flags.add("checkpoint-every", cli::steps(output.checkpoint_every, 1), "",
+            "How often to save. Default: after each epoch.");
+  flags.add("checkpoint-interval", cli::duration(output.checkpoint_interval), "15m",
+            "Also save when the last checkpoint is this old.");
+  flags.add("keep", cli::whole(output.keep, 1), "3", "How many numbered checkpoints to keep.");
+  flags.add("trace", cli::path(output.trace), "",
+            "Write a trace of all ranks for Perfetto or Chrome, and print where the time went.");
+  flags.add("trace-ops", cli::on_off(output.traces_ops), "",
+            "With --trace, time each op too. A layer's own time then leaves its ops out.");
+  flags.add("allow-change", cli::list(settings.allow_change, "KEY"), "",
+            "Resume although this flag differs from the checkpoint's. May be repeated.");
+}
+
+void check_pair(const DataFiles& files, std::string_view flag, bool labelled) {
+  if (files.inputs.empty() && !files.labels.empty()) refuse("--{0}-labels needs --{0}.", flag);
+  if (files.inputs.empty() || files.labels.empty() != labelled) return;
+  if (labelled) refuse("--{0} needs --{0}-labels.", flag);
+  refuse("--{}-labels needs --train-labels.", flag);
+}
+
+// A tree is both a loss and the last layer. Either one implies the other.
+void resolve_tree(const cli::Flags& flags, TrainSettings& settings) {
+  const std::vector<LayerSpec> layers = parse_model(settings.model);
+  const bool text = layers.front().kind == "embedding";
+  if (settings.data.is_text() && !text)
+    refuse(
+        "--train needs --train-labels, for a table --target, or for a text a --model that starts "
+        "with embedding.");
+  std::string in_model = layers.back().kind;
+  std::ranges::replace(in_model, '_', '-');
+  const std::string_view loss = name_in(kLosses, settings.loss);
+  if (in_model == "softmax-tree" || in_model == "softmax-forest") {
+    if (flags.given("loss") && in_model != loss)
+      refuse("--loss {} does not go with the layer {}.", loss, layers.back().kind);
+    settings.loss = value_in(kLosses, in_model);
+  } else if (is_tree(settings.loss)) {
+    settings.model += settings.loss == LossKind::kTree ? " softmax_tree" : " softmax_forest";
+  }
+  if (settings.label_smoothing > 0 && settings.loss != LossKind::kSoftmax)
+    refuse("--label-smoothing needs --loss softmax.");
+  if (settings.data.is_text() && !takes_classes(settings.loss))
+    refuse("--loss {} is not for text. Use softmax, softmax-tree or softmax-forest.", loss);
+}
+
+}  // namespace
+
+void add_train_flags(cli::Flags& flags, TrainSettings& settings) {
+  add_data_flags(flags, settings);
+  add_model_flags(flags, settings);
+  add_optimizer_flags(flags, settings);
+  add_length_flags(flags, settings);
+  add_exchange_flags(flags, settings.exchange);
+  add_hardware_flags(flags, settings.hardware);
+  add_output_flags(flags, settings);
+}
+
+void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
+  for (const char* name : {"train", "out"}) {
+    if (!flags.given(name)) refuse("--{} is needed. See lockstep train --help.", name);
+  }
+  const DataSettings& data = settings.data;
+  if (data.is_table() && flags.given("train-labels"))
+    refuse("give --target or --train-labels, not both.");
+  for (const char* name : {"crop", "crop-pad", "flip", "normalize"}) {
+    if (flags.given(name) && data.train.labels.empty())
+      refuse("--{} is for arrays, with --train-labels.", name);
+  }
+  if (flags.given("replace-last") && !flags.given("init")) refuse("--replace-last needs --init.");
+  check_pair(settings.data.valid, "valid", !settings.data.train.labels.empty());
+  check_pair(settings.data.test, "test", !settings.data.train.labels.empty());
+  if (flags.given("epochs") && flags.given("steps")) refuse("give --epochs or --steps, not both.");
+  if (flags.given("valid") && settings.data.valid_split > 0)
+    refuse("give --valid or --valid-split, not both.");
+  std::vector<std::string> names;
+  for (const cli::Flag& flag : flags.all()) names.push_back(flag.name);
+  for (const std::string& key : settings.allow_change) {
+    if (std::count(names.begin(), names.end(), key) > 0) continue;
+    refuse(R"(--allow-change: "{}" is not a flag. Did you mean {}?)", printable(key),
+           nearest_name(key, names));
+  }
+}
+
+std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings& settings) {
+  constexpr Index kDefaultEpochs = 10;
+  if (settings.model.empty()) refuse("--model is needed. See lockstep train --help.");
+  resolve_tree(flags, settings);
+  if (flags.given("steps")) settings.epochs = 0;
+  if (flags.given("epochs")) settings.steps = 0;
+  if (settings.steps == 0 && settings.epochs == 0) settings.epochs = kDefaultEpochs;
+  if (settings.exchange.algorithm == Algorithm::kNative && flags.given("allreduce") &&
+      !flags.given("codec")) {
+    settings.exchange.codec = Codec::kFp32;
+  }
+  const DataSettings& data = settings.data;
+  const bool validates = !data.valid.inputs.empty() || data.valid_split > 0 || data.valid_size > 0;
+  if (!validates && (settings.patience > 0 || flags.given("valid-every"))) {
+    refuse("--{} needs --valid, --valid-split or --valid-size.",
+           settings.patience > 0 ? "patience" : "valid-every");
+  }
+  if (settings.exchange.algorithm == Algorithm::kNative &&
+      settings.exchange.codec == Codec::kFp16 && settings.precision == Precision::kFp16) {
+    refuse(
+        "--allreduce native --codec fp16 would overflow on the scaled gradients of --precision "
+        "fp16. Use --codec bf16.");
+  }
+  settings.optimizer.by_vote = settings.exchange.codec == Codec::kVote;
+  if (settings.optimizer.by_vote && !settings.optimizer.steps_by_sign()) {
+    refuse("--codec vote needs --optimizer signum or lion: a vote gives signs, and {} needs sizes.",
+           name_in(kOptimizers, settings.optimizer.rule));
+  }
+  std::vector<std::string> notes;
+  for (const std::string& flag : settings.optimizer.resolve()) {
+    if (!flags.given(flag)) continue;
+    notes.push_back(fmt::format("--{} has no effect with --optimizer {}.", flag,
+                                name_in(kOptimizers, settings.optimizer.rule)));
+  }
+  return notes;
+}
+
+}  // namespace lockstep

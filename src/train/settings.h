@@ -1,0 +1,87 @@
+#pragma once
+
+#include "collectives/method.h"
+#include "src/data/images.h"
+#include "src/data/new_data.h"
+#include "src/job/flags.h"
+#include "src/job/hardware.h"
+#include "src/model/loss.h"
+#include "src/model/model.h"
+#include "src/optim/optimizer.h"
+#include "src/optim/rate_schedule.h"
+
+namespace lockstep {
+
+struct ImageSettings {
+  std::string crop;
+  Augmentation augmentation;
+  bool normalize = false;
+};
+
+struct DataSettings {
+  DataFiles train;
+  DataFiles valid;
+  DataFiles test;
+  double valid_split = 0;
+  Index valid_size = 0;
+  TextSettings text;
+  TableSettings tables;
+  ImageSettings images;
+
+  bool is_table() const { return !tables.targets.empty(); }
+  bool is_text() const { return !is_table() && train.labels.empty(); }
+};
+
+struct ExchangeSettings {
+  Codec codec = Codec::kFp32;
+  Algorithm algorithm = Algorithm::kAuto;
+  Index shards = 0;
+};
+
+struct OutputSettings {
+  io::Path folder;
+  io::Path trace;
+  bool traces_ops = false;
+  Index checkpoint_every = 0;
+  double checkpoint_interval = 0;
+  Index keep = 0;
+};
+
+// What the flags of `train` say. Their defaults and meanings stand in add_train_flags.
+struct TrainSettings {
+  DataSettings data;
+  Index valid_every = 0;
+  std::string model;
+  io::Path init;
+  bool replace_last = false;
+  LossKind loss = LossKind::kSoftmax;
+  double label_smoothing = 0;
+  Precision precision = Precision::kFp32;
+  OptimizerSettings optimizer;
+  RateSchedule schedule;
+  Index batch = 0;
+  Index micro_batch = 0;
+  Index epochs = 0;
+  Index steps = 0;
+  Index epoch_size = 0;
+  Index patience = 0;
+  Index stop_after = -1;
+  double time_limit = 0;
+  ExchangeSettings exchange;
+  Index seed = 0;
+  HardwareSettings hardware;
+  OutputSettings output;
+  std::vector<std::string> allow_change;
+
+  Key key(Purpose purpose) const { return key_for(seed, purpose); }
+};
+
+void add_train_flags(cli::Flags& flags, TrainSettings& settings);
+
+// Refuses flags that are missing or contradict each other. Needs no checkpoint.
+void check_train_flags(const cli::Flags& flags, const TrainSettings& settings);
+
+// Fills in the defaults that depend on other settings. Returns notes for the user.
+std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings& settings);
+
+}  // namespace lockstep

@@ -1,0 +1,232 @@
+#include "src/train/train_data.h"
+
+#include <cmath>
+
+#include "src/data/array_dataset.h"
+#include "src/data/table_dataset.h"
+#include "src/data/text_dataset.h"
+
+namespace lockstep {
+namespace {
+
+// How many of the training samples or tokens go to validation.
+Index held_out(const DataSettings& data, Index size, const std::string& name) {
+  const Index split =
+      std::max<Index>(1, std::llround(data.valid_split * static_cast<double>(size)));
+  const Index count = !data.valid.inputs.empty() ? 0
+                      : data.valid_split > 0     ? split
+                                                 : data.valid_size;
+  if (count >= size) {
+    refuse("--valid-{} leaves none of the {} in {} to train on.",
+           data.valid_split > 0 ? "split" : "size", count_of(size, "sample"), name);
+  }
+  return count;
+}
+
+Index capped(const DataSettings& data, Index size) {
+  return data.valid_size > 0 ? std::min(size, data.valid_size) : size;
+}
+
+// Moves samples to validation, if the settings ask for that.
+template <class Samples>
+std::optional<Samples> hold_out(const TrainSettings& settings, Samples& train,
+                                const std::string& name) {
+  const Index count = held_out(settings.data, train.size(), name);
+  if (count == 0) return {};
+  Samples valid = train;
+  std::tie(valid.subset, train.subset) = train.subset.split(settings.key(Purpose::kSplit), count);
+  return valid;
+}
+
+template <class Samples>
+void validate_on(const TrainSettings& settings, Samples valid, TrainData& data) {
+  if (const Index size = capped(settings.data, valid.size()); size < valid.size())
+    valid.subset = valid.subset.split(settings.key(Purpose::kSplit), size).first;
+  data.valid = std::make_unique<Samples>(std::move(valid));
+}
+
+// Returns how many outputs it has.
+Index check_output(const Model& model, const Task& task, const std::string& labels) {
+  const Shape& shape = model.output_shape();
+  const Index outputs = size_of(shape);
+  if (shape.back() != outputs && (task.loss == LossKind::kSoftmax || outputs != task.outputs)) {
+    refuse(
+        "--model does not fit the data: it turns a sample of shape {} into {}, and {} needs [{}]. "
+        "dense acts on the last axis only: put flatten before it.",
+        format_shape(task.input), format_shape(shape), labels, task.outputs);
+  }
+  return outputs;
+}
+
+std::string_view advice_on_outputs(const std::optional<InheritedTask>& inherited) {
+  return inherited && inherited->keeps_outputs
+             ? "For other outputs than those of --init, add --replace-last."
+             : "End the model with dense(outputs).";
+}
+
+// The shape and the scale in which the model gets its samples.
+Task prepare_images(const ImageSettings& images, const std::optional<InheritedTask>& inherited,
+                    ArrayDataset& train) {
+  Task task = train.least_task();
+  const bool varies =
+      !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip;
+  if (varies && task.input.size() != 2 && task.input.size() != 3)
+    refuse("--crop, --crop-pad and --flip need images, and {} has samples of shape {}.",
+           train.inputs().name(), format_shape(task.input));
+  if (varies && train.labels().axes() > 2)
+    refuse("--crop, --crop-pad and --flip would move the images, but not their targets.");
+  if (inherited && (is_alike(task.input, inherited->task.input) ||
+                    (inherited->task.crops && images.crop.empty()))) {
+    task.input = inherited->task.input;
+    task.crops = inherited->task.crops;
+  }
+  if (!images.crop.empty()) {
+    std::ranges::copy(parse_sides(images.crop, 1), task.input.begin());
+    task.crops = true;
+  }
+  train.serve(task);
+  train.augmentation = images.augmentation;
+  if (inherited) task.normalization = inherited->task.normalization;
+  if (images.normalize && task.normalization.mean.empty())
+    task.normalization = measure_channels(train, task.input);
+  return task;
+}
+
+Model read_arrays(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                  TrainData& data) {
+  const DataSettings& files = settings.data;
+  ArrayDataset train(files.train.inputs, files.train.labels, settings.loss);
+  data.digests = {{"train", train.inputs().digest()}, {"train-labels", train.labels().digest()}};
+  std::optional<ArrayDataset> valid = hold_out(settings, train, train.inputs().name());
+  Task& task = data.task = prepare_images(files.images, inherited, train);
+  if (inherited && inherited->keeps_outputs) task.outputs = inherited->task.outputs;
+  Model model = task.build_model(settings.model);
+  task.outputs = check_output(model, task, train.labels().name());
+  if (task.loss == LossKind::kSoftmax && task.outputs == 1 && train.least_task().outputs == 1)
+    refuse("{} holds only class 0: there is nothing to learn.", train.labels().name());
+  try {
+    train.serve(task);
+  } catch (const Error& error) {
+    refuse("--model does not fit the data: {} {}", error.what(),
+           task.outputs < train.least_task().outputs || task.ids == 0 ? advice_on_outputs(inherited)
+                                                                      : "");
+  }
+  if (!files.valid.inputs.empty()) {
+    valid.emplace(files.valid.inputs, files.valid.labels, settings.loss);
+    data.digests["valid"] = valid->inputs().digest();
+    data.digests["valid-labels"] = valid->labels().digest();
+  }
+  if (valid) {
+    valid->serve(task);
+    validate_on(settings, *valid, data);
+  }
+  data.train = std::make_unique<ArrayDataset>(train);
+  return model;
+}
+
+Schema schema_for(const io::CsvFile& file, const TrainSettings& settings,
+                  const std::optional<InheritedTask>& inherited) {
+  Schema schema = choose_columns(file, settings.data.tables, settings.loss);
+  if (!inherited) return schema;
+  const Schema known = inherited->task.schema
+                           ? *inherited->task.schema
+                           : plain_columns(file, settings.data.tables, inherited->task);
+  schema.features = known.features;
+  if (!inherited->keeps_outputs) return schema;
+  if (!std::ranges::equal(schema.targets, known.targets, {}, &Column::is_text, &Column::is_text))
+    refuse("--target and --loss do not match the model. {}", advice_on_outputs(inherited));
+  for (size_t i = 0; i < known.targets.size(); ++i) {
+    const std::string name = schema.targets[i].name;
+    schema.targets[i] = known.targets[i];
+    schema.targets[i].name = name;
+  }
+  return schema;
+}
+
+Model read_tables(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                  TrainData& data) {
+  const DataSettings& files = settings.data;
+  io::CsvFile file = open_table(files.train.inputs, files.tables,
+                                inherited ? inherited->task.schema.get() : nullptr);
+  TableDataset train(file, schema_for(file, settings, inherited), files.tables, settings.loss);
+  data.digests = {{"train", train.digest()}};
+  std::optional<TableDataset> valid = hold_out(settings, train, file.name());
+  if (!inherited) train.learn_features();
+  if (!inherited || !inherited->keeps_outputs) train.learn_targets();
+  train.bind();
+  data.findings = train.findings;
+  data.findings.push_back(train.describe_columns());
+  Task& task = data.task = train.task();
+  Model model = task.build_model(settings.model);
+  if (const Index outputs = check_output(model, task, file.name()); outputs != task.outputs)
+    refuse("--model does not fit the data: it has {}, and --target needs {}. {}",
+           count_of(outputs, "output"), task.outputs, advice_on_outputs(inherited));
+  if (valid) {
+    TableDataset scaled_alike = train;
+    scaled_alike.subset = valid->subset;
+    validate_on(settings, scaled_alike, data);
+  } else if (!files.valid.inputs.empty()) {
+    io::CsvFile other = open_table(files.valid.inputs, files.tables, task.schema.get());
+    valid.emplace(other, *task.schema, files.tables, settings.loss).bind();
+    data.digests["valid"] = valid->digest();
+    std::ranges::copy(valid->findings, std::back_inserter(data.findings));
+    validate_on(settings, *valid, data);
+  }
+  data.train = std::make_unique<TableDataset>(train);
+  return model;
+}
+
+Model read_texts(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                 TrainData& data) {
+  const DataSettings& files = settings.data;
+  const auto train = std::make_shared<Corpus>(files.train.inputs, files.text,
+                                              inherited ? inherited->task.vocabulary : nullptr);
+  Task& task = data.task = {
+      settings.loss, {files.text.context}, train->vocabulary()->size(), train->vocabulary()};
+  data.digests = {{"train", train->digest()}};
+  Model model = task.build_model(settings.model);
+  const Shape& output = model.output_shape();
+
+  if (output.back() != (is_tree(task.loss) ? 1 : task.outputs)) {
+    refuse(
+        "--model does not fit the data: it gives {} for a vocabulary of {}. End it with "
+        "dense(outputs), or use --loss softmax-tree.",
+        format_shape(output), with_commas(task.outputs));
+  }
+  if (task.streams && settings.epoch_size > 0)
+    refuse(
+        "--epoch-size draws samples at random, and this model reads its text in order. Use "
+        "--valid-every.");
+  const Index kept = train->size() - held_out(files, train->size(), train->name());
+  data.train = std::make_unique<TextDataset>(train, Range{0, kept}, task);
+  if (!files.valid.inputs.empty()) {
+    const auto valid = std::make_shared<Corpus>(files.valid.inputs, files.text, task.vocabulary);
+    data.digests["valid"] = valid->digest();
+    data.valid = std::make_unique<TextDataset>(valid, Range{0, capped(files, valid->size())}, task);
+  } else if (kept < train->size()) {
+    data.valid = std::make_unique<TextDataset>(
+        train, Range{kept, kept + capped(files, train->size() - kept)}, task);
+  }
+  return model;
+}
+
+}  // namespace
+
+Model read_data(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                TrainData& data) {
+  const DataSettings& files = settings.data;
+  if (inherited && inherited->task.schema && !files.is_table())
+    refuse("the model of --init was trained on a table, and takes no other data. Give --target.");
+  if (inherited && inherited->task.vocabulary && !files.is_text())
+    refuse("the model of --init was trained on a text, and takes no other data.");
+  Model model = (files.is_table()  ? read_tables
+                 : files.is_text() ? read_texts
+                                   : read_arrays)(settings, inherited, data);
+  if (!files.test.inputs.empty()) {
+    data.test = read_new_data(files.test, files.tables, data.task, true);
+    std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
+  }
+  return model;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <map>
+
+#include "src/train/settings.h"
+
+namespace lockstep {
+
+// The samples of a run.
+struct TrainData {
+  std::unique_ptr<Dataset> train;
+  std::unique_ptr<Dataset> valid;  // These two may be null.
+  std::unique_ptr<Dataset> test;
+  Task task;
+  std::map<std::string, std::string> digests;  // By flag, of the files that shape the run.
+  std::vector<std::string> findings;
+};
+
+// The task of the model that a run starts from. Data must reach its weights in the same form.
+struct InheritedTask {
+  Task task;
+  bool keeps_outputs = true;
+};
+
+// Reads the data, and builds the model for it. Refuses the two if they do not fit each other.
+Model read_data(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                TrainData& data);
+
+}  // namespace lockstep
