@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import cost_model
 import large
 import measure
 import users_files
@@ -69,45 +68,22 @@ def allreduce() -> str:
             found[f"{count} hosts, {gigabits} Gbit/s"] = measure.allreduce_times(
                 f"{gigabits}gbit", count, ",".join(sizes)
             )
-    rows = []
-    for link, results in found.items():
-        cases = zip(results[::3], results[1::3], results[2::3], strict=True)
-        cells = [
-            f"{a['ms']:.3g} ms; {b['speed_up']:.2f}x; {c['speed_up']:.1f}x" for a, b, c in cases
+
+    def one_table(title: str, case: int, cell: str) -> str:
+        """Each size has three cases: MPI_Allreduce, then `auto` with fp32 and with 1bit."""
+        rows = [
+            [link, *(cell.format(**result) for result in results[case::3]), ""][: len(sizes) + 2]
+            for link, results in found.items()
         ]
-        rows.append([link, *cells, ""][: len(sizes) + 2])
+        return table([title, *sizes, "256MiB"], rows)
 
-    size = 16 * 2**20
-
-    def seconds(link: str, length: int, codec: str) -> float:
-        return next(
-            r["ms"] / 1000
-            for r in found[link]
-            if (r["bytes"], r["allreduce"], r["codec"]) == (length, "auto", codec)
-        )
-
-    model = cost_model.Model(
-        hop=seconds("2 hosts, 10 Gbit/s", 4096, "fp32"),
-        efficiency=size / 125e6 / seconds("2 hosts, 1 Gbit/s", size, "fp32"),
-        codec={
-            c: seconds("One host", size, "1bit" if c == "1bit" else "fp32") / size
-            for c in cost_model.BITS
-        },
+    return "\n\n".join(
+        [
+            one_table("`MPI_Allreduce`, ms", 0, "{ms:.3g}"),
+            one_table("Speed-up with `fp32`", 1, "{speed_up:.2f}x"),
+            one_table("Speed-up with `1bit`", 2, "{speed_up:.1f}x"),
+        ]
     )
-    rates = (1, 10, 100, 400)
-    winners = [
-        [str(gpus), *(model.best(gpus, rate, 100e6) for rate in rates)]
-        for gpus in (8, 16, 64, 256, 1024)
-    ]
-    fitted = (
-        f"Fitted: a hop takes {1e6 * model.hop:.0f} us, a link gives {model.efficiency:.0%} of its rate, and "
-        f"a core takes {1e9 * model.codec['1bit']:.2f} ns\nfor each byte under `1bit`."
-    )
-    publish(
-        "prediction",
-        f"{fitted}\n\n{table(['GPUs', *(f'{rate} Gbit/s' for rate in rates)], winners)}",
-    )
-    return table(["", *sizes, "256MiB"], rows)
 
 
 def link_bytes() -> str:
