@@ -113,7 +113,7 @@ def ngram() -> str:
         times = measure.ngram_step_times(LINKS[link])
         theirs, *ours = times.values()
         rows.append([link, *(f"{t:.2f}" for t in times.values()), f"**{theirs / min(ours):.2f}x**"])
-    return table(["ms a step", *times, "Lead"], rows)
+    return table(["ms a step", *times, "Speed-up"], rows)
 
 
 def vocabulary() -> str:
@@ -143,7 +143,7 @@ def networks() -> str:
                 f"{mib:.0f}",
             ]
         )
-    return table(["", "DDP, ms", "Lockstep, ms", "Lead", "DDP, MiB", "Lockstep, MiB"], rows)
+    return table(["", "DDP, ms", "Lockstep, ms", "Speed-up", "DDP, MiB", "Lockstep, MiB"], rows)
 
 
 def large_models() -> str:
@@ -163,7 +163,7 @@ def large_models() -> str:
                     f"{flops / ours / 1e6:.0f}",
                 ]
             )
-    leads = ["Lead over eager", "Lead over compiled", "GFLOP/s"]
+    leads = ["Speed-up over eager", "Speed-up over compiled", "GFLOP/s"]
     return table(["ms a step", "Ranks", *times, *leads], rows)
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from launch import BUILD, ENVIRONMENT, PROGRAM, ROOT
 
@@ -17,11 +18,15 @@ def blocks(page, language=""):
 
 
 def shell(script, folder):
-    patient = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "LOCKSTEP_BUILD": str(BUILD)}
+    settings = {
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "LOCKSTEP_BUILD": str(BUILD),
+        "PATH": f"{BUILD}:{ENVIRONMENT['PATH']}",
+    }
     done = subprocess.run(
         ["bash", "-ec", script],
         cwd=folder,
-        env=ENVIRONMENT | patient,
+        env=ENVIRONMENT | settings,
         text=True,
         capture_output=True,
         check=False,
@@ -34,6 +39,11 @@ def shell(script, folder):
 def checkout(tmp_path):
     (tmp_path / "build").symlink_to(BUILD)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    x = np.random.default_rng(1).integers(0, 256, (1200, 8, 8), np.uint8)
+    y = x[:, 0, 0] // 64
+    for name, values in {"x": x, "y": y, "test-x": x[:50], "test-y": y[:50]}.items():
+        np.save(tmp_path / name, values)
+    np.savez(tmp_path / "data", x=x, y=y)
     return tmp_path
 
 
@@ -50,9 +60,17 @@ def test_the_readme_s_transcript_is_what_its_commands_print(checkout):
             assert shape(line) in shape(printed)
 
 
-def test_the_examples_of_tables_and_of_h5py(checkout):
-    first, three_runs = blocks("docs/data.md")
-    shell(first, checkout)
+def test_the_examples_of_training(checkout):
+    (checkout / "my.ini").write_text(blocks("docs/training.md", "ini")[0])
+    printed = {block: shell(block, checkout).stdout for block in blocks("docs/training.md")}
+    (with_shards,) = (text for block, text in printed.items() if "--shards" in block)
+    on_one_rank, on_two = re.findall(r"weights_digest (\w+)", with_shards)
+    assert on_one_rank == on_two
+
+
+def test_the_examples_of_data_and_of_checkpoints(checkout):
+    *first, three_runs = blocks("docs/data.md")
+    shell("".join(first + blocks("docs/checkpoints.md")), checkout)
     sums = shell(three_runs, checkout).stdout.splitlines()
     assert sums == [shell("cksum <runs/prices.csv", checkout).stdout.strip()] * 3
     (checkout / "snippet.py").write_text(blocks("docs/checkpoints.md", "python")[0])
