@@ -1,9 +1,9 @@
 add_library(lockstep_collectives STATIC
-  connect.cpp executor.cpp method.cpp schedule.cpp shared_allreduce.cpp world.cpp
-  schedules/butterfly.cpp schedules/direct.cpp schedules/hierarchical.cpp schedules/ring.cpp
-  schedules/builder.cpp schedules/tree.cpp
-  transports/mpi.cpp transports/pulse.cpp transports/shared_window.cpp transports/staged.cpp)
-target_link_libraries(lockstep_collectives PUBLIC lockstep_ops PRIVATE MPI::MPI_CXX)
+  communicator.cpp executor.cpp method.cpp process_group.cpp schedule.cpp shared_allreduce.cpp
+  schedules/builder.cpp schedules/butterfly.cpp schedules/direct.cpp schedules/hierarchical.cpp
+  schedules/ring.cpp schedules/tree.cpp
+  transports/mpi.cpp transports/staged.cpp)
+target_link_libraries(lockstep_collectives PUBLIC lockstep_ops MPI::MPI_CXX)
 if(LOCKSTEP_HAS_NCCL)
   target_sources(lockstep_collectives PRIVATE transports/nccl.cpp)
   target_link_libraries(lockstep_collectives PRIVATE lockstep_cuda_headers)

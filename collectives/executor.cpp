@@ -1,5 +1,7 @@
 #include "collectives/executor.h"
 
+#include <fmt/ranges.h>
+
 #include <set>
 
 #include "ops/base/error.h"
@@ -11,13 +13,17 @@ namespace lockstep {
 // Algorithms that give each rank a chunk need longer segments on more ranks, or messages shrink.
 Index Pipeline::segment_for(const Method& method, int ranks) const {
   constexpr int kMostGrowth = 16;
+  // These two give each rank one chunk of the whole vector, and not one of each segment.
+  if (method.collective == Collective::kReduceScatter ||
+      method.collective == Collective::kAllGather)
+    return Index{1} << 40;
   const bool chunked = method.algorithm != Algorithm::kTree || sums_in_shard_order(method, ranks);
   return segment * (chunked ? std::clamp(ranks / 4, 1, kMostGrowth) : 1);
 }
 
-Executor::Executor(Group group, Device& device, Stream& stream,
+Executor::Executor(RankInfo self, Device& device, Stream& stream,
                    std::unique_ptr<Transport> transport, Pipeline pipeline)
-    : group_(std::move(group)),
+    : self_(std::move(self)),
       device_(device),
       stream_(stream),
       pipeline_(pipeline),
@@ -26,19 +32,17 @@ Executor::Executor(Group group, Device& device, Stream& stream,
 
 const Schedule& Executor::schedule_for(const Method& method, Index length, int turn) {
   const auto [entry, is_new] = schedules_.try_emplace({method, length, turn});
-  if (is_new) entry->second = make_schedule(method, group_.topology, group_.rank, length, turn);
+  if (is_new) entry->second = make_schedule(method, self_.topology, self_.rank, length, turn);
   return entry->second;
 }
 
 void Executor::start(const Reduction& reduction) {
-  const Index length = std::ssize(reduction.output);
-  const Index segment = pipeline_.segment_for(reduction.method, group_.topology.ranks());
-  for (Index begin = 0; begin < length; begin += segment) {
-    const Range range{begin, std::min(length, begin + segment)};
+  const Index segment = pipeline_.segment_for(reduction.method, self_.topology.ranks());
+  for_each_piece(std::ssize(reduction.output), segment, [&](Range range) {
     const Reduction part = reduction.part(range);
     lanes_[segments_started_++ % lanes_.size()].queue.push_back(
         {part, &schedule_for(part.method, range.size(), part.turn)});
-  }
+  });
   while (progress()) {
   }
 }
@@ -78,10 +82,10 @@ Bytes Executor::bytes_of(const Lane& lane, int slot, Range range) {
     return std::as_writable_bytes(
         slice(slot == kInputSlot ? reduction.input : reduction.output, range));
   }
-  const Slot& place = schedule->slots[slot];
+  const Slot& held = schedule->slots[slot];
   return lane.scratch.span().subspan(
-      place.offset + encoded_bytes(place.codec, range.begin - place.range.begin),
-      encoded_bytes(place.codec, range.size()));
+      held.offset + encoded_bytes(held.codec, range.begin - held.range.begin),
+      encoded_bytes(held.codec, range.size()));
 }
 
 void Executor::run(const Lane& lane, const Action& action) {
@@ -129,7 +133,7 @@ void Executor::exchange(int number, const Round& round) {
 void Executor::finish() {
   if (segments_started_ == 0) return;
   const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-  for (Watchdog watchdog(group_.timeout); segments_done_ < segments_started_;) {
+  for (Watchdog watchdog(self_.timeout); !is_idle();) {
     if (progress()) {
       watchdog.moved();
     } else {
@@ -153,14 +157,12 @@ std::string Executor::awaited() const {
       peers.insert(transfer.peer);
     }
   }
-  std::vector<std::string> names;
-  names.reserve(peers.size());
-  for (const int peer : peers) names.push_back(std::to_string(peer));
-  return fmt::format("an allreduce with rank {}", printable(join(names, ", ")));
+  return fmt::format("an allreduce with rank {}",
+                     printable(fmt::to_string(fmt::join(peers, ", "))));
 }
 
 Index Executor::bytes_to_send(const Method& method, Index length) {
-  const int ranks = group_.topology.ranks();
+  const int ranks = self_.topology.ranks();
   const Index segment = pipeline_.segment_for(method, ranks);
   Index bytes = 0;
   for (int turn = 0; turn < method.turns(ranks); ++turn) {

@@ -16,13 +16,14 @@ namespace lockstep {
 // A vector is cut into segments, and several are under way at once, each on its own lane with its
 // own scratch memory. That pipelines every algorithm and bounds the memory.
 struct Pipeline {
-  Index segment = Index{1} << 18;  // Values, for a few ranks; a multiple of kBlock.
+  Index segment = Index{1} << 18;  // In values, and a multiple of kBlock. It grows with the ranks.
   int lanes = 8;
 
   Index segment_for(const Method& method, int ranks) const;
 };
 
-struct Group {
+// What one rank must know about its group.
+struct RankInfo {
   Topology topology;
   int rank = 0;
   Timeout timeout;
@@ -31,11 +32,12 @@ struct Group {
 // Runs schedules with a codec over a transport. It allocates only when it meets a new shape.
 class Executor : public Allreduce {
  public:
-  Executor(Group group, Device& device, Stream& stream, std::unique_ptr<Transport> transport,
+  Executor(RankInfo self, Device& device, Stream& stream, std::unique_ptr<Transport> transport,
            Pipeline pipeline = {});
 
   void start(const Reduction& reduction) override;
   bool progress() override;
+  bool is_idle() const override { return segments_done_ == segments_started_; }
   void finish() override;
   Index bytes_to_send(const Method& method, Index length) override;
   Index bytes_sent() const override { return bytes_sent_; }
@@ -63,7 +65,7 @@ class Executor : public Allreduce {
   static Bytes bytes_of(const Lane& lane, int slot, Range range);
   std::string awaited() const;
 
-  Group group_;
+  RankInfo self_;
   Device& device_;
   Stream& stream_;
   Pipeline pipeline_;

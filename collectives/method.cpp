@@ -3,8 +3,6 @@
 #include <bit>
 #include <numbers>
 
-#include "ops/base/error.h"
-
 namespace lockstep {
 
 // A quantiser that loses a share D of the power, scaled up to have no bias, adds D / (1 - D).
@@ -42,31 +40,19 @@ bool takes_one_hop(const Method& method, int ranks) {
   return method.shards(ranks) <= 2 && sums_in_shard_order(method, ranks);
 }
 
-std::string objection_to(const Method& method, NativeSum native) {
-  const auto not_with = [&](const std::string& flag, std::string_view reason) {
-    return fmt::format("--allreduce {} cannot be used with {}: {}. Use ring, tree or direct.",
-                       name_in(kAlgorithms, method.algorithm), flag, reason);
-  };
-  const std::string codec = fmt::format("--codec {}", name_in(kCodecs, method.codec));
-  if (method.fixed_shards > 0 && !takes_shards(method.algorithm)) {
-    return not_with("--shards", "its order of summing depends on the ranks");
-  }
-  if (method.algorithm == Algorithm::kHierarchical && method.codec == Codec::kVote) {
-    return not_with(codec, "votes cannot be counted in stages");
-  }
-  if (method.algorithm != Algorithm::kNative) return "";
-  if (native == NativeSum::kNone) return not_with("MPI between GPUs", "it needs NCCL");
-  if (is_below_16_bits(method.codec) ||
-      (method.codec != Codec::kFp32 && native == NativeSum::kFp32)) {
-    return not_with(codec, native == NativeSum::kFp32 ? "MPI_Allreduce sums only fp32"
-                                                      : "ncclAllReduce sums nothing below 16 bits");
-  }
-  return "";
-}
-
-void check_method(const Method& method, NativeSum native) {
-  if (const std::string objection = objection_to(method, native); !objection.empty())
-    refuse("{}", objection);
+std::optional<Objection> objection_to(const Method& method, NativeSum native) {
+  using enum Objection::To;
+  if (method.fixed_shards > 0 && !takes_shards(method.algorithm))
+    return Objection{kShards, "its order of summing depends on the ranks"};
+  if (method.algorithm == Algorithm::kHierarchical && method.codec == Codec::kVote)
+    return Objection{kCodec, "votes cannot be counted in stages"};
+  if (method.algorithm != Algorithm::kNative) return {};
+  if (native == NativeSum::kNone) return Objection{kBackend, "it needs NCCL"};
+  if (native == NativeSum::kFp32 && method.codec != Codec::kFp32)
+    return Objection{kCodec, "MPI_Allreduce sums only fp32"};
+  if (is_below_16_bits(method.codec))
+    return Objection{kCodec, "ncclAllReduce sums nothing below 16 bits"};
+  return {};
 }
 
 namespace {

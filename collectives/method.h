@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "collectives/topology.h"
@@ -31,11 +32,15 @@ inline constexpr std::array kCodecs{
 // Up to so many values, the time of a hop matters more than that of the bytes.
 constexpr Index kLongestSwappedWhole = 8 * kBlock;
 
+enum class Collective { kAllreduce, kReduceScatter, kAllGather, kBroadcast };
+
 // How a vector is summed. Shard s is worked by rank s % ranks, in turn s / ranks.
 struct Method {
   Algorithm algorithm = Algorithm::kDirect;
   Codec codec = Codec::kFp32;
   int fixed_shards = 0;  // 0: one shard for each rank, and the bits may depend on their number.
+  Collective collective = Collective::kAllreduce;
+  int root = 0;  // Of a broadcast.
 
   int shards(int ranks) const { return fixed_shards > 0 ? fixed_shards : ranks; }
   int turns(int ranks) const { return static_cast<int>(ceil_div(shards(ranks), ranks)); }
@@ -72,10 +77,12 @@ constexpr bool takes_shards(Algorithm algorithm) {
 // What the library at hand can sum in the memory of the device.
 enum class NativeSum { kNone, kFp32, kHalvesToo };
 
-// Why the algorithm cannot serve the codec or the shards; empty if it can.
-std::string objection_to(const Method& method, NativeSum native);
-// Refuses a method to which there is an objection.
-void check_method(const Method& method, NativeSum native);
+// Why an algorithm cannot serve, and which of the caller's other choices it conflicts with.
+struct Objection {
+  enum class To { kShards, kCodec, kBackend } to;
+  std::string_view reason;
+};
+std::optional<Objection> objection_to(const Method& method, NativeSum native);
 
 struct Choice {
   Algorithm algorithm;

@@ -48,6 +48,17 @@ void allreduce(Builder& builder, const Method& method, int turn) {
   }
 }
 
+// The root scatters the chunks, and an all-gather follows, so no rank sends the vector to all.
+void broadcast(Builder& builder, int root) {
+  const Owners owners = even_owners(builder);
+  if (builder.me() != root) builder.receive(root, kOutputSlot, owners(builder.me()));
+  for (int member = 0; builder.me() == root && member < builder.size(); ++member) {
+    if (member != root) builder.send(member, kOutputSlot, owners(member));
+  }
+  builder.next_round();
+  distribute_direct(builder, owners);
+}
+
 }  // namespace
 }  // namespace schedules
 
@@ -71,7 +82,14 @@ Schedule make_schedule(const Method& method, const Topology& topology, int rank,
   std::vector<int> everyone(topology.ranks());
   std::iota(everyone.begin(), everyone.end(), 0);
   schedules::Builder builder(schedule, std::move(everyone), rank, {0, length}, method.codec);
-  schedules::allreduce(builder, method, turn);
+  switch (method.collective) {
+    case Collective::kAllreduce: schedules::allreduce(builder, method, turn); break;
+    case Collective::kReduceScatter:
+      reduce_direct(builder, even_owners(builder), {builder.size()});
+      break;
+    case Collective::kAllGather: distribute_direct(builder, even_owners(builder)); break;
+    case Collective::kBroadcast: schedules::broadcast(builder, method.root);
+  }
   return schedule;
 }
 

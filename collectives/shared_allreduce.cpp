@@ -29,11 +29,11 @@ struct Board {
 
 class SharedAllreduce : public Allreduce {
  public:
-  SharedAllreduce(const Group& group, Stream& stream, MakeWindow make_window,
+  SharedAllreduce(const RankInfo& self, Stream& stream, MakeWindow make_window,
                   std::vector<Bytes> boards, std::unique_ptr<Allreduce> fallback)
-      : me_(group.rank),
-        ranks_(group.topology.ranks()),
-        timeout_(group.timeout),
+      : me_(self.rank),
+        ranks_(self.topology.ranks()),
+        timeout_(self.timeout),
         stream_(stream),
         make_window_(std::move(make_window)),
         boards_(std::move(boards)),
@@ -47,14 +47,13 @@ class SharedAllreduce : public Allreduce {
 
   void start(const Reduction& reduction) override {
     const Method& method = reduction.method;
-    if (method.algorithm != Algorithm::kDirect || method.shards(ranks_) != ranks_)
+    if (method != Method{Algorithm::kDirect, method.codec, method.fixed_shards} ||
+        method.shards(ranks_) != ranks_)
       return fallback_->start(reduction);
     const Index length = std::ssize(reduction.output);
-    const Index longest =
-        std::min(kLongestSegment, kSlotBytes / block_bytes(method.codec) * kBlock);
-    for (Index begin = 0; begin < length; begin += longest) {
-      queue_.push_back(reduction.part({begin, std::min(length, begin + longest)}));
-    }
+    for_each_piece(length,
+                   std::min(kLongestSegment, kSlotBytes / block_bytes(method.codec) * kBlock),
+                   [&](Range segment) { queue_.push_back(reduction.part(segment)); });
     bytes_sent_ += bytes_to_send(method, length);
     while (progress()) {
     }
@@ -81,15 +80,12 @@ class SharedAllreduce : public Allreduce {
     return moved;
   }
 
+  bool is_idle() const override { return is_drained() && fallback_->is_idle(); }
+
   void finish() override {
     {
       const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-      // Others may still be reading registered memory, which the caller is about to overwrite.
-      const auto finished = [&] {
-        return next_[kCollected] == end() &&
-               (registered_.empty() || laggard(kCollected, end()) < 0);
-      };
-      for (Watchdog watchdog(timeout_); !finished();) {
+      for (Watchdog watchdog(timeout_); !is_drained();) {
         if (progress()) {
           watchdog.moved();
         } else {
@@ -115,6 +111,11 @@ class SharedAllreduce : public Allreduce {
     return piece_of({0, std::ssize(segment.output)}, rank, ranks_, kBlock);
   }
 
+  // Other ranks may still be reading the registered buffer, which the caller is about to overwrite.
+  bool is_drained() const {
+    return next_[kCollected] == end() && (registered_.empty() || laggard(kCollected, end()) < 0);
+  }
+
   // A rank that has not yet brought so many segments through the phase, or -1.
   int laggard(Phase phase, Index segments) const {
     for (int rank = 0; rank < ranks_; ++rank) {
@@ -137,13 +138,13 @@ class SharedAllreduce : public Allreduce {
     return std::ssize(segment.output) * ranks_ <= kShort;
   }
 
-  // Whether the values need no copy, because every rank has them at the same place in registered
+  // Whether the values need no copy, because every rank has them at the same offset in registered
   // memory.
   bool is_in_view(const Reduction& segment) const {
-    const auto* place = reinterpret_cast<std::byte*>(segment.output.data());
+    const auto* first = reinterpret_cast<std::byte*>(segment.output.data());
     return segment.method.codec == Codec::kFp32 && !registered_.empty() && !all_sum(segment) &&
-           segment.input.data() == segment.output.data() && place >= registered_[me_].data() &&
-           place < registered_[me_].data() + registered_[me_].size();
+           segment.input.data() == segment.output.data() && first >= registered_[me_].data() &&
+           first < registered_[me_].data() + registered_[me_].size();
   }
 
   std::byte* wire(const Reduction& segment, int rank, std::byte* slot, Range range) const {
@@ -238,12 +239,12 @@ class SharedAllreduce : public Allreduce {
 
 }  // namespace
 
-std::unique_ptr<Allreduce> make_shared_allreduce(const Group& group, Stream& stream,
+std::unique_ptr<Allreduce> make_shared_allreduce(const RankInfo& self, Stream& stream,
                                                  MakeWindow make_window,
                                                  std::unique_ptr<Allreduce> fallback) {
   std::vector<Bytes> boards = make_window(sizeof(Board));
   if (boards.empty()) return fallback;
-  return std::make_unique<SharedAllreduce>(group, stream, std::move(make_window), std::move(boards),
+  return std::make_unique<SharedAllreduce>(self, stream, std::move(make_window), std::move(boards),
                                            std::move(fallback));
 }
 

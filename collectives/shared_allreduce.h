@@ -12,7 +12,7 @@ using MakeWindow = std::function<std::vector<Bytes>(Index bytes_each)>;
 
 // `direct` for CPU ranks of one machine, with the same bits: an owner reads the others' values
 // where they lie. Other methods, and all if there is no window, go to `fallback`.
-std::unique_ptr<Allreduce> make_shared_allreduce(const Group& group, Stream& stream,
+std::unique_ptr<Allreduce> make_shared_allreduce(const RankInfo& self, Stream& stream,
                                                  MakeWindow make_window,
                                                  std::unique_ptr<Allreduce> fallback);
 

@@ -1,5 +1,8 @@
 #include "io/checkpoint.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "io/digest.h"
@@ -18,11 +21,19 @@ constexpr const char* kContents = "contents";
 constexpr std::string_view kTextEntry = "text ";
 constexpr std::string_view kArrayEntry = "array ";
 
-// Adds an array as it lies in the file.
-Digest add_to(Digest digest, const NamedArray& array) {
-  if (!array.is_int8) return digest.add(std::as_bytes(std::span(array.values)));
-  const std::vector<std::int8_t> narrow(array.values.begin(), array.values.end());
-  return digest.add(std::as_bytes(std::span(narrow)));
+bool is_weight(const NamedArray& array) { return array.path.starts_with("model/"); }
+
+// Adds an array's bytes as they lie in the file.
+Digest add_to(Digest digest, const Checkpoint& checkpoint, const NamedArray& array) {
+  std::vector<float> values;
+  for_each_piece(array.size(), kArrayPiece, [&](Range piece) {
+    values.resize(piece.size());
+    checkpoint.read(array, piece.begin, values);
+    if (!array.is_int8) return void(digest.add(std::as_bytes(std::span(values))));
+    const std::vector<std::int8_t> narrow(values.begin(), values.end());
+    digest.add(std::as_bytes(std::span(narrow)));
+  });
+  return digest;
 }
 
 void seal(hdf5::Handle dataset, const Digest& digest) {
@@ -59,9 +70,9 @@ void write_contents(const Path& path, const Checkpoint& checkpoint) {
     contents.append(kTextEntry).append(name).append("\n");
   }
   for (const NamedArray& array : checkpoint.arrays) {
-    seal(hdf5::write_numbers(file, array.path, array.shape, array.values,
+    seal(hdf5::write_numbers(file, array.path, array.shape, array.in_memory(),
                              array.is_int8 ? hdf5::Stored::kInt8 : hdf5::Stored::kFloat32),
-         add_to({}, array));
+         add_to({}, checkpoint, array));
     contents.append(kArrayEntry).append(array.path).append("\n");
   }
   write_sealed_text(file, kContents, contents);
@@ -74,7 +85,9 @@ Checkpoint read_contents(const Path& path) {
   if (!hdf5::has_attribute(file, "format") || hdf5::text_attribute(file, "format") != kFormatName) {
     refuse("{} is an HDF5 file, but not a Lockstep checkpoint.", path.string());
   }
-  Checkpoint checkpoint{.name = path.string()};
+  Checkpoint checkpoint{
+      .name = path.string(),
+      .file = std::make_shared<Descriptor>(open(path.c_str(), O_RDONLY | O_CLOEXEC))};
   checkpoint.format_version = hdf5::number_attribute(file, "format_version");
   if (checkpoint.format_version > kFormatVersion) {
     throw NewerFormat(
@@ -92,9 +105,11 @@ Checkpoint read_contents(const Path& path) {
     } else if (entry.starts_with(kArrayEntry)) {
       const std::string name = entry.substr(kArrayEntry.size());
       const hdf5::Handle dataset = hdf5::open_dataset(file, name);
-      checkpoint.arrays.push_back(
-          {name, hdf5::shape_of(dataset), hdf5::read_floats(dataset), hdf5::holds_int8(dataset)});
-      verify(dataset, add_to({}, checkpoint.arrays.back()), name);
+      checkpoint.arrays.push_back({.path = name,
+                                   .shape = hdf5::shape_of(dataset),
+                                   .is_int8 = hdf5::holds_int8(dataset),
+                                   .file_offset = hdf5::offset_of_numbers(dataset)});
+      verify(dataset, add_to({}, checkpoint, checkpoint.arrays.back()), name);
     } else if (!entry.empty()) {
       throw hdf5::Failure(fmt::format(R"(/{} lists "{}")", kContents, printable(entry)));
     }
@@ -111,16 +126,26 @@ const NamedArray* Checkpoint::find(std::string_view path) const {
   return nullptr;
 }
 
-bool Checkpoint::has_folder(const std::string& path) const {
-  return std::ranges::any_of(arrays, [prefix = path + "/"](const NamedArray& array) {
-    return array.path.starts_with(prefix);
-  });
+void Checkpoint::read(const NamedArray& array, Index first, Floats out) const {
+  if (!array.in_memory().empty())
+    return void(std::ranges::copy(array.in_memory().subspan(first, out.size()), out.begin()));
+  std::vector<std::int8_t> narrow(array.is_int8 ? out.size() : 0);
+  Bytes left =
+      array.is_int8 ? std::as_writable_bytes(std::span(narrow)) : std::as_writable_bytes(out);
+  for (Index offset = array.file_offset + first * (array.is_int8 ? 1 : 4); !left.empty();) {
+    const ssize_t count = pread(file->get(), left.data(), left.size(), offset);
+    if (count < 0) refuse("cannot read {}: {}.", name, last_system_error());
+    if (count == 0) refuse("{} is damaged: it ends inside /{}.", name, printable(array.path));
+    left = left.subspan(count);
+    offset += count;
+  }
+  std::ranges::copy(narrow, out.begin());
 }
 
 std::string Checkpoint::weights_digest() const {
   Digest digest;
   for (const NamedArray& array : arrays) {
-    if (array.path.starts_with("model/")) digest = add_to(digest, array);
+    if (is_weight(array)) digest = add_to(digest, *this, array);
   }
   return digest.hex();
 }
@@ -135,7 +160,7 @@ void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Chec
   pending.commit(last_check);
 }
 
-Checkpoint read_checkpoint(const Path& path) {
+Checkpoint open_checkpoint(const Path& path) {
   if (!Mapping::of_file(path).text().starts_with("\x89HDF\r\n\x1a\n")) {
     refuse(
         "{} is not a Lockstep checkpoint, or is damaged: it does not start as an HDF5 file does.",
@@ -146,6 +171,17 @@ Checkpoint read_checkpoint(const Path& path) {
   } catch (const hdf5::Failure& failure) {
     refuse("{} is damaged: {}.", path.string(), failure.what());
   }
+}
+
+Checkpoint read_model(const Path& path) {
+  Checkpoint checkpoint = open_checkpoint(path);
+  std::erase_if(checkpoint.arrays, std::not_fn(is_weight));
+  for (NamedArray& array : checkpoint.arrays) {
+    std::vector<float> values(array.size());
+    checkpoint.read(array, 0, values);
+    array.values = std::move(values);
+  }
+  return checkpoint;
 }
 
 }  // namespace lockstep::io

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -12,11 +13,22 @@ namespace lockstep::io {
 
 constexpr Index kFormatVersion = 1;
 
+// Arrays go through memory in pieces of this many values, so that none needs a second copy.
+constexpr Index kArrayPiece = Index{1} << 20;
+
+// Its values are in one of three places: its own vector, the caller's memory, or still the file.
 struct NamedArray {
-  std::string path;  // model/dense_1/weight
+  std::string path;  // Such as model/dense_1/weight.
   std::vector<Index> shape;
   std::vector<float> values;
-  bool is_int8 = false;  // In the file.
+  bool is_int8 = false;  // The file holds it so. In memory it is fp32.
+  ConstFloats borrowed;
+  Index file_offset = 0;
+
+  Index size() const {
+    return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
+  }
+  ConstFloats in_memory() const { return values.empty() ? borrowed : values; }
 };
 
 struct Checkpoint {
@@ -25,10 +37,12 @@ struct Checkpoint {
   std::vector<NamedArray> arrays;
   Index format_version = kFormatVersion;
   std::string name;  // Of the file it was read from, for messages.
+  std::shared_ptr<Descriptor> file;
 
   const NamedArray* find(std::string_view path) const;
-  bool has_folder(const std::string& path) const;
-  // Over the arrays under model/, in order.
+  // Copies an array's values from index `first` on, wherever they are.
+  void read(const NamedArray& array, Index first, Floats out) const;
+  // The digest of the arrays under model/, in their order.
   std::string weights_digest() const;
 };
 
@@ -40,7 +54,10 @@ class NewerFormat : public Error {
 // The file appears whole or not at all.
 void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Check& last_check = {});
 
-// Verifies every checksum. Refuses a file that is foreign, damaged or of a newer format.
-Checkpoint read_checkpoint(const Path& path);
+// Verifies every checksum, and leaves the arrays' values in the file. Refuses a file that is
+// foreign, damaged or of a newer format.
+Checkpoint open_checkpoint(const Path& path);
+// Opens it, loads the arrays under model/, and drops the others, which only a resume needs.
+Checkpoint read_model(const Path& path);
 
 }  // namespace lockstep::io

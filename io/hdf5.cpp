@@ -297,16 +297,14 @@ bool holds_int8(const Handle& dataset) {
   return H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_STD_I8LE) > 0;
 }
 
-std::vector<float> read_floats(const Handle& dataset) {
+Index offset_of_numbers(const Handle& dataset) {
   require(
       holds_int8(dataset) || H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_IEEE_F32LE) > 0,
       "an array is not fp32");
-  std::vector<float> values(
-      checked(H5Sget_simple_extent_npoints(Handle(H5Dget_space(dataset.id())).id())));
-  if (!values.empty()) {
-    checked(H5Dread(dataset.id(), H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
-  }
-  return values;
+  const haddr_t offset = H5Dget_offset(dataset.id());
+  require(offset < haddr_t{1} << 62 || std::ranges::count(shape_of(dataset), 0) > 0,
+          "an array has no values");
+  return static_cast<Index>(offset);
 }
 
 std::string read_text(const Handle& dataset) {

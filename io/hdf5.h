@@ -71,7 +71,8 @@ Index number_attribute(const Handle& object, const char* name);
 Handle open_dataset(const Handle& file, const std::string& path);
 std::vector<Index> shape_of(const Handle& dataset);
 bool holds_int8(const Handle& dataset);
-std::vector<float> read_floats(const Handle& dataset);  // From fp32 or int8.
+// Where the values of a data set of fp32 or int8 begin in the file, in bytes.
+Index offset_of_numbers(const Handle& dataset);
 std::string read_text(const Handle& dataset);
 
 }  // namespace lockstep::io::hdf5

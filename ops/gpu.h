@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "ops/base/watchdog.h"
 #include "ops/device.h"
 
 // Finds and opens GPUs. A build without CUDA finds none.
@@ -27,7 +28,7 @@ VisibleGpus find_gpus();
 bool reaches_by_nvlink(const Gpu& gpu, std::span<const std::string> bus_ids);
 
 // A wait for the device fails after `timeout` seconds.
-std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, double timeout);
+std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, const Timeout& timeout);
 
 // The cudaStream_t of a stream of a CUDA device, for libraries that queue work on it.
 void* native_handle(Stream& stream);

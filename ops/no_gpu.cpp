@@ -10,7 +10,7 @@ bool reaches_by_nvlink(const Gpu& /*gpu*/, std::span<const std::string> /*bus_id
   return false;
 }
 
-std::unique_ptr<Device> make_cuda_device(const Gpu& /*gpu*/, double /*timeout*/) {
+std::unique_ptr<Device> make_cuda_device(const Gpu& /*gpu*/, const Timeout& /*timeout*/) {
   fail("{}.", find_gpus().why_none);
 }
 

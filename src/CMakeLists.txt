@@ -1,6 +1,6 @@
 add_library(lockstep_src STATIC
-  checkpoint/out_folder.cpp checkpoint/saved_model.cpp checkpoint/saved_run.cpp checkpoint/saver.cpp
-  checkpoint/share.cpp
+  checkpoint/out_folder.cpp checkpoint/restore.cpp checkpoint/saved_model.cpp
+  checkpoint/saved_run.cpp checkpoint/saver.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
   commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
   commands/report.cpp commands/selftest.cpp commands/train.cpp
@@ -16,8 +16,8 @@ add_library(lockstep_src STATIC
   diagnose/selftest/trials.cpp diagnose/selftest/workbench.cpp
   infer/evaluation.cpp infer/library_plans.cpp infer/replica.cpp infer/scoring.cpp
   infer/int8/calibration.cpp infer/int8/weights.cpp
-  job/flag_value.cpp job/flags.cpp job/hardware.cpp job/stop_conditions.cpp job/together.cpp
-  job/version.cpp
+  job/flag_value.cpp job/flags.cpp job/hardware.cpp job/heartbeat.cpp job/job.cpp
+  job/stop_conditions.cpp job/together.cpp job/version.cpp
   model/graph.cpp model/layer.cpp model/layer_table.cpp model/loss.cpp model/model.cpp
   model/parameters.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
@@ -26,13 +26,14 @@ add_library(lockstep_src STATIC
   model/layers/softmax_tree.cpp model/layers/view.cpp
   model/passes/causality.cpp model/passes/fusion.cpp model/passes/int8.cpp
   model/passes/memory_plan.cpp
-  monitor/metrics_log.cpp monitor/progress.cpp monitor/starts.cpp monitor/summary.cpp
-  monitor/tensorboard.cpp monitor/trace_report.cpp
+  monitor/metrics_log.cpp monitor/progress.cpp monitor/scores.cpp monitor/starts.cpp
+  monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
   monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
   optim/optimizer.cpp optim/rate_schedule.cpp
-  sync/exchange_plan.cpp sync/reducer.cpp sync/touched_rows.cpp sync/vote.cpp
-  train/carried_state.cpp train/initial_model.cpp train/loop.cpp train/resume.cpp train/settings.cpp
-  train/setup.cpp train/stepper.cpp train/train_data.cpp)
+  sync/exchange_plan.cpp sync/reducer.cpp sync/sum.cpp sync/sync.cpp sync/touched_rows.cpp
+  sync/vote.cpp
+  train/definition.cpp train/initial_model.cpp train/loop.cpp train/resume.cpp train/sampler.cpp
+  train/settings.cpp train/stepper.cpp train/train.cpp train/train_data.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json

@@ -8,15 +8,15 @@ namespace lockstep {
 namespace {
 
 ExitStatus run_job(cli::Arguments arguments) {
-  World world;
+  Job job = Job::start();
   ExitStatus status = ExitStatus::kDone;
   try {
-    status = abort_on_lone_failure(world, [&] { return run_command(world, arguments); });
+    status = abort_on_lone_failure(job, [&] { return run_command(job, arguments); });
   } catch (const SharedError& error) {
-    if (world.is_leader()) print_error(error.what());
+    if (job.is_leader()) print_error(error.what());
     status = error.status();
   }
-  world.leave();
+  job.leave();
   return status;
 }
 

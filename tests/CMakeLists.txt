@@ -1,23 +1,38 @@
 find_package(GTest REQUIRED)
 
+add_library(lockstep_test_support OBJECT support/backends.cpp)
+target_link_libraries(lockstep_test_support PUBLIC lockstep_ops GTest::gmock_main PkgConfig::Highway)
+
+add_library(lockstep_collective_tests OBJECT
+  collectives/communicator_test.cpp collectives/executor_test.cpp collectives/schedule_test.cpp)
+target_link_libraries(lockstep_collective_tests PUBLIC lockstep_collectives lockstep_test_support)
+
 add_library(lockstep_unit_tests OBJECT
-  collectives/executor_test.cpp collectives/schedule_test.cpp
   fuzz/property_test.cpp fuzz/targets.cpp
   io/readers_test.cpp
   ops/attention_test.cpp ops/codecs_test.cpp ops/convolution_test.cpp ops/layers_test.cpp
   ops/losses_test.cpp ops/products_test.cpp ops/random_test.cpp
-  src/advice_test.cpp src/language_model_test.cpp src/model_test.cpp
+  src/advice_test.cpp src/checkpoint_test.cpp src/language_model_test.cpp src/model_test.cpp
   src/optimizer_test.cpp src/passes_test.cpp src/samples_test.cpp src/selftest_test.cpp
-  support/backends.cpp)
-target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src GTest::gmock_main PkgConfig::Highway)
+  src/step_test.cpp)
+target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src lockstep_test_support)
 
-add_executable(unit_tests)
-target_link_libraries(unit_tests PRIVATE lockstep_unit_tests lockstep_gpu)
-foreach(half 0 1)
-  add_test(NAME unit_${half} COMMAND unit_tests --gtest_brief=1)
-  set_tests_properties(unit_${half} PROPERTIES LABELS unit TIMEOUT 900 ENVIRONMENT
-    "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half};LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp")
+# The collectives' tests link neither io/ nor src/, which shows that the library stands alone.
+foreach(name collective unit)
+  add_executable(${name}_tests)
+  target_link_libraries(${name}_tests PRIVATE lockstep_${name}_tests lockstep_test_support lockstep_gpu)
+  add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES LABELS unit TIMEOUT 900 ENVIRONMENT
+    "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp")
 endforeach()
+add_dependencies(unit_tests collective_tests)
+
+add_executable(mpi_tests collectives/mpi_test.cpp)
+target_link_libraries(mpi_tests PRIVATE lockstep_collectives lockstep_gpu GTest::gtest)
+add_test(NAME collectives_over_mpi COMMAND "${MPIEXEC_EXECUTABLE}" --oversubscribe --bind-to none -np 4
+                                           $<TARGET_FILE:mpi_tests> --gtest_brief=1)
+set_tests_properties(collectives_over_mpi PROPERTIES LABELS program TIMEOUT 300 ENVIRONMENT
+  "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_pml=ob1;OMPI_MCA_btl=self,vader")
 
 # The simulator has its own use for the sanitizers' hooks, and needs GCC's.
 if(LOCKSTEP_HAS_NCCL AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT LOCKSTEP_SANITIZE)

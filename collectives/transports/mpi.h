@@ -1,16 +1,17 @@
 #pragma once
 
-#include <memory>
+#include <mpi.h>
 
-#include "collectives/executor.h"
+#include "collectives/process_group.h"
 
-// Every rank calls these, with the world's group.
-namespace lockstep {
+namespace lockstep::mpi {
 
-// For memory that the host may touch and a stream that has no work pending.
-std::unique_ptr<Transport> make_mpi_transport(const Group& group);
+// The ranks of an MPI communicator, all of which call this. Its own messages are left alone.
+ProcessGroup make_group(MPI_Comm communicator, const Timeout& timeout, std::string node_label = "");
 
-// MPI's own allreduce.
-std::unique_ptr<Allreduce> make_mpi_allreduce(const Group& group);
+// A copy of a communicator that reports errors instead of aborting. MPI_Finalize frees it.
+MPI_Comm duplicate(MPI_Comm communicator, const Timeout& timeout);
 
-}  // namespace lockstep
+void check(int status, const char* call);
+
+}  // namespace lockstep::mpi

@@ -26,34 +26,30 @@ struct NcclLibrary {
   LOCKSTEP_IMPORT(file, ncclSend);
 };
 
-// All ranks, with a stream for NCCL's kernels alone. Calls into NCCL may block while they connect,
-// so each runs under a deadline. A failed job exits without ncclCommAbort, which is only safe on
-// communicators that do not block.
-class Communicator : NcclLibrary {
+// NCCL's communicator for a group. Calls into NCCL may block while they connect, so each runs under
+// a deadline. After a failure it does not call ncclCommAbort, which is only safe on communicators
+// that do not block.
+class NcclComm : NcclLibrary {
  public:
-  Communicator(const World& world, Device& device)
-      : device_(device),
-        stream_(device.make_stream(Priority::kHigh)),
-        deadline_(world.group().timeout.seconds) {
+  NcclComm(const ProcessGroup& group, Device& device, Stream& stream)
+      : device_(device), stream_(stream), deadline_(group.timeout()) {
     ncclUniqueId id{};
-    if (world.is_leader()) call("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
-    world.broadcast(id);
+    if (group.is_leader()) call("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
+    group.broadcast(id);
     call("ncclCommInitRank",
-         [&] { return ncclCommInitRank(&handle_, world.size(), id, world.rank()); });
-    device.check_while_waiting(this, [this, &world] {
+         [&] { return ncclCommInitRank(&handle_, group.size(), id, group.rank()); });
+    device.check_while_waiting(this, [this, extends = group.timeout().extends] {
       check(state(), "a transfer through NCCL");
-      world.progress();
+      if (extends) extends();  // Lets this rank answer others that ask whether it is alive.
     });
   }
 
-  ~Communicator() {
+  ~NcclComm() {
     device_.check_while_waiting(this, {});
     deadline_.guard("ncclCommDestroy", [this] { return ncclCommDestroy(handle_); });
   }
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
-
-  Stream& stream() const { return *stream_; }
+  NcclComm(const NcclComm&) = delete;
+  NcclComm& operator=(const NcclComm&) = delete;
 
   // One group, so that no send waits for a receive behind it.
   void exchange(std::span<const Message> sends, std::span<const Message> receives) {
@@ -75,12 +71,12 @@ class Communicator : NcclLibrary {
   }
 
  private:
-  cudaStream_t native() const { return static_cast<cudaStream_t>(native_handle(*stream_)); }
+  cudaStream_t native() const { return static_cast<cudaStream_t>(native_handle(stream_)); }
 
   void check(ncclResult_t result, const char* name) const {
     if (result == ncclSuccess || result == ncclInProgress) return;
-    fail("{} failed: {}. NCCL_DEBUG=WARN shows more, and --transport mpi does without NCCL.", name,
-         ncclGetErrorString(result));
+    throw NcclError(ExitStatus::kFailed, fmt::format("{} failed: {}. NCCL_DEBUG=WARN shows more.",
+                                                     name, ncclGetErrorString(result)));
   }
 
   ncclResult_t state() const {
@@ -100,7 +96,7 @@ class Communicator : NcclLibrary {
   }
 
   Device& device_;
-  std::unique_ptr<Stream> stream_;
+  Stream& stream_;
   Deadline deadline_;
   ncclComm_t handle_ = nullptr;
 };
@@ -109,18 +105,19 @@ class Communicator : NcclLibrary {
 // their exchanges in the same order.
 class NcclTransport : public Transport {
  public:
-  NcclTransport(const World& world, Device& device, Stream& stream)
+  NcclTransport(const ProcessGroup& group, Device& device, Stream& stream)
       : device_(device),
         stream_(stream),
+        transfers_(device.make_stream(Priority::kHigh)),
         ready_(device.make_event()),
-        communicator_(world, device) {}
+        communicator_(group, device, *transfers_) {}
 
   void post(int lane, std::span<const Message> sends, std::span<const Message> receives) override {
     while (lane >= std::ssize(done_)) done_.push_back(device_.make_event());
     stream_.record(*ready_);
-    communicator_.stream().wait(*ready_);
+    transfers_->wait(*ready_);
     communicator_.exchange(sends, receives);
-    communicator_.stream().record(*done_[lane]);
+    transfers_->record(*done_[lane]);
   }
 
   bool complete(int lane) override {
@@ -131,32 +128,22 @@ class NcclTransport : public Transport {
  private:
   Device& device_;
   Stream& stream_;
+  std::unique_ptr<Stream> transfers_;  // So that they overlap the codecs' kernels.
   std::unique_ptr<Event> ready_;
   std::vector<std::unique_ptr<Event>> done_;
-  Communicator communicator_;
+  NcclComm communicator_;
 };
 
 class NcclAllreduce : public NativeAllreduce {
  public:
-  NcclAllreduce(const World& world, Device& device, Stream& stream)
-      : NativeAllreduce(world.size()),
+  NcclAllreduce(const ProcessGroup& group, Device& device, Stream& stream)
+      : NativeAllreduce(group.size()),
         device_(device),
         stream_(stream),
-        event_(device.make_event()),
-        communicator_(world, device) {}
-
-  bool progress() override { return false; }
-
-  void finish() override {
-    communicator_.stream().record(*event_);
-    stream_.wait(*event_);
-  }
+        communicator_(group, device, stream) {}
 
  private:
   void launch(const Reduction& reduction) override {
-    Stream& own = communicator_.stream();
-    stream_.record(*event_);
-    own.wait(*event_);
     const size_t count = reduction.output.size();
     if (reduction.method.codec == Codec::kFp32) {
       return communicator_.sum(reduction.input.data(), reduction.output.data(), count, ncclFloat32);
@@ -164,20 +151,19 @@ class NcclAllreduce : public NativeAllreduce {
     const Codec codec = reduction.method.codec == Codec::kBf16 ? Codec::kBf16 : Codec::kBareFp16;
     const Index bytes = encoded_bytes(codec, std::ssize(reduction.output));
     if (halves_.size() < bytes) {
-      own.synchronize();
+      stream_.synchronize();
       halves_ = Buffer<std::byte>(device_, bytes);
     }
     std::byte* halves = halves_.span().data();
-    own.run(ops::Encode{codec, reduction.input, halves_.span()});
+    stream_.run(ops::Encode{codec, reduction.input, halves_.span()});
     communicator_.sum(halves, halves, count, codec == Codec::kBf16 ? ncclBfloat16 : ncclFloat16);
-    own.run(ops::DecodeSum{codec, {}, {{{halves}}}, 1, reduction.output});
+    stream_.run(ops::DecodeSum{codec, {}, {{{halves}}}, 1, reduction.output});
   }
 
   Device& device_;
   Stream& stream_;
-  std::unique_ptr<Event> event_;
   Buffer<std::byte> halves_;
-  Communicator communicator_;
+  NcclComm communicator_;
 };
 
 }  // namespace
@@ -191,12 +177,14 @@ std::string nccl_obstacle() {
   }
 }
 
-std::unique_ptr<Transport> make_nccl_transport(const World& world, Device& device, Stream& stream) {
-  return std::make_unique<NcclTransport>(world, device, stream);
+std::unique_ptr<Transport> make_nccl_transport(const ProcessGroup& group, Device& device,
+                                               Stream& stream) {
+  return std::make_unique<NcclTransport>(group, device, stream);
 }
 
-std::unique_ptr<Allreduce> make_nccl_allreduce(const World& world, Device& device, Stream& stream) {
-  return std::make_unique<NcclAllreduce>(world, device, stream);
+std::unique_ptr<Allreduce> make_nccl_allreduce(const ProcessGroup& group, Device& device,
+                                               Stream& stream) {
+  return std::make_unique<NcclAllreduce>(group, device, stream);
 }
 
 }  // namespace lockstep

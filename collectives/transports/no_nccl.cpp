@@ -5,12 +5,12 @@ namespace lockstep {
 
 std::string nccl_obstacle() { return "this build has no NCCL."; }
 
-std::unique_ptr<Transport> make_nccl_transport(const World& /*world*/, Device& /*device*/,
+std::unique_ptr<Transport> make_nccl_transport(const ProcessGroup& /*group*/, Device& /*device*/,
                                                Stream& /*stream*/) {
   fail("{}", nccl_obstacle());
 }
 
-std::unique_ptr<Allreduce> make_nccl_allreduce(const World& /*world*/, Device& /*device*/,
+std::unique_ptr<Allreduce> make_nccl_allreduce(const ProcessGroup& /*group*/, Device& /*device*/,
                                                Stream& /*stream*/) {
   fail("{}", nccl_obstacle());
 }

@@ -2,14 +2,13 @@
 
 #include <utility>
 
-#include "ops/base/clock.h"
-#include "ops/base/error.h"
 #include "ops/base/machine.h"
 #include "ops/base/text.h"
 
 namespace lockstep {
 
-Deadline::Deadline(double timeout) : timeout_(timeout), patrols_(0.5, [this] { patrol(); }) {}
+Deadline::Deadline(Timeout timeout)
+    : timeout_(std::move(timeout)), patrols_(0.5, [this] { patrol(); }) {}
 
 const char* Deadline::watch(const char* name) {
   const std::lock_guard lock(mutex_);
@@ -20,12 +19,12 @@ const char* Deadline::watch(const char* name) {
 void Deadline::patrol() {
   constexpr double kGraceSeconds = 5;  // A wait inside the call can give a better message.
   const std::lock_guard lock(mutex_);
-  if (watched_ == nullptr || now() - since_ < timeout_ + kGraceSeconds) return;
-  fmt::print(stderr,
-             "lockstep: error: {} did not return within {} on {}. If that is only slow, raise "
-             "--timeout.\n",
-             watched_, format_duration(timeout_), host_name());
-  std::_Exit(static_cast<int>(ExitStatus::kFailed));
+  if (watched_ == nullptr || !timeout_.on_stuck ||
+      now() - since_ < timeout_.seconds + kGraceSeconds)
+    return;
+  timeout_.on_stuck(fmt::format("{} did not return within {} on {}.",
+                                std::exchange(watched_, nullptr), format_duration(timeout_.seconds),
+                                host_name()));
 }
 
 }  // namespace lockstep

@@ -3,14 +3,15 @@
 #include <mutex>
 
 #include "ops/base/ticker.h"
+#include "ops/base/watchdog.h"
 
 namespace lockstep {
 
 // Guards calls into libraries that may block for ever and cannot be interrupted. If one outlasts
-// the time-out, a sleeping thread says so and ends the process, and the launcher ends the job.
+// the time-out, a watching thread calls Timeout::on_stuck.
 class Deadline {
  public:
-  explicit Deadline(double timeout);
+  explicit Deadline(Timeout timeout);
 
   // `name` must outlive the call.
   template <class Call>
@@ -30,9 +31,8 @@ class Deadline {
   const char* watch(const char* name);  // Returns what it watched before.
   void patrol();
 
-  double timeout_;
+  Timeout timeout_;
   std::mutex mutex_;
-
   const char* watched_ = nullptr;
   double since_ = 0;
   Ticker patrols_;

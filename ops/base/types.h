@@ -33,15 +33,15 @@ struct Range {
 
   constexpr Index size() const { return end - begin; }
   constexpr bool empty() const { return end <= begin; }
-  constexpr bool contains(Index place) const { return place >= begin && place < end; }
+  constexpr bool contains(Index index) const { return index >= begin && index < end; }
   bool operator==(const Range&) const = default;
 };
 
-// The places of an op that does the same, independently, at each. ops/math/ has its `apply`.
+// The elements of an op that treats each of them independently. ops/math/ has its `apply`.
 struct Extent {
   Index rows;
   Index columns;
-  Index cost = 1;  // Of a place, in loads and stores.
+  Index cost = 1;  // Of one element, in loads and stores.
 };
 
 template <class T>
@@ -58,6 +58,13 @@ concept WholeRowOp = requires(const T& op) {
 template <class T>
 std::span<T> slice(std::span<T> values, Range range) {
   return values.subspan(range.begin, range.size());
+}
+
+// Calls `visit` for consecutive ranges of at most `longest` that cover 0 .. length-1.
+template <class Visit>
+void for_each_piece(Index length, Index longest, const Visit& visit) {
+  for (Index begin = 0; begin < length; begin += longest)
+    visit(Range{begin, length - begin < longest ? length : begin + longest});
 }
 
 // Piece `part` of `whole` when it is cut into `parts` pieces, as evenly as multiples of `unit`

@@ -26,8 +26,7 @@ bool Watchdog::rest() {
 
 void Watchdog::give_up(const std::string& awaited) const {
   throw TimedOut(
-      fmt::format("gave up after waiting {} for {}. If that is only slow, raise --timeout.",
-                  format_duration(timeout_.seconds), awaited));
+      fmt::format("gave up after waiting {} for {}.", format_duration(timeout_.seconds), awaited));
 }
 
 }  // namespace lockstep

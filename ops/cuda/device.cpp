@@ -30,8 +30,8 @@ std::string library_versions() {
 
 class CudaDevice : public Device {
  public:
-  CudaDevice(const Gpu& gpu, double timeout)
-      : gpu_(gpu), waiter_{{timeout}}, libraries_(library_versions()) {
+  CudaDevice(const Gpu& gpu, const Timeout& timeout)
+      : gpu_(gpu), waiter_{timeout}, libraries_(library_versions()) {
     check(cudaSetDevice(gpu.ordinal), "cudaSetDevice");
   }
 
@@ -144,7 +144,8 @@ class CudaDevice : public Device {
 }  // namespace
 }  // namespace lockstep::ops::cuda
 
-std::unique_ptr<lockstep::Device> lockstep::make_cuda_device(const Gpu& gpu, double timeout) {
+std::unique_ptr<lockstep::Device> lockstep::make_cuda_device(const Gpu& gpu,
+                                                             const Timeout& timeout) {
   return std::make_unique<ops::cuda::CudaDevice>(gpu, timeout);
 }
 

@@ -27,7 +27,7 @@ struct Waiter {
 
   Timeout timeout;
   std::map<const void*, std::function<void()>> checks;
-  mutable Deadline deadline{timeout.seconds};  // For calls that cannot be polled.
+  mutable Deadline deadline{timeout};  // For calls that cannot be polled.
 };
 
 class CudaEvent : public Event {

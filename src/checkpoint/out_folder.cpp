@@ -25,22 +25,21 @@ bool same_file(const io::Path& one, const io::Path& other) {
 
 }  // namespace
 
-OutFolder::OutFolder(const OutputSettings& settings) : settings_(settings) {
+OutFolder::OutFolder(io::Path folder, Index keep) : folder_(std::move(folder)), keep_(keep) {
   std::error_code error;
-  fs::create_directories(settings.folder, error);
-  if (error)
-    refuse("--out: cannot make the folder {}: {}.", settings.folder.string(), error.message());
-  if (!io::can_write_in(settings.folder)) {
-    refuse("--out: cannot write in {}: {}.", settings.folder.string(), last_system_error());
+  fs::create_directories(folder_, error);
+  if (error) refuse("--out: cannot make the folder {}: {}.", folder_.string(), error.message());
+  if (!io::can_write_in(folder_)) {
+    refuse("--out: cannot write in {}: {}.", folder_.string(), last_system_error());
   }
-  lease_ = std::make_unique<io::Lease>(settings.folder);
+  lease_ = std::make_unique<io::Lease>(folder_);
   remove_stale_files();
 }
 
 // What a job that was killed in a save has left. Only our own names are touched.
 void OutFolder::remove_stale_files() const {
   std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(settings_.folder, ignored)) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_, ignored)) {
     const std::string name = entry.path().filename();
     for (const char* start :
          {".checkpoint-", ".latest.h5.", ".best.h5.", ".summary.json.", ".starts.json."}) {
@@ -52,8 +51,8 @@ void OutFolder::remove_stale_files() const {
 std::map<Index, io::Path> OutFolder::numbered() const {
   std::map<Index, io::Path> found;
   std::error_code error;
-  const fs::directory_iterator entries(settings_.folder, error);
-  if (error) fail("cannot list {}/: {}.", settings_.folder.string(), error.message());
+  const fs::directory_iterator entries(folder_, error);
+  if (error) fail("cannot list {}/: {}.", folder_.string(), error.message());
   for (const fs::directory_entry& entry : entries) {
     const std::string name = entry.path().filename();
     Index step = 0;
@@ -71,13 +70,13 @@ std::optional<io::Checkpoint> OutFolder::newest(std::vector<std::string>& notes)
   for (auto entry = all.rbegin(); entry != all.rend(); ++entry) candidates.push_back(entry->second);
   if (candidates.empty() && is_there(*this / kBest)) {
     refuse("{} holds {} but no checkpoint to resume from. Copy it to {}, or choose another --out.",
-           settings_.folder.string(), kBest, kLatest);
+           folder_.string(), kBest, kLatest);
   }
 
   std::vector<std::pair<io::Path, std::string>> damaged;
   for (const io::Path& path : candidates) {
     try {
-      io::Checkpoint checkpoint = io::read_checkpoint(path);
+      io::Checkpoint checkpoint = io::open_checkpoint(path);
       SavedRun::read_from(checkpoint);
       for (const auto& [file, complaint] : damaged) {
         // The run will come to write these names again.
@@ -103,7 +102,7 @@ void OutFolder::save(const io::Checkpoint& checkpoint, Index step, bool is_best)
   restore_links(path, is_best);
   std::map<Index, io::Path> older = numbered();
   older.erase(older.lower_bound(step), older.end());
-  for (; std::ssize(older) >= settings_.keep; older.erase(older.begin())) {
+  for (; std::ssize(older) >= keep_; older.erase(older.begin())) {
     std::error_code ignored;  // A file too many harms nothing.
     fs::remove(older.begin()->second, ignored);
   }

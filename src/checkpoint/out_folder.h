@@ -12,9 +12,9 @@ namespace lockstep {
 class OutFolder {
  public:
   // Makes the folder, and refuses one that cannot be written or that another job has.
-  explicit OutFolder(const OutputSettings& settings);
+  OutFolder(io::Path folder, Index keep);
 
-  io::Path operator/(const std::string& name) const { return settings_.folder / name; }
+  io::Path operator/(const std::string& name) const { return folder_ / name; }
 
   const io::Lease& lease() const { return *lease_; }
 
@@ -32,7 +32,8 @@ class OutFolder {
   std::map<Index, io::Path> numbered() const;
   void remove_stale_files() const;
 
-  OutputSettings settings_;
+  io::Path folder_;
+  Index keep_;  // How many numbered checkpoints stay.
   std::unique_ptr<io::Lease> lease_;
   io::Check holds_lease_ = [this] { lease_->check(); };
 };

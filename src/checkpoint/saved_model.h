@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "io/checkpoint.h"
 #include "src/data/task.h"
 
 namespace lockstep {

@@ -35,9 +35,9 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
 
   const Json position = json_in(checkpoint, "position");
   for (const auto& [name, counter] : kCounters)
-    run.position.*counter = count_in(position.at(std::string(name)), 0);
-  position.at("best_loss").get_to(run.position.best_loss);
-  run.position.loss_scale = {
+    run.state.*counter = count_in(position.at(std::string(name)), 0);
+  position.at("best_loss").get_to(run.state.best_loss);
+  run.state.loss_scale = {
       count_in(position.at("loss_scale_exponent"), 0, LossScale::kLargestExponent),
       count_in(position.at("loss_scale_calm_steps"), 0)};
 
@@ -58,10 +58,10 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
   Json data = json_in(checkpoint, "data");
   data.update({{"digests", digests}, {"train_samples", train_samples}});
   put_json(checkpoint, "data", data);
-  Json counters{{"best_loss", position.best_loss},
-                {"loss_scale_exponent", position.loss_scale.exponent},
-                {"loss_scale_calm_steps", position.loss_scale.calm_steps}};
-  for (const auto& [name, counter] : kCounters) counters[std::string(name)] = position.*counter;
+  Json counters{{"best_loss", state.best_loss},
+                {"loss_scale_exponent", state.loss_scale.exponent},
+                {"loss_scale_calm_steps", state.loss_scale.calm_steps}};
+  for (const auto& [name, counter] : kCounters) counters[std::string(name)] = state.*counter;
   put_json(checkpoint, "position", counters);
   put_json(checkpoint, "origin",
            {{"version", origin.version},

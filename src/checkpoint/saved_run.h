@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// What must be the same for the bits to be.
+// Where a run was computed. A resume gives the same bits only where this is the same.
 struct Origin {
   std::string version;
   std::string build;
@@ -18,12 +18,10 @@ struct Origin {
 
 // All of a checkpoint but its arrays. docs/checkpoints.md describes how it is stored.
 struct SavedRun : SavedModel {
-  std::map<std::string, std::string> digests;  // By flag.
-
-  Index train_samples = 0;  // In an epoch.
-
+  std::map<std::string, std::string> digests;  // Of the data files, by the flag that names them.
+  Index train_samples = 0;                     // In an epoch.
   ExchangePlan plan;
-  TrainState position;
+  TrainState state;
   Origin origin;
 
   void write_to(io::Checkpoint& checkpoint) const;

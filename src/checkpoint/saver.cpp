@@ -1,8 +1,8 @@
 #include "src/checkpoint/saver.h"
 
-#include "ops/base/clock.h"
+#include "io/digest.h"
+#include "ops/base/trace.h"
 #include "src/job/together.h"
-#include "src/train/carried_state.h"
 
 namespace lockstep {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 void check_finite(const io::Checkpoint& checkpoint, Index step) {
   for (const io::NamedArray& array : checkpoint.arrays) {
     std::uint32_t largest = 0;
-    for (const float value : array.values)
+    for (const float value : array.in_memory())
       largest = std::max(largest, bits_of(value) & kMagnitudeMask);
     if (largest >= kInfinityBits)
       fail("training diverged: /{} is not finite after step {}, and was not saved. Lower --lr.",
@@ -18,81 +18,99 @@ void check_finite(const io::Checkpoint& checkpoint, Index step) {
   }
 }
 
-// Names a rank outside the majority, if there is one.
-void check_replicas(const World& world, const std::string& digest, Index step) {
-  const std::vector<std::string> all = world.gather(digest);
-  std::vector<std::string> sorted = all;
+}  // namespace
+
+std::string weights_digest(const StateDict& state, Stream& stream) {
+  io::Digest digest;
+  std::vector<float> values;
+  for (const StateTensor& tensor : state) {
+    if (!tensor.path.starts_with("model/")) continue;
+    for_each_piece(tensor.part.size(), io::kArrayPiece, [&](Range piece) {
+      values.resize(piece.size());
+      stream.copy(slice(tensor.values, piece), Floats(values));
+      stream.synchronize();
+      digest.add(std::as_bytes(std::span(values)));
+    });
+  }
+  return digest.hex();
+}
+
+void check_replicas(const Job& job, const std::vector<std::string>& digests, Index step) {
+  std::vector<std::string> sorted = digests;
   std::ranges::sort(sorted);
   const auto is_usual = [&](const std::string& other) {
     return other == sorted[sorted.size() / 2];
   };
-  const auto odd = std::ranges::find_if_not(all, is_usual);
-  if (odd == all.end()) return;
-  throw SharedError(
-      ExitStatus::kFailed,
-      fmt::format(
-          "at step {} the weights on {} differ from those on {}, and were not saved. Suspect its "
-          "hardware, and run lockstep selftest.",
-          step, rank_name(world, static_cast<int>(odd - all.begin())),
-          rank_name(world, static_cast<int>(std::ranges::find_if(all, is_usual) - all.begin()))));
+  const auto odd = std::ranges::find_if_not(digests, is_usual);
+  if (odd == digests.end()) return;
+  fail(
+      "at step {} the weights on {} differ from those on {}, and were not saved. Suspect its "
+      "hardware, and run lockstep selftest.",
+      step, rank_name(job, static_cast<int>(odd - digests.begin())),
+      rank_name(job, static_cast<int>(std::ranges::find_if(digests, is_usual) - digests.begin())));
 }
 
-}  // namespace
-
-Saver::Saver(const World& world, const TrainSettings& settings, Setup& setup, MetricsLog* metrics)
-    : world_(world), settings_(settings), setup_(setup), metrics_(metrics), saved_at_(now()) {
-  if (!world.is_leader()) return;
-  std::vector<std::string> hosts(world.size());
-  for (int rank = 0; rank < world.size(); ++rank) hosts[rank] = world.host(rank);
-  const ExchangePlan& plan = setup.run().plan;
-  const Reducer& reducer = setup.stepper().reducer();
-  const Index saved = plan.exchanges() ? reducer.bytes_per_step(Codec::kFp32) -
-                                             reducer.bytes_per_step(plan.coded.codec)
-                                       : 0;
-  starts_.emplace(setup.folder() / "starts.json", setup.run(), std::move(hosts),
-                  static_cast<double>(saved));
+// Gives the checkpoint an array in the snapshot for each tensor. Returns where each entry goes.
+std::vector<Floats> Saver::lay_out(const StateDict& state, io::Checkpoint& checkpoint) {
+  Index total = 0;
+  for (const StateTensor& tensor : state) total += tensor.part.size();
+  Floats room = snapshot_.at_least(total, device_, stream_);
+  Floats array;
+  std::vector<Floats> targets;
+  for (const StateTensor& tensor : state) {
+    if (checkpoint.arrays.empty() || checkpoint.arrays.back().path != tensor.path) {
+      array = room.first(size_of(tensor.shape));
+      room = room.subspan(array.size());
+      checkpoint.arrays.push_back({.path = tensor.path, .shape = tensor.shape, .borrowed = array});
+    }
+    targets.push_back(slice(array, tensor.part));
+  }
+  return targets;
 }
 
-io::Checkpoint Saver::weights() const {
-  io::Checkpoint checkpoint;
-  const Parameters& parameters = setup_.replica().model.parameters();
-  parameters.save(*setup_.replica().stream, parameters.values(), "model", checkpoint);
-  return checkpoint;
+void Saver::collect_shards(const StateDict& state, const std::vector<Floats>& targets) const {
+  for (size_t i = 0; i < state.size(); ++i) {
+    const int owner = std::max(0, state[i].shard) % job_.size();
+    for_each_piece(owner == 0 ? 0 : state[i].part.size(), io::kArrayPiece, [&](Range piece) {
+      std::vector<float> mine;
+      if (job_.rank() == owner) mine = read_back(stream_, slice(state[i].values, piece));
+      job_.send(std::as_writable_bytes(job_.is_leader() ? slice(targets[i], piece) : mine), owner,
+                0);
+    });
+  }
 }
 
-std::string Saver::weights_digest() const {
-  std::string digest = weights().weights_digest();
-  check_replicas(world_, digest, setup_.run().position.step);
-  return digest;
-}
-
-void Saver::save() {
-  const TraceSpan span(setup_.trace(), Activity::kCheckpoint, "checkpoint");
-  wait();  // So that there is never more than one snapshot.
+void Saver::save(const StateDict& state, const SavedRun& run, io::Check before, io::Check after) {
+  const TraceSpan span(device_.trace, Activity::kCheckpoint, "checkpoint");
+  wait();  // The snapshot is about to be overwritten.
   saved_at_ = now();
-  io::Checkpoint checkpoint = weights();
-  if (world_.size() > 1)
-    check_replicas(world_, checkpoint.weights_digest(), setup_.run().position.step);
-  if (const Voter* voter = setup_.stepper().voter()) voter->save(checkpoint);
-  save_carried(world_, setup_.run().plan, setup_.replica().model, *setup_.replica().stream,
-               settings_.batch, checkpoint);
-  const std::vector<StepTimes> times = world_.gather(setup_.stepper().times());
-  by_leader(world_, [&] {
-    setup_.stepper().optimizer().save(checkpoint);
-    setup_.folder().lease().check();
-    metrics_->flush();
-    writing_ = std::async(
-        std::launch::async, [this, times, run = setup_.run(), snapshot = std::move(checkpoint),
-                             start = saved_at_]() mutable {
-          io::Checkpoint own = std::move(snapshot);
-          check_finite(own, run.position.step);
-          run.write_to(own);
-          metrics_->sync();
-          setup_.folder().save(own, run.position.step, run.position.is_best());
-          starts_->write(run.position.step, times, [this] { setup_.folder().lease().check(); });
-          return now() - start;
-        });
+  io::Checkpoint checkpoint;
+  std::vector<Floats> targets;
+  std::string digest;
+  // The others take their digests while the leader copies. Its own waits for the writing thread.
+  together(job_, [&] {
+    if (!job_.is_leader()) return void(digest = weights_digest(state, stream_));
+    targets = lay_out(state, checkpoint);
+    for (size_t i = 0; i < state.size(); ++i) {
+      if (!state[i].values.empty()) stream_.copy(state[i].values, targets[i]);
+    }
+    stream_.synchronize();
   });
+  collect_shards(state, targets);
+  std::vector<std::string> digests = job_.gather(digest);
+  if (!job_.is_leader()) return;
+  writing_ =
+      std::async(std::launch::async, [this, checkpoint, digests, run, before = std::move(before),
+                                      after = std::move(after)]() mutable {
+        if (job_.size() > 1) digests[0] = checkpoint.weights_digest();
+        check_replicas(job_, digests, run.state.step);
+        check_finite(checkpoint, run.state.step);
+        run.write_to(checkpoint);
+        before();
+        folder_->save(checkpoint, run.state.step, run.state.is_best());
+        after();
+        return seconds_since_save();
+      });
 }
 
 void Saver::join() {
@@ -100,15 +118,16 @@ void Saver::join() {
 }
 
 void Saver::wait() {
-  by_leader(world_, [this] { join(); });
+  by_leader(job_, [this] {
+    join();
+    folder_->lease().check();
+  });
 }
 
 void Saver::check() {
-  setup_.folder().lease().check_cheaply();
+  folder_->lease().check_cheaply();
   if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     join();
 }
-
-double Saver::seconds_since_save() const { return now() - saved_at_; }
 
 }  // namespace lockstep

@@ -2,41 +2,50 @@
 
 #include <future>
 
-#include "src/monitor/metrics_log.h"
-#include "src/monitor/starts.h"
-#include "src/train/setup.h"
+#include "src/checkpoint/out_folder.h"
 
 namespace lockstep {
 
-// Takes snapshots of a run, and writes them while it goes on.
+// The digest of the tensors under model/, which is that of a checkpoint made from this state.
+std::string weights_digest(const StateDict& state, Stream& stream);
+
+// Given each rank's digest, fails unless all are equal, and names a rank outside the majority.
+void check_replicas(const Job& job, const std::vector<std::string>& digests, Index step);
+
+// Copies a run's state to the leader's host memory, and writes it from there while training goes
+// on.
 class Saver {
  public:
-  // `metrics` is the leader's.
-  Saver(const World& world, const TrainSettings& settings, Setup& setup, MetricsLog* metrics);
+  // Only the leader has a folder.
+  Saver(const Job& job, const OutFolder* folder, Device& device, Stream& stream)
+      : job_(job), folder_(folder), device_(device), stream_(stream) {}
 
-  // Every rank calls these. All three fail if the ranks' weights differ, or if a write has failed.
-  void save();
+  // Every rank calls these two. Both fail if an earlier write has. The leader's writing thread
+  // calls `before` and `after` around the checkpoint, for files that must keep step with it.
+  void save(
+      const StateDict& state, const SavedRun& run, io::Check before = [] {},
+      io::Check after = [] {});
   void wait();
-  std::string weights_digest() const;
 
   // On the leader, between steps: fails as soon as a write has, or another job has the folder.
   void check();
 
-  double seconds_since_save() const;
+  double seconds_since_save() const { return now() - saved_at_; }
   double longest_save() const { return longest_save_; }
 
  private:
-  io::Checkpoint weights() const;
+  std::vector<Floats> lay_out(const StateDict& state, io::Checkpoint& checkpoint);
+  void collect_shards(const StateDict& state, const std::vector<Floats>& targets) const;
   void join();
 
-  const World& world_;
-  const TrainSettings& settings_;
-  Setup& setup_;
-  MetricsLog* metrics_;
-  std::optional<StartsLog> starts_;  // On the leader.
-  double saved_at_;
+  const Job& job_;
+  const OutFolder* folder_;
+  Device& device_;
+  Stream& stream_;
+  HostBuffer<float> snapshot_;  // Kept between saves, since fresh pages cost more than the copy.
+  double saved_at_ = now();
   double longest_save_ = 0;
-  std::future<double> writing_;  // How long it took.
+  std::future<double> writing_;  // Gives the seconds that the save took.
 };
 
 }  // namespace lockstep

@@ -4,8 +4,7 @@
 
 namespace lockstep {
 
-// How far a run has come. With the weights and the optimizer's state, it is all that a resume
-// needs.
+// How far a run has come. With the StateDict, it is all that a resume needs.
 struct TrainState {
   Index step = 0;  // Steps done, skipped ones included.
   Index epochs_done = 0;

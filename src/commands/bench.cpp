@@ -69,33 +69,32 @@ class BenchCommand : public Command {
            "fp16,1bit --json\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
-    if (world.size() < 2)
+  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
+    if (job.size() < 2)
       throw SharedError(ExitStatus::kBadInput,
                         "bench needs two or more ranks. Start it with mpirun or srun.");
-    const Hardware hardware = open_hardware(world, settings_);
-    print_ranks(world, hardware);
-    const bool prints = world.is_leader() && !json_;
+    const Hardware hardware = open_hardware(job, settings_);
+    print_ranks(job, hardware);
+    const bool prints = job.is_leader() && !json_;
     if (prints)
       fmt::print("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce",
                  "codec", "ms", "speed", "bus GB/s", "sent", "error");
     std::vector<bench::Result> results;
-    bench::measure(world, hardware, plan_, [&](const bench::Result& result) {
+    bench::measure(job, hardware, plan_, [&](const bench::Result& result) {
       results.push_back(result);
       if (prints) fmt::print("{}", row_of(result));
       std::fflush(stdout);
     });
     const bench::Advice advice = bench::advise(results);
     if (prints) fmt::print("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
-    if (world.is_leader() && json_) fmt::print("{}\n", json_of(world, results, advice).dump(2));
+    if (job.is_leader() && json_) fmt::print("{}\n", json_of(job, results, advice).dump(2));
     return ExitStatus::kDone;
   }
 
  private:
-  static nlohmann::ordered_json json_of(const World& world,
-                                        const std::vector<bench::Result>& results,
+  static nlohmann::ordered_json json_of(const Job& job, const std::vector<bench::Result>& results,
                                         const bench::Advice& advice) {
-    nlohmann::ordered_json json{{"ranks", world.size()}, {"nodes", world.topology().nodes()}};
+    nlohmann::ordered_json json{{"ranks", job.size()}, {"nodes", job.topology().nodes()}};
     for (const bench::Result& result : results) {
       json["results"].push_back({{"bytes", result.bytes},
                                  {"allreduce", result.name},

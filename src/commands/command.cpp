@@ -46,35 +46,35 @@ bool asks_for_help(const std::string& argument) {
   return argument == "--help" || argument == "-h" || argument == "help";
 }
 
-ExitStatus answer(const World& world, const std::string& text) {
-  if (world.is_leader()) fmt::print("{}", text);
+ExitStatus answer(const Job& job, const std::string& text) {
+  if (job.is_leader()) fmt::print("{}", text);
   return ExitStatus::kDone;
 }
 
 }  // namespace
 
-ExitStatus run_command(World& world, cli::Arguments arguments) {
+ExitStatus run_command(Job& job, cli::Arguments arguments) {
   if (arguments.empty()) {
-    say(world, overview());
+    say(job, overview());
     throw SharedError(ExitStatus::kBadInput, "a command is needed.");
   }
   if (arguments.front() == "--version")
-    return answer(world, fmt::format("lockstep {} (build {})\n", version(), build_digest()));
-  if (asks_for_help(arguments.front())) return answer(world, overview());
+    return answer(job, fmt::format("lockstep {} (build {})\n", version(), build_digest()));
+  if (asks_for_help(arguments.front())) return answer(job, overview());
 
   std::unique_ptr<Command> command;
   cli::Flags flags;
-  together(world, [&] {
+  together(job, [&] {
     command = value_in(kCommands, arguments.front())();
     command->add_flags(flags);
   });
   if (std::any_of(arguments.begin(), arguments.end(), [](const std::string& argument) {
         return argument.starts_with('-') && asks_for_help(argument);
       })) {
-    return answer(world, fmt::format("Usage: {}\n{}\nExamples:\n{}", command->usage(), flags.help(),
-                                     command->examples()));
+    return answer(job, fmt::format("Usage: {}\n{}\nExamples:\n{}", command->usage(), flags.help(),
+                                   command->examples()));
   }
-  together(world, [&] { flags.parse(arguments.subspan(1)); });
+  together(job, [&] { flags.parse(arguments.subspan(1)); });
   std::map<std::string, std::string> shared{{"the build", build_digest()},
                                             {"the command", arguments.front()}};
   for (const cli::Flag& flag : flags.all()) {
@@ -82,8 +82,8 @@ ExitStatus run_command(World& world, cli::Arguments arguments) {
     if (flag.name != "threads")
       shared["--" + flag.name] = flag.value.is_path ? (flag.given ? "set" : "") : flag.value.show();
   }
-  check_same(world, shared);
-  return command->run(world, flags);
+  check_same(job, shared);
+  return command->run(job, flags);
 }
 
 }  // namespace lockstep

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "collectives/world.h"
 #include "src/job/flags.h"
+#include "src/job/job.h"
 
 namespace lockstep {
 
@@ -16,7 +16,7 @@ class Command {
   virtual std::string_view examples() const = 0;
 
   // Every rank calls it, after the flags are parsed.
-  virtual ExitStatus run(World& world, const cli::Flags& flags) = 0;
+  virtual ExitStatus run(Job& job, const cli::Flags& flags) = 0;
 };
 
 std::unique_ptr<Command> make_bench_command();
@@ -32,6 +32,6 @@ std::unique_ptr<Command> make_selftest_command();
 std::unique_ptr<Command> make_train_command();
 
 // Runs the subcommand that the first argument names.
-ExitStatus run_command(World& world, cli::Arguments arguments);
+ExitStatus run_command(Job& job, cli::Arguments arguments);
 
 }  // namespace lockstep

@@ -27,11 +27,11 @@ class EvalCommand : public Command {
            "--json\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& flags) override {
-    const Scoring scoring(world, flags, settings_, true);
+  ExitStatus run(Job& job, const cli::Flags& flags) override {
+    const Scoring scoring(job, flags, settings_, true);
     const Scores scores =
-        evaluate(world, *scoring.replica, *scoring.data, scoring.saved.evaluation_block);
-    if (world.is_leader()) {
+        evaluate(job, *scoring.replica, *scoring.data, scoring.saved.evaluation_block);
+    if (job.is_leader()) {
       fmt::print("{}\n", json_ ? scores.to_json().dump()
                                : fmt::format("{}  on {}", scores.describe(),
                                              count_of(scores.samples, "sample")));

@@ -104,15 +104,15 @@ class GenerateCommand : public Command {
            "--top-k 40\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
-    const Hardware hardware = open_hardware(world, hardware_);
-    by_leader(world, [&] { write_text(*hardware.device); });
+  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
+    const Hardware hardware = open_hardware(job, hardware_);
+    by_leader(job, [&] { write_text(*hardware.device); });
     return ExitStatus::kDone;
   }
 
  private:
   void write_text(Device& device) const {
-    const io::Checkpoint checkpoint = io::read_checkpoint(path_);
+    const io::Checkpoint checkpoint = io::read_model(path_);
     const SavedModel saved = SavedModel::read_from(checkpoint);
     if (!saved.task.vocabulary) refuse("{} is not a language model.", path_.string());
     const Vocabulary& vocabulary = *saved.task.vocabulary;

@@ -52,8 +52,8 @@ class ImportCommand : public Command {
            "  lockstep import mlp.weights.h5 --model \"dense(64) relu dense(10)\" --out mlp.h5\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& flags) override {
-    by_leader(world, [&] {
+  ExitStatus run(Job& job, const cli::Flags& flags) override {
+    by_leader(job, [&] {
       check_output_path(out_, {path_});
       io::KerasFile file = io::read_keras_file(path_);
       const KerasModel keras = file.config.empty() ? as_told(file) : as_described(file, flags);
@@ -72,8 +72,8 @@ class ImportCommand : public Command {
           .kind = "weights", .arrays = match_keras_weights(std::move(file), model, keras.weighted)};
       saved.write_to(checkpoint);
       io::write_checkpoint(out_, checkpoint);
-      say(world, layer_table(model, keras.input));
-      for (const std::string& text : keras.notes) note(world, text);
+      say(job, layer_table(model, keras.input));
+      for (const std::string& text : keras.notes) note(job, text);
       fmt::print("wrote {}, with the loss {}\n", out_.string(), saved.settings.at("loss"));
     });
     return ExitStatus::kDone;

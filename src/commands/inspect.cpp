@@ -19,7 +19,7 @@ void print_json(const io::Checkpoint& checkpoint, const SavedModel& saved) {
   const std::optional<SavedRun> run = run_in(checkpoint);
   Json json{{"format_version", checkpoint.format_version},
             {"kind", checkpoint.kind},
-            {"step", run ? run->position.step : 0},
+            {"step", run ? run->state.step : 0},
             {"weights_digest", checkpoint.weights_digest()},
             {"model", saved.settings.at("model")},
             {"parameters", saved.model().parameters().count()}};
@@ -34,8 +34,8 @@ void print_text(const io::Checkpoint& checkpoint, const SavedModel& saved) {
   fmt::print("{}: {} {} checkpoint of format {}; all checksums hold\n", checkpoint.name,
              checkpoint.kind == "int8" ? "an" : "a", checkpoint.kind, checkpoint.format_version);
   if (const std::optional<SavedRun> run = run_in(checkpoint)) {
-    fmt::print("step {}, after {}\n", run->position.step,
-               count_of(run->position.epochs_done, "whole epoch"));
+    fmt::print("step {}, after {}\n", run->state.step,
+               count_of(run->state.epochs_done, "whole epoch"));
     fmt::print("written by version {} on {} of {}\n", printable(run->origin.version),
                count_of(run->plan.ranks(), "rank"), printable(run->origin.device));
   }
@@ -63,9 +63,9 @@ class InspectCommand : public Command {
     return "  lockstep inspect runs/mlp/latest.h5 --json\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
-    by_leader(world, [&] {
-      const io::Checkpoint checkpoint = io::read_checkpoint(path_);
+  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
+    by_leader(job, [&] {
+      const io::Checkpoint checkpoint = io::open_checkpoint(path_);
       (json_ ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
     });
     return ExitStatus::kDone;

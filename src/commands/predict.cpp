@@ -70,37 +70,37 @@ class PredictCommand : public Command {
            "  mpirun -np 4 lockstep predict cnn-int8.h5 --data scans.h5:/images --out classes.h5\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& flags) override {
-    by_leader(world, [&] {
+  ExitStatus run(Job& job, const cli::Flags& flags) override {
+    by_leader(job, [&] {
       if (settings_.tables.missing == Missing::kDrop)
         refuse(
             "--missing drop would put predictions out of step with the rows. Use --missing fill.");
       if (!out_.empty()) check_output_path(out_, {settings_.checkpoint, settings_.files.inputs});
     });
-    const Scoring scoring(world, flags, settings_, false);
+    const Scoring scoring(job, flags, settings_, false);
     if (scoring.saved.task.vocabulary)
       throw SharedError(ExitStatus::kBadInput, "this is a language model. Use generate or eval.");
     const io::PredictionLayout layout = layout_for(scoring.saved.task, scoring.data->size());
     std::unique_ptr<io::PredictionWriter> writer;
-    by_leader(world, [&] { writer = io::write_predictions(out_, layout); });
+    by_leader(job, [&] { writer = io::write_predictions(out_, layout); });
     const Index block = scoring.saved.evaluation_block;
     const Index width = std::ssize(layout.columns);
     std::vector<float> mine(std::min(block, layout.rows) * width);
-    std::vector<float> all(mine.size() * world.size());
-    for (Index first = 0; first < layout.rows; first += block * world.size()) {
-      const Index begin = first + world.rank() * block;
-      together(world, [&] {
+    std::vector<float> all(mine.size() * job.size());
+    for (Index first = 0; first < layout.rows; first += block * job.size()) {
+      const Index begin = first + job.rank() * block;
+      together(job, [&] {
         predict(scoring, {begin, std::min(begin + block, layout.rows)}, width, mine);
       });
-      world.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
-      by_leader(world, [&] {
+      job.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+      by_leader(job, [&] {
         writer->add(
-            ConstFloats(all).first(std::min(block * world.size(), layout.rows - first) * width));
+            ConstFloats(all).first(std::min(block * job.size(), layout.rows - first) * width));
       });
     }
-    by_leader(world, [&] { writer->finish(); });
+    by_leader(job, [&] { writer->finish(); });
     if (!out_.empty())
-      say(world, fmt::format("wrote {} to {}", count_of(layout.rows, "prediction"), out_.string()));
+      say(job, fmt::format("wrote {} to {}", count_of(layout.rows, "prediction"), out_.string()));
     return ExitStatus::kDone;
   }
 

@@ -29,12 +29,12 @@ class QuantizeCommand : public Command {
     return "  lockstep quantize runs/cnn/best.h5 --data images.npy --out cnn-int8.h5\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& flags) override {
-    by_leader(world, [&] {
+  ExitStatus run(Job& job, const cli::Flags& flags) override {
+    by_leader(job, [&] {
       check_output_path(out_, {settings_.checkpoint, settings_.files.inputs});
     });
-    const Scoring scoring(world, flags, settings_, false);
-    by_leader(world, [&] { quantize(scoring); });
+    const Scoring scoring(job, flags, settings_, false);
+    by_leader(job, [&] { quantize(scoring); });
     return ExitStatus::kDone;
   }
 

@@ -24,8 +24,8 @@ class ReportCommand : public Command {
     return "  lockstep report runs/fp16 runs/1bit --out codecs.html\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
-    by_leader(world, [&] {
+  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
+    by_leader(job, [&] {
       check_output_path(out_, {});
       if (out_.extension() != ".html" && out_.extension() != ".htm")
         refuse("--out: {} must end in .html.", out_.string());

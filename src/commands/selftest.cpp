@@ -8,7 +8,7 @@ namespace {
 using selftest::Finding;
 
 // Prints the worst that any rank found, and returns the number of checks that failed.
-int report(const World& world, std::string_view title, const std::vector<Finding>& findings) {
+int report(const Job& job, std::string_view title, const std::vector<Finding>& findings) {
   if (findings.empty()) return 0;
   const bool timed = findings.front().bytes_per_second > 0;
   std::string table =
@@ -20,15 +20,15 @@ int report(const World& world, std::string_view title, const std::vector<Finding
   for (const Finding& mine : findings) {
     Finding worst = mine;
     std::string verdict = "ok";
-    const std::vector<double> errors = world.gather(mine.error);
-    for (int rank = world.size() - 1; rank >= 0; --rank) {
+    const std::vector<double> errors = job.gather(mine.error);
+    for (int rank = job.size() - 1; rank >= 0; --rank) {
       worst.add_case(errors[rank]);
-      if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(world, rank);
+      if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(job, rank);
     }
-    const std::vector<std::string> remarks = world.gather(mine.remark);
+    const std::vector<std::string> remarks = job.gather(mine.remark);
     if (const std::string remark = std::ranges::max(remarks); !remark.empty())
       verdict += "; " + remark;
-    const std::vector<double> rates = world.gather(mine.bytes_per_second);
+    const std::vector<double> rates = job.gather(mine.bytes_per_second);
     const std::string speed =
         mine.bytes_per_second == 0
             ? ""
@@ -38,7 +38,7 @@ int report(const World& world, std::string_view title, const std::vector<Finding
                          speed, timed ? 20 : 0, verdict);
     failed += worst.holds() ? 0 : 1;
   }
-  if (world.is_leader()) fmt::print("{}", table);
+  if (job.is_leader()) fmt::print("{}", table);
   std::fflush(stdout);
   return failed;
 }
@@ -65,26 +65,26 @@ class SelftestCommand : public Command {
     return "  mpirun -np 4 lockstep selftest\n  srun --mpi=pmix lockstep selftest --device cuda\n";
   }
 
-  ExitStatus run(World& world, const cli::Flags& /*flags*/) override {
-    const Hardware hardware = open_hardware(world, settings_);
-    print_ranks(world, hardware);
+  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
+    const Hardware hardware = open_hardware(job, settings_);
+    print_ranks(job, hardware);
     if (timed_mib_ < 0) timed_mib_ = hardware.device->is_host() ? 32 : 256;
     // Unless it is told to be quick, long enough for several segments to be under way at once.
     const Index longest = timed_mib_ == 0 ? 70001 : (timed_mib_ << 18) / 7 + 1;
-    return abort_on_lone_failure(world, [&] {
+    return abort_on_lone_failure(job, [&] {
       const auto kernels = selftest::check_kernels(*hardware.device, timed_mib_ << 18, only_);
-      int failed = report(world, "kernel", kernels);
+      int failed = report(job, "kernel", kernels);
       const auto libraries = selftest::check_libraries(*hardware.device, only_);
-      failed += report(world, "library", libraries);
+      failed += report(job, "library", libraries);
       if (kernels.empty() && libraries.empty())
         throw SharedError(ExitStatus::kBadInput, "--only: no check has such a name.");
       if (only_.empty()) {
-        failed += report(world, "allreduce", selftest::check_collectives(world, hardware, longest));
-        failed += report(world, "training", selftest::check_training(world, hardware));
+        failed += report(job, "allreduce", selftest::check_collectives(job, hardware, longest));
+        failed += report(job, "training", selftest::check_training(job, hardware));
       }
       if (failed > 0)
         throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");
-      if (world.is_leader()) fmt::print("\nAll checks hold.\n");
+      if (job.is_leader()) fmt::print("\nAll checks hold.\n");
       return ExitStatus::kDone;
     });
   }

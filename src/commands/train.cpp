@@ -1,6 +1,6 @@
+#include "src/train/train.h"
 #include "src/commands/command.h"
 #include "src/job/together.h"
-#include "src/train/loop.h"
 
 namespace lockstep {
 namespace {
@@ -24,12 +24,9 @@ class TrainCommand : public Command {
 )help";
   }
 
-  ExitStatus run(World& world, const cli::Flags& flags) override {
-    together(world, [&] { check_train_flags(flags, settings_); });
-    const StopConditions watch(settings_.time_limit);
-    Setup setup(world, flags, settings_);
-    Run run(world, settings_, setup, watch);
-    return abort_on_lone_failure(world, [&] { return run.train(); });
+  ExitStatus run(Job& job, const cli::Flags& flags) override {
+    together(job, [&] { check_train_flags(flags, settings_); });
+    return train(job, flags, settings_);
   }
 
  private:

@@ -11,29 +11,28 @@ namespace {
 constexpr Index kPiece = Index{1} << 20;  // Host memory stays small, however long the vector.
 constexpr Index kMostCompared = Index{1} << 16;
 
-float value_of(int rank, Index place) { return Key(rank + 1).uniform(place) - 0.4F; }
+float value_of(int rank, Index index) { return Key(rank + 1).uniform(index) - 0.4F; }
 
 }  // namespace
 
-KnownSum::KnownSum(const World& world, Device& device, Stream& stream, Index length)
-    : world_(world), stream_(stream), input_(device, length), output_(device, length) {
+KnownSum::KnownSum(const ProcessGroup& group, Device& device, Stream& stream, Index length)
+    : group_(group), stream_(stream), input_(device, length), output_(device, length) {
   std::vector<float> piece;
   for (Index begin = 0; begin < length; begin += kPiece) {
     piece.resize(std::min(kPiece, length - begin));
-    for (Index i = 0; i < std::ssize(piece); ++i) piece[i] = value_of(world.rank(), begin + i);
+    for (Index i = 0; i < std::ssize(piece); ++i) piece[i] = value_of(group.rank(), begin + i);
     stream.copy(piece, input_.span().subspan(begin));
     stream.synchronize();
   }
 }
 
-double KnownSum::error_of(Allreduce& allreduce, const Method& method, Floats values) {
+double KnownSum::error_of(Communicator& communicator, const Method& method, Floats values) {
   const Index length = output_.size();
   stream_.copy(input_.span(), values);
-  allreduce.start({method, values, values, Key(1)});
-  allreduce.finish();
+  communicator.allreduce({method, values, values, Key(1)}, stream_).wait();
 
   const Index stride =
-      length / kMostCompared | 1;  // Odd, so that it visits every place of a block.
+      length / kMostCompared | 1;  // Odd, so that it visits every offset in a block.
   const bool votes = method.codec == Codec::kVote;
   double errors = 0;
   double power = 0;
@@ -44,7 +43,7 @@ double KnownSum::error_of(Allreduce& allreduce, const Method& method, Floats val
     digest.add(std::as_bytes(std::span(piece)));
     for (Index i = std::ssize(piece) - 1; i >= 0; i -= stride) {
       double sum = 0;
-      for (int rank = 0; rank < world_.size(); ++rank) {
+      for (int rank = 0; rank < group_.size(); ++rank) {
         const float value = value_of(rank, begin + i);
         sum += votes ? std::copysign(1.0F, value) : value;
       }
@@ -52,14 +51,14 @@ double KnownSum::error_of(Allreduce& allreduce, const Method& method, Floats val
       power += votes ? 1 : sum * sum;
     }
   }
-  const std::vector<std::string> digests = world_.gather(digest.hex());
-  if (std::ranges::count(digests, digests[0]) < world_.size())
+  const std::vector<std::string> digests = group_.gather(digest.hex());
+  if (std::ranges::count(digests, digests[0]) < group_.size())
     return std::numeric_limits<double>::infinity();
   return errors == 0 ? 0 : votes ? errors / power : std::sqrt(errors / power);
 }
 
 double KnownSum::allowed_error(const Method& method) const {
-  const double hops = std::sqrt(world_.size() + 1);
+  const double hops = std::sqrt(group_.size() + 1);
   if (method.codec == Codec::kVote) return 1e-4;  // A value that is exactly zero votes by coin.
   if (codec_noise(method.codec) > 0) return 2 * std::sqrt(codec_noise(method.codec));
   return hops * (method.codec == Codec::kFp32   ? 0x1p-22

@@ -1,37 +1,15 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <set>
 
 #include "src/infer/replica.h"
+#include "src/monitor/scores.h"
 
 namespace lockstep {
 
-// Means over samples. Each token of a text counts as one.
-struct Scores {
-  Metric metric = Metric::kAccuracy;
-  Index samples = 0;
-  double loss = 0;
-  double score = 0;
-
-  std::optional<double> second_score;  // The top-5 accuracy, or the mean absolute error.
-
-  struct OfTarget {
-    std::string name;
-    double rmse;
-    double mae;
-  };
-  std::vector<OfTarget> targets;  // Where a table has several.
-
-  static Scores of(const Task& task, const LossTotals& totals, Index samples);
-  const char* score_name() const;
-  std::string describe() const;
-  nlohmann::ordered_json to_json() const;
-};
-
 // Every rank calls it. Blocks of a fixed size are dealt out and added up in order, so each sample
 // counts once and the number of ranks changes no bit.
-Scores evaluate(const World& world, Replica& replica, const Dataset& data, Index block);
+Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index block);
 
 // The passes that `evaluate` makes, but for those at the ragged end of streams.
 std::set<PassShape> evaluation_passes(const Task& task, const Dataset& data, Index block);

@@ -38,20 +38,19 @@ std::vector<Op> ops_of(Replica& replica, const std::set<PassShape>& passes) {
 using Faults = std::map<std::string, std::string>;  // By the name of the op.
 
 // Those that any rank found. Unless all found it, a fault names the first that did.
-Faults faults_of_all(const World& world, const Faults& mine) {
+Faults faults_of_all(const Job& job, const Faults& mine) {
   std::vector<Faults> of_ranks;
   for (const std::string& text :
-       world.gather(Json(mine).dump(-1, ' ', false, Json::error_handler_t::replace)))
+       job.gather(Json(mine).dump(-1, ' ', false, Json::error_handler_t::replace)))
     of_ranks.push_back(Json::parse(text).get<Faults>());
   Faults all;
-  for (int rank = 0; rank < world.size(); ++rank) {
+  for (int rank = 0; rank < job.size(); ++rank) {
     for (const auto& entry : of_ranks[rank]) {
       if (all.contains(entry.first)) continue;
       const bool everywhere = std::ranges::all_of(
           of_ranks, [&](const Faults& other) { return other.contains(entry.first); });
-      all[entry.first] = everywhere
-                             ? entry.second
-                             : fmt::format("on {}, {}", rank_name(world, rank), entry.second);
+      all[entry.first] =
+          everywhere ? entry.second : fmt::format("on {}, {}", rank_name(job, rank), entry.second);
     }
   }
   return all;
@@ -59,11 +58,11 @@ Faults faults_of_all(const World& world, const Faults& mine) {
 
 }  // namespace
 
-PlanChoice choose_plans(const World& world, Replica& replica, const std::set<PassShape>& passes,
+PlanChoice choose_plans(const Job& job, Replica& replica, const std::set<PassShape>& passes,
                         const std::vector<std::string>& kept_plain) {
   if (replica.device.is_host()) return {};
   std::vector<PlanCheck> checks;
-  together(world, [&] {
+  together(job, [&] {
     const std::vector<Op> ops = ops_of(replica, passes);
     replica.model.without_activations(replica.device,
                                       [&] { checks = replica.device.adopt_plans(ops); });
@@ -78,7 +77,7 @@ PlanChoice choose_plans(const World& world, Replica& replica, const std::set<Pas
   }
   PlanChoice choice;
   std::map<std::string, std::vector<std::string>> names_by_fault;
-  for (const auto& [name, fault] : faults_of_all(world, mine)) {
+  for (const auto& [name, fault] : faults_of_all(job, mine)) {
     replica.device.drop_plan(name);
     choice.plain.push_back(name);
     names_by_fault[fault].push_back(name);

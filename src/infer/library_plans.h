@@ -14,7 +14,7 @@ struct PlanChoice {
 // Has the replica's device adopt its libraries' plans for the ops of such passes. An op takes the
 // plain way on all ranks if its plan is missing or wrong on any, or if `kept_plain` names it. Every
 // rank calls this with the same passes, so that a shard's bits do not depend on which rank has it.
-PlanChoice choose_plans(const World& world, Replica& replica, const std::set<PassShape>& passes,
+PlanChoice choose_plans(const Job& job, Replica& replica, const std::set<PassShape>& passes,
                         const std::vector<std::string>& kept_plain = {});
 
 }  // namespace lockstep

@@ -19,7 +19,7 @@ Replica::Replica(Device& on, Model built, const Task& for_task, const Capacity& 
   loss.units = target_units.send(*stream, units);
 }
 
-std::string check_replica_fits(const World& world, const Device& device, const Model& model,
+std::string check_replica_fits(const Job& job, const Device& device, const Model& model,
                                const Task& task, Index most_samples, int copies) {
   const DType type = working_type(model.precision());
   const Index working_copies =
@@ -29,7 +29,7 @@ std::string check_replica_fits(const World& world, const Device& device, const M
       static_cast<double>(working_copies * model.parameters().decaying().size());
   const double activations =
       model.activation_bytes(most_samples, copies > 1) + Loader::bytes_needed(task, most_samples);
-  const double sharing = device.is_host() ? static_cast<double>(world.neighbours().size()) : 1;
+  const double sharing = device.is_host() ? static_cast<double>(job.neighbours().size()) : 1;
   const double available = static_cast<double>(device.available_bytes()) / sharing;
   if (weights + activations <= available) {
     return fmt::format(

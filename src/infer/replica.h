@@ -1,8 +1,8 @@
 #pragma once
 
-#include "collectives/world.h"
 #include "ops/upload.h"
 #include "src/data/loader.h"
+#include "src/job/job.h"
 #include "src/model/model.h"
 
 namespace lockstep {
@@ -22,7 +22,7 @@ struct Replica {
 
 // Refuses a replica that would not fit, or says what it needs. `copies` counts the buffers of the
 // parameters' size.
-std::string check_replica_fits(const World& world, const Device& device, const Model& model,
+std::string check_replica_fits(const Job& job, const Device& device, const Model& model,
                                const Task& task, Index most_samples, int copies);
 
 }  // namespace lockstep

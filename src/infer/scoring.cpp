@@ -1,6 +1,6 @@
 #include "src/infer/scoring.h"
 
-#include "src/checkpoint/share.h"
+#include "src/checkpoint/restore.h"
 #include "src/infer/evaluation.h"
 #include "src/infer/int8/weights.h"
 #include "src/infer/library_plans.h"
@@ -16,14 +16,13 @@ void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
   add_hardware_flags(flags, settings.hardware);
 }
 
-Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings,
-                 bool needs_labels) {
+Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bool needs_labels) {
   if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
-  Hardware hardware = open_hardware(world, settings.hardware);
+  Hardware hardware = open_hardware(job, settings.hardware);
   device = std::move(hardware.device);
-  checkpoint = read_shared_checkpoint(world, settings.checkpoint);
+  checkpoint = read_shared_model(job, settings.checkpoint);
   std::vector<std::string> notes;
-  together(world, [&] {
+  together(job, [&] {
     saved = SavedModel::read_from(checkpoint);
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
       settings.tables.missing = Missing::kFill;
@@ -31,17 +30,17 @@ Scoring::Scoring(World& world, const cli::Flags& flags, ScoringSettings settings
     Model model = saved.model();
     notes = saved.task.check_causality(model, true);
     const Index block = std::min(saved.evaluation_block, data->size());
-    check_replica_fits(world, *device, model, saved.task, block, 1);
+    check_replica_fits(job, *device, model, saved.task, block, 1);
     replica = std::make_unique<Replica>(*device, std::move(model), saved.task, Capacity{block});
     replica->loader.threads = hardware.threads;
     load_weights(checkpoint, *replica);
   });
-  check_same(world, {{"the size of --data", std::to_string(data->size())}});
-  for (const std::string& finding : data->findings) say(world, finding);
+  check_same(job, {{"the size of --data", std::to_string(data->size())}});
+  for (const std::string& finding : data->findings) say(job, finding);
   const PlanChoice choice =
-      choose_plans(world, *replica, evaluation_passes(saved.task, *data, saved.evaluation_block));
+      choose_plans(job, *replica, evaluation_passes(saved.task, *data, saved.evaluation_block));
   notes.insert(notes.end(), choice.notes.begin(), choice.notes.end());
-  for (const std::string& text : notes) note(world, text);
+  for (const std::string& text : notes) note(job, text);
 }
 
 ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {
@@ -54,7 +53,9 @@ ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& wa
 }
 
 void load_weights(const io::Checkpoint& checkpoint, Replica& replica) {
-  replica.model.parameters().load_values(*replica.stream, checkpoint);
+  Parameters& parameters = replica.model.parameters();
+  restore(ProcessGroup(), checkpoint, parameters.state_dict(), *replica.stream);
+  parameters.refresh_working_copy(*replica.stream);
   for (Node& node : replica.model.nodes()) {
     if (const std::optional<Int8Weights> weights = int8_weights_in(checkpoint, node))
       use_int8(node, *weights, replica.device, *replica.stream);

@@ -19,7 +19,7 @@ void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings);
 
 // Every rank makes it at the same time.
 struct Scoring {
-  Scoring(World& world, const cli::Flags& flags, ScoringSettings settings, bool needs_labels);
+  Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bool needs_labels);
 
   // Takes at most saved.evaluation_block samples.
   ConstTensor forward(const Selection& selection, const Pass::Watcher& watch_input = {}) const;

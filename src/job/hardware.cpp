@@ -13,104 +13,101 @@ namespace {
 constexpr std::array<Named<DeviceChoice>, 3> kDeviceChoices{
     {{"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}}};
 
+constexpr std::array<Named<Backend>, 3> kBackends{
+    {{"auto", Backend::kAuto}, {"mpi", Backend::kNetwork}, {"nccl", Backend::kNccl}}};
+
 template <class... Args>
 [[noreturn]] void refuse_all(fmt::format_string<Args...> format, Args&&... args) {
   throw SharedError(ExitStatus::kBadInput, fmt::format(format, std::forward<Args>(args)...));
 }
 
 // The first complaint of any rank, naming that rank unless all have one.
-std::string first_complaint(const World& world, const std::string& mine) {
-  const std::vector<std::string> all = world.gather(mine);
+std::string first_complaint(const Job& job, const std::string& mine) {
+  const std::vector<std::string> all = job.gather(mine);
   const auto first = std::ranges::find_if_not(all, &std::string::empty);
   if (first == all.end()) return "";
   if (std::ranges::none_of(all, &std::string::empty)) return *first;
-  return fmt::format("on {}, {}", rank_name(world, static_cast<int>(first - all.begin())), *first);
+  return fmt::format("on {}, {}", rank_name(job, static_cast<int>(first - all.begin())), *first);
 }
 
-int default_threads(const World& world) {
-  const std::vector<CoreSet> everyone = world.gather(allowed_cores());
+int default_threads(const Job& job) {
+  const std::vector<CoreSet> everyone = job.gather(allowed_cores());
   std::vector<CoreSet> on_node;
-  for (const int rank : world.neighbours()) on_node.push_back(everyone[rank]);
+  for (const int rank : job.neighbours()) on_node.push_back(everyone[rank]);
   // Under Slurm each rank may have a control group of its own, but then also cores of its own.
   const int quota_share = std::max(1, core_quota() / static_cast<int>(on_node.size()));
-  return std::min(thread_share(everyone[world.rank()], on_node), quota_share);
+  return std::min(thread_share(everyone[job.rank()], on_node), quota_share);
 }
 
-void open_cpu(const World& world, const HardwareSettings& settings, Hardware& hardware) {
+void open_cpu(const Job& job, const HardwareSettings& settings, Hardware& hardware) {
   if (settings.backend == Backend::kNccl) refuse_all("--transport nccl needs GPUs.");
   const int threads = hardware.threads;
-  together(world, [&] { hardware.device = make_cpu_device(threads); });
+  together(job, [&] { hardware.device = make_cpu_device(threads); });
   const bool crowded = threads > 1 && allowed_cores().count() == 1;
   const std::string warning =
-      first_complaint(world, !crowded ? ""
-                                      : fmt::format("{} threads are bound to one core. Use mpirun "
-                                                    "--bind-to none, or srun --cpus-per-task {}.",
-                                                    threads, threads));
+      first_complaint(job, !crowded ? ""
+                                    : fmt::format("{} threads are bound to one core. Use mpirun "
+                                                  "--bind-to none, or srun --cpus-per-task {}.",
+                                                  threads, threads));
   if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
 }
 
 // Empty if every rank has a GPU to itself. As for NCCL, ranks that differ in NCCL_HOSTID count as
 // on different hosts, which lets a test run NCCL on one GPU.
-std::string shared_gpu(const World& world, const Gpu& mine) {
+std::string shared_gpu(const Job& job, const Gpu& mine) {
   const char* host_id = std::getenv("NCCL_HOSTID");
-  const std::vector<std::string> hosts =
-      world.gather(std::string(host_id != nullptr ? host_id : ""));
-  const std::vector<std::string> uuids = world.gather(mine.uuid);
+  const std::vector<std::string> hosts = job.gather(std::string(host_id != nullptr ? host_id : ""));
+  const std::vector<std::string> uuids = job.gather(mine.uuid);
   std::map<std::pair<std::string, std::string>, int> users;
-  for (int rank = 0; rank < world.size(); ++rank) {
+  for (int rank = 0; rank < job.size(); ++rank) {
     const auto [user, is_first] = users.try_emplace({hosts[rank], uuids[rank]}, rank);
     if (is_first) continue;
-    return fmt::format("{} and {} would share {}.", rank_name(world, user->second),
-                       rank_name(world, rank), uuids[rank]);
+    return fmt::format("{} and {} would share {}.", rank_name(job, user->second),
+                       rank_name(job, rank), uuids[rank]);
   }
   return "";
 }
 
-bool all_nodes_have_nvlink(const World& world, const Gpu& mine) {
-  const std::vector<std::string> bus_ids = world.gather(mine.bus_id);
-  const std::vector<int>& node_of = world.topology().node_of;
+bool all_nodes_have_nvlink(const Job& job, const Gpu& mine) {
+  const std::vector<std::string> bus_ids = job.gather(mine.bus_id);
+  const std::vector<int>& node_of = job.topology().node_of;
   std::vector<std::string> on_node;
-  for (int rank = 0; rank < world.size(); ++rank) {
-    if (rank != world.rank() && node_of[rank] == node_of[world.rank()])
+  for (int rank = 0; rank < job.size(); ++rank) {
+    if (rank != job.rank() && node_of[rank] == node_of[job.rank()])
       on_node.push_back(bus_ids[rank]);
   }
-  return first_complaint(world, reaches_by_nvlink(mine, on_node) ? "" : "no").empty();
+  return first_complaint(job, reaches_by_nvlink(mine, on_node) ? "" : "no").empty();
 }
 
-void open_gpu(const World& world, const HardwareSettings& settings, const std::vector<Gpu>& visible,
+void open_gpu(const Job& job, const HardwareSettings& settings, const std::vector<Gpu>& visible,
               Hardware& hardware) {
   // A rank that sees only its own GPU sees it as the first.
-  const Gpu& gpu = visible[world.topology().place_on_node(world.rank()) % visible.size()];
-  std::string obstacle = shared_gpu(world, gpu);
+  const Gpu& gpu = visible[job.topology().place_on_node(job.rank()) % visible.size()];
+  std::string obstacle = shared_gpu(job, gpu);
   if (!obstacle.empty() && !settings.share_gpus) {
     refuse_all("{} Start one rank for each GPU, or add --share-gpus or --device cpu.", obstacle);
   }
-  together(world, [&] { hardware.device = make_cuda_device(gpu, settings.timeout); });
+  together(job, [&] { hardware.device = make_cuda_device(gpu, job.timeout()); });
   const std::string warning =
-      first_complaint(world, allowed_cores().count() > 1
-                                 ? ""
-                                 : "the threads that feed the GPU are bound to one core. Use "
-                                   "mpirun --bind-to none, or srun --cpus-per-task 4 or more.");
+      first_complaint(job, allowed_cores().count() > 1
+                               ? ""
+                               : "the threads that feed the GPU are bound to one core. Use "
+                                 "mpirun --bind-to none, or srun --cpus-per-task 4 or more.");
   if (!warning.empty()) hardware.remarks.push_back("warning: " + warning);
-  if (world.size() == 1 || settings.backend == Backend::kMpi) {
+  if (job.size() == 1 || settings.backend == Backend::kNetwork) {
     hardware.topology.inside = Interconnect::kPcie;
     return;
   }
-  if (obstacle.empty()) obstacle = first_complaint(world, nccl_obstacle());
+  if (obstacle.empty()) obstacle = first_complaint(job, nccl_obstacle());
   if (!obstacle.empty() && settings.backend == Backend::kNccl)
     refuse_all("--transport nccl: {}", obstacle);
   if (!obstacle.empty()) hardware.remarks.push_back("not using NCCL: " + obstacle);
-  hardware.backend = obstacle.empty() ? Backend::kNccl : Backend::kMpi;
-  const bool linked = obstacle.empty() && all_nodes_have_nvlink(world, gpu);
+  hardware.backend = obstacle.empty() ? Backend::kNccl : Backend::kNetwork;
+  const bool linked = obstacle.empty() && all_nodes_have_nvlink(job, gpu);
   hardware.topology.inside = linked ? Interconnect::kNvLink : Interconnect::kPcie;
 }
 
 }  // namespace
-
-NativeSum Hardware::native_sum() const {
-  if (device->is_host() || topology.ranks() == 1) return NativeSum::kFp32;
-  return backend == Backend::kNccl ? NativeSum::kHalvesToo : NativeSum::kNone;
-}
 
 void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings) {
   flags.topic("Hardware");
@@ -126,44 +123,44 @@ void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings) {
   flags.add("timeout", cli::duration(settings.timeout), "5m", "How long to wait for another rank.");
 }
 
-Hardware open_hardware(World& world, const HardwareSettings& settings) {
-  world.set_timeout(settings.timeout);
-  Hardware hardware{.backend = settings.backend, .topology = world.topology()};
-  const int share = default_threads(world);
+Hardware open_hardware(Job& job, const HardwareSettings& settings) {
+  job.set_timeout(settings.timeout);
+  Hardware hardware{.backend = settings.backend, .topology = job.topology()};
+  const int share = default_threads(job);
   hardware.threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;
   VisibleGpus visible{.why_none = "--device is cpu"};
-  together(world, [&] {
+  together(job, [&] {
     if (settings.device != DeviceChoice::kCpu) visible = find_gpus();
   });
-  const std::string why_none = first_complaint(world, visible.why_none);
+  const std::string why_none = first_complaint(job, visible.why_none);
   if (why_none.empty()) {
-    open_gpu(world, settings, visible.gpus, hardware);
+    open_gpu(job, settings, visible.gpus, hardware);
     return hardware;
   }
   // Going on with CPUs because one node has lost its GPU would waste all the others.
-  const bool some_have_one = !first_complaint(world, visible.gpus.empty() ? "" : "has one").empty();
+  const bool some_have_one = !first_complaint(job, visible.gpus.empty() ? "" : "has one").empty();
   if (settings.device == DeviceChoice::kCuda || some_have_one) {
     refuse_all("--device {} found no GPU: {}. Use --device cpu to do without.",
                name_in(kDeviceChoices, settings.device), why_none);
   }
   if (settings.device == DeviceChoice::kAuto)
     hardware.remarks.push_back(fmt::format("using the CPU: {}.", why_none));
-  open_cpu(world, settings, hardware);
+  open_cpu(job, settings, hardware);
   return hardware;
 }
 
-void print_ranks(const World& world, const Hardware& hardware) {
-  const std::vector<std::string> devices = world.gather(hardware.device->description());
-  for (int first = 0, last = 0; first < world.size(); first = ++last) {
-    while (last + 1 < world.size() && world.host(last + 1) == world.host(first) &&
+void print_ranks(const Job& job, const Hardware& hardware) {
+  const std::vector<std::string> devices = job.gather(hardware.device->description());
+  for (int first = 0, last = 0; first < job.size(); first = ++last) {
+    while (last + 1 < job.size() && job.hosts()[last + 1] == job.hosts()[first] &&
            devices[last + 1] == devices[first]) {
       ++last;
     }
     const std::string ranks =
         first == last ? fmt::format("rank {}", first) : fmt::format("ranks {}-{}", first, last);
-    say(world, fmt::format("  {:<11} {}  {}", ranks, world.host(first), devices[first]));
+    say(job, fmt::format("  {:<11} {}  {}", ranks, job.hosts()[first], devices[first]));
   }
-  for (const std::string& remark : hardware.remarks) say(world, "  " + remark);
+  for (const std::string& remark : hardware.remarks) say(job, "  " + remark);
 }
 
 }  // namespace lockstep

@@ -2,8 +2,9 @@
 
 #include <memory>
 
-#include "collectives/connect.h"
+#include "collectives/communicator.h"
 #include "src/job/flags.h"
+#include "src/job/job.h"
 
 // Gives each rank its device.
 namespace lockstep {
@@ -25,13 +26,13 @@ struct Hardware {
   int threads = 1;                   // Beside a GPU they prepare batches.
   std::vector<std::string> remarks;  // Why it is not what the user may have hoped for.
 
-  NativeSum native_sum() const;
+  NativeSum native_sum() const { return lockstep::native_sum(*device, backend, topology.ranks()); }
 };
 
 void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings);
 
 // Every rank calls these. All get the same kind of device.
-Hardware open_hardware(World& world, const HardwareSettings& settings);
-void print_ranks(const World& world, const Hardware& hardware);
+Hardware open_hardware(Job& job, const HardwareSettings& settings);
+void print_ranks(const Job& job, const Hardware& hardware);
 
 }  // namespace lockstep

@@ -4,10 +4,10 @@
 #include <map>
 #include <string>
 
-#include "collectives/world.h"
 #include "ops/base/error.h"
+#include "src/job/job.h"
 
-// How ranks speak with one voice.
+// How ranks fail and print together, so that the user sees each message once.
 namespace lockstep {
 
 // Thrown on all ranks at once, so that one prints it and all leave in order. Any other exception
@@ -18,27 +18,38 @@ class SharedError : public Error {
 };
 
 // Every rank runs `work`, which must not communicate. If it throws on any, all get a SharedError.
-void together(const World& world, const std::function<void()>& work);
+void together(const Job& job, const std::function<void()>& work);
 
-// As `together`, for work that the leader does for all.
-void by_leader(const World& world, const std::function<void()>& work);
+// Like `together`, for work that returns a value.
+template <class Work>
+auto together_get(const Job& job, const Work& work) {
+  std::optional<decltype(work())> result;
+  together(job, [&] { result.emplace(work()); });
+  return std::move(*result);
+}
+
+// Like `together`, but only the leader (rank 0) runs `work`.
+void by_leader(const Job& job, const std::function<void()>& work);
 
 // Refuses values that are not the same on all ranks, by their name.
-void check_same(const World& world, const std::map<std::string, std::string>& values);
+void check_same(const Job& job, const std::map<std::string, std::string>& values);
 
 // Runs `work`, and if it fails on this rank alone, says so and ends the whole job. Nothing that
 // was made before the call is torn down, which could wait for ranks that will never answer.
-ExitStatus abort_on_lone_failure(const World& world, const std::function<ExitStatus()>& work);
+ExitStatus abort_on_lone_failure(const Job& job, const std::function<ExitStatus()>& work);
 
 void print_error(std::string_view message);
 
-// The exception being handled, as an Error.
+// The libraries know nothing of flags, so this adds the flag that may help to their messages.
+std::string with_advice(const Error& error);
+
+// The exception being handled, as an Error with that advice.
 Error current_error();
 
-std::string rank_name(const World& world, int rank);  // rank 3 (node07)
+std::string rank_name(const Job& job, int rank);  // rank 3 (node07)
 
 // A line on standard error, printed by the leader alone.
-void say(const World& world, std::string_view line);
-void note(const World& world, std::string_view text);
+void say(const Job& job, std::string_view line);
+void note(const Job& job, std::string_view text);
 
 }  // namespace lockstep

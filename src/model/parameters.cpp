@@ -105,21 +105,18 @@ void Parameters::keep_gradient_in(Floats memory) {
 void Parameters::initialize(Stream& stream, Key key) {
   for (Index number = 0; number < std::ssize(parameters_); ++number) {
     const Parameter& parameter = *parameters_[number];
-
     const Key own = key.with(number);
-    std::vector<float> values(parameter.place.size());
-    std::ranges::fill(slice(Floats(values), parameter.ones), 1.0F);
-    for (size_t i = 0; parameter.initial_bound > 0 && i < values.size(); ++i) {
-      values[i] = (2 * own.uniform(i) - 1) * parameter.initial_bound;
-    }
-    stream.copy(values, values_[parameter.place]);
-    stream.synchronize();
+    for_each_piece(parameter.place.size(), Index{1} << 20, [&](Range piece) {
+      std::vector<float> values(piece.size());
+      for (Index i = piece.begin; i < piece.end; ++i) {
+        values[i - piece.begin] = parameter.initial_bound > 0
+                                      ? (2 * own.uniform(i) - 1) * parameter.initial_bound
+                                      : static_cast<float>(parameter.ones.contains(i));
+      }
+      stream.copy(values, slice(values_[parameter.place], piece));
+      stream.synchronize();
+    });
   }
-  refresh_working_copy(stream);
-}
-
-void Parameters::load_values(Stream& stream, const io::Checkpoint& from) {
-  load(stream, from, "model", values());
   refresh_working_copy(stream);
 }
 
@@ -155,31 +152,21 @@ void Parameters::clear_gradient_padding(Stream& stream) const {
   }
 }
 
-void Parameters::save(Stream& stream, ConstFloats flat, const std::string& prefix,
-                      io::Checkpoint& to) const {
+void Parameters::add_to(StateDict& state, const std::string& folder, Floats flat,
+                        Index length) const {
   for (const Parameter* parameter : parameters_) {
-    if (parameter->place.end > std::ssize(flat)) continue;
-    to.arrays.push_back({prefix + "/" + parameter->name, parameter->shape,
-                         std::vector<float>(parameter->place.size())});
-    stream.copy(slice(flat, parameter->place), std::span(to.arrays.back().values));
+    if (parameter->place.end > length) continue;
+    state.push_back({folder + "/" + parameter->name,
+                     parameter->shape,
+                     {0, parameter->place.size()},
+                     flat.empty() ? flat : slice(flat, parameter->place)});
   }
-  stream.synchronize();
 }
 
-void Parameters::load(Stream& stream, const io::Checkpoint& from, const std::string& prefix,
-                      Floats flat) const {
-  for (const Parameter* parameter : parameters_) {
-    if (parameter->place.end > std::ssize(flat)) continue;
-    const std::string path = prefix + "/" + parameter->name;
-    const io::NamedArray* array = from.find(path);
-    if (array == nullptr) refuse("{} has no /{}, which the model needs.", from.name, path);
-    if (array->shape != parameter->shape) {
-      refuse("{}: /{} has the shape {}, and the model needs {}.", from.name, path,
-             format_shape(array->shape), format_shape(parameter->shape));
-    }
-    stream.copy(array->values, slice(flat, parameter->place));
-  }
-  stream.synchronize();
+StateDict Parameters::state_dict() const {
+  StateDict state;
+  add_to(state, "model", values(), flat_size());
+  return state;
 }
 
 }  // namespace lockstep

@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "io/checkpoint.h"
+#include "ops/base/error.h"
 #include "ops/buffer.h"
+#include "src/model/state_dict.h"
 
 namespace lockstep {
 
@@ -25,7 +26,7 @@ inline Shape with_last_axis(Shape shape, Index size) {
 // Keeps every later product of sizes inside 64 bits.
 void check_size(const Shape& shape);
 
-// In host memory: layers work out from them which rows of their tables a batch touches.
+// A batch's token ids in host memory, from which layers find the rows of tables that it touches.
 struct Tokens {
   ConstIndices ids;
   ConstIndices labels;
@@ -35,13 +36,13 @@ struct Parameter {
   enum class Role {
     kDense,
     kTable,       // A step touches only some of its rows.
-    kStatistics,  // Not trained. Its place in the gradient carries sums for its layer.
+    kStatistics,  // Not trained. Its range of the gradient carries its layer's sums.
   };
 
   std::string name;  // dense_1/weight
   Shape shape;
-  float initial_bound = 0;  // It starts uniform in [-bound, bound],
-  Range ones;               // or else at 1 here and 0 elsewhere.
+  float initial_bound = 0;  // If not 0, the values start uniform in [-bound, bound].
+  Range ones;               // Otherwise they start as 1 in this range, and 0 outside.
   Role role = Role::kDense;
   // The most of a table that one sample touches, or how many one sample adds to the statistics.
   Index rows_of_a_sample = 0;
@@ -49,17 +50,17 @@ struct Parameter {
   std::pair<Index, Index> unit_shape;
   // Its rows get gradients of very different sizes, and a block's noise would drown the small ones.
   bool is_sensitive = false;
-  float momentum = 0;  // Of statistics.
+  float momentum = 0;  // How fast running statistics follow the batches'.
   // Adds the rows of a table that these tokens touch to `rows`.
   std::function<void(const Tokens&)> want_rows;
 
-  Range place;        // In the flat buffers.
+  Range place;        // Its range of the flat buffers.
   Tensor values;      // The master weights, in fp32. A table has a row for each of its first axis.
   Tensor gradient;    // fp32.
   Tensor working;     // What products read: its 16-bit copy, or else `values`.
-  Index version = 0;  // Of that copy, as in ops::Operand.
+  Index version = 0;  // Changes whenever that copy does, so that packed weights are renewed.
 
-  // A table's gradient has only these rows, which are sorted, and lies at a place of its own.
+  // A table's gradient has only these rows, which are sorted, and starts at `gradient_begin`.
   std::vector<Index> rows;
   Index gradient_begin = 0;
 
@@ -96,7 +97,7 @@ class Parameters {
   Range decaying() const { return {0, decaying_end_}; }
   Range trained() const { return {0, trained_end_}; }  // Without the tables.
 
-  // With a gradient for so many samples in all, unless that is 0.
+  // `batch` bounds the rows of a table that a step touches. With 0 there is no gradient.
   void allocate(Device& device, Stream& stream, Index batch, DType working_type = DType::kFp32);
   Floats values() const { return values_.span(); }
   // The 16-bit copy of what `trained` covers. Empty under fp32.
@@ -106,23 +107,21 @@ class Parameters {
   void keep_gradient_in(Floats memory);
 
   void initialize(Stream& stream, Key key);
-  void load_values(Stream& stream, const io::Checkpoint& from);
-  // Whoever else writes the values must call this afterwards,
+  // Code that has written the master weights must call this afterwards.
   void refresh_working_copy(Stream& stream);
-  // or this, if it has written the working copy too.
+  // Code that has written the working copy as well calls this instead.
   void note_new_working_copy();
 
-  // After a step that stood, with the gradient summed over all its samples.
+  // Updates batchnorm's running statistics, after a step that was not skipped.
   void track_statistics(Stream& stream, ConstFloats summed_gradient, Index samples) const;
 
   // An allreduce in place leaves noise in the padding, which must not be sent again.
   void clear_gradient_padding(Stream& stream) const;
 
-  // Between a buffer of this layout and arrays named PREFIX/dense_1/weight and so on. The buffer
-  // may end before the tables.
-  void save(Stream& stream, ConstFloats flat, const std::string& prefix, io::Checkpoint& to) const;
-  void load(Stream& stream, const io::Checkpoint& from, const std::string& prefix,
-            Floats flat) const;
+  // Lists the first `length` values of a buffer in this layout as FOLDER/dense_1/weight and so on.
+  // `flat` is empty if another rank has the buffer.
+  void add_to(StateDict& state, const std::string& folder, Floats flat, Index length) const;
+  StateDict state_dict() const;  // The weights, under model/.
 
  private:
   std::vector<Parameter*> parameters_;

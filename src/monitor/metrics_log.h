@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "io/file.h"
-#include "src/infer/evaluation.h"
+#include "src/monitor/scores.h"
 #include "src/monitor/tensorboard.h"
 
 namespace lockstep {
@@ -12,7 +12,7 @@ struct StepReport {
   Index step = 0;
   Index epoch = 0;  // Counts from 1.
   double rate = 0;
-  double seconds = 0;  // That the step took.
+  double seconds = 0;  // How long the step took.
   double flops = 0;    // Of all ranks together.
   Index bytes_sent = 0;
   bool skipped = false;
@@ -32,7 +32,7 @@ class MetricsLog {
   void flush();
   void sync() const;
 
-  double seconds() const;         // Of training, over all starts.
+  double seconds() const;         // Spent in training, over all starts of the run.
   double median_step_ms() const;  // Of the latest steps.
   Index bytes_sent_per_step() const { return bytes_sent_; }
 

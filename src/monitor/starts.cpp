@@ -11,10 +11,10 @@ StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string
     : path_(std::move(path)) {
   Json starts = Json::array();
   for (const Json& start : Json::parse(std::ifstream(path_), nullptr, false)) {
-    if (start.contains("first_step") && start["first_step"] < run.position.step)
+    if (start.contains("first_step") && start["first_step"] < run.state.step)
       starts.push_back(start);
   }
-  starts.push_back({{"first_step", run.position.step},
+  starts.push_back({{"first_step", run.state.step},
                     {"version", run.origin.version},
                     {"device", run.origin.device},
                     {"hosts", std::move(hosts)},

@@ -9,11 +9,11 @@ namespace lockstep {
 
 void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun& run,
                    const MetricsLog& metrics, bool took_steps) {
-  const TrainState& position = run.position;
+  const TrainState& state = run.state;
   Json summary{{"status", outcome.status},
-               {"steps", position.step},
-               {"epochs", position.epochs_done},
-               {"skipped_steps", position.skipped},
+               {"steps", state.step},
+               {"epochs", state.epochs_done},
+               {"skipped_steps", state.skipped},
                {"stopped_early", outcome.stopped_early},
                {"ranks", run.plan.ranks()},
                {"shards", run.plan.shards()},
@@ -26,8 +26,7 @@ void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun&
                {"flops_per_step", std::llround(outcome.flops_per_step)},
                {"seconds", metrics.seconds()},
                {"valid", outcome.valid ? outcome.valid->to_json() : Json()}};
-  if (position.best_step > 0)
-    summary["best"] = {{"step", position.best_step}, {"loss", position.best_loss}};
+  if (state.best_step > 0) summary["best"] = {{"step", state.best_step}, {"loss", state.best_loss}};
   if (!took_steps) {
     const Json earlier = Json::parse(std::ifstream(path), nullptr, false);
     const auto agrees = [&](const char* key) {

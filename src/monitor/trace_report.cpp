@@ -19,20 +19,20 @@ constexpr std::array<Named<Activity>, 6> kActivities{{{"compute", Activity::kCom
                                                       {"other", Activity::kOther}}};
 
 // What to add to this rank's clock to get the leader's, from the quickest of some round trips.
-double clock_offset(const World& world) {
+double clock_offset(const Job& job) {
   constexpr int kTrips = 10;
   double offset = 0;
   double quickest = std::numeric_limits<double>::max();
-  for (int rank = 1; rank < world.size(); ++rank) {
+  for (int rank = 1; rank < job.size(); ++rank) {
     for (int trip = 0; trip < kTrips; ++trip) {
       double time = 0;
       const Bytes bytes = std::as_writable_bytes(std::span(&time, 1));
       const double sent = now();
-      world.pass(bytes, rank, 0);
+      job.send(bytes, rank, 0);
       time = now();
-      world.pass(bytes, 0, rank);
+      job.send(bytes, 0, rank);
       const double received = now();
-      if (world.rank() != rank || received - sent >= quickest) continue;
+      if (job.rank() != rank || received - sent >= quickest) continue;
       quickest = received - sent;
       offset = time - (sent + received) / 2;
     }
@@ -40,18 +40,18 @@ double clock_offset(const World& world) {
   return offset;
 }
 
-std::string events_of(const World& world, const Trace& trace, double offset) {
+std::string events_of(const Job& job, const Trace& trace, double offset) {
   std::string text = Json{{"name", "process_name"},
                           {"ph", "M"},
-                          {"pid", world.rank()},
-                          {"args", {{"name", rank_name(world, world.rank())}}}}
+                          {"pid", job.rank()},
+                          {"args", {{"name", rank_name(job, job.rank())}}}}
                          .dump();
   for (const Trace::Span& span : trace.spans()) {
     const Trace::Total& total = trace.totals()[span.total];
     text += fmt::format(
         ",\n"
         R"({{"name":"{}","cat":"{}","ph":"X","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f}}})",
-        total.name, name_in(kActivities, total.activity), world.rank(), span.track,
+        total.name, name_in(kActivities, total.activity), job.rank(), span.track,
         1e6 * (span.begin + offset), 1e6 * span.seconds);
   }
   return text;
@@ -90,34 +90,34 @@ std::string describe(const Split& split) {
 
 }  // namespace
 
-void report_trace(const World& world, Trace& trace, const io::Path& path) {
+void report_trace(const Job& job, Trace& trace, const io::Path& path) {
   trace.settle();
   double origin =
       trace.spans().empty() ? 0 : std::ranges::min(trace.spans(), {}, &Trace::Span::begin).begin;
-  const double offset = clock_offset(world);
-  origin = std::ranges::min(world.gather(origin + offset));
-  const std::string mine = events_of(world, trace, offset - origin);
+  const double offset = clock_offset(job);
+  origin = std::ranges::min(job.gather(origin + offset));
+  const std::string mine = events_of(job, trace, offset - origin);
 
   std::optional<io::PendingFile> pending;
   std::ofstream file;
-  by_leader(world, [&] { file.open(pending.emplace(path).temporary()); });
+  by_leader(job, [&] { file.open(pending.emplace(path).temporary()); });
   file << "{\"traceEvents\":[\n" << mine;
-  for (int rank = 1; rank < world.size(); ++rank) file << ",\n" << world.pass(mine, rank, 0);
+  for (int rank = 1; rank < job.size(); ++rank) file << ",\n" << job.send(mine, rank, 0);
   file << "\n]}\n";
-  by_leader(world, [&] {
+  by_leader(job, [&] {
     file.close();
     if (!file) fail("--trace: cannot write {}: {}.", path.string(), last_system_error());
     pending->commit();
   });
 
-  const std::vector<Split> splits = world.gather(split_of_a_step(trace));
+  const std::vector<Split> splits = job.gather(split_of_a_step(trace));
   // All ranks take equally long. The one that holds the others up is the one that waits least.
   const auto slowest = std::ranges::min_element(
       splits, {}, [](const Split& split) { return split[static_cast<int>(Activity::kWaiting)]; });
-  if (!world.is_leader()) return;
+  if (!job.is_leader()) return;
   fmt::print("\n{}\na step of rank 0, in ms: {}\n", table_of(trace.totals()), describe(splits[0]));
-  if (world.size() > 1)
-    fmt::print("slowest is {}: {}\n", rank_name(world, static_cast<int>(slowest - splits.begin())),
+  if (job.size() > 1)
+    fmt::print("slowest is {}: {}\n", rank_name(job, static_cast<int>(slowest - splits.begin())),
                describe(*slowest));
   if (trace.spans().size() == Trace::kMostSpans)
     fmt::print("{} holds only the first {} of each rank.\n", path.string(),

@@ -49,8 +49,8 @@ std::vector<std::string> OptimizerSettings::resolve() {
   return dropped;
 }
 
-std::vector<std::string> OptimizerSettings::state_names() const {
-  if (by_vote && !has_tables) return {};
+std::vector<std::string> OptimizerSettings::state_names(const Parameters& parameters) const {
+  if (only_tables_have_state && parameters.tables().empty()) return {};
   switch (rule) {
     case UpdateRule::kSgd:
     case UpdateRule::kSignum: break;
@@ -68,7 +68,7 @@ Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, 
     : settings_(settings),
       parameters_(parameters),
       stream_(stream),
-      state_(settings.state_names().size()) {
+      state_(settings.state_names(parameters).size()) {
   for (Buffer<float>& buffer : state_) {
     buffer = Buffer<float>(device, parameters.flat_size());
     stream.zero(buffer.span());
@@ -84,17 +84,17 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
                      .beta2 = settings_.second_decay(),
                      .epsilon = single(settings_.epsilon),
                      .gradient_scale = gradient.scale,
-                     .clip_value = settings_.by_vote ? 0 : single(settings_.clip_value),
+                     .clip_value = single(settings_.clip_value),
                      .clip = gradient.norm};
   update.first_correction = bias_correction(update.beta1, updates);
   update.second_correction = bias_correction(update.beta2, updates);
-  update.clip.limit = settings_.by_vote ? 0 : single(settings_.clip_norm);
+  update.clip.limit = single(settings_.clip_norm);
   const TraceSpan span(stream_, Activity::kCompute, "optimizer");
 
   const auto apply = [&](Range range, Range of_gradient, float decay) {
     update.weights = slice(parameters_.values(), range);
     update.gradient = slice(gradient.values, of_gradient);
-    if (!state_.empty() && (!settings_.by_vote || !update.ids.empty()))
+    if (!state_.empty() && (!settings_.only_tables_have_state || !update.ids.empty()))
       update.first = state_[0][range];
     if (state_.size() > 1) update.second = state_[1][range];
     const Tensor working = parameters_.working();
@@ -139,23 +139,12 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
   parameters_.note_new_working_copy();
 }
 
-void Optimizer::save(io::Checkpoint& checkpoint) const {
-  const std::vector<std::string> names = settings_.state_names();
-  for (size_t i = 0; i < names.size(); ++i) {
-    parameters_.save(stream_, state_[i].span(), "optimizer/" + names[i], checkpoint);
-  }
-}
-
-bool Optimizer::has_state_in(const io::Checkpoint& checkpoint) const {
-  const std::vector<std::string> names = settings_.state_names();
-  return names.empty() || checkpoint.has_folder("optimizer/" + names.front());
-}
-
-void Optimizer::load(const io::Checkpoint& checkpoint) {
-  const std::vector<std::string> names = settings_.state_names();
-  for (size_t i = 0; i < names.size(); ++i) {
-    parameters_.load(stream_, checkpoint, "optimizer/" + names[i], state_[i].span());
-  }
+StateDict Optimizer::state_dict() const {
+  const std::vector<std::string> names = settings_.state_names(parameters_);
+  StateDict state;
+  for (size_t i = 0; i < names.size(); ++i)
+    parameters_.add_to(state, "optimizer/" + names[i], state_[i].span(), parameters_.flat_size());
+  return state;
 }
 
 }  // namespace lockstep

@@ -21,12 +21,11 @@ struct OptimizerSettings {
   double clip_norm = 0;
   double clip_value = 0;
   double max_norm = 0;
-  bool by_vote = false;  // The shards keep the momentum and do the clipping, except for tables.
-  bool has_tables = false;
+  bool only_tables_have_state = false;  // Something else keeps the momentum of the other weights.
 
   // Fills in the defaults. Returns the flags of the values that it dropped.
   std::vector<std::string> resolve();
-  std::vector<std::string> state_names() const;
+  std::vector<std::string> state_names(const Parameters& parameters) const;
   bool is_adam() const { return rule == ops::UpdateRule::kAdam || rule == ops::UpdateRule::kAdamW; }
   float first_decay() const { return static_cast<float>(momentum.value_or(beta1.value_or(0))); }
   float second_decay() const { return static_cast<float>(momentum.value_or(beta2.value_or(0))); }
@@ -47,8 +46,8 @@ inline constexpr std::array<Named<ops::UpdateRule>, 6> kOptimizers{
 struct SummedGradient {
   ConstFloats values;
   float scale = 1;
-  ops::NormClip norm;     // All but its limit.
-  bool is_noisy = false;  // Its coded part is, and `norm` tells by how much.
+  ops::NormClip norm;     // The optimizer fills in its limit.
+  bool is_noisy = false;  // The codec added noise, and `norm` tells how much.
 };
 
 class Optimizer {
@@ -59,9 +58,7 @@ class Optimizer {
   // `updates` counts the steps that the state has seen, this one included.
   void step(const SummedGradient& gradient, double rate, Index updates);
 
-  void save(io::Checkpoint& checkpoint) const;
-  bool has_state_in(const io::Checkpoint& checkpoint) const;
-  void load(const io::Checkpoint& checkpoint);
+  StateDict state_dict() const;
 
  private:
   OptimizerSettings settings_;

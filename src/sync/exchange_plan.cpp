@@ -1,6 +1,21 @@
 #include "src/sync/exchange_plan.h"
 
 namespace lockstep {
+namespace {
+
+void check_method(const Method& method, NativeSum native) {
+  const std::optional<Objection> objection = objection_to(method, native);
+  if (!objection) return;
+  refuse("--allreduce {} cannot be used with {}: {}. Use ring, tree or direct.",
+         name_in(kAlgorithms, method.algorithm),
+         objection->to == Objection::To::kShards ? "--shards"
+         : objection->to == Objection::To::kCodec
+             ? fmt::format("--codec {}", name_in(kCodecs, method.codec))
+             : "MPI between GPUs",
+         objection->reason);
+}
+
+}  // namespace
 
 Method ExchangePlan::for_tables() const {
   return {sums_in_shard_order(coded, ranks()) ? Algorithm::kDirect : coded.algorithm,

@@ -1,8 +1,15 @@
 #pragma once
 
-#include "src/train/settings.h"
+#include "src/job/hardware.h"
+#include "src/model/parameters.h"
 
 namespace lockstep {
+
+struct ExchangeSettings {
+  Codec codec = Codec::kFp32;
+  Algorithm algorithm = Algorithm::kAuto;
+  Index shards = 0;
+};
 
 // What --shards, --allreduce and their defaults came to. Checkpoints keep it.
 struct ExchangePlan {
@@ -14,6 +21,7 @@ struct ExchangePlan {
   int ranks() const { return topology.ranks(); }
   int shards() const { return coded.shards(ranks()); }
   int turns() const { return coded.turns(ranks()); }
+  int shard_in(int turn, int rank) const { return turn * ranks() + rank; }
   // One rank that was not asked for shards has nothing to send, and skips the codec.
   bool exchanges() const { return ranks() > 1 || coded.fixed_shards > 0; }
 
@@ -27,7 +35,7 @@ struct ExchangePlan {
 ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& hardware,
                            const Parameters& parameters);
 
-// Keeps to the plan of a run so far as nearly as these ranks allow.
+// For a resume: stays as close to the saved plan as these ranks allow.
 ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings settings,
                                const Hardware& hardware, const Parameters& parameters);
 

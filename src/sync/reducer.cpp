@@ -12,37 +12,37 @@ namespace {
 // megabytes under way before their time outweighs that of the launches.
 Index smallest_bucket(const Device& device) { return Index{1} << (device.is_host() ? 17 : 23); }
 
+// Shared memory serves only `direct`.
+Backend backend_for(Algorithm algorithm, Backend wanted) {
+  return wanted == Backend::kAuto && algorithm != Algorithm::kDirect ? Backend::kNetwork : wanted;
+}
+
 }  // namespace
 
-Reducer::Reducer(const World& world, Backend backend, Replica& replica, const ExchangePlan& plan,
-                 Voter* voter)
+Reducer::Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan& plan,
+                 Parameters& parameters, Device& device, Stream& compute)
     : plan_(plan),
       correction_(plan.exchanges() ? norm_correction(plan.coded, plan.topology) : NormCorrection()),
-      parameters_(replica.model.parameters()),
-      device_(replica.device),
-      voter_(voter),
-      compute_(*replica.stream),
-      stream_(replica.device.make_stream(Priority::kHigh)),
-      bucket_ready_(replica.device.make_event()),
-      summed_(replica.device.make_event()),
-      separate_sum_(replica.device, plan.turns() > 1 ? std::ssize(parameters_.gradient()) : 0),
-      sum_squares_(replica.device, 2),
-      connection_(connect(world, replica.device, *stream_, plan.coded.algorithm, backend)) {
+      parameters_(parameters),
+      device_(device),
+      compute_(compute),
+      separate_sum_(device, plan.turns() > 1 ? std::ssize(parameters.gradient()) : 0),
+      sum_squares_(device, 2),
+      communicator_(group, device, backend_for(plan.coded.algorithm, backend),
+                    plan.coded.algorithm == Algorithm::kNative) {
   if (plan.coded.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
-    const Floats registered =
-        connection_.allreduce->register_buffer(std::ssize(parameters_.gradient()));
-    if (!registered.empty()) replica.model.parameters().keep_gradient_in(registered);
+    const Floats registered = communicator_.register_buffer(std::ssize(parameters.gradient()));
+    if (!registered.empty()) parameters.keep_gradient_in(registered);
   }
-  device_.set_progress_callback([this] {
-    while (connection_.allreduce->progress()) {
+  // A CPU moves the exchange along between the tiles of its products, so that no thread spins.
+  device.set_progress_callback([this] {
+    while (communicator_.progress()) {
     }
   });
 }
 
-Reducer::~Reducer() { device_.set_progress_callback({}); }
-
-void Reducer::begin_pass(int pass, Key step_key, GradientSquares* squares) {
-  pass_ = pass;
+void Reducer::begin_turn(int turn, Key step_key, GradientSquares* squares) {
+  turn_ = turn;
   key_ = step_key;
   squares_ = squares;
   sent_end_ = 0;
@@ -57,10 +57,9 @@ void Reducer::add(const Parameter& ready) {
     return send(plan_.for_tables(), ready.used_gradient());
   }
   const Index end = ready.place.end;
-  if (end > parameters_.coded().end) return;  // It waits for the rest.
+  if (end > parameters_.coded().end) return;  // add_rest sends those that are not coded.
   const Range bucket{sent_end_, end / kBlock * kBlock};
-  if (bucket.size() < smallest_bucket(device_) || (voter_ != nullptr && voter_->needs_norm()))
-    return;
+  if (bucket.size() < smallest_bucket(device_)) return;
   measure(bucket, &squares_->coded);
   send(plan_.coded, bucket);
   sent_end_ = bucket.end;
@@ -83,12 +82,10 @@ void Reducer::measure(Range bucket, double* squares) {
 void Reducer::send(const Method& method, Range bucket) {
   if (bucket.empty()) return;
   const Floats gradient = slice(parameters_.gradient(), bucket);
-  if (voter_ != nullptr) voter_->cast(bucket);
+  if (before_send) before_send(bucket);
   if (!plan_.exchanges()) return;
-  compute_.record(*bucket_ready_);
-  stream_->wait(*bucket_ready_);
-  connection_.allreduce->start(
-      {method, gradient, slice(output(), bucket), key_, bucket.begin / kBlock, pass_});
+  under_way_ = communicator_.allreduce(
+      {method, gradient, slice(output(), bucket), key_, bucket.begin / kBlock, turn_}, compute_);
 }
 
 void Reducer::progress_until(Event& event) {
@@ -96,19 +93,17 @@ void Reducer::progress_until(Event& event) {
   constexpr double kLongest = 1;
   for (const double start = now(); !event.reached() && now() - start < kLongest;) {
     // NCCL's proxy thread, the loader and the saver may be waiting for this core.
-    if (!connection_.allreduce->progress()) std::this_thread::yield();
+    if (!communicator_.progress()) std::this_thread::yield();
   }
   event.synchronize();
 }
 
-void Reducer::finish_pass() {
-  connection_.allreduce->finish();
-  stream_->record(*summed_);
-  compute_.wait(*summed_);
+void Reducer::finish_turn() {
+  if (under_way_) under_way_->wait();
+  under_way_.reset();
 }
 
-SummedGradient Reducer::sum(double coded_squares, bool with_norm) {
-  if (!with_norm) return {output()};
+SummedGradient Reducer::sum_with_norm(double coded_squares) {
   double* squares = sum_squares_.span().data();
   compute_.zero(sum_squares_.span());
   compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), parameters_.coded()), squares});
@@ -124,10 +119,9 @@ SummedGradient Reducer::sum(double coded_squares, bool with_norm) {
 Index Reducer::bytes_per_step(Codec codec) const {
   ExchangePlan plan = plan_;
   plan.coded.codec = codec;
-  return connection_.allreduce->bytes_to_send(plan.coded, parameters_.coded().size()) +
-         connection_.allreduce->bytes_to_send(plan.for_sensitive(),
-                                              parameters_.sensitive().size()) +
-         connection_.allreduce->bytes_to_send(plan_.exact, parameters_.exact().size());
+  return communicator_.bytes_to_send(plan.coded, parameters_.coded().size()) +
+         communicator_.bytes_to_send(plan.for_sensitive(), parameters_.sensitive().size()) +
+         communicator_.bytes_to_send(plan_.exact, parameters_.exact().size());
 }
 
 }  // namespace lockstep

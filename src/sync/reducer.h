@@ -1,10 +1,12 @@
 #pragma once
 
-#include "collectives/connect.h"
-#include "src/infer/replica.h"
-#include "src/sync/vote.h"
+#include "src/optim/optimizer.h"
+#include "src/sync/exchange_plan.h"
 
 namespace lockstep {
+
+// The codecs square a rotated block's values in fp32, which would overflow not far above this.
+constexpr double kLargestSquares = 1e24;
 
 // Squared norms of a gradient's coded region, and of the rest, whose noise is negligible.
 struct GradientSquares {
@@ -13,33 +15,36 @@ struct GradientSquares {
 };
 
 // Sums the shards' gradients in buckets, each of which leaves as soon as the backward pass has
-// finished it. The exchange has a stream of its own.
+// finished it.
 class Reducer {
  public:
-  Reducer(const World& world, Backend backend, Replica& replica, const ExchangePlan& plan,
-          Voter* voter);
-  ~Reducer();
+  Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan& plan,
+          Parameters& parameters, Device& device, Stream& compute);
+  ~Reducer() { device_.set_progress_callback({}); }
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
 
-  // A pass carries one shard from each rank. Its norms are added to `squares`, on the device.
-  void begin_pass(int pass, Key step_key, GradientSquares* squares);
-  // As GradientReady.
+  // A turn carries one shard from each rank. Its norms are added to `squares`, on the device.
+  void begin_turn(int turn, Key step_key, GradientSquares* squares);
+  // Called when a parameter's gradient is final. Sends its bucket if that completes one.
   void add(const Parameter& ready);
-  // All of it is final.
+  // Sends the remaining buckets, after the backward pass.
   void add_rest();
   // Keeps the exchange moving while the host waits for the device.
   void progress_until(Event& event);
-  // After this, work on the replica's stream may read the sum and overwrite the gradient.
-  void finish_pass();
+  // After this, work on the compute stream may read the sum and overwrite the gradient.
+  void finish_turn();
 
-  // `coded_squares` is the sum of what all shards found in that region.
-  SummedGradient sum(double coded_squares, bool with_norm);
+  // The sum of the last step. Its norm needs the shards' squared norms in the coded region.
+  SummedGradient sum() const { return {output()}; }
+  SummedGradient sum_with_norm(double coded_squares);
 
   bool adds_noise() const { return correction_.noise > 0 || correction_.weight < 1; }
-  const std::string& transport() const { return connection_.transport; }
-  Index bytes_sent() const { return connection_.allreduce->bytes_sent(); }
+  const Communicator& communicator() const { return communicator_; }
   Index bytes_per_step(Codec codec) const;
+
+  // If set, it may rewrite each bucket of the gradient just before that is sent.
+  std::function<void(Range)> before_send;
 
  private:
   void measure(Range bucket, double* squares);
@@ -52,16 +57,13 @@ class Reducer {
   NormCorrection correction_;
   const Parameters& parameters_;
   Device& device_;
-  Voter* voter_;  // Null unless the codec is a vote.
   Stream& compute_;
-  std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Event> bucket_ready_;
-  std::unique_ptr<Event> summed_;
-  Buffer<float> separate_sum_;  // With several passes, the gradient cannot hold the sum.
+  Buffer<float> separate_sum_;  // With several turns, the gradient cannot hold the sum.
   Buffer<double> sum_squares_;
-  Connection connection_;
+  Communicator communicator_;
+  std::optional<Communicator::Handle> under_way_;
 
-  int pass_ = 0;
+  int turn_ = 0;
   Key key_;
   GradientSquares* squares_ = nullptr;
   Index sent_end_ = 0;

@@ -55,7 +55,7 @@ void unpack_ids(std::string_view& message, Index limit, std::vector<Index>& ids)
   message.remove_prefix(ceil_div(limit, 8));
 }
 
-Index unite_rows(const World& world, const std::vector<Parameter*>& tables) {
+Index unite_rows(const ProcessGroup& group, const std::vector<Parameter*>& tables) {
   std::string mine;
   for (Parameter* table : tables) {
     sort_distinct(table->rows);
@@ -63,13 +63,13 @@ Index unite_rows(const World& world, const std::vector<Parameter*>& tables) {
     table->rows.clear();
   }
   size_t longest = 0;
-  for (const std::string& theirs : world.gather(mine)) {
+  for (const std::string& theirs : group.gather(mine)) {
     longest = std::max(longest, theirs.size());
     std::string_view message = theirs;
     for (Parameter* table : tables) unpack_ids(message, table->shape.front(), table->rows);
   }
   for (Parameter* table : tables) sort_distinct(table->rows);
-  return static_cast<Index>(longest) * (world.size() - 1);
+  return static_cast<Index>(longest) * (group.size() - 1);
 }
 
 }  // namespace lockstep

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "collectives/world.h"
+#include "collectives/process_group.h"
 #include "src/model/parameters.h"
 
 // The sparse allreduce has two halves. Here the ranks agree on the rows of each table that any of
@@ -17,6 +17,6 @@ void unpack_ids(std::string_view& message, Index limit, std::vector<Index>& ids)
 
 // Every rank calls it. Replaces each table's `rows` by the sorted union of all ranks', and returns
 // the bytes that this rank sent.
-Index unite_rows(const World& world, const std::vector<Parameter*>& tables);
+Index unite_rows(const ProcessGroup& group, const std::vector<Parameter*>& tables);
 
 }  // namespace lockstep

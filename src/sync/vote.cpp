@@ -1,89 +1,111 @@
-#include "src/sync/vote.h"
-
 #include "ops/base/trace.h"
+#include "src/sync/sync.h"
 
 namespace lockstep {
 namespace {
 
-std::string folder_of(int shard) { return fmt::format("shards/{}/momentum", shard); }
+// The shards do the clipping and keep the momentum, so the shared update only follows their vote.
+OptimizerSettings update_by_vote(OptimizerSettings asked) {
+  if (!asked.steps_by_sign()) {
+    refuse("--codec vote needs --optimizer signum or lion: a vote gives signs, and {} needs sizes.",
+           name_in(kOptimizers, asked.rule));
+  }
+  asked.clip_norm = asked.clip_value = 0;
+  asked.only_tables_have_state = true;
+  return asked;
+}
+
+// Each shard keeps its own momentum and sends the signs of where that points. The weights move by
+// the majority. Tables are summed as usual.
+class VoteSync : public Sync {
+ public:
+  explicit VoteSync(const SyncContext& context)
+      : Sync(context, update_by_vote(context.optimizer)),
+        length_(context.parameters.trained().end),
+        ballot_{.beta1 = context.optimizer.first_decay(),
+                .beta2 = context.optimizer.second_decay(),
+                .clip_value = static_cast<float>(context.optimizer.clip_value),
+                .clip = {.limit = static_cast<float>(context.optimizer.clip_norm)}} {
+    while (context.plan.shard_in(static_cast<int>(voters_.size()), context.group.rank()) <
+           context.plan.shards()) {
+      voters_.push_back({{context.device, length_}, {context.device, length_}});
+      context.stream.zero(voters_.back().momentum.span());
+    }
+    reducer_.before_send = [this](Range bucket) { cast(bucket); };
+  }
+
+  LossTotals* begin_shard(int turn, Index samples) override {
+    if (turn < std::ssize(voters_)) voters_[turn].has_voted = samples > 0;
+    voting_ = samples > 0 ? &voters_[turn] : nullptr;  // An empty shard abstains.
+    // A shard votes on the mean over its own samples, and its gradient was divided by the batch's.
+    if (samples > 0)
+      ballot_.gradient_scale =
+          static_cast<float>(step_.samples) / static_cast<float>(samples) / step_.loss_scale;
+    ballot_.clip.squares = &records_.span()[turn].squares.coded;
+    return Sync::begin_shard(turn, samples);
+  }
+
+  // Clipping by norm needs the shard's whole gradient, so nothing can leave early.
+  void on_gradient(const Parameter& ready) override {
+    if (ballot_.clip.limit == 0 || ready.role == Parameter::Role::kTable) Sync::on_gradient(ready);
+  }
+
+  void finish_step(double rate, Index updates) override {
+    apply(reducer_.sum(), rate, updates);
+    for (Voter& voter : voters_) {
+      if (voter.has_voted) std::swap(voter.momentum, voter.next);
+    }
+  }
+
+  StateDict state_dict() const override {
+    const int ranks = context_.group.size();
+    StateDict state;
+    for (int shard = 0; shard < context_.plan.shards(); ++shard) {
+      const bool is_mine = shard % ranks == context_.group.rank();
+      const size_t first = state.size();
+      context_.parameters.add_to(state, fmt::format("shards/{}/momentum", shard),
+                                 is_mine ? voters_[shard / ranks].momentum.span() : Floats(),
+                                 length_);
+      for (StateTensor& tensor : std::span(state).subspan(first)) {
+        tensor.shard = shard;
+        tensor.if_absent = StateTensor::IfAbsent::kMeanOfShards;
+      }
+    }
+    std::ranges::move(Sync::state_dict(), std::back_inserter(state));
+    return state;
+  }
+
+ private:
+  struct Voter {
+    Buffer<float> momentum;
+    Buffer<float> next;  // Kept apart, since the step may yet be skipped.
+    bool has_voted = false;
+  };
+
+  // Replaces a bucket of the gradient by the direction of the shard's momentum.
+  void cast(Range bucket) {
+    bucket.end = std::min(bucket.end, length_);
+    if (voting_ == nullptr || bucket.empty()) return;
+    const TraceSpan span(context_.stream, Activity::kCompute, "ballot");
+    ballot_.gradient = slice(context_.parameters.gradient(), bucket);
+    ballot_.momentum = voting_->momentum[bucket];
+    ballot_.next_momentum = voting_->next[bucket];
+    context_.stream.run(ballot_);
+  }
+
+  Index length_;
+  ops::Ballot ballot_;
+  std::vector<Voter> voters_;  // This rank's shards, by turn.
+  Voter* voting_ = nullptr;
+};
 
 }  // namespace
 
-Voter::Voter(const World& world, const OptimizerSettings& settings, const ExchangePlan& plan,
-             const Parameters& parameters, Device& device, Stream& stream)
-    : world_(world),
-      shard_count_(plan.shards()),
-      parameters_(parameters),
-      stream_(stream),
-      ballot_{.beta1 = settings.first_decay(),
-              .beta2 = settings.second_decay(),
-              .clip_value = static_cast<float>(settings.clip_value),
-              .clip = {.limit = static_cast<float>(settings.clip_norm)}} {
-  for (int shard = world.rank(); shard < shard_count_; shard += world.size()) {
-    shards_.push_back({{device, parameters.trained().end}, {device, parameters.trained().end}});
-    stream.zero(shards_.back().momentum.span());
-  }
-}
-
-void Voter::begin_pass(int pass, float scale, const double* squares) {
-  pass_ = pass;
-  ballot_.gradient_scale = scale;
-  ballot_.clip.squares = squares;
-  if (pass < std::ssize(shards_)) shards_[pass].has_voted = scale > 0;
-}
-
-void Voter::cast(Range range) {
-  range.end = std::min(range.end, parameters_.trained().end);
-  if (ballot_.gradient_scale == 0 || range.empty()) return;
-  const TraceSpan span(stream_, Activity::kCompute, "ballot");
-  ballot_.gradient = slice(parameters_.gradient(), range);
-  ballot_.momentum = shards_[pass_].momentum[range];
-  ballot_.next_momentum = shards_[pass_].next[range];
-  stream_.run(ballot_);
-}
-
-void Voter::commit() {
-  for (Shard& shard : shards_) {
-    if (shard.has_voted) std::swap(shard.momentum, shard.next);
-  }
-}
-
-void Voter::save(io::Checkpoint& checkpoint) const {
-  for (int shard = 0; shard < shard_count_; ++shard) {
-    const int owner = shard % world_.size();
-    if (world_.rank() != owner && !world_.is_leader()) continue;
-    // The leader reads a momentum of its own just for the names and shapes.
-    io::Checkpoint part;
-    parameters_.save(stream_,
-                     shards_[world_.rank() == owner ? shard / world_.size() : 0].momentum.span(),
-                     folder_of(shard), part);
-    for (io::NamedArray& array : part.arrays) {
-      world_.pass(std::as_writable_bytes(std::span(array.values)), owner, 0);
-      if (world_.is_leader()) checkpoint.arrays.push_back(std::move(array));
-    }
-  }
-}
-
-bool Voter::load(const io::Checkpoint& checkpoint) {
-  int saved = 0;
-  while (checkpoint.has_folder(folder_of(saved))) ++saved;
-  if (saved == 0) return false;
-  for (int pass = 0; pass < std::ssize(shards_); ++pass) {
-    const int shard = pass * world_.size() + world_.rank();
-    const Floats momentum = shards_[pass].momentum.span();
-    if (shard < saved) {
-      parameters_.load(stream_, checkpoint, folder_of(shard), momentum);
-      continue;
-    }
-    const Floats other = shards_[pass].next.span();
-    stream_.zero(other);
-    for (int old = 0; old < saved; ++old) {
-      parameters_.load(stream_, checkpoint, folder_of(old), other);
-      stream_.run(ops::Update{
-          .weights = momentum, .gradient = other, .rate = -1.0F / static_cast<float>(saved)});
-    }
-  }
-  return true;
-}
+const SyncKind kVoteSync{
+    [](const ExchangeSettings& settings) { return settings.codec == Codec::kVote; }, update_by_vote,
+    2,
+    [](const SyncContext& context) -> std::unique_ptr<Sync> {
+      return std::make_unique<VoteSync>(context);
+    }};
 
 }  // namespace lockstep

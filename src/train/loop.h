@@ -3,45 +3,53 @@
 #include "src/checkpoint/saver.h"
 #include "src/job/stop_conditions.h"
 #include "src/monitor/progress.h"
+#include "src/monitor/starts.h"
+#include "src/train/stepper.h"
+#include "src/train/train_data.h"
 
 namespace lockstep {
 
-// The training loop: steps, with validation and checkpoints between them.
-class Run {
+// Takes steps, with validation and checkpoints between them, until the run ends or must stop.
+class TrainLoop {
  public:
-  Run(World& world, const TrainSettings& settings, Setup& setup, const StopConditions& watch);
+  // Only the leader has a folder. `bytes_saved` is what the codec saves it in a step.
+  TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
+            Replica& replica, Stepper& stepper, const OutFolder* folder, Index bytes_saved);
 
-  ExitStatus train();
+  ExitStatus run(StopConditions stop, bool resumes);
 
  private:
   bool out_of_patience() const;
   bool finished() const;
   bool paused() const;
-  // Of a batch that starts at this offset in its epoch.
-  double flops_of_step(Index offset) const;
+  bool is_due(Index every) const;
+  double flops_of_step(Index offset) const;  // For a batch that starts at this offset in its epoch.
 
-  void take_step();
+  unsigned requests(StopConditions& stop);
+  void take_step(unsigned requests);
   void handle_skipped_step(const StepResult& result);
   Scores validate();
   Scores score(const Dataset& data);
-  bool is_due(Index every) const;
-  unsigned requests();
+  void save();
   void conclude(bool took_steps);
 
-  World& world_;
+  const Job& job_;
   const TrainSettings& settings_;
-  Setup& setup_;
-  TrainState& position_;
+  const TrainData& data_;
+  const SavedRun& run_;
+  TrainState& state_;
+  Replica& replica_;
+  Stepper& stepper_;
   Index total_steps_;
-  StopConditions watch_;
   bool stopped_ = false;
-  std::string first_fault_;              // Of the skipped steps in a row.
-  std::optional<Scores> current_valid_;  // Of the weights as they are now.
-  // On the leader.
+  std::string first_fault_;              // Among the steps that were skipped in a row.
+  std::optional<Scores> current_valid_;  // The scores of the weights as they are now.
+  // Only the leader has these four.
+  const OutFolder* folder_;
   std::unique_ptr<MetricsLog> metrics_;
   std::unique_ptr<Progress> progress_;
-
-  std::unique_ptr<Saver> saver_;
+  std::unique_ptr<StartsLog> starts_;
+  Saver saver_;
 };
 
 }  // namespace lockstep

@@ -52,7 +52,7 @@ void check_length(const SavedRun& saved, const SavedRun& now, const TrainSetting
                   std::vector<std::string>& notes) {
   const auto length = [&](const SavedRun& run) {
     return total_steps(count_of_flag(run, "epochs"), count_of_flag(run, "steps"), settings.batch,
-                       now.train_samples, now.position);
+                       now.train_samples, now.state);
   };
   const Index before = length(saved);
   const Index after = length(now);
@@ -90,16 +90,16 @@ void note_other_bits(const SavedRun& saved, const SavedRun& now, std::vector<std
 
 }  // namespace
 
-Index total_steps(Index epochs, Index steps, Index batch, Index samples,
-                  const TrainState& position) {
+Index total_steps(Index epochs, Index steps, Index batch, Index samples, const TrainState& state) {
   if (steps > 0) return steps;
-  const Index later_epochs = epochs - position.epochs_done - 1;
-  return position.step + ceil_div(samples - position.offset, batch) +
+  const Index later_epochs = epochs - state.epochs_done - 1;
+  return state.step + ceil_div(samples - state.offset, batch) +
          later_epochs * ceil_div(samples, batch);
 }
 
-bool unchanged(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
-  return value_of(saved, flag) == value_of(now, flag);
+bool unchanged(const SavedRun& saved, const SavedRun& now, const std::vector<std::string>& flags) {
+  return std::ranges::all_of(
+      flags, [&](const std::string& flag) { return value_of(saved, flag) == value_of(now, flag); });
 }
 
 std::vector<std::string> inherit_settings(const SavedRun& saved, const cli::Flags& flags) {
@@ -129,7 +129,7 @@ std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& no
   std::vector<std::string> refused;
   std::vector<std::string> changes;
   for (const std::string& flag : flags) {
-    if (unchanged(saved, now, flag) || is_harmless(saved, now, flag)) continue;
+    if (unchanged(saved, now, {flag}) || is_harmless(saved, now, flag)) continue;
     if (is_allowed(settings, flag)) {
       notes.push_back(describe_change(saved, now, flag) + ".");
     } else {

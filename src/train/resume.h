@@ -1,6 +1,7 @@
 #pragma once
 
 #include "src/checkpoint/saved_run.h"
+#include "src/train/settings.h"
 
 // The rules for going on from a checkpoint. Functions that return text return notes for the user.
 namespace lockstep {
@@ -12,11 +13,10 @@ std::vector<std::string> inherit_settings(const SavedRun& saved, const cli::Flag
 std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& now,
                                        const TrainSettings& settings);
 
-// Whether the run keeps a setting or a data file as it was.
-bool unchanged(const SavedRun& saved, const SavedRun& now, const std::string& flag);
+// Whether the run keeps all of these settings or data files as they were.
+bool unchanged(const SavedRun& saved, const SavedRun& now, const std::vector<std::string>& flags);
 
 // The length of the whole run in steps, given where it stands.
-Index total_steps(Index epochs, Index steps, Index batch, Index samples,
-                  const TrainState& position);
+Index total_steps(Index epochs, Index steps, Index batch, Index samples, const TrainState& state);
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
 #include "src/train/settings.h"
 
-#include "ops/base/error.h"
+#include "src/sync/sync.h"
 
 namespace lockstep {
 namespace {
@@ -246,11 +246,7 @@ std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings
         "--allreduce native --codec fp16 would overflow on the scaled gradients of --precision "
         "fp16. Use --codec bf16.");
   }
-  settings.optimizer.by_vote = settings.exchange.codec == Codec::kVote;
-  if (settings.optimizer.by_vote && !settings.optimizer.steps_by_sign()) {
-    refuse("--codec vote needs --optimizer signum or lion: a vote gives signs, and {} needs sizes.",
-           name_in(kOptimizers, settings.optimizer.rule));
-  }
+  choose_sync(settings.exchange).update_for(settings.optimizer);  // Refuses it before data is read.
   std::vector<std::string> notes;
   for (const std::string& flag : settings.optimizer.resolve()) {
     if (!flags.given(flag)) continue;

@@ -1,16 +1,19 @@
 #pragma once
 
-#include "collectives/method.h"
 #include "src/data/images.h"
 #include "src/data/new_data.h"
-#include "src/job/flags.h"
-#include "src/job/hardware.h"
 #include "src/model/loss.h"
 #include "src/model/model.h"
 #include "src/optim/optimizer.h"
 #include "src/optim/rate_schedule.h"
+#include "src/sync/exchange_plan.h"
 
 namespace lockstep {
+
+// Remarks for the user, which are printed after the summary of a run's setup.
+struct Notes : std::vector<std::string> {
+  void add(const std::vector<std::string>& more) { insert(end(), more.begin(), more.end()); }
+};
 
 struct ImageSettings {
   std::string crop;
@@ -30,12 +33,6 @@ struct DataSettings {
 
   bool is_table() const { return !tables.targets.empty(); }
   bool is_text() const { return !is_table() && train.labels.empty(); }
-};
-
-struct ExchangeSettings {
-  Codec codec = Codec::kFp32;
-  Algorithm algorithm = Algorithm::kAuto;
-  Index shards = 0;
 };
 
 struct OutputSettings {

@@ -60,7 +60,7 @@ Outcome allreduce(const Backend& backend, const Method& method, const Topology& 
   std::vector<Floats> inputs;
   std::vector<Floats> outputs;
   for (int rank = 0; rank < ranks; ++rank) {
-    executors.emplace_back(Group{topology, rank, {1}}, bench.device(), bench.stream(),
+    executors.emplace_back(RankInfo{topology, rank, {1}}, bench.device(), bench.stream(),
                            fabric.transport(rank), pipeline);
     inputs.push_back(bench.blank(length));
     outputs.push_back(method.turns(ranks) == 1 ? inputs.back() : bench.blank(length));
@@ -214,7 +214,7 @@ Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& sha
   const auto work = [&](int rank) {
     const std::unique_ptr<Device> device = make_cpu_device(1);
     const std::unique_ptr<Stream> stream = device->make_stream();
-    const Group group{Topology::one_node(ranks), rank, {60}};
+    const RankInfo self{Topology::one_node(ranks), rank, {60}};
     const auto window = [&, number = 0](Index bytes) mutable {
       const Index stride = round_up(bytes, 4096);
       std::call_once(made[number], [&] {
@@ -227,7 +227,7 @@ Vector sum_in_shared_memory(const Method& method, const std::vector<Vector>& sha
       return parts;
     };
     const auto shared = make_shared_allreduce(
-        group, *stream, window, std::make_unique<Executor>(group, *device, *stream, nullptr));
+        self, *stream, window, std::make_unique<Executor>(self, *device, *stream, nullptr));
     const Floats values = registers ? shared->register_buffer(length) : Floats(sums[rank]);
     for (int repeat = 0; repeat < 2; ++repeat) {
       std::ranges::copy(shards[rank], values.begin());

@@ -1,7 +1,8 @@
 add_simulated_kernels(planted_bugs tests/gpu/planted_bugs.cu)
 
 add_executable(gpu_tests simulator_test.cpp)
-target_link_libraries(gpu_tests PRIVATE lockstep_unit_tests simulated_kernels planted_bugs)
+target_link_libraries(gpu_tests PRIVATE lockstep_collective_tests lockstep_unit_tests lockstep_test_support
+                                        simulated_kernels planted_bugs)
 add_test(NAME unit_on_simulated_gpu COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Gpu*:*OfAllBackends*)
 set_tests_properties(unit_on_simulated_gpu PROPERTIES LABELS gpu TIMEOUT 900)
 

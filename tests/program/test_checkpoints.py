@@ -1,9 +1,11 @@
 import json
 import shutil
+import sys
 
 import h5py
 import pytest
 import xxhash
+from launch import launcher
 
 
 def contents(folder):
@@ -106,3 +108,29 @@ def test_a_diverging_run_stops_and_saves_nothing_bad(project):
     )
     assert "diverged" in run.error(status=1)
     assert all(abs(values).max() < float("inf") for values in run.weights().values())
+
+
+PEAK = """
+import os, resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], close_fds=False)
+with open("peak-" + os.environ["OMPI_COMM_WORLD_RANK"], "w") as file:
+    print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024, file=file)
+sys.exit(status)
+"""
+
+
+def test_a_resume_needs_no_more_memory_than_training_and_a_save_one_copy(project):
+    def peaks(**settings):
+        model = "flatten dense(4000) dense(4000) dense(outputs)"
+        words = project.train_words(model=model, optimizer="adam", out="big", **settings)
+        process = project.start(*launcher(2), sys.executable, "-c", PEAK, project.program, *words)
+        result = project.wait(process)
+        assert result.returncode == 0, result.stderr
+        return [int((project.folder / f"peak-{rank}").read_text()) for rank in range(2)]
+
+    writer, training = peaks(stop_after=1)
+    state = (project.folder / "big/latest.h5").stat().st_size
+    assert training > 4 / 3 * state and writer < training + 1.1 * state
+    assert max(peaks(stop_after=1)) < 1.15 * training  # This start only loads the state.
+    writer, other = peaks(stop_after=2)
+    assert other < 1.15 * training and writer < training + 1.1 * state

@@ -21,7 +21,7 @@ std::vector<Backend> every_device() {
 }
 
 Bench::Bench(const Backend& backend, int threads)
-    : device_(backend.gpu ? make_cuda_device(find_gpus().gpus.at(0), 60)
+    : device_(backend.gpu ? make_cuda_device(find_gpus().gpus.at(0), {60})
                           : make_cpu_device(threads)),
       stream_(device_->make_stream()) {
   hwy::SetSupportedTargetsForTest(backend.vector_target);

@@ -10,7 +10,7 @@ namespace {
 struct Case {
   Result result;
   Method method;
-  Allreduce* allreduce;
+  Communicator* communicator;
   Floats values;
   int repeats = 1;
   std::vector<double> times;
@@ -18,22 +18,22 @@ struct Case {
 
 class Bench {
  public:
-  Bench(const World& world, const Hardware& hardware, const Plan& plan)
-      : world_(world),
+  Bench(const Job& job, const Hardware& hardware, const Plan& plan)
+      : job_(job),
         hardware_(hardware),
         plan_(plan),
         stream_(hardware.device->make_stream()),
-        own_(connect(world, *hardware.device, *stream_, Algorithm::kAuto, hardware.backend)),
-        registered_(own_.allreduce->register_buffer(std::ranges::max(plan.sizes) / 4)) {
+        own_(job, *hardware.device, hardware.backend),
+        registered_(own_.register_buffer(std::ranges::max(plan.sizes) / 4)) {
     if (hardware.native_sum() == NativeSum::kNone) return;
-    native_ = connect(world, *hardware.device, *stream_, Algorithm::kNative, hardware.backend);
+    native_ = std::make_unique<Communicator>(job, *hardware.device, hardware.backend, true);
   }
 
   // The vectors must outlive a failure: freeing them would wait for a GPU that may be stuck.
   std::vector<Result> run(Index bytes) {
-    KnownSum known(world_, *hardware_.device, *stream_, bytes / 4);
+    KnownSum known(job_, *hardware_.device, *stream_, bytes / 4);
     std::vector<Result> results;
-    abort_on_lone_failure(world_, [&] {
+    abort_on_lone_failure(job_, [&] {
       results = check_and_time(known, bytes);
       return ExitStatus::kDone;
     });
@@ -46,7 +46,7 @@ class Bench {
     const Index length = bytes / 4;
     std::vector<Case> cases = cases_for(length, known.output());
     for (Case& one : cases) {
-      one.result.error = known.error_of(*one.allreduce, one.method, one.values);
+      one.result.error = known.error_of(*one.communicator, one.method, one.values);
       if (!(one.result.error <= known.allowed_error(one.method) * (length < 100 ? 10 : 1))) {
         throw SharedError(
             ExitStatus::kFailed,
@@ -68,27 +68,26 @@ class Bench {
       result.seconds = one.times[kRounds / 2];
       result.speed_up = results.front().seconds / result.seconds;
       result.bus_bandwidth =
-          2.0 * (world_.size() - 1) / world_.size() * static_cast<double>(bytes) / result.seconds;
+          2.0 * (job_.size() - 1) / job_.size() * static_cast<double>(bytes) / result.seconds;
       result.bytes_sent =
-          std::ranges::max(world_.gather(one.allreduce->bytes_to_send(one.method, length)));
+          std::ranges::max(job_.gather(one.communicator->bytes_to_send(one.method, length)));
     }
     return results;
   }
 
-  std::vector<Case> cases_for(Index length, Floats ordinary) const {
+  std::vector<Case> cases_for(Index length, Floats ordinary) {
     std::vector<Case> cases;
     const auto add = [&](Algorithm asked, Codec codec) {
       Method method{asked, codec};
-      if (!objection_to(method, hardware_.native_sum()).empty()) return;
+      if (objection_to(method, hardware_.native_sum())) return;
       method.algorithm = choose_algorithm(method, hardware_.topology, length).algorithm;
       if (asked == Algorithm::kNative) {
         const char* name = hardware_.device->is_host() ? "MPI_Allreduce" : "ncclAllReduce";
-        cases.push_back(
-            {{4 * length, name, asked, codec}, method, native_.allreduce.get(), ordinary});
+        cases.push_back({{4 * length, name, asked, codec}, method, native_.get(), ordinary});
       } else {
         cases.push_back({{4 * length, std::string(name_in(kAlgorithms, asked)), asked, codec},
                          method,
-                         own_.allreduce.get(),
+                         &own_,
                          registered_.empty() ? ordinary : registered_.first(length)});
       }
     };
@@ -108,45 +107,44 @@ class Bench {
 
   // Then `hierarchical` is another algorithm by another name.
   bool is_flat() const {
-    return world_.topology().nodes() == 1 || world_.topology().nodes() == world_.size();
+    return job_.topology().nodes() == 1 || job_.topology().nodes() == job_.size();
   }
 
   // In place, as training does it.
   double time(const Case& one) {
     stream_->synchronize();
-    world_.barrier();
+    job_.barrier();
     const double start = now();
     for (int i = 0; i < one.repeats; ++i) {
-      one.allreduce->start({one.method, one.values, one.values, Key(1)});
-      one.allreduce->finish();
+      one.communicator->allreduce({one.method, one.values, one.values, Key(1)}, *stream_).wait();
     }
     stream_->synchronize();
-    return std::ranges::max(world_.gather((now() - start) / one.repeats));
+    return std::ranges::max(job_.gather((now() - start) / one.repeats));
   }
 
-  const World& world_;
+  const Job& job_;
   const Hardware& hardware_;
   const Plan& plan_;
   std::unique_ptr<Stream> stream_;
-  Connection own_;
-  Connection native_;
+  Communicator own_;
+  std::unique_ptr<Communicator> native_;
   Floats registered_;
 };
 
 }  // namespace
 
-void measure(const World& world, const Hardware& hardware, const Plan& plan,
+void measure(const Job& job, const Hardware& hardware, const Plan& plan,
              const std::function<void(const Result&)>& report) {
-  together(world, [&] {
-    const Index sharing = hardware.device->is_host() ? std::ssize(world.neighbours()) : 1;
+  together(job, [&] {
+    const Index sharing = hardware.device->is_host() ? std::ssize(job.neighbours()) : 1;
     const Index largest = std::ranges::max(plan.sizes);
     if (3 * largest * sharing > hardware.device->available_bytes()) {
       refuse("--sizes: three vectors of {} for each rank do not fit in memory.",
              format_bytes(static_cast<double>(largest)));
     }
   });
-  Bench bench(world, hardware, plan);
-  abort_on_lone_failure(world, [&] {
+  Bench bench(job, hardware, plan);
+  abort_on_lone_failure(job, [&] {
     for (const Index size : plan.sizes) std::ranges::for_each(bench.run(size), report);
     return ExitStatus::kDone;
   });

@@ -24,7 +24,7 @@ struct Result {
 };
 
 // Every rank calls it, and gets the same results. Fails at a wrong sum.
-void measure(const World& world, const Hardware& hardware, const Plan& plan,
+void measure(const Job& job, const Hardware& hardware, const Plan& plan,
              const std::function<void(const Result&)>& report);
 
 }  // namespace lockstep::bench

@@ -30,7 +30,7 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values, const Pre
 std::vector<Finding> check_libraries(Device& device, const Prefixes& only = {});
 
 // Every rank calls these.
-std::vector<Finding> check_collectives(const World& world, const Hardware& hardware, Index longest);
-std::vector<Finding> check_training(const World& world, const Hardware& hardware);
+std::vector<Finding> check_collectives(const Job& job, const Hardware& hardware, Index longest);
+std::vector<Finding> check_training(const Job& job, const Hardware& hardware);
 
 }  // namespace lockstep::selftest

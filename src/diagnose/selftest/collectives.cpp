@@ -6,33 +6,31 @@
 
 namespace lockstep::selftest {
 
-std::vector<Finding> check_collectives(const World& world, const Hardware& hardware,
-                                       Index longest) {
+std::vector<Finding> check_collectives(const Job& job, const Hardware& hardware, Index longest) {
   Device& device = *hardware.device;
   const std::unique_ptr<Stream> stream = device.make_stream();
   std::deque<KnownSum> sums;
   for (const Index length : {Index{33}, Index{1000}, longest})
-    sums.emplace_back(world, device, *stream, length);
+    sums.emplace_back(job, device, *stream, length);
   std::vector<Finding> findings;
-  const auto check = [&](Allreduce& allreduce, const Method& method) {
-    if (!objection_to(method, hardware.native_sum()).empty()) return;
+  const auto check = [&](Communicator& communicator, const Method& method) {
+    if (objection_to(method, hardware.native_sum())) return;
     findings.push_back({fmt::format("{} {}", name_in(kAlgorithms, method.algorithm),
                                     name_in(kCodecs, method.codec)),
                         0, sums[0].allowed_error(method)});
     for (KnownSum& sum : sums)
-      findings.back().add_case(sum.error_of(allreduce, method, sum.output()));
+      findings.back().add_case(sum.error_of(communicator, method, sum.output()));
   };
   for (const bool native : {false, true}) {
     if (native && hardware.native_sum() == NativeSum::kNone) continue;
-    const Connection connection = connect(
-        world, device, *stream, native ? Algorithm::kNative : Algorithm::kAuto, hardware.backend);
-    abort_on_lone_failure(world, [&] {
+    Communicator communicator(job, device, hardware.backend, native);
+    abort_on_lone_failure(job, [&] {
       for (const Named<Algorithm>& algorithm : kAlgorithms) {
         if (algorithm.value == Algorithm::kAuto ||
             (algorithm.value == Algorithm::kNative) != native)
           continue;
         for (const Named<Codec>& codec : kCodecs)
-          check(*connection.allreduce, {algorithm.value, codec.value});
+          check(communicator, {algorithm.value, codec.value});
       }
       return ExitStatus::kDone;
     });

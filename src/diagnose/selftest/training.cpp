@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include "ops/base/machine.h"
+#include "src/checkpoint/saver.h"
 #include "src/data/array_dataset.h"
 #include "src/diagnose/selftest/checks.h"
 #include "src/infer/library_plans.h"
@@ -47,7 +48,7 @@ struct ShortRun {
   double loss_left = 0;  // As a share of the first step's.
 };
 
-ShortRun train_briefly(const World& world, const Hardware& hardware, const ArrayDataset& data,
+ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayDataset& data,
                        const Recipe& recipe) {
   TrainSettings settings{.optimizer = {.rate = 0.05, .momentum = 0.9},
                          .batch = kSamples / 2,
@@ -61,26 +62,28 @@ ShortRun train_briefly(const World& world, const Hardware& hardware, const Array
                   {settings.batch, settings.batch});
   Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
-  Stepper stepper(world, hardware.backend, settings, plan, replica, data);
-  choose_plans(world, replica, stepper.passes());
+  const Sampler sampler(data, replica.task, settings, plan.shards());
+  const std::unique_ptr<Sync> sync = choose_sync(settings.exchange)
+                                         .make({job, hardware.backend, plan, settings.optimizer,
+                                                parameters, replica.device, *replica.stream});
+  Stepper stepper(job, plan, sampler, settings.seed, replica, *sync);
+  choose_plans(job, replica, sampler.passes());
   std::vector<double> losses;
-  abort_on_lone_failure(world, [&] {
-    for (TrainState position; position.step < kSteps;) {
-      losses.push_back(stepper.step(position, 0.05, kNoRequest).totals.loss);
+  abort_on_lone_failure(job, [&] {
+    for (TrainState state; state.step < kSteps;) {
+      losses.push_back(stepper.step(state, 0.05, kNoRequest).totals.loss);
     }
     replica.stream->synchronize();
     return ExitStatus::kDone;
   });
-  io::Checkpoint weights;
-  parameters.save(*replica.stream, parameters.values(), "model", weights);
-  return {weights.weights_digest(), losses.back() / losses.front()};
+  return {weights_digest(parameters.state_dict(), *replica.stream), losses.back() / losses.front()};
 }
 
 }  // namespace
 
-std::vector<Finding> check_training(const World& world, const Hardware& hardware) {
+std::vector<Finding> check_training(const Job& job, const Hardware& hardware) {
   std::unique_ptr<ArrayDataset> data;
-  together(world, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
+  together(job, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
   std::vector<Finding> findings;
   constexpr const char* kPerceptron = "dense(128) relu dropout(0.1) dense(outputs)";
   constexpr const char* kMixed =
@@ -88,17 +91,17 @@ std::vector<Finding> check_training(const World& world, const Hardware& hardware
       "flatten "
       "dense(outputs)";
   const bool has_bf16 =
-      std::ranges::min(world.gather(
+      std::ranges::min(job.gather(
           int{hardware.device->is_host() || hardware.device->multiplies(DType::kBf16)})) != 0;
   for (const Recipe& recipe : {Recipe{"fp16 run", kPerceptron, Codec::kFp16},
                                Recipe{"1bit run", kPerceptron, Codec::kOneBit},
                                Recipe{"conv and attention run", kMixed, Codec::kFp16,
                                       has_bf16 ? Precision::kBf16 : Precision::kFp16}}) {
-    const ShortRun first = train_briefly(world, hardware, *data, recipe);
+    const ShortRun first = train_briefly(job, hardware, *data, recipe);
     const std::vector<std::string> digests =
-        world.gather(train_briefly(world, hardware, *data, recipe).digest);
+        job.gather(train_briefly(job, hardware, *data, recipe).digest);
     const auto unequal =
-        static_cast<double>(world.size() - std::ranges::count(digests, first.digest));
+        static_cast<double>(job.size() - std::ranges::count(digests, first.digest));
     findings.push_back({recipe.name + " repeats", unequal, 0});
     findings.push_back({recipe.name + " learns", first.loss_left, 0.6});
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "io/checkpoint.h"
 #include "src/model/passes/int8.h"
 
 // How a checkpoint holds an int8 layer. docs/checkpoints.md describes it.

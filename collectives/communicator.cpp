@@ -1,0 +1,99 @@
+#include "collectives/communicator.h"
+
+#include <utility>
+
+#include "collectives/shared_allreduce.h"
+#include "collectives/transports/nccl.h"
+#include "collectives/transports/staged.h"
+
+namespace lockstep {
+
+NativeSum native_sum(const Device& device, Backend backend, int ranks) {
+  if (device.is_host() || ranks == 1) return NativeSum::kFp32;
+  return backend == Backend::kNccl ? NativeSum::kHalvesToo : NativeSum::kNone;
+}
+
+Communicator::Communicator(ProcessGroup group, Device& device, Backend backend, bool native)
+    : group_(std::move(group)),
+      device_(&device),
+      backend_(backend),
+      native_(native),
+      stream_(device.make_stream(Priority::kHigh)),
+      ready_(device.make_event()),
+      done_(device.make_event()) {
+  connect();
+}
+
+void Communicator::connect() {
+  constexpr Pipeline kGpuPipeline{Index{1} << 22, 4};  // A launch needs more work than a core does.
+  const bool alone = group_.size() == 1;
+  const bool nccl = backend_ == Backend::kNccl && !alone;
+  Network* network = group_.network();
+  transport_ = nccl ? "NCCL" : network != nullptr ? network->name() : "local memory";
+  if (native_ && !alone) {
+    engine_ =
+        nccl ? make_nccl_allreduce(group_, *device_, *stream_) : network->make_allreduce(group_);
+    if (!engine_) fail("{} has no allreduce of its own.", transport_);
+    return;
+  }
+  std::unique_ptr<Transport> transport =
+      nccl ? make_nccl_transport(group_, *device_, *stream_) : group_.make_transport();
+  if (!nccl && !alone && !device_->is_host()) {
+    transport = make_staged_transport(std::move(transport), *device_, *stream_);
+    transport_ += " through pinned host memory";
+  }
+  engine_ = std::make_unique<Executor>(group_.self(), *device_, *stream_, std::move(transport),
+                                       device_->is_host() ? Pipeline() : kGpuPipeline);
+  if (alone || !device_->is_host() || backend_ != Backend::kAuto || group_.topology().nodes() > 1)
+    return;
+  const Allreduce* executor = engine_.get();
+  engine_ = make_shared_allreduce(
+      group_.self(), *stream_,
+      [network, group = group_](Index bytes) { return network->share_memory(group, bytes); },
+      std::move(engine_));
+  if (engine_.get() != executor) transport_ = "shared memory";
+}
+
+Communicator::Handle Communicator::allreduce(Reduction reduction, Stream& stream) {
+  Method& method = reduction.method;
+  if (method.algorithm == Algorithm::kAuto)
+    method.algorithm =
+        choose_algorithm(method, group_.topology(), std::ssize(reduction.output)).algorithm;
+  if (native_ != (method.algorithm == Algorithm::kNative))
+    fail("the native algorithm needs a native communicator, which serves nothing else.");
+  if (const auto objection = objection_to(method, native_sum(*device_, backend_, group_.size())))
+    fail("the {} algorithm cannot serve: {}.", name_in(kAlgorithms, method.algorithm),
+         objection->reason);
+  stream.record(*ready_);
+  stream_->wait(*ready_);
+  engine_->start(reduction);
+  return {engine_.get(), stream_.get(), &stream, done_.get()};
+}
+
+Communicator::Handle Communicator::reduce_scatter(Floats values, Stream& stream) {
+  return allreduce({{.collective = Collective::kReduceScatter}, values, values}, stream);
+}
+
+Communicator::Handle Communicator::all_gather(Floats values, Stream& stream) {
+  return allreduce({{.collective = Collective::kAllGather}, values, values}, stream);
+}
+
+Communicator::Handle Communicator::broadcast(Floats values, int root, Stream& stream) {
+  return allreduce({{.collective = Collective::kBroadcast, .root = root}, values, values}, stream);
+}
+
+bool Communicator::Handle::test() {
+  while (engine->progress()) {
+  }
+  if (!engine->is_idle()) return false;
+  if (!std::exchange(is_recorded, true)) own->record(*done);
+  return done->reached();
+}
+
+void Communicator::Handle::wait() {
+  engine->finish();
+  own->record(*done);
+  caller->wait(*done);
+}
+
+}  // namespace lockstep

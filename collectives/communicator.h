@@ -1,0 +1,79 @@
+#pragma once
+
+#include "collectives/process_group.h"
+
+namespace lockstep {
+
+// What moves the bytes: the group's network or NCCL. kAuto is the network too, or shared memory
+// between CPU ranks of one machine. The choice changes no bit.
+enum class Backend { kAuto, kNetwork, kNccl };
+
+// What Algorithm::kNative can sum with these.
+NativeSum native_sum(const Device& device, Backend backend, int ranks);
+
+// Collectives on the memory of one device for each rank of a group.
+//
+// A call takes its input as the work so far on the caller's stream leaves it, and returns at once.
+// All ranks make the same calls, and wait for them, in the same order. Until then they leave the
+// memory alone. A failure throws an Error, after which the communicator must not be used.
+class Communicator {
+ public:
+  // Stands for a call, and for all others of its communicator that are under way.
+  struct Handle {
+    // Moves the calls along without blocking. True once `wait` would cost nothing.
+    bool test();
+    // Returns once later work on the caller's stream may use the results.
+    void wait();
+
+    Allreduce* engine;
+    Stream* own;
+    Stream* caller;
+    Event* done;
+    bool is_recorded = false;
+  };
+
+  // All ranks construct it together. It serves either Algorithm::kNative or all the others.
+  Communicator(ProcessGroup group, Device& device, Backend backend = Backend::kAuto,
+               bool native = false);
+
+  const ProcessGroup& group() const { return group_; }
+  // The communicator of the ranks that give the same color.
+  Communicator split(int color) const { return {group_.split(color), *device_, backend_, native_}; }
+
+  Handle allreduce(Reduction reduction, Stream& stream);
+  // These three work in place, in fp32. Each rank owns the chunk that `chunk_of` gives: the first
+  // leaves the sum there, and the second copies it to all ranks.
+  Handle reduce_scatter(Floats values, Stream& stream);
+  Handle all_gather(Floats values, Stream& stream);
+  Handle broadcast(Floats values, int root, Stream& stream);
+  Range chunk_of(int rank, Index length) const {
+    return piece_of({0, length}, rank, group_.size(), kBlock);
+  }
+
+  // Moves all calls along, and returns whether anything moved. MPI sends only while it is called.
+  bool progress() { return engine_->progress(); }
+  // Memory in which fp32 is summed in place without a copy, or none. All ranks ask together, once.
+  Floats register_buffer(Index values) { return engine_->register_buffer(values); }
+
+  const std::string& transport() const { return transport_; }  // In words.
+  // What this rank would send for one vector over all turns, and what it has sent so far.
+  Index bytes_to_send(const Method& method, Index length) const {
+    return engine_->bytes_to_send(method, length);
+  }
+  Index bytes_sent() const { return engine_->bytes_sent(); }
+
+ private:
+  void connect();
+
+  ProcessGroup group_;
+  Device* device_;
+  Backend backend_;
+  bool native_;
+  std::unique_ptr<Stream> stream_;  // Its own, so that a call overlaps the caller's later work.
+  std::unique_ptr<Event> ready_;
+  std::unique_ptr<Event> done_;
+  std::unique_ptr<Allreduce> engine_;
+  std::string transport_;
+};
+
+}  // namespace lockstep

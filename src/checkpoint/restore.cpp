@@ -1,0 +1,107 @@
+#include "src/checkpoint/restore.h"
+
+#include "src/job/together.h"
+
+namespace lockstep {
+namespace {
+
+template <class T>
+void share_length(const ProcessGroup& group, std::vector<T>& values) {
+  size_t length = values.size();
+  group.broadcast(length);
+  values.resize(length);
+}
+
+template <class T>
+void share_values(const ProcessGroup& group, std::vector<T>& values) {
+  share_length(group, values);
+  group.broadcast_bytes(std::as_writable_bytes(std::span(values)));
+}
+
+using Arrays = std::vector<const io::NamedArray*>;
+
+// The arrays whose mean the tensor starts from: usually one, and none if it stays as it is.
+Arrays sources_of(const StateTensor& tensor, const io::Checkpoint& checkpoint) {
+  using enum StateTensor::IfAbsent;
+  const io::NamedArray* array = checkpoint.find(tensor.path);
+  if (tensor.if_absent == kKeep && (array == nullptr || array->shape != tensor.shape)) return {};
+  Arrays sources;
+  if (array != nullptr) {
+    sources = {array};
+  } else if (tensor.if_absent == kMeanOfShards) {
+    const std::string name = tensor.path.substr(fmt::format("shards/{}/", tensor.shard).size());
+    while ((array = checkpoint.find(fmt::format("shards/{}/{}", sources.size(), name))) != nullptr)
+      sources.push_back(array);
+  }
+  if (sources.empty())
+    refuse("{} has no /{}, which the model needs.", checkpoint.name, tensor.path);
+  for (const io::NamedArray* source : sources) {
+    if (source->shape == tensor.shape) continue;
+    refuse("{}: /{} has the shape {}, and the model needs {}.", checkpoint.name, source->path,
+           format_shape(source->shape), format_shape(tensor.shape));
+  }
+  return sources;
+}
+
+void read_mean(const io::Checkpoint& checkpoint, const Arrays& sources, Index first, Floats out) {
+  if (sources.size() == 1) return checkpoint.read(*sources.front(), first, out);
+  std::ranges::fill(out, 0);
+  std::vector<float> term(out.size());
+  for (const io::NamedArray* source : sources) {
+    checkpoint.read(*source, first, term);
+    for (size_t i = 0; i < out.size(); ++i)
+      out[i] += 1 / static_cast<float>(sources.size()) * term[i];
+  }
+}
+
+}  // namespace
+
+void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
+  group.broadcast(checkpoint.kind);
+  group.broadcast(checkpoint.name);
+  std::vector<std::pair<std::string, std::string>> texts(checkpoint.texts.begin(),
+                                                         checkpoint.texts.end());
+  share_length(group, texts);
+  for (auto& [name, text] : texts) {
+    group.broadcast(name);
+    group.broadcast(text);
+    checkpoint.texts[name] = text;
+  }
+  share_length(group, checkpoint.arrays);
+  for (io::NamedArray& array : checkpoint.arrays) {
+    group.broadcast(array.path);
+    group.broadcast(array.is_int8);
+    share_values(group, array.shape);
+    share_values(group, array.values);
+  }
+}
+
+io::Checkpoint read_shared_model(const Job& job, const io::Path& path) {
+  io::Checkpoint checkpoint;
+  by_leader(job, [&] { checkpoint = io::read_model(path); });
+  share_checkpoint(job, checkpoint);
+  return checkpoint;
+}
+
+void check_holds(const io::Checkpoint& checkpoint, const StateDict& state) {
+  for (const StateTensor& tensor : state) sources_of(tensor, checkpoint);
+}
+
+// A shard's tensors go to all ranks too, so that none waits in silence while others are served.
+void restore(const ProcessGroup& group, const io::Checkpoint& checkpoint, const StateDict& state,
+             Stream& stream) {
+  std::vector<float> values;
+  for (const StateTensor& tensor : state) {
+    const Arrays sources = sources_of(tensor, checkpoint);
+    for_each_piece(sources.empty() ? 0 : tensor.part.size(), io::kArrayPiece, [&](Range piece) {
+      values.resize(piece.size());
+      if (group.is_leader())
+        read_mean(checkpoint, sources, tensor.part.begin + piece.begin, values);
+      group.broadcast_bytes(std::as_writable_bytes(std::span(values)));
+      if (!tensor.values.empty()) stream.copy(values, slice(tensor.values, piece));
+      stream.synchronize();
+    });
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,100 @@
+#include "src/job/job.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "ops/base/machine.h"
+#include "ops/base/ticker.h"
+#include "src/job/heartbeat.h"
+#include "src/job/together.h"
+
+namespace lockstep {
+namespace {
+
+// MPI finds its peers through these too, so without them it could only make a job of one.
+bool started_by_launcher() {
+  constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_FD",
+                              "ALPS_APP_PE"};
+  return std::any_of(kSigns.begin(), kSigns.end(),
+                     [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+// For a job of one. The innermost launcher knows how many copies it has started.
+void refuse_lone_copies() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const char* copies = std::getenv(name);
+    if (copies == nullptr) continue;
+    if (std::strtol(copies, nullptr, 10) <= 1) return;
+    refuse(
+        "{} says that {} tasks were started, but they cannot find each other. Use srun --mpi=pmix, "
+        "or the mpirun of the MPI that Lockstep was built with.",
+        name, copies);
+  }
+}
+
+bool mpi_is_running() {
+  int started = 0;
+  return MPI_Initialized(&started) == MPI_SUCCESS && started != 0;
+}
+
+// A blocked call cannot be unwound, so the process ends here, and the launcher ends the job.
+void exit_when_stuck(const std::string& message) {
+  print_error(with_advice(TimedOut(message)));
+  std::_Exit(static_cast<int>(ExitStatus::kFailed));
+}
+
+}  // namespace
+
+Job Job::start() {
+  Timeout timeout{.seconds = 600, .on_stuck = exit_when_stuck};  // Until the flags have been read.
+  if (!started_by_launcher()) {
+    refuse_lone_copies();
+    return Job(ProcessGroup(timeout));
+  }
+  int provided = 0;
+  mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided),
+             "MPI_Init_thread");
+  if (provided < MPI_THREAD_SERIALIZED) fail("this MPI library does not allow threads.");
+  const auto heartbeat = std::make_shared<Heartbeat>(mpi::duplicate(MPI_COMM_WORLD, timeout));
+  timeout.extends = [heartbeat] { return heartbeat->poll(); };
+  const char* node = std::getenv("LOCKSTEP_NODE");
+  ProcessGroup group = mpi::make_group(MPI_COMM_WORLD, timeout, node == nullptr ? "" : node);
+  if (group.size() == 1) refuse_lone_copies();
+  return Job(std::move(group), heartbeat);
+}
+
+Job::Job(ProcessGroup group, std::shared_ptr<Heartbeat> heartbeat)
+    : ProcessGroup(std::move(group)),
+      heartbeat_(std::move(heartbeat)),
+      hosts_(gather(host_name())) {}
+
+void Job::leave() const {
+  if (!mpi_is_running()) return;
+  // mpirun ends the job at the first non-zero exit, perhaps before the leader has printed why.
+  std::fflush(nullptr);
+  barrier();
+  MPI_Finalize();
+}
+
+void Job::abort(ExitStatus status) {
+  std::fflush(nullptr);
+  // MPI_Abort waits for the launcher, which may be cut off.
+  const Ticker last_resort(2, [status] { std::_Exit(static_cast<int>(status)); });
+  if (mpi_is_running()) MPI_Abort(MPI_COMM_WORLD, static_cast<int>(status));
+  std::_Exit(static_cast<int>(status));
+}
+
+void Job::while_busy(const std::function<void()>& work) const {
+  constexpr double kLongest = 3600;  // A file system can hang too.
+  if (!heartbeat_ || size() == 1) return work();
+  const Ticker beats(timeout().seconds / 4, [this, start = now()] {
+    if (now() - start < kLongest) heartbeat_->say_busy();
+  });
+  work();
+}
+
+std::vector<int> Job::unresponsive_ranks() const {
+  return heartbeat_ && size() > 1 ? heartbeat_->unresponsive_ranks() : std::vector<int>();
+}
+
+}  // namespace lockstep

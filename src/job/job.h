@@ -1,0 +1,34 @@
+#pragma once
+
+#include "collectives/process_group.h"
+
+namespace lockstep {
+
+class Heartbeat;
+
+// The group of all ranks that the launcher started, and the ways in which their processes end.
+class Job : public ProcessGroup {
+ public:
+  // Starts MPI. A program started without a launcher is a job of one rank, and does without MPI.
+  static Job start();
+  // All ranks of the group construct it together.
+  explicit Job(ProcessGroup group, std::shared_ptr<Heartbeat> heartbeat = {});
+
+  // One of these ends every job: `leave` on all ranks together, or `abort` on any one.
+  void leave() const;
+  [[noreturn]] static void abort(ExitStatus status);
+
+  const std::vector<std::string>& hosts() const { return hosts_; }  // By rank.
+
+  // Runs work that does not communicate, such as reading or writing files. For up to an hour, ranks
+  // that wait meanwhile do not take this one for stuck, unless the whole process stops.
+  void while_busy(const std::function<void()>& work) const;
+  // After a wait has timed out, finds the ranks that do not answer.
+  std::vector<int> unresponsive_ranks() const;
+
+ private:
+  std::shared_ptr<Heartbeat> heartbeat_;
+  std::vector<std::string> hosts_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/base/types.h"
+
+namespace lockstep {
+
+// A named tensor that outlasts a step, or the part of one that belongs to a shard.
+struct StateTensor {
+  static constexpr int kReplicated = -1;
+  // What a resume does if the checkpoint has no tensor of this path and shape.
+  enum class IfAbsent {
+    kRefuse,
+    kKeep,
+    kMeanOfShards,  // For shards/N/NAME: the mean over the shards that the checkpoint has.
+  };
+
+  std::string path;  // Its name in a checkpoint, such as optimizer/mean/dense_1/weight.
+  std::vector<Index> shape;
+  Range part;     // The values of the flattened tensor that this entry stands for.
+  Floats values;  // On the device. Empty if they belong to the shard of another rank.
+  int shard = kReplicated;
+  IfAbsent if_absent = IfAbsent::kRefuse;
+};
+
+// The one list of a run's state, which saving, resuming and the digest all walk. Every rank lists
+// the same entries in the same order, and the parts of one tensor follow each other.
+using StateDict = std::vector<StateTensor>;
+
+}  // namespace lockstep

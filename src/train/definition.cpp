@@ -1,0 +1,104 @@
+#include "src/train/definition.h"
+
+#include "src/checkpoint/restore.h"
+#include "src/job/together.h"
+#include "src/job/version.h"
+#include "src/train/initial_model.h"
+#include "src/train/resume.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Index kMostScoredSequences = 16;
+
+std::vector<std::string> check_precision(Precision precision, const Device& device) {
+  if (device.multiplies(working_type(precision))) return {};
+  if (!device.is_host())
+    refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", device.model());
+  return {
+      fmt::format("{0} products are worked out in fp32 on this CPU, so --precision {0} saves "
+                  "memory but no time.",
+                  name_in(kPrecisions, precision))};
+}
+
+std::optional<InheritedTask> find_inherited_task(const StartingPoint& start,
+                                                 const cli::Flags& flags, TrainSettings& settings) {
+  if (start.saved && start.saved->digests.contains("init")) return InheritedTask{start.saved->task};
+  if (!start.initial) return {};
+  const SavedModel initial = SavedModel::read_from(*start.initial);
+  inherit_model(initial, flags, settings);
+  return InheritedTask{initial.task, !settings.replace_last};
+}
+
+void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRun& run,
+                   Notes& notes) {
+  TrainState& state = run.state = saved.state;
+  if (state.offset >= run.train_samples) {  // The user has swapped in fewer samples.
+    state.offset = 0;
+    ++state.epochs_done;
+  }
+  notes.add(check_changes(saved, run, settings));
+  if (!unchanged(saved, run, {"valid", "valid-labels", "valid-split", "valid-size", "loss"}))
+    state.best_step = state.validations_since_best = 0;
+}
+
+}  // namespace
+
+StartingPoint find_starting_point(const Job& job, const TrainSettings& settings, Notes& notes) {
+  StartingPoint start;
+  bool resumes = false;
+  by_leader(job, [&] {
+    start.folder = std::make_unique<OutFolder>(settings.output.folder, settings.output.keep);
+    const io::Path& trace = settings.output.trace;
+    if (!trace.empty() && (std::filesystem::is_directory(trace) ||
+                           !io::can_write_in(std::filesystem::absolute(trace).parent_path()))) {
+      refuse("--trace: cannot write {}.", trace.string());
+    }
+    const std::optional<io::Checkpoint> newest = start.folder->newest(notes);
+    resumes = newest.has_value();
+    if (resumes) start.checkpoint = *newest;
+  });
+  job.broadcast(resumes);
+  if (resumes) {
+    share_checkpoint(job, start.checkpoint);
+    start.saved = SavedRun::read_from(start.checkpoint);
+  }
+  // A run that resumes needs the file no more, and only makes sure that it is not another.
+  bool has_initial = !settings.init.empty() && (!resumes || std::filesystem::exists(settings.init));
+  job.broadcast(has_initial);
+  if (has_initial) start.initial = read_shared_model(job, settings.init);
+  return start;
+}
+
+RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
+                         const Hardware& hardware, TrainSettings& settings, Notes& notes) {
+  const std::optional<SavedRun>& saved = start.saved;
+  if (saved) notes.add(inherit_settings(*saved, flags));
+  const std::optional<InheritedTask> inherited = find_inherited_task(start, flags, settings);
+  notes.add(resolve_settings(flags, settings));
+  TrainData data;
+  Model model = read_data(settings, inherited, data);
+  if (inherited)
+    data.digests["init"] =
+        start.initial ? start.initial->weights_digest() : saved->digests.at("init");
+  settings.model = model.spelled_out();
+  notes.add(
+      data.task.check_causality(model, saved && saved->settings.at("model") == settings.model));
+  notes.add(check_precision(settings.precision, *hardware.device));
+  model.set_precision(settings.precision);
+
+  const Index evaluation_block =
+      std::min({data.task.every_position ? kMostScoredSequences : kLargestEvaluationBlock,
+                settings.batch, settings.micro_batch > 0 ? settings.micro_batch : settings.batch});
+  SavedRun run{{defining_settings(flags), data.task, evaluation_block},
+               data.digests,
+               settings.epoch_size > 0 ? settings.epoch_size : data.train->size()};
+  run.origin = {version(), build_digest(), hardware.device->model()};
+  run.plan = saved && unchanged(*saved, run, {"shards", "allreduce", "codec"})
+                 ? continue_exchange(saved->plan, settings.exchange, hardware, model.parameters())
+                 : plan_exchange(settings.exchange, hardware, model.parameters());
+  if (saved) continue_from(*saved, settings, run, notes);
+  return {std::move(model), std::move(data), std::move(run)};
+}
+
+}  // namespace lockstep

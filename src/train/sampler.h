@@ -1,0 +1,38 @@
+#pragma once
+
+#include <set>
+
+#include "src/checkpoint/train_state.h"
+#include "src/train/settings.h"
+
+namespace lockstep {
+
+// Says which samples a shard takes in a step, as PyTorch's DistributedSampler does. Its ranges are
+// of indices into the epoch's shuffled order.
+class Sampler {
+ public:
+  Sampler(const Dataset& data, const Task& task, const TrainSettings& settings, int shards);
+
+  Index streams() const { return streams_; }  // 0 unless a text is read in order.
+  // The most samples that go through the model at once.
+  Index micro_batch() const { return micro_batch_; }
+  // The shapes of all passes that any rank makes in an epoch.
+  std::set<PassShape> passes() const;
+
+  Range batch_at(const TrainState& state) const;
+  TrainState after_batch(TrainState state) const;
+  Range shard_at(const TrainState& state, int shard) const;  // Empty past the last shard.
+  Selection select(const TrainState& state, Range indices) const;
+  Selection first_micro_batch(const TrainState& state, Range indices) const;
+
+ private:
+  const Dataset* data_;
+  Key order_;
+  int shards_;
+  Index batch_;
+  Index epoch_size_;
+  Index streams_;
+  Index micro_batch_;
+};
+
+}  // namespace lockstep
