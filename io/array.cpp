@@ -33,7 +33,7 @@ struct Stored {
   }
 };
 
-// Calls visit(Stored<...>{}) for the type's own reader.
+// Calls visit(Stored<...>{}) with the reader for this element type.
 template <class Visit>
 void visit_type(const ElementType& type, const Visit& visit) {
   const auto among = [&]<class... T>(T... /*candidates*/) {

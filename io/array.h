@@ -17,7 +17,7 @@ struct ElementType {
   int bytes = 1;
   std::endian order = std::endian::little;
 
-  std::string name() const;  // As NumPy has it: uint8, float32.
+  std::string name() const;  // NumPy's name for the type, such as uint8 or float32.
 };
 
 struct ArrayLayout {
@@ -25,14 +25,14 @@ struct ArrayLayout {
   std::vector<Index> shape;  // The first axis counts samples.
   bool fortran_order = false;
 
-  // Refuses a shape that is empty or impossible.
+  // Returns the size in bytes. Refuses a shape that is empty or overflows.
   Index checked_bytes(const std::string& name) const;
 };
 
 // The samples in a file. They stay as stored, and are converted when they are read.
 class Array {
  public:
-  // All refuse a value that is not a finite fp32 number. The first takes the rest of the source.
+  // All constructors refuse values that are not finite in fp32. This one reads all of `source`.
   Array(Source& source, const ArrayLayout& layout)
       : Array(source.name(), layout, source.read_body(layout.checked_bytes(source.name()))) {}
   Array(std::string name, ArrayLayout layout, Source::Body body);
@@ -47,18 +47,18 @@ class Array {
   }
   Index sample_size() const { return sample_size_; }
 
-  // Where this is not 0, samples come in blocks, and should be announced before they are read.
+  // If this is not 0, the file is unpacked in blocks, and `expect` should prefetch them.
   Index samples_in_block() const { return blocks_ ? blocks_->samples_in_block() : 0; }
   void expect(const std::vector<Range>& samples) const {
     if (blocks_) blocks_->expect(samples);
   }
 
-  // One sample's values in C order.
+  // Reads one sample's values in C order.
   void read(Index sample, Floats out, float divisor = 1) const;
   void read(Index sample, std::span<double> out) const;
-  void read(Index sample, std::span<std::uint8_t> out) const;  // Only of an array of uint8.
+  void read(Index sample, std::span<std::uint8_t> out) const;  // The array must be uint8.
 
-  // Of the type, the shape and the stored values; packing and the file's name make no difference.
+  // A hash of the type, the shape and the values. The file's name and gzip make no difference.
   std::string digest() const;
 
  private:
@@ -72,17 +72,17 @@ class Array {
   Index sample_size_ = 1;
   Source::Body body_;
   std::unique_ptr<BlockCache> blocks_;
-  std::string digest_;  // Of blocks, which are unpacked only once for it and for the check.
-  std::vector<Index> fortran_offsets_;  // Of each value of a sample, from its first.
+  std::string digest_;  // Cached for a file in blocks, so that it is not unpacked again.
+  std::vector<Index> fortran_offsets_;  // Each value's offset from the start of its sample.
 };
 
-// Reads IDX and .npy, gzipped or not, and FILE:NAME in HDF5 and .npz. It goes by contents.
+// Reads IDX and .npy, gzipped or not, and FILE:NAME in HDF5 and .npz, whatever the extension.
 Array load_array(const Path& path);
 
-// What a file that starts so seems to be, and what to do about it. Empty if that is unknown.
+// Guesses the file type from its first bytes, and says what to do about it. Empty if unknown.
 std::string_view advice_on(std::string_view start);
 
-// Refuses a file that starts as some known binary format does. It should be `wanted`.
+// Refuses a file that starts like a known binary format. `wanted` names the expected format.
 void check_not_binary(const std::string& name, std::string_view start, std::string_view wanted);
 
 // Whether load_array would know the format.
@@ -92,7 +92,7 @@ namespace hdf5 {
 class Handle;
 }
 
-// `contents` are the file's, to read plain data sets in place. They may be left out.
+// `contents` maps the file, so that a contiguous data set is read in place. It may be empty.
 Array hdf5_array(const hdf5::Handle& file, const std::string& path, const std::string& name,
                  Mapping contents);
 

@@ -8,7 +8,7 @@ BlockCache::BlockCache(Index samples, Index sample_bytes, Index samples_in_block
       block_(samples_in_block),
       read_(std::move(read)) {}
 
-// Whichever thread first wants it reads it.
+// The first thread that waits for the block reads it.
 BlockCache::Block BlockCache::lazy_block(Index number) const {
   return std::async(std::launch::deferred, [this, number] {
     const Range samples{number * block_, std::min(samples_, (number + 1) * block_)};

@@ -9,7 +9,7 @@
 
 namespace lockstep::io {
 
-// Holds some blocks of consecutive samples of a file that must be unpacked to be read.
+// Caches unpacked blocks of consecutive samples, for a compressed or chunked file.
 class BlockCache {
  public:
   using Read = std::function<void(Range samples, Bytes out)>;  // Called from any thread.
@@ -21,7 +21,7 @@ class BlockCache {
   // Keeps the blocks of these samples and no others, and reads the missing ones in the background.
   void expect(const std::vector<Range>& samples);
 
-  // From this sample to the end of its block. Valid until the next call.
+  // Returns the bytes from this sample to the end of its block, valid until the next call.
   ConstBytes from(Index sample);
 
  private:

@@ -20,7 +20,7 @@ using Row = std::vector<std::string>;
 
 bool is_number(std::string_view cell) { return number_in(cell, '.') || number_in(cell, ','); }
 
-// Such as $1,200.50 or 12 %. A column of these must not pass for text.
+// Matches formatted numbers such as $1,200.50 or 12 %, so that they are not taken for text.
 bool is_dressed_number(std::string_view cell) {
   return cell.find_first_of("0123456789") != std::string_view::npos &&
          cell.find_first_not_of("0123456789.,' $%()\xe2\x82\xac\xc2\xa3\xa0\x80\xaf\x88\x92",
@@ -92,7 +92,7 @@ struct Reading {
   std::vector<Row> rows;
   std::vector<Index> lines;
   std::string complaint;
-  size_t width = 0;  // The commonest.
+  size_t width = 0;  // The commonest number of cells in a row.
   std::optional<size_t> named_row;
   double share_of_numbers = 0;
 };
@@ -143,7 +143,7 @@ char find_decimal(const std::string& file, const Reading& reading, size_t first_
       }
     }
   }
-  // Where both occur, the rarer one is refused in its place, if its column is used.
+  // If both marks occur, a cell with the rarer one is refused later, if its column is used.
   const char mark = of[','].count > of['.'].count ? ',' : '.';
   if (of[mark].count > 0 && !of[mark].is_clear && (mark == ',' || reading.delimiter == ';')) {
     refuse(
@@ -154,7 +154,7 @@ char find_decimal(const std::string& file, const Reading& reading, size_t first_
   return mark;
 }
 
-// A few words among numbers are mistakes, to be refused in their place.
+// The majority of cells decides. A few words among numbers are typos, and are refused later.
 std::vector<bool> numeric_columns(const Reading& reading, size_t first_row) {
   std::vector<Index> lead(reading.width);
   for (size_t row = first_row; row < reading.rows.size(); ++row) {

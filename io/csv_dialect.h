@@ -8,7 +8,7 @@
 
 namespace lockstep::io {
 
-// What the user has said about a table. 0: nothing.
+// What the user's flags say about a CSV file. 0 or empty means "detect it".
 struct CsvHints {
   char delimiter = 0;
   char decimal = 0;
@@ -25,7 +25,7 @@ struct CsvDialect {
   std::vector<bool> is_numeric;
 };
 
-// Goes by the start of a text, which `is_whole` or is cut off anywhere. Refuses what is ambiguous.
+// Detects the dialect from a file's start, cut anywhere unless `is_whole`. Refuses ambiguity.
 CsvDialect find_dialect(const std::string& file, std::string_view start, bool is_whole,
                         const CsvHints& hints);
 

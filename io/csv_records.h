@@ -15,15 +15,15 @@ using Cells = std::vector<std::string_view>;
 // Cuts text into rows of cells, as RFC 4180 does, with any line ends and with spaces around cells.
 class CsvRecords {
  public:
-  // `more` gives the next piece of the text, and nothing at its end.
+  // `more` returns the next chunk of the text, or an empty string at its end.
   CsvRecords(std::string name, char delimiter, std::function<std::string()> more);
 
   // Skips rows whose cells are all empty. The cells are valid until the next call.
   bool next(Cells& cells);
-  Index line() const { return line_; }  // Where the last row began.
+  Index line() const { return line_; }  // The line on which the last row began.
 
  private:
-  bool parse_row(Cells& cells);  // False if it may go on in the next piece.
+  bool parse_row(Cells& cells);  // False if the row may continue in the next chunk.
   const char* parse_quoted(const char* at, Cells& cells, Index& breaks);
   const char* skip_spaces(const char* at) const;
 
@@ -38,10 +38,10 @@ class CsvRecords {
   std::deque<std::string> unescaped_;
 };
 
-// A finite number, as a spreadsheet writes it without thousands separators.
+// Parses a finite number, written without thousands separators.
 std::optional<double> number_in(std::string_view cell, char decimal);
 
-// Empty, or one of the words that programs write for a number that is missing.
+// Whether the cell is empty or marks a missing number, as NA and null do.
 bool is_missing_number(std::string_view cell);
 
 }  // namespace lockstep::io

@@ -27,7 +27,7 @@ class Descriptor {
   int number_;
 };
 
-// Pages that cost nothing until they are touched: a file's, or fresh ones.
+// An mmap region, of a file or anonymous. Its pages take no memory until they are touched.
 class Mapping {
  public:
   Mapping() = default;
@@ -35,8 +35,8 @@ class Mapping {
   static Mapping of_file(const Path& path);
   static Mapping anonymous(Index bytes);
 
-  // Gives up the pages from the one that holds the first byte to before the one that holds the end.
-  // A file's come back if they are touched; others turn to zeros.
+  // Releases the pages of a range whose ends are both rounded down to a page boundary. A file's
+  // pages are read again if they are touched; anonymous ones turn to zeros.
   void forget(Range bytes) const;
 
   Bytes bytes() const { return {pages_.get(), pages_ ? pages_.get_deleter().size : 0}; }
@@ -55,7 +55,7 @@ class Mapping {
   std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
 };
 
-// A file that appears under its name whole, and on the disk, or not at all.
+// An atomic write: fill `temporary()`, then `commit` syncs it and renames it to the destination.
 class PendingFile {
  public:
   explicit PendingFile(Path destination);
@@ -72,7 +72,7 @@ class PendingFile {
   Path temporary_;
 };
 
-// Tries it. On failure errno has the cause.
+// Finds out by writing a temporary file. On failure errno has the cause.
 bool can_write_in(const Path& folder);
 
 void write_all(const Descriptor& file, std::string_view text, const Path& name);

@@ -58,7 +58,7 @@ void check_filters(const Handle& creation) {
   }
 }
 
-// Nothing, for a type that HDF5 must convert.
+// Returns nothing for a type that HDF5 must convert.
 std::optional<ElementType> plain_type(const Handle& type) {
   using enum ElementType::Kind;
   const H5T_class_t family = H5Tget_class(type.id());

@@ -1,4 +1,4 @@
-// What the files that call HDF5 share.
+// Error handling and checks for the files that call the HDF5 library.
 #pragma once
 
 #include <hdf5.h>
@@ -7,7 +7,7 @@
 
 namespace lockstep::io::hdf5 {
 
-// The innermost message, or the system's own if the disk is at fault.
+// Returns the innermost message on HDF5's error stack, or the system's if the disk is at fault.
 std::string last_error();
 
 template <class Status>
@@ -20,8 +20,8 @@ inline void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Failure(otherwise);
 }
 
-// Accepts only what hard links lead to, and whose values lie in this file. Anything else could make
-// HDF5 open other files.
+// Opens a data set only if hard links lead to it and its values are stored in this file. Anything
+// else could make HDF5 open other files.
 Handle open_own_dataset(const Handle& file, const std::string& path);
 
 }  // namespace lockstep::io::hdf5

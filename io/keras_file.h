@@ -13,7 +13,7 @@ struct KerasFile {
 
   std::string name;
   std::string config;         // JSON. Empty if the file holds only weights.
-  std::vector<Layer> layers;  // Those that have weights.
+  std::vector<Layer> layers;  // Only the layers that have weights.
   // Keras 3 names layers by class and count, and keeps no order across classes. Older files have
   // the user's names, in the model's order.
   bool is_named_by_class = false;

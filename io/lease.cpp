@@ -20,7 +20,7 @@ std::string first_line_of(const Path& path) {
   return line;
 }
 
-// Tells a process from a later one with the same number. Empty if it is gone.
+// Returns a process's start time, which tells it from a later one with its pid. Empty if gone.
 std::string birth_of(const std::string& process) {
   constexpr size_t kStartTimeField = 19;  // Counted from the state.
   const std::string line = first_line_of("/proc/" + process + "/stat");
@@ -31,7 +31,7 @@ std::string birth_of(const std::string& process) {
 
 struct Holder {
   std::string host;
-  std::string processes;  // Containers on one host cannot see each other's.
+  std::string processes;  // The pid namespace: containers cannot see each other's processes.
   std::string process;
   std::string birth;
   std::string job;

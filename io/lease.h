@@ -8,8 +8,8 @@
 
 namespace lockstep::io {
 
-// The right to write in a folder. It needs no file locks, which fail on some cluster file systems:
-// the holder names itself in a file, and touches that file while it lives.
+// Exclusive write access to a folder. It needs no file locks, which fail on some cluster file
+// systems: the holder writes its identity to a file, and touches that file as a heartbeat.
 class Lease {
  public:
   static constexpr double kExpirySeconds = 60;
@@ -21,7 +21,7 @@ class Lease {
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
 
-  // Fails if another job has taken over. The second goes by the last heartbeat, and costs nothing.
+  // Both fail if another job has taken over. `check_cheaply` trusts the last heartbeat: no I/O.
   void check() const;
   void check_cheaply() const;
 

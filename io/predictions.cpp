@@ -52,7 +52,7 @@ class CsvWriter : public StreamWriter {
       header.push_back(cell(has_classes_ ? "p_" + name : name));
     }
     const std::string line = join(header, {&delimiter_, 1}) + "\n";
-    // Without the mark, Excel takes UTF-8 for its own code page.
+    // Without a byte order mark, Excel reads UTF-8 in the local code page.
     if (!path.empty() && std::ranges::any_of(line, [](unsigned char byte) { return byte >= 0x80; }))
       write("\xef\xbb\xbf");
     write(line);
@@ -71,7 +71,7 @@ class CsvWriter : public StreamWriter {
   }
 
  private:
-  // A spreadsheet would run text that starts as a formula does, even in quotes.
+  // A spreadsheet would evaluate text that starts like a formula, even in quotes.
   static std::string cell(const std::string& text) {
     const bool is_formula = text.find_first_of("=+-@\t\r") == 0 && !number_in(text, '.');
     if (!is_formula && text.find_first_of(",;\t\"\r\n") == std::string::npos) return text;

@@ -20,7 +20,7 @@ class PredictionWriter {
   virtual void finish() = 0;
 };
 
-// Goes by the extension. With no path it prints CSV.
+// The path's extension picks the format. With no path, the writer prints CSV.
 std::unique_ptr<PredictionWriter> write_predictions(const Path& path, PredictionLayout layout);
 
 }  // namespace lockstep::io

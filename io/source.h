@@ -9,7 +9,7 @@ struct z_stream_s;
 
 namespace lockstep::io {
 
-// Refuses what unpacks to far more than real data does, before it takes memory or time.
+// Refuses a compression bomb: a file that unpacks to far more than real data does.
 void check_expansion(const std::string& name, Index packed, Index unpacked);
 
 // The bytes of a file from start to end, unpacked if it is gzipped.
@@ -20,10 +20,10 @@ class Source {
 
   const std::string& name() const { return name_; }
 
-  // Up to `count` bytes from the current place, which does not move.
+  // Returns up to `count` bytes without advancing the read position.
   std::string peek(Index count);
   std::string read_header(Index count);
-  // Up to `count` bytes; none at the end. What has been read no longer takes memory.
+  // Reads up to `count` bytes, or none at the end, and releases the pages that it has read.
   std::string read_some(Index count);
 
   struct Body {
@@ -31,8 +31,8 @@ class Source {
     ConstBytes bytes;
   };
 
-  // All that is left, which the header says is `claimed` bytes. The claim is checked before any
-  // memory is taken. A plain file is not copied.
+  // Reads the rest, which the header says is `claimed` bytes. That size is checked before any
+  // memory is allocated. An uncompressed file is not copied.
   Body read_body(Index claimed);
 
  private:

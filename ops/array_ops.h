@@ -23,7 +23,7 @@ struct AddUp {
   double* total = nullptr;
 };
 
-// Where an op leaves one or two fp32 sums for each column, taken over all its rows.
+// The output of a column reduction: one or two fp32 sums over all rows, for each column.
 struct ColumnTotals {
   Extent extent;
   Tensor first;

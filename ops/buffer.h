@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// Owns an array on a device, which must outlive it.
+// Owns an array on a device. The device must outlive it.
 template <class T, Memory kMemory = Memory::kDevice>
 class Buffer {
  public:
@@ -23,8 +23,7 @@ class Buffer {
   std::span<T> first(Index count) const { return span().first(count); }
   std::span<T> operator[](Range range) const { return slice(span(), range); }
 
-  // For memory that only `stream` uses, and that grows in a run's first step. Growing loses the
-  // contents.
+  // Grows the buffer if needed, and then loses its contents. Only `stream` may be using it.
   std::span<T> at_least(Index count, Device& device, Stream& stream) {
     if (size() < count) {
       stream.synchronize();
@@ -55,7 +54,7 @@ std::vector<std::remove_const_t<T>> read_back(Stream& stream, std::span<T> from)
   return values;
 }
 
-// The values of a tensor of any type, row by row.
+// Copies a tensor of any type to the host as fp32, row by row.
 inline std::vector<float> read_back(Stream& stream, const ConstTensor& from) {
   if (from.empty()) return {};
   const std::vector<std::byte> bytes =

@@ -10,7 +10,7 @@ namespace lockstep {
 // kBareFp16 has no scale. It serves libraries that do their own arithmetic on halves.
 enum class Codec { kFp32, kFp16, kBf16, kBareFp16, kOneBit, kTwoBit, kFourBit, kVote };
 
-// Codecs work on blocks of this many values. A short last block is completed with zeros.
+// Codecs work on blocks of this many values. A short last block is padded with zeros.
 constexpr Index kBlock = 512;
 
 // A block on the wire:
@@ -41,7 +41,7 @@ constexpr Index encoded_bytes(Codec codec, Index values) {
 
 namespace ops {
 
-// The values are fp32. `first_block` is the place of the first block in the whole vector. With the
+// Encodes fp32 values. `first_block` is the index of the first block in the whole vector. With the
 // key it picks each block's rotation, so the way a vector is cut into messages changes no bit.
 struct Encode {
   Codec codec = Codec::kFp32;
@@ -81,8 +81,9 @@ LOCKSTEP_PORTABLE Fp16Scale fp16_scale(std::uint32_t largest_magnitude_bits) {
   return {float_of((268 - exponent) << 23), float_of((exponent - 14) << 23)};
 }
 
-// The random signs of values 64 * word to 64 * word + 63 in one of a block's two rounds.
-// A vote takes those of round 0 as the signs of its zeros.
+// The random signs of values 64 * word to 64 * word + 63 in one round of a block's rotation (DRIVE,
+// Vargaftik et al., arXiv 2105.08339). There are two rounds, because one is biased on sparse
+// blocks. The vote codec takes the signs of round 0 for its zeros.
 constexpr std::uint64_t rotation_flips(Key key, Index block, int round, int word) {
   return key.bits((block * 2 + round) * (kBlock / 64) + word);
 }

@@ -19,7 +19,7 @@ class Event {
   virtual ~Event() = default;
   virtual bool reached() = 0;
   virtual void synchronize() = 0;
-  // Both must be timed, and reached.
+  // Both events must come from make_timed_event, and must have been reached.
   virtual double seconds_since(Event& /*earlier*/) { return 0; }
 };
 
@@ -52,14 +52,14 @@ enum class Memory {
   kHost,    // Host code may touch it, and streams copy it without blocking.
 };
 
-// Where streams compete for the device, urgent ones go first.
+// Where streams compete for the device, those of high priority go first.
 enum class Priority { kNormal, kHigh };
 
-// What came of trying a library's plan for an op.
+// The outcome of checking a cuBLASLt or cuDNN plan for an op.
 struct PlanCheck {
-  std::string name;       // As name_of gives it.
-  std::string fault;      // Why the op goes on taking the plain way. Empty: it takes the plan.
-  bool is_wrong = false;  // There is a plan, but its results are not to be trusted.
+  std::string name;       // name_of(op)
+  std::string fault;      // Why the op stays on the fallback. Empty if it uses the plan.
+  bool is_wrong = false;  // A plan exists, but gave wrong or nondeterministic results.
 };
 
 class Device {
@@ -70,32 +70,31 @@ class Device {
   virtual std::string description() const = 0;
   // Whether its memory is the host's, and its ops are complete when `run` returns.
   virtual bool is_host() const = 0;
-  // Whether it has instructions for products of that type. A CPU makes do without, and a GPU
-  // cannot.
+  // Whether it has instructions to multiply that type. A CPU can emulate them; a GPU cannot.
   virtual bool multiplies(DType /*type*/) const { return true; }
-  // What it keeps of each 16-bit weight in layouts of its own.
+  // The extra bytes that the device takes for packed copies of each 16-bit weight.
   virtual Index packed_bytes_of_a_weight() const { return 0; }
   virtual Index available_bytes() const = 0;
 
   virtual std::unique_ptr<Stream> make_stream(Priority priority = Priority::kNormal) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;
 
-  // For a Trace of a device that is not the host. Labels nest, and show in the maker's profiler.
+  // These three trace a GPU. Labels nest, and show in the vendor's profiler, as NVTX ranges do.
   virtual std::unique_ptr<Event> make_timed_event() { return make_event(); }
   virtual void begin_label(const char* /*name*/) {}
   virtual void end_label() {}
 
-  // A device that computes on the calling thread calls `callback` every millisecond or so during
-  // matrix products. The callback may run other ops than those. Empty: nothing.
+  // A device that computes on the calling thread calls `callback` about every millisecond during
+  // matrix products. The callback may run any op but a product. An empty one turns this off.
   virtual void set_progress_callback(const std::function<void()>& /*callback*/) {}
 
-  // While the host waits for the device it calls each owner's `check`, which may throw. An empty
-  // one takes back the owner's.
+  // While the host waits for the device, it calls each owner's `check`, which may throw. Passing an
+  // empty `check` removes that owner's.
   virtual void check_while_waiting(const void* /*owner*/, const std::function<void()>& /*check*/) {}
 
-  // Asks the device's libraries for a plan for each product, convolution and attention among the
-  // ops, and compares it with the plain lowering on made-up operands. Later ops of the same name
-  // take the plans that agreed. It reads and writes none of the ops' own tensors.
+  // Asks the device's libraries for a plan for each product, convolution and attention in `ops`,
+  // and compares it with the fallback on random operands. Later ops with the same name_of() use the
+  // plans that agreed. The ops' own tensors are neither read nor written.
   virtual std::vector<PlanCheck> adopt_plans(std::span<const Op> /*ops*/) { return {}; }
   virtual void drop_plan(const std::string& /*name*/) {}
 
@@ -108,7 +107,7 @@ class Device {
 
 std::unique_ptr<Device> make_cpu_device(int threads);
 
-// While one exists, all CPU devices use their plainest kernels: a reference for the fast ones.
+// While one exists, all CPU devices use scalar kernels, as a reference for the vector ones.
 class PlainCpuKernels {
  public:
   PlainCpuKernels();

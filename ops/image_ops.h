@@ -8,13 +8,13 @@
 // Ops on images, which are (samples * height * width, channels).
 namespace lockstep::ops {
 
-// How a window slides along one side of an image.
+// The geometry of a convolution or pooling window along one axis of an image.
 struct Slide {
   Index in = 1;
   Index out = 1;
   Index size = 1;
   Index stride = 1;
-  Index pad = 0;  // Before the first pixel.
+  Index pad = 0;  // The padding before the first pixel.
 
   constexpr Index start_of(Index output) const { return output * stride - pad; }
   constexpr Range inputs_of(Index output) const {
@@ -56,8 +56,8 @@ struct Convolve {
   Tensor out;
   bool accumulate = false;  // Add a gradient to `out`.
   Epilogue epilogue;
-  bool tf32 = false;          // As in Matmul.
-  Index weights_version = 0;  // As in Operand.
+  bool tf32 = false;          // See Matmul::tf32.
+  Index weights_version = 0;  // See Operand::version.
 
   constexpr DType type() const { return kind == Kind::kForward ? images.type : grad_output.type; }
   constexpr Index filters() const {
@@ -68,7 +68,7 @@ struct Convolve {
   }
 };
 
-// out = (bytes / 255 - mean) * scale, in fp32, with the bits that the host would get.
+// out = (bytes / 255 - mean) * scale, in fp32, bit for bit as the host computes it.
 struct ScaleBytes {
   std::span<const std::uint8_t> bytes;
   ConstTensor normalization;  // (2, channels): means and scales. Empty: 0 and 1.
@@ -82,8 +82,8 @@ struct ScaleBytes {
   }
 };
 
-// Writes out what the window covers at some output pixels, counted through all samples, as
-// (pixels, taps * channels). Backward, it adds such patches to the images that they came from.
+// im2col: writes the windows of some output pixels, numbered through all samples, as (pixels, taps
+// * channels). A tap is one pixel of a window. Backward (col2im), it adds patches to images.
 struct Patches {
   bool backward = false;
   Window window;
@@ -100,17 +100,16 @@ struct Patches {
   }
 };
 
-// The mean of each window's pixels, without the padding, or the first of its largest. Backward,
-// `in` is the gradient of the output.
+// Average pooling, which does not count padding, or max pooling, where the first maximum wins. In
+// the backward pass, `in` is grad_output.
 struct Pool {
   bool backward = false;
   Window window;
   ConstTensor in;
   Tensor out;
-  // Which tap was largest, for each output, in a type that can count the taps. Empty: take the
-  // mean.
+  // The argmax in each window, in a type that holds it exactly. Empty for average pooling.
   Tensor choices;
-  Epilogue epilogue;  // Of the forward pass.
+  Epilogue epilogue;  // Only the forward pass applies it.
 
   // Where each pixel lies in just one window, a backward pass can go window by window.
   constexpr bool scatters() const {

@@ -9,7 +9,7 @@ constexpr int kLargestInt8Weight = 63;
 // Keeps a sum inside 32 bits.
 constexpr Index kLongestInt8Patch = (Index{1} << 31) / (255 * kLargestInt8Weight);
 
-// A value is step * (code - zero), with a code from 0 to 255.
+// Affine quantization: a value is step * (code - zero), with a code from 0 to 255.
 struct ByteCode {
   float per_step = 1;  // 1 / step
   int zero = 0;
@@ -29,10 +29,10 @@ struct Int8Convolve {
   ByteCode code;
   ConstTensor images;
   std::span<const std::int8_t> weights;  // [patch, filters]
-  ConstTensor scales;                    // For each filter.
+  ConstTensor scales;                    // One for each filter.
   Tensor out;
 
-  // One result, in the plainest way.
+  // The reference implementation, for one element of `out`.
   LOCKSTEP_PORTABLE float at(Index place) const {
     const Index filters = scales.size();
     const Index pixel = place / filters;

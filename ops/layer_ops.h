@@ -10,8 +10,8 @@ namespace lockstep::ops {
 
 enum class Activation { kIdentity, kRelu, kTanh, kSigmoid, kGelu, kGeluTanh };
 
-// Such an activation has a derivative that follows from its output, so its input need not be kept.
-// It also commutes with a maximum.
+// The derivative of a monotonic activation follows from its output, so its input need not be saved.
+// It also commutes with max pooling.
 constexpr bool is_monotonic(Activation kind) {
   return kind != Activation::kGelu && kind != Activation::kGeluTanh;
 }
@@ -22,7 +22,7 @@ struct Epilogue {
   ConstTensor bias;  // fp32, with a value for each column.
   Activation activation = Activation::kIdentity;
   ConstTensor residual;
-  Tensor pre_activation;  // Gets the activation's input.
+  Tensor pre_activation;  // Receives the activation's input, for the backward pass.
 
   bool empty() const {
     return bias.empty() && residual.empty() && activation == Activation::kIdentity;
@@ -52,8 +52,7 @@ inline Pointwise add(ConstTensor left, ConstTensor right, Tensor out) {
   return {left.flat(), out.flat(), {.residual = right.flat()}};
 }
 
-// gradient *= the derivative. `saved` is the activation's output if it is monotonic, else its
-// input.
+// gradient *= the derivative. `saved` is a monotonic activation's output, or any other's input.
 struct ActivationBackward {
   Activation kind = Activation::kIdentity;
   ConstTensor saved;
@@ -62,7 +61,7 @@ struct ActivationBackward {
   constexpr Extent extent() const { return gradient.extent(); }
 };
 
-// The same, and in the same pass the gradient of the bias that came before the activation.
+// ActivationBackward, fused with the gradient of the bias that came before the activation.
 struct EpilogueBackward {
   ActivationBackward activation;
   Tensor grad_bias;
@@ -74,8 +73,7 @@ struct EpilogueBackward {
 struct Operand {
   ConstTensor matrix;
   bool transposed = false;
-  // Not 0 for weights. While it stays the same so do the values, and a device may keep a packed
-  // copy of them.
+  // Not 0 for weights. It changes when they do, so a device may cache a packed copy under it.
   Index version = 0;
 
   constexpr Index rows() const { return transposed ? matrix.columns : matrix.rows; }
@@ -103,16 +101,16 @@ struct Matmul {
   bool accumulate = false;  // Add the product to `out`. There is then no epilogue.
   Epilogue epilogue;
   bool tf32 = false;  // A GPU may round fp32 operands to ten bits of fraction.
-  Index batch = 1;    // Of products. Several have no epilogue.
+  Index batch = 1;    // The number of products. If it is above 1, there is no epilogue.
   BatchStrides next;
-  // The epilogue's bias in the operands' 16 bits, for a library that takes no other. May be empty.
+  // The epilogue's bias in the operands' 16-bit type, which cuBLASLt needs. May be empty.
   ConstTensor working_bias;
 
   constexpr Index depth() const { return left.columns(); }
 };
 
 // Zeroes values with probability `rate` and scales up the rest. The mask of a row depends only on
-// the key and on first_row + row, so it is also the backward pass, and is never stored.
+// the key and on first_row + row, so the backward pass runs the same op, and no mask is stored.
 struct Dropout {
   ConstTensor in;
   Tensor out;

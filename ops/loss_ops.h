@@ -9,12 +9,12 @@ struct LossRows {
   ConstTensor outputs;
   Tensor losses;
   Tensor scores;  // Classification: the share that is right. Regression: the mean squared error.
-  // Of each row's loss, times gradient_scale. It may overwrite the outputs. Empty when evaluating.
+  // d(row's loss)/d(outputs) * gradient_scale. It may alias `outputs`. Empty in evaluation.
   Tensor gradient;
   float gradient_scale = 1;
 };
 
-constexpr Index kNoLabel = -1;  // A row with this has no loss and no gradient.
+constexpr Index kNoLabel = -1;  // Like ignore_index: the row has no loss and no gradient.
 
 // Cross-entropy of logits. Of equal largest logits, the first is the prediction.
 struct SoftmaxLoss {
@@ -33,8 +33,8 @@ struct DistanceLoss {
   Distance kind = Distance::kSquared;
   LossRows rows;
   ConstTensor targets;
-  Tensor absolute_errors;  // The mean of each row. May be empty.
-  ConstTensor units;  // What each column's error is multiplied by, except in the loss. Likewise.
+  Tensor absolute_errors;  // Receives each row's mean absolute error. May be empty.
+  ConstTensor units;  // Scales each column's error in the metrics, not in the loss. May be empty.
 
   constexpr Extent whole_rows() const { return rows.outputs.extent(); }
 };

@@ -187,7 +187,7 @@ class AttentionLowering {
   Range samples_;
   const AttentionWorkspace& room_;
   const RunOp& run_;
-  // Of the head at hand.
+  // These belong to the current head.
   ConstTensor queries_;
   ConstTensor keys_;
   ConstTensor values_;

@@ -5,8 +5,8 @@
 
 #include "ops/op.h"
 
-// Breaks convolution and attention into matrix products and simpler ops, within a workspace. The
-// cuts depend on shapes and on the workspace's size alone.
+// Lowers convolution and attention to matrix products and simpler ops. The tiling depends only on
+// shapes and on the workspace's size, so the results are reproducible.
 namespace lockstep::ops {
 
 using RunOp = std::function<void(const Op&)>;
@@ -18,14 +18,14 @@ void lower(const Convolve& op, Bytes workspace, const RunOp& run);
 // causal mask, the keys after a tile's last query are left out.
 struct AttentionTiling {
   Index queries;
-  Index samples = 1;  // That one batch of products serves.
-  // If set, each head is first copied out in this type, with its rows side by side.
+  Index samples = 1;  // How many samples one batched product covers.
+  // If set, each head is first copied to a contiguous matrix of this type.
   std::optional<DType> gathered_type;
 };
 
 Index workspace_bytes(const Attention& op, const AttentionTiling& tiling);
 
-// One key/value head with its query heads, for at most tiling.samples samples.
+// Runs one key/value head with its query heads, for at most tiling.samples samples.
 void lower(const Attention& op, Range samples, Index kv_head, const AttentionTiling& tiling,
            Bytes workspace, const RunOp& run);
 

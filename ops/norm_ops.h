@@ -43,8 +43,8 @@ struct LayerNormParameterGradients {
   ColumnTotals totals() const { return {x.extent(), grad_gain, grad_bias, accumulate}; }
 };
 
-// Sums each column's differences from its first value, and their squares. That value lies near
-// enough to the mean for the variance to keep its digits, and so one pass gives both.
+// Sums each column's differences from its first value, and their squares. That value is near enough
+// to the mean to avoid cancellation, so one pass gives both mean and variance.
 struct BatchNormSums {
   ConstTensor x;
   Tensor sums;  // (2, columns)
@@ -52,14 +52,14 @@ struct BatchNormSums {
   ColumnTotals totals() const { return {x.extent(), sums.row(0), sums.row(1)}; }
 };
 
-// Works out each column's moments from those sums. With no sums, or with a single row, which has no
-// spread, it takes the running statistics.
+// Computes each column's moments from BatchNormSums. Without sums (in evaluation), or for a single
+// row, which has no variance, it uses the running statistics.
 struct BatchNormMoments {
   ConstTensor x;
   ConstTensor sums;
   ConstTensor running;  // (2, columns): mean and variance.
   Tensor moments;       // (2, columns)
-  // (2, columns), with `sums`. Gets the sums of x - running mean, and of its square.
+  // (2, columns), in training. Receives the sums of x - running mean, and of its square.
   Tensor report;
   float epsilon = 0;
   bool accumulate = false;  // Add to the report.
@@ -78,7 +78,7 @@ struct BatchNorm {
   constexpr Extent extent() const { return out.extent(); }
 };
 
-// Takes the gradient back through the activation, and sums it, and it times the normal.
+// Backpropagates through the activation, and sums the gradient and gradient * normal by column.
 struct BatchNormGradientSums {
   ActivationBackward activation;
   ConstTensor x;
@@ -93,7 +93,7 @@ struct BatchNormBackward {
   ConstTensor x;
   ConstTensor moments;
   ConstTensor gain;
-  // Those of these rows alone. Both are empty if the moments did not depend on x.
+  // The next two are sums over these rows alone, or empty if the moments did not depend on x.
   ConstTensor grad_bias;
   ConstTensor grad_gain;
   ConstTensor grad_output;
@@ -104,7 +104,7 @@ struct BatchNormBackward {
 
 // Moves the running statistics towards those of a whole batch.
 struct TrackStatistics {
-  ConstTensor report;  // That of BatchNormMoments, summed over all shards.
+  ConstTensor report;  // BatchNormMoments::report, summed over all shards.
   Tensor running;
   float count = 1;
   float momentum = 0;

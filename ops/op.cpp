@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-// Nothing, for a dense matrix on a boundary of 16 bytes.
+// Describes stride and alignment. Empty for a contiguous matrix that is aligned to 16 bytes.
 std::string layout_of(const ConstTensor& tensor) {
   std::string text;
   if (tensor.stride != tensor.columns)

@@ -28,8 +28,8 @@ using Op = std::variant<
     ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve, ops::Attention,
     ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward, ops::ScaleBytes>;
 
-// Says what the op is. For products, convolutions and attention it has all that a library would
-// plan for: shapes, types, strides and alignment.
+// Describes the op. For products, convolutions and attention the name is also the key of a plan, so
+// it has all that a library plans for: shapes, types, strides and alignment.
 std::string name_of(const Op& op);
 
 }  // namespace lockstep

@@ -12,7 +12,7 @@ enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad, kSignum, kLion };
 // squared norm = max(0, coded_weight * squares[0] - coded_noise) + squares[1].
 struct NormClip {
   float limit = 0;                  // 0: no clipping.
-  const double* squares = nullptr;  // Of the decoded gradient, and of the part sent in fp32.
+  const double* squares = nullptr;  // Sums of squares: {decoded gradient, part sent in fp32}.
   double coded_weight = 1;
   double coded_noise = 0;
 
@@ -22,14 +22,13 @@ struct NormClip {
   }
 };
 
-// One fused pass: scale, clip by norm, clip by value, decay, update. The tensors are flat, and
-// fp32.
+// One fused kernel over flat fp32 tensors: scale, clip by norm, clip by value, decay, update.
 struct Update {
   UpdateRule rule = UpdateRule::kSgd;
   Tensor weights;
   ConstTensor gradient;
-  Tensor first;   // Momentum, Adam's mean or Adagrad's history. Empty for no momentum.
-  Tensor second;  // Adam's mean square.
+  Tensor first;   // Momentum, Adam's first moment or Adagrad's sum. Empty for no momentum.
+  Tensor second;  // Adam's second moment.
   float rate = 0;
   float beta1 = 0;
   float beta2 = 0;
@@ -40,16 +39,17 @@ struct Update {
   float gradient_scale = 1;
   float clip_value = 0;  // 0: no clipping.
   NormClip clip;
-  bool denoises = false;  // Adam's mean square leaves out the codec's share, which `clip` tells.
-  // If there are any, the gradient has a row for each, and only those rows of the rest are touched.
+  // Takes the codec's noise, known from `clip`, out of Adam's second moment.
+  bool denoises = false;
+  // For a sparse update: the gradient has one row for each id, and only those rows are updated.
   ConstIndices ids;
-  Tensor working;  // Gets the new weights in 16 bits. May be empty.
+  Tensor working;  // Receives a 16-bit copy of the new weights. May be empty.
 
   constexpr Index rows() const { return ids.empty() ? 1 : std::ssize(ids); }
 };
 
-// One shard's half of Signum or Lion under a vote. It replaces the gradient by the direction whose
-// signs are sent. The momentum's next value goes elsewhere, since the step may yet be skipped.
+// One shard's work in Signum or Lion with majority vote. It replaces the gradient by the direction
+// whose signs are sent. The new momentum goes to `next_momentum`, as the step may yet be skipped.
 struct Ballot {
   Tensor gradient;
   ConstTensor momentum;
@@ -63,10 +63,10 @@ struct Ballot {
   static constexpr Index rows() { return 1; }
 };
 
-// Worked out once for a whole Update or Ballot.
+// Multipliers that are computed once for a whole Update or Ballot.
 struct GradientFactors {
   float value;       // For the raw gradient.
-  float square = 1;  // For its square in Adam's mean.
+  float square = 1;  // For its square in Adam's second moment.
 };
 
 template <class Op>
@@ -81,7 +81,7 @@ LOCKSTEP_PORTABLE GradientFactors factors_of(const Ballot& op) { return {clip_fa
 
 LOCKSTEP_PORTABLE GradientFactors factors_of(const Update& op) {
   if (!op.denoises || op.clip.squares[0] == 0) return {clip_factor(op)};
-  // The floor bounds the step where shards cancel each other. Unrelated ones give 0.4 at one bit.
+  // The floor bounds the step where shards cancel. Uncorrelated shards give 0.4 at one bit.
   constexpr double kLeastShare = 0.25;
   const double share = op.clip.true_coded_squares() / op.clip.squares[0];
   return {clip_factor(op), static_cast<float>(share > kLeastShare ? share : kLeastShare)};

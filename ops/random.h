@@ -17,7 +17,7 @@ class Key {
     return mix(state_ + (counter + 1) * 0x9e3779b97f4a7c15ULL);
   }
 
-  // An independent key for one case of a family: a step, a shard, a layer.
+  // Derives an independent key, for example for one step, shard or layer.
   constexpr Key with(Index label) const { return Key(mix(bits(label) ^ 0x5851f42d4c957f2dULL)); }
 
   // In [0, 1).

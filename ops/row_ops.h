@@ -14,8 +14,8 @@ struct GatherRows {
   constexpr Extent extent() const { return {std::ssize(ids), out.columns}; }
 };
 
-// Group g adds the rows that members[starts[g] .. starts[g + 1]) name, in that order, to row
-// targets[g] of `out`. With no targets it replaces row g.
+// A segment sum. Group g adds the source rows members[starts[g] .. starts[g + 1]), in that order,
+// to row targets[g] of `out`. With no targets it overwrites row g.
 struct SumRows {
   ConstTensor source;
   ConstIndices starts;
@@ -33,22 +33,22 @@ struct ScaleRows {
   constexpr Extent extent() const { return values.extent(); }
 };
 
-// Each row of `weights` begins with a matrix of (depth, columns). This shrinks its columns whose
-// norm exceeds `limit`, in the rows that `ids` name, or with no ids in all of them.
+// A max-norm constraint. Each row of `weights` begins with a (depth, columns) matrix, whose columns
+// shrink to a norm of at most `limit`. If there are `ids`, only those rows are touched.
 struct LimitColumns {
   Tensor weights;
   ConstIndices ids;
   Index depth = 0;
   Index columns = 0;
   float limit = 0;
-  Tensor working;  // Gets the new weights in 16 bits. May be empty.
+  Tensor working;  // Receives a 16-bit copy of the new weights. May be empty.
 
   constexpr Extent extent() const {
     return {ids.empty() ? weights.rows : std::ssize(ids), columns, depth};
   }
 };
 
-// Consecutive visits of samples to one node of a softmax tree.
+// The visits to one node of a softmax tree. A visit is one row passing one node towards its label.
 struct NodeGroup {
   Index node;
   Index slot;  // The node's row in the gradient.
@@ -83,8 +83,8 @@ struct MixPaths {
   ConstIndices visits;  // [rows, trees, levels]; a row with no label starts with -1.
   ConstTensor gate;     // [rows, trees]; empty for one tree.
   Tensor losses;
-  Tensor shares;         // Of each visit's tree in its row's probability. For training a gate.
-  Tensor gate_gradient;  // Times gradient_scale. Likewise.
+  Tensor shares;         // For each visit, its tree's share of the row's probability.
+  Tensor gate_gradient;  // Times gradient_scale. Empty unless a gate is being trained.
   Index trees = 1;
   Index levels = 0;
   float gradient_scale = 1;

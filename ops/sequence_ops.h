@@ -2,7 +2,6 @@
 
 #include "ops/layer_ops.h"
 
-// Attention and the LSTM.
 namespace lockstep::ops {
 
 // Scaled dot-product attention, forward or backward. Each key/value head serves heads / kv_heads
@@ -17,15 +16,15 @@ struct Attention {
   Index kv_heads = 0;
   bool causal = true;
   bool tf32 = false;
-  ConstTensor output;  // For the backward pass: what the forward pass gave. Only cuDNN reads it.
+  ConstTensor output;  // The forward pass's `out`. Only cuDNN's backward pass reads it.
 
   constexpr Index samples() const { return qkv.rows / seq_len; }
   constexpr Index head_size() const { return qkv.columns / (heads + 2 * kv_heads); }
   constexpr bool backward() const { return !grad_output.empty(); }
 };
 
-// Turns the scores of some queries into weights that sum to one. The matrices are
-// (samples * queries, keys). Those that come in are fp32, and may be overwritten.
+// Turns the scores of some queries into weights that sum to one. The matrices are (samples *
+// queries, keys). The inputs are fp32, and may be overwritten.
 struct AttentionSoftmax {
   Tensor scores;
   Tensor weights;
@@ -33,7 +32,7 @@ struct AttentionSoftmax {
   // These two are empty in the forward pass.
   ConstTensor grad_weights;
   Tensor grad_scores;
-  Index first_query = 0;  // Its position.
+  Index first_query = 0;  // The position of the first query in the sequence.
   float scale = 1;
   bool causal = true;
 
@@ -43,9 +42,9 @@ struct AttentionSoftmax {
 // One time step of an LSTM, with a row for each sample. The gates are input, forget, candidate and
 // output, side by side. The cell state is fp32.
 struct LstmCell {
-  ConstTensor from_input;  // The input's product.
+  ConstTensor from_input;  // x * input weights
   ConstTensor bias;
-  Tensor gates;  // Comes with the recurrent product.
+  Tensor gates;  // In: hidden * recurrent weights. Out: the activated gates.
   ConstTensor cell_before;
   Tensor cell;
   Tensor hidden;
@@ -55,12 +54,12 @@ struct LstmCell {
 };
 
 struct LstmCellBackward {
-  Tensor gates;            // Turns into the gradient of their inputs,
-  Tensor grad_from_input;  // of which this gets a second copy.
+  Tensor gates;            // In: the activated gates. Out: the gradient of their inputs.
+  Tensor grad_from_input;  // Receives a second copy of that gradient.
   ConstTensor cell_before;
   ConstTensor cell;
   ConstTensor grad_hidden;  // fp32, from the next step.
-  Tensor grad_cell;         // From the next step, and for the one before.
+  Tensor grad_cell;         // In: from the next time step. Out: for the previous one.
   ConstTensor grad_output;  // Empty if this step gave no output.
 
   constexpr Extent extent() const { return cell.extent(16); }

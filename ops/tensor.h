@@ -72,12 +72,12 @@ struct BasicTensor {
   constexpr bool is_contiguous() const { return stride == columns || rows <= 1; }
   constexpr bool is_16_bit() const { return type != DType::kFp32; }
   constexpr Extent extent(Index cost = 1) const { return {rows, columns, cost}; }
-  // Of its first value, up to kWidestAccess.
+  // The alignment of `data` in bytes, up to kWidestAccess.
   Index alignment() const {
     return Index{1} << std::countr_zero(reinterpret_cast<std::uintptr_t>(data) | kWidestAccess);
   }
 
-  // The start of a row, for an operand that may have only this type.
+  // Returns the start of a row, and checks that the element type is T.
   template <Element T>
   LOCKSTEP_PORTABLE Like<T>* get(Index row = 0) const {
     check_tensor(type == kDTypeOf<T>, "another element type");
@@ -88,7 +88,7 @@ struct BasicTensor {
     return data + (row * stride + column) * element_bytes(type);
   }
 
-  // One element of any type. Kernels take many at a time, through `at.load` and `at.store`.
+  // Reads one element of any type. Kernels load vectors instead: see ops/math/README.md.
   LOCKSTEP_PORTABLE float read(Index row, Index column) const {
     if (type == DType::kFp32) return get<float>(row)[column];
     const std::uint16_t bits = *reinterpret_cast<const std::uint16_t*>(address(row, column));
@@ -133,12 +133,12 @@ struct BasicTensor {
   Index columns = 0;
   Index stride = 0;  // Elements from one row to the next.
   DType type = DType::kFp32;
-  // What lies between its rows belongs to nobody, and any op may overwrite it.
+  // If set, the gaps between rows are padding, which any op may overwrite.
   bool is_padded = false;
 };
 
-// Tensor cores want rows of a multiple of 8 values. One that is not grows to a multiple of 64,
-// which they like best.
+// Tensor cores need row lengths that are multiples of 8. Any other length is padded to a multiple
+// of 64, which is fastest.
 constexpr Index padded_length(Index values) {
   return values % 8 == 0 ? values : round_up(values, 64);
 }

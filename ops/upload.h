@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// Brings arrays that the host works out anew for each batch to the device, without blocking.
+// Copies small per-batch arrays to the device through pinned memory, without blocking.
 template <class T>
 class Upload {
  public:
@@ -16,7 +16,7 @@ class Upload {
         on_device_(device, device.is_host() ? 0 : capacity),
         copied_(device.make_event()) {}
 
-  // The result serves work given to the stream before the next call.
+  // The result is valid for work that is queued on the stream before the next call.
   std::span<const T> send(Stream& stream, std::span<const T> values) {
     copied_->synchronize();
     const std::span<T> staged = pinned_.first(std::ssize(values));

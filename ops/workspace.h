@@ -4,7 +4,7 @@
 
 namespace lockstep::ops {
 
-// Hands out aligned pieces of some memory. With no memory, it only counts what they would take.
+// A bump allocator over some memory. With no memory, it only counts the bytes needed.
 class Workspace {
  public:
   Workspace() = default;

@@ -7,8 +7,8 @@
 
 namespace lockstep::schedules {
 
-// Writes the part of a schedule in which some ranks, its *members*, work on one range with one
-// codec. Empty ranges are dropped, and fp32 values travel straight from and to the caller's memory.
+// Builds the part of a schedule in which some ranks, its *members*, work on one range with one
+// codec. Empty ranges are dropped, and fp32 is sent and received in the caller's own buffers.
 class Builder {
  public:
   Builder(Schedule& schedule, std::vector<int> members, int me, Range range, Codec codec,
@@ -22,21 +22,21 @@ class Builder {
   Index unit() const { return is_below_16_bits(codec_) ? 4 * kBlock : kBlock; }
   bool exact() const { return codec_ == Codec::kFp32; }
 
-  // The same members and codec, on part of the range, from the current round on.
+  // Returns a builder with the same members, codec and current round, for part of the range.
   Builder narrowed(Range range) const;
 
   int round() const { return round_; }
   void next_round(int count = 1);
 
   int new_slot(Range range, int origin);
-  // A slot that holds `range` of the input or output, ready to send.
+  // Returns a slot with `range` of `plain` (the input or output slot) encoded, ready to send.
   int encoded(int plain, Range range, int origin);
-  // Where the finished sum of the whole range is collected.
+  // Returns a slot in which to collect the finished sum of the whole range.
   int result_slot();
 
   void encode(int plain, Range range, int slot);
   void sum(Range range, int addend, const std::vector<int>& terms);
-  // Puts the decoded form of a slot in the output.
+  // Decodes a slot into the output, overwriting what is there.
   void replace(Range range, int slot);
   void send(int member, int slot, Range range);
   void receive(int member, int slot, Range range);
@@ -53,36 +53,36 @@ class Builder {
   int round_ = 0;
 };
 
-// The range for which each member takes the sum.
+// Maps each member to the chunk that it reduces.
 using Owners = std::function<Range(int member)>;
 
-// Even chunks of whole blocks, in the order of the members.
+// Gives the members equal chunks of whole codec blocks, in order.
 Owners even_owners(const Builder& builder);
 
-// Which members have a shard to add in this turn: the first `count`.
+// The first `count` members contribute a gradient shard each, numbered from `first_shard`.
 struct Contributors {
   int count;
   int first_shard = 0;
 };
 
-// Each owner adds its chunk of every contribution to its output, in the order of the members.
+// Reduce-scatter: each owner sums its chunk of all contributions, in the order of the members.
 void reduce_direct(Builder& builder, const Owners& owners, Contributors contributors);
 void distribute_direct(Builder& builder, const Owners& owners);
 
 void reduce_ring(Builder& builder);
 void distribute_ring(Builder& builder);
 
-// Two binary trees each carry one half. A rank that is inside one tree is a leaf of the other.
+// Double binary tree: each carries half the data, and one's inner nodes are the other's leaves.
 constexpr int kTrees = 2;
 Range tree_half(Range whole, int tree);
 void allreduce_tree(Builder& builder, int tree);
 Owners tree_owners(const Builder& builder, int tree);
 void distribute_tree(Builder& builder, int tree);
 
-// Recursive halving and doubling, or for a short fp32 vector doubling alone: the fewest messages.
+// Recursive halving and doubling. A short fp32 vector only doubles, which takes fewest messages.
 void allreduce_butterfly(Builder& builder);
 
-// fp32 inside each node, and the codec between nodes.
+// Sends fp32 inside each node, and uses the codec only between nodes.
 void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int rank, Range whole,
                             Codec codec);
 

@@ -5,8 +5,8 @@
 namespace lockstep::schedules {
 namespace {
 
-// The members of the largest power of two meet in pairs. Each further member hands its values to
-// one of those first, and is handed the result last.
+// The first `core_` members, a power of two, exchange in pairs. Each further member first sends its
+// values to one of those, and receives the result at the end.
 class Butterfly {
  public:
   explicit Butterfly(Builder& builder)
@@ -34,7 +34,7 @@ class Butterfly {
   }
 
  private:
-  // What a member is left with once it has met its partner at `distance`.
+  // The range that a member still reduces after the exchange with its partner at `distance`.
   Range share(int member, int distance) const {
     if (member >= core_) return {};
     if (!halves_) return stage_.range();

@@ -18,7 +18,7 @@ void reduce_direct(Builder& builder, const Owners& owners, Contributors contribu
     for (int n = 1; n < builder.size(); ++n) {
       builder.send(nth_other(builder, n), own, owners(nth_other(builder, n)));
     }
-    // In place, the sum of the first terms would overwrite this one before its turn.
+    // Copy our own term: in place, the sum of the first kMaxTerms terms would overwrite it.
     if (builder.exact() && builder.me() >= ops::kMaxTerms) {
       own = builder.new_slot(mine, origin);
       builder.encode(builder.source(), mine, own);

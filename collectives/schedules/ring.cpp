@@ -9,7 +9,7 @@ int behind(const Builder& builder, int places) {
 
 }  // namespace
 
-// A chunk starts just after its owner and goes once round the ring, growing on the way.
+// A chunk starts just after its owner and goes once round the ring. Each member adds its values.
 void reduce_ring(Builder& builder) {
   const Owners owners = even_owners(builder);
   for (int hop = 1; hop < builder.size(); ++hop) {

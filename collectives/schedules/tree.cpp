@@ -18,7 +18,7 @@ class Tree {
   int position(int member) const { return (member + size_ - shift_) % size_ + 1; }
   int member(int position) const { return (position - 1 + shift_) % size_; }
 
-  // Not for the root. Missing positions on the right edge are skipped.
+  // The root has no parent. Missing positions on the right edge are skipped.
   int parent(int position) const {
     do {
       const int bit = 1 << level(position);
@@ -50,8 +50,8 @@ class Tree {
   Index unit_;
 };
 
-// What a member does on the way up and down. A position meets its parent in the round that its own
-// level gives, on both ways.
+// A member's callbacks on the way up and down. In both directions, its level decides the round in
+// which it talks to its parent.
 struct Visits {
   std::function<void(int child)> from_child;
   std::function<void()> subtree_done;
@@ -122,7 +122,7 @@ Owners tree_owners(const Builder& builder, int tree_number) {
       [tree = Tree(builder, tree_number)](int member) { return tree.chunk(tree.position(member)); };
 }
 
-// A subtree's chunks go up, and what lies to their left and right comes down.
+// All-gather: a subtree's chunks go up, and the chunks to their left and right come down.
 void distribute_tree(Builder& builder, int tree_number) {
   const Tree tree(builder, tree_number);
   const Range all = builder.range();

@@ -6,7 +6,7 @@ namespace lockstep::ops::cpu {
 
 // A task is one key/value head of one sample, whose scores never leave the cache.
 void run(ThreadPool& pool, const Attention& op) {
-  // Small tiles leave out more of what a mask hides, and large ones make better products.
+  // Small tiles skip more of the masked keys, and large ones multiply more efficiently.
   AttentionTiling tiling{.queries = op.seq_len < 384 ? 48 : 96};
   if (op.qkv.is_16_bit()) tiling.gathered_type = multiplied_as(op.qkv.type);
   pool.for_each_with_progress(op.samples() * op.kv_heads, [&](Index task) {

@@ -13,7 +13,7 @@ namespace {
 constexpr Index kBlockRows = 256;
 constexpr Index kBlockColumns = 256;
 constexpr Index kBlockDepth = 512;
-constexpr Index kPanel = 64;  // Of columns, in the packed layouts.
+constexpr Index kPanel = 64;  // The width of a panel of columns in the packed layouts.
 
 onednn::Layout layout_of(DType type, Index rows, Index columns, onednn::Tag tag) {
   return {{rows, columns}, onednn::type_of(type), tag};
@@ -24,7 +24,7 @@ struct BlockProduct {
   Index rows;
   Index columns;
   Index depth;
-  onednn::Tag right = onednn::Tag::any;  // That stands for the packed layout.
+  onednn::Tag right = onednn::Tag::any;  // `any` stands for the packed layout.
   bool accumulate = false;
 
   auto operator<=>(const BlockProduct&) const = default;
@@ -61,7 +61,7 @@ const onednn::Kernel& kernel_for(const BlockProduct& block) {
   return kernels[block] = {describe(block, right), {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}};
 }
 
-// The operand's values, row by row with no gaps.
+// Returns the operand as a contiguous row-major matrix, copied to `room` if needed.
 const std::byte* dense(const Operand& operand, Scratch& room) {
   const ConstTensor& matrix = operand.matrix;
   if (!operand.transposed && matrix.is_contiguous()) return matrix.data;
@@ -82,7 +82,7 @@ void pack(const Operand& right, std::byte* packed) {
   kernels[key].run({dense(right, room), packed});
 }
 
-// Cuts a side into pieces of one size and a shorter last one, so that few kernels are needed.
+// Cuts a dimension into equal blocks and a shorter last one, so that few kernels are needed.
 struct Cuts {
   Cuts(Index whole, Index most, Index unit)
       : length(whole),
@@ -129,7 +129,7 @@ class Bf16Product {
   }
 
  private:
-  // Then the left operand is read where it lies, and its block still fits the cache.
+  // Whether the left operand can be read in place, with its block still fitting the cache.
   static bool needs_no_copy(const Matmul& op) {
     return !op.left.transposed && op.left.matrix.is_contiguous() && op.depth() <= 8 * kBlockDepth;
   }

@@ -17,7 +17,7 @@ namespace {
 constexpr Index kSquare = 32;
 using SquareRows = std::array<const Bf16*, kSquare>;
 
-// Of 128 bits each. Highway 1.0 has no such shuffle.
+// These pick the even or odd 128-bit blocks of two vectors. Highway 1.0 has no such shuffle.
 HWY_INLINE __m512i even_blocks(__m512i a, __m512i b) {
   return _mm512_maskz_shuffle_i32x4(0xffff, a, b, 0x88);
 }

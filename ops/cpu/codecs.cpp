@@ -15,7 +15,7 @@ namespace {
 
 using Block = std::array<float, kBlock>;
 
-// The block at `begin`, copied into `spare` and completed with zeros if it is short.
+// The block at `begin`, copied into `spare` and padded with zeros if it is short.
 const float* whole_block(const ConstTensor& tensor, Index begin, Block& spare) {
   const float* values = tensor.get<float>() + begin;
   if (begin + kBlock <= tensor.size()) return values;

@@ -10,22 +10,22 @@
 namespace lockstep::ops::cpu {
 namespace {
 
-constexpr Index kMostPartials = 16;  // Of a weight gradient.
+constexpr Index kMostPartials = 16;  // The most partial sums of a weight gradient.
 
-// Other 16-bit operands are widened tile by tile.
+// 16-bit operands that the CPU cannot multiply are converted to fp32 tile by tile.
 DType multiplied_type(const Convolve& op) { return multiplied_as(op.type()); }
 
 bool is_thin(const Convolve& op) { return op.window.channels <= 4; }
 
 Index samples_in_tile(const Convolve& op) {
-  // Each tile writes a whole gradient, so it is as large as can be where it needs no copy.
+  // Each tile writes a whole weight gradient, so use few tiles if operands need no copy.
   if (op.kind == Convolve::Kind::kWeightGradient && !is_thin(op) && onednn::has_avx512() &&
       multiplied_type(op) == op.type()) {
     constexpr Index kLeastPixels = 4096;
     const Index tiles = std::clamp<Index>(op.grad_output.rows / kLeastPixels, 2, kMostPartials);
     return ceil_div(op.samples(), static_cast<Index>(std::bit_floor<size_t>(tiles)));
   }
-  // Enough for the weights to be worth fetching, and little enough for the second-level cache.
+  // A tile should be large enough to amortise loading the weights, yet fit the L2 cache.
   const Index sample =
       op.window.pixels_in() * op.window.channels + op.window.pixels_out() * op.filters();
   const Index wanted = std::max(2 * kTaskValues, op.window.patch() * op.filters()) / sample;
@@ -68,7 +68,7 @@ struct ConvolutionTiles {
   Index size;
 };
 
-// oneDNN 2 has faster fp32 kernels forward than backward. Mirroring must cost little beside them.
+// oneDNN 2's fp32 forward kernels beat its backward ones, if the size pays for mirroring filters.
 bool goes_faster_forward(const Convolve& op) {
   const auto is_plain = [](const Slide& slide) {
     return slide.stride == 1 && slide.pad < slide.size;
@@ -142,7 +142,7 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
   });
 }
 
-// oneDNN would pad the few channels of a first layer to a whole vector, and work on the padding.
+// For up to four channels, im2col and a product are faster: oneDNN would pad them to a vector.
 template <class T>
 void thin_weight_gradient(const Convolve& op, Range pixels, const Tensor& out) {
   constexpr Index kPixels = 1024;
@@ -184,8 +184,8 @@ void find_weight_gradient(ThreadPool& pool, const Convolve& op) {
   run(pool, ColumnSums{partials, op.out.flat(), op.accumulate});
 }
 
-// A product of the transposed patches, block by block, is a third faster than oneDNN's own bf16
-// weight gradient. A task takes some rows of the weights, over a part of the pixels.
+// In bf16, a blockwise product of the transposed patches is a third faster than oneDNN's weight
+// gradient. A task computes some rows of the gradient, over a part of the pixels.
 void multiply_patches(ThreadPool& pool, const Convolve& op) {
   constexpr Index kTaskRows = 256;
   constexpr Index kBlockPixels = 512;
@@ -236,7 +236,7 @@ void run(ThreadPool& pool, const Convolve& op, PackedWeights& cache) {
   if (op.kind == Convolve::Kind::kWeightGradient && multiplied_type(op) == DType::kBf16 &&
       op.window.channels >= 32)
     return multiply_patches(pool, op);
-  // The plain kernels are what oneDNN's convolutions are checked against.
+  // The lowering is the reference that oneDNN's convolutions are checked against.
   if (uses_plain_kernels() || goes_faster_as_product(op)) return lower_to_products(pool, op, cache);
   if (op.kind == Convolve::Kind::kWeightGradient) return find_weight_gradient(pool, op);
   const bool mirrors = goes_faster_forward(op);

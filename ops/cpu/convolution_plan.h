@@ -9,8 +9,8 @@
 
 namespace lockstep::ops::cpu {
 
-// One of oneDNN's convolutions, for a tile of a few samples on one thread. Where oneDNN prefers
-// other layouts than ours, a tile goes there and back in the cache.
+// A oneDNN convolution for a tile of a few samples on one thread. If oneDNN prefers another layout
+// than NHWC, the tile is reordered to it and back while it is in the cache.
 class ConvolutionPlan {
  public:
   struct Key {
@@ -24,14 +24,14 @@ class ConvolutionPlan {
     auto operator<=>(const Key&) const = default;
   };
 
-  // It belongs to the calling thread.
+  // Returns a plan from the calling thread's cache.
   static const ConvolutionPlan& of(const Key& key);
   explicit ConvolutionPlan(const Key& key);
 
   Index packed_bytes() const { return static_cast<Index>(kernel_.layout(kWeights).get_size()); }
   void pack_weights(const ConstTensor& weights, std::byte* packed) const;
 
-  // The array that is the result is not read. Weights that are read must be packed.
+  // The argument that `result` stands for is ignored. Input weights must be packed.
   void run(const void* images, const void* weights, const void* outputs, void* result) const;
 
  private:
@@ -39,7 +39,7 @@ class ConvolutionPlan {
 
   Array result_;
   onednn::Kernel kernel_;
-  // From our layout to oneDNN's, or for the result back. None where they are the same.
+  // Inputs go to oneDNN's layout, and the result back to ours. Empty where the layouts agree.
   std::array<std::optional<onednn::Kernel>, 3> reorders_;
 };
 

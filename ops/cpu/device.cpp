@@ -88,7 +88,7 @@ class CpuDevice : public Device {
   }
   bool is_host() const override { return true; }
   bool multiplies(DType type) const override { return multiplied_as(type) == type; }
-  // One bf16 copy for each direction of a pass, or one fp32 copy for both.
+  // It keeps a bf16 copy each for forward and backward, or one fp32 copy for both.
   Index packed_bytes_of_a_weight() const override { return 4; }
   Index available_bytes() const override { return available_host_bytes(); }
 

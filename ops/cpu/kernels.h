@@ -26,7 +26,7 @@ void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
 void run(ThreadPool& pool, const ScaleBytes& op);
 void run(ThreadPool& pool, const AddUp& op);
-// With no cache, it is a part of a task, and is not cut up for the sake of threads.
+// Without a cache, the product is part of a larger task, and is not split for more threads.
 void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache = nullptr);
 void run(ThreadPool& pool, const Convolve& op, PackedWeights& cache);
 void run(ThreadPool& pool, const NodeProducts& op);
@@ -46,17 +46,17 @@ void run(ThreadPool& pool, const WholeRowOp auto& op) { run_whole_rows(pool, op,
 void run_columns(ThreadPool& pool, const Op& op, const ColumnTotals& totals);
 void run(ThreadPool& pool, const ColumnOp auto& op) { run_columns(pool, op, op.totals()); }
 
-// For the ops that ops/lowering.h makes.
+// Runs one of the simpler ops that ops/lowering.h emits.
 void run_part(ThreadPool& pool, const Op& op);
 
-// For a part of a task.
+// Runs an op on the calling thread, from inside a task.
 template <class Chosen>
 void run_here(const Chosen& op) {
   ThreadPool alone(1);
   run(alone, op);
 }
 
-// A CPU does not foresee the short rows of a block of a wider matrix, and would wait for each.
+// The hardware prefetcher misses the short, strided rows of a block of a wider matrix.
 inline void prefetch_later_row(const ConstTensor& block, Index row, Range columns) {
   constexpr Index kRowsAhead = 8;
   constexpr Index kLongestRow = 2048;
@@ -67,13 +67,13 @@ inline void prefetch_later_row(const ConstTensor& block, Index row, Range column
 }
 
 void copy_block(const ConstTensor& from, const Tensor& to);
-// These two take bf16.
+// The two transposes take bf16 only.
 void transpose_block(const ConstTensor& from, const Tensor& to);
-// Writes a part of the patches of some output pixels, as (part, pixels).
+// A transposed im2col: writes elements `part` of the patches of `pixels`, as (part, pixels).
 void transpose_patches(const Window& window, const ConstTensor& images, Range pixels, Range part,
                        const Tensor& to);
 
-// The tensor itself if it has that type, and else a copy.
+// Returns the tensor itself if it has that type, and otherwise a converted copy in `room`.
 inline ConstTensor as_type(DType type, const ConstTensor& tensor, Scratch& room) {
   if (tensor.type == type) return tensor;
   const Tensor copy = room.matrix(type, tensor.rows, tensor.columns);
@@ -81,15 +81,15 @@ inline ConstTensor as_type(DType type, const ConstTensor& tensor, Scratch& room)
   return copy;
 }
 
-// Takes a tile of a product to its place, while it is in the cache. It may be there already, and
-// has then been accumulated too.
+// Applies the epilogue to a tile of a product and stores it, while it is in the cache. If `sums` is
+// `out` itself, the product has already done any accumulation.
 inline void store_sums(const Tensor& sums, const Tensor& out, Epilogue epilogue, bool accumulate) {
   const bool in_place = sums.data == out.data;
   if (accumulate && !in_place) epilogue.residual = out;
   if (!in_place || !epilogue.empty()) run_here(Pointwise{sums, out, epilogue});
 }
 
-// Works out part of a product, at most kPackedColumns wide. Null where oneDNN serves.
+// Returns our fp32 kernel for tiles up to kPackedColumns wide, or null where oneDNN is used.
 constexpr Index kPackedColumns = 256;
 using TileProduct = void (*)(const Matmul& op, Range rows, Range columns);
 TileProduct packed_product();
@@ -97,7 +97,7 @@ TileProduct packed_product();
 // The type in which this CPU multiplies such operands: bf16 if it has instructions for that, and
 // else fp32.
 DType multiplied_as(DType type);
-// One product of a batch, where that is bf16.
+// Computes one product of a batch, on a CPU with bf16 instructions.
 void multiply_bf16(ThreadPool& pool, const Matmul& op, PackedWeights* cache);
 
 // The instruction set that the vector kernels dispatch to.

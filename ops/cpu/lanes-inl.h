@@ -55,7 +55,7 @@ LOCKSTEP_LANES FloatMask operator<(Real a, Real b) { return hn::Lt(a.v, b.v); }
 LOCKSTEP_LANES Real select(FloatMask mask, Real a, Real b) {
   return hn::IfThenElse(mask, a.v, b.v);
 }
-// Both give `a` if either is a NaN, which is what x86 does in one instruction.
+// Both return `a` if either is a NaN, which is what x86 does in one instruction.
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4
 LOCKSTEP_LANES Real larger(Real a, Real b) { return hn::Max(b.v, a.v); }
 LOCKSTEP_LANES Real smaller(Real a, Real b) { return hn::Min(b.v, a.v); }
@@ -68,9 +68,8 @@ LOCKSTEP_LANES Real sqrt(Real a) { return hn::Sqrt(a.v); }
 LOCKSTEP_LANES Real log1p(Real a) { return hn::Log1p(kFloats, a.v); }
 LOCKSTEP_LANES Real tanh(Real a) { return hn::Tanh(kFloats, a.v); }
 
-// Within a relative error of 3e-7 from -87 to 88, and a NaN stays one. Below that range it gives
-// 0, and above it a huge number or infinity. Highway's own takes twice as long, for the sake of
-// denormals.
+// The relative error is below 3e-7 from -87 to 88, and a NaN stays one. Below that range it gives
+// 0, and above it a huge number or infinity. Highway's exp is half as fast, to handle denormals.
 LOCKSTEP_LANES Real exp(Real a) {
   const auto multiply_add = [](Real x, Real y, Real z)
                                 HWY_ATTR -> Real { return hn::MulAdd(x.v, y.v, z.v); };
@@ -132,8 +131,8 @@ HWY_INLINE void store_bf16(Real value, std::uint16_t* halves) {
   hn::StoreU(hn::DemoteTo(kShorts, hn::BitCast(kInts, rounded)), kShorts, halves);
 }
 
-// The same in one instruction, where the CPU has it, which Highway 1.0 does not know. That flushes
-// denormals, as all arithmetic here does, so the codecs cannot take it.
+// store_bf16 in one instruction, where the CPU has it; Highway 1.0 lacks it. The instruction
+// flushes denormals, which suits arithmetic results but not the codecs.
 HWY_INLINE void store_bf16_result(Real value, std::uint16_t* halves) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   if (HWY_LIKELY(__builtin_cpu_supports("avx512bf16"))) {
@@ -150,8 +149,8 @@ HWY_INLINE Real load_bf16(const std::uint16_t* halves) {
   return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
 }
 
-// The type is the same throughout a loop, so a branch on it costs next to nothing, and each kernel
-// is compiled once for all types.
+// Kernels branch on the element type at run time. A template for each mix of types would multiply
+// the build time, and gain nothing in memory-bound code.
 HWY_INLINE Real load_halves(DType type, const std::uint16_t* halves) {
   return HWY_LIKELY(type == DType::kBf16) ? load_bf16(halves) : load_fp16(halves);
 }
@@ -181,7 +180,7 @@ HWY_INLINE void store_first(hn::Vec<Tag> vector, Tag tag, T* values, Index count
 #endif
 }
 
-// A whole vector at an offset.
+// The `at` of ops/math/README.md for a full vector.
 struct Whole {
   HWY_INLINE Real load(const float* base) const { return hn::LoadU(kFloats, base + offset); }
   HWY_INLINE void store(float* base, Real value) const {
@@ -209,8 +208,8 @@ struct Whole {
   Index offset;
 };
 
-// The end of an array. It goes through the same vector code, so a value's bits do not depend on
-// where an array is cut.
+// The `at` for the partial vector at the end of an array. It runs the same vector code, so a
+// value's bits do not depend on where an array is cut.
 struct Tail {
   HWY_INLINE Real load(const float* base) const {
     return load_first(kFloats, base + offset, count);
@@ -252,7 +251,7 @@ HWY_INLINE void for_lanes(Range range, const Body& body) {
   if (i < range.end) body(Tail{i, range.end - i});
 }
 
-// One thread serves a whole row.
+// The `team` of ops/math/README.md. On a CPU, one thread handles a whole row.
 struct Team {
   template <class Body>
   HWY_INLINE void each(const Body& body) const {
@@ -301,7 +300,7 @@ class WideSum {
   }
 
  private:
-  Real totals_[kWidth / kLanes];  // as above, for std::array's members.
+  Real totals_[kWidth / kLanes];  // std::array's members lack the target attribute.
 };
 
 }  // namespace lockstep::ops::cpu::HWY_NAMESPACE

@@ -10,8 +10,8 @@
 namespace lockstep::ops::cpu {
 namespace {
 
-// oneDNN's own threading splits sums by the number of threads. Tiles of a fixed size, each on one
-// thread and over the whole depth, give the same bits on any number.
+// oneDNN's own threading splits sums by the number of threads, which changes bits. Fixed tiles,
+// each on one thread and over the whole depth (K), give the same bits on any number of threads.
 constexpr Index kTileRows = 256;
 constexpr Index kTileColumns = 256;
 
@@ -72,8 +72,7 @@ void multiply_one(ThreadPool& pool, Matmul op, PackedWeights* cache) {
   });
 }
 
-// The gradient of a small matrix has too few tiles for the threads, so its depth is cut in their
-// place.
+// Split-K: a small weight gradient has too few tiles for the threads, so its depth is split.
 Index depth_parts(const Matmul& op) {
   constexpr Index kLeastDepth = 1024;
   const bool is_gradient =

@@ -4,23 +4,21 @@
 
 #include "ops/tensor.h"
 
-// What products and convolutions share of oneDNN. Its own threading would split sums by the number
-// of threads, so every primitive is made for one thread, and runs on the thread that calls it.
+// oneDNN helpers for products and convolutions. Its own threading would split sums by the number of
+// threads and so change bits. Every primitive therefore runs on the calling thread alone.
 namespace lockstep::ops::cpu::onednn {
 
 using Layout = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 
-// It also confines oneDNN to the calling thread.
+// Returns the CPU engine, and as a side effect confines oneDNN to the calling thread.
 const dnnl::engine& engine();
 
 bool has_avx512();
 
-// fp32 or bf16.
 dnnl::memory::data_type type_of(DType type);
 
-// Arguments are those of the primitive's descriptor. oneDNN 3 dropped the descriptor that came
-// before it.
+// Returns a function that makes the primitive_desc, with oneDNN 2's API or with oneDNN 3's.
 template <class Primitive, class... Arguments>
 auto describer(Arguments... arguments) {
   return [=](dnnl::primitive_attr attributes, const auto&... hint) {
@@ -42,7 +40,7 @@ class Kernel {
   Kernel(const dnnl::primitive_desc_base& chosen, std::initializer_list<int> arguments);
 
   const Layout& layout(size_t argument) const { return layouts_[argument]; }
-  // In the order of the arguments.
+  // `arrays` has one pointer for each of the constructor's `arguments`, in that order.
   void run(std::initializer_list<const void*> arrays) const;
 
  private:
@@ -52,7 +50,7 @@ class Kernel {
   std::vector<dnnl_exec_arg_t> arguments_;
 };
 
-// It runs on {from, to}.
+// Makes a layout conversion, whose `run` takes {from, to}.
 Kernel make_reorder(const Layout& from, const Layout& to);
 
 }  // namespace lockstep::ops::cpu::onednn

@@ -1,5 +1,5 @@
-// Matrix products for AVX2. There oneDNN reads a matrix in place unless both sides of the result
-// are long, and so runs at half speed on the tiles and batches of training.
+// fp32 matrix products for AVX2. There oneDNN 2.6 takes up to twice as long on the tiles of
+// training, which it reads in place, and still a tenth longer on dense copies of them.
 //
 // Each result is one chain of fused multiply-adds in the order of the depth, so the way that the
 // work is cut changes no bit.

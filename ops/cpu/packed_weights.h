@@ -14,7 +14,7 @@ class PackedWeights {
  public:
   struct Copy {
     Bytes bytes;
-    bool is_stale;  // Then the caller must fill it.
+    bool is_stale;  // If set, the caller must fill `bytes`.
   };
 
   // Tells apart the copies of one matrix.
@@ -23,7 +23,7 @@ class PackedWeights {
   // Whatever else decides the layout of a copy, such as the sizes of its blocks.
   using Cuts = std::array<Index, 2>;
 
-  // Under version 0 the copy lasts only until the next call with that use.
+  // Version 0 is not cached: its copy lasts only until the next call with the same `use`.
   Copy find(const ConstTensor& weights, Index version, Use use, Cuts cuts, Index bytes) {
     Entry& entry = entries_[{version == 0 ? nullptr : weights.data, use}];
     const std::pair contents(version, cuts);

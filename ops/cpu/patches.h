@@ -6,7 +6,7 @@
 
 namespace lockstep::ops::cpu {
 
-// The patch of an output pixel whose window may reach past the image.
+// Writes the im2col patch of an output pixel whose window may reach past the image.
 template <class T>
 void write_edge_patch(const Window& window, const T* image, Index out_y, Index out_x, T padding,
                       T* patch) {
@@ -21,7 +21,7 @@ void write_edge_patch(const Window& window, const T* image, Index out_y, Index o
   }
 }
 
-// As Patches, for any type, and faster where channels are few: it copies a window line by line.
+// im2col for any type. It copies a window line by line, which beats ops::Patches on few channels.
 template <class T>
 void write_patches(const Window window, const T* images, Range pixels, T padding,
                    std::span<T> patches) {

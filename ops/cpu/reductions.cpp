@@ -52,7 +52,7 @@ HWY_NOINLINE HWY_FLATTEN void sum_columns_of(const Chosen op, Range rows, Range 
   }
 }
 
-// Adds to the sums.
+// Accumulates into `firsts` and `seconds`.
 void sum_columns(const Op& op, Range rows, Range columns, float* firsts, float* seconds) {
   std::visit(
       [&]<class Chosen>(const Chosen& chosen) {

@@ -16,7 +16,7 @@ namespace lockstep::ops::cpu::HWY_NAMESPACE {
 
 #include "ops/math/levels.inl"
 
-// What each byte of a plane stands for, where a vector has eight lanes and no mask registers.
+// Lookup tables for each byte of a bit plane, for vectors of eight lanes without mask registers.
 struct ByteTables {
   constexpr ByteTables() {
     for (unsigned byte = 0; byte < 256; ++byte) {
@@ -31,7 +31,7 @@ struct ByteTables {
   }
 
   alignas(32) float signs[256][8] = {};
-  alignas(32) float transformed[256][8] = {};  // Of the eight values 1 or -1.
+  alignas(32) float transformed[256][8] = {};  // The Hadamard transform of the byte's signs.
 };
 constexpr ByteTables kByteTables;
 
@@ -107,14 +107,14 @@ HWY_INLINE Real butterflies_within(Real value) {
 
 // The unnormalised transform, from source(at) to sink(at, value), through `scratch`. Each pass does
 // up to three levels in registers. Levels run from stride 1 up on every target, so all agree.
-// The source does those within a vector.
+// `source` must apply the levels within a vector itself.
 template <Index kStride = kLanes, class Source, class Sink>
 HWY_INLINE void hadamard(const Source& source, float* scratch, const Sink& sink) {
   constexpr Index kRadix = std::min<Index>(8, kBlock / kStride);
   constexpr bool kLast = kStride * kRadix == kBlock;
   for (Index group = 0; group < kBlock; group += kStride * kRadix) {
     for (Index first = group; first < group + kStride; first += kLanes) {
-      Real values[kRadix];  // std::array's members lack the target.
+      Real values[kRadix];  // std::array's members lack the target attribute.
 #pragma GCC unroll 8
       for (Index i = 0; i < kRadix; ++i) {
         const Whole at{first + i * kStride};

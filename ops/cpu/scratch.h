@@ -8,7 +8,7 @@
 
 namespace lockstep::ops::cpu {
 
-// Memory that grows to the most that was asked of it, and so only in a run's first step.
+// Reusable memory. It grows to the largest request, so it allocates only in a run's first step.
 class Scratch {
  public:
   // The contents are lost when it grows.

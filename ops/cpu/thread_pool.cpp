@@ -25,7 +25,8 @@ std::uint64_t float_mode() { return 0; }
 void set_float_mode(std::uint64_t /*mode*/) {}
 #endif
 
-// Momentum decays into denormals, on which many CPUs are a hundred times slower.
+// Momentum decays into denormals, on which many CPUs are a hundred times slower. GPU kernels flush
+// them too, so that replicas on unlike nodes stay equal.
 class FlushDenormals {
  public:
   FlushDenormals() { set_float_mode(before_ | kFlushBits); }
@@ -37,7 +38,7 @@ class FlushDenormals {
   std::uint64_t before_ = float_mode();
 };
 
-// Ops follow each other within microseconds, so look a few times before paying for a sleep.
+// Ops follow each other within microseconds, so poll a few times before paying for a sleep.
 void wait_for_change(const std::atomic<int>& value, int old) {
   for (int look = 0; look < 200 && value.load() == old; ++look) std::this_thread::yield();
   value.wait(old);

@@ -31,8 +31,8 @@ class ThreadPool {
          [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); }});
   }
 
-  // The calling thread does the callback between its tasks. Jobs of the callback run on that thread
-  // alone.
+  // The calling thread runs the callback between its tasks. Jobs that it starts stay on that
+  // thread.
   void set_progress_callback(const std::function<void()>& callback) {
     progress_callback_ = callback;
   }

@@ -26,8 +26,8 @@ HWY_INLINE void encode_vote(const float* values, Key key, Index block, std::byte
   signs.write(wire + sizeof(weight));
 }
 
-// Hands sink(at, value) the votes for minus those against, over all terms. They are counted 64 at a
-// time, in binary, with one word for each digit.
+// Calls sink(at, value) with the positive votes minus the negative ones, over all terms. The
+// counters are bit-sliced: 64 at a time, with one word for each binary digit.
 template <class Sink>
 HWY_INLINE void count_votes(const DecodeSum& op, Index block, const Sink& sink) {
   constexpr int kDigits = std::bit_width(unsigned{kMaxTerms});

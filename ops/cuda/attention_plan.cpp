@@ -1,4 +1,4 @@
-// Attention through cuDNN's fused kernels, which read the heads where the projection left them.
+// Attention through cuDNN's fused kernels, which read the heads in place from the qkv matrix.
 #include <cmath>
 
 #include "ops/cuda/cudnn.h"

@@ -11,7 +11,7 @@ inline cudaDataType cuda_type(DType type) {
   return type == DType::kBf16 ? CUDA_R_16BF : type == DType::kFp16 ? CUDA_R_16F : CUDA_R_32F;
 }
 
-// The plain matrix products of one stream. A handle and a workspace of its own make cuBLAS repeat.
+// cuBLAS products for one stream. Its own handle and workspace keep cuBLAS deterministic.
 class Blas {
  public:
   Blas(Device& device, const Queue& queue);
@@ -22,7 +22,7 @@ class Blas {
   // Fails if cuBLAS cannot be loaded. Otherwise returns its version, which decides the bits.
   static std::string version();
 
-  void multiply(const Matmul& op);  // Without its epilogue.
+  void multiply(const Matmul& op);  // Ignores the op's epilogue.
 
  private:
   struct Library;

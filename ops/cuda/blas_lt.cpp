@@ -72,7 +72,7 @@ class BlasLt::Heuristic : public Algorithm {
     point_to(op.epilogue);
   }
 
-  // False if there is none.
+  // Returns false if cuBLASLt has no algorithm.
   bool find(const Matmul& op) {
     constexpr std::uint64_t kMostWorkspace = 32 << 20;  // What NVIDIA advises from Hopper on.
     cublasLtMatmulPreference_t made = nullptr;
@@ -89,7 +89,7 @@ class BlasLt::Heuristic : public Algorithm {
       return std::gcd(matrix.alignment(), matrix.stride * element_bytes(matrix.type));
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
-    // The other ways to add up a split depth round the partial sums to the result's type.
+    // The other split-K reductions round the partial sums to the result's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(op.right.matrix));

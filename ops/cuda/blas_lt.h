@@ -20,8 +20,8 @@ class BlasLt {
   BlasLt();
   ~BlasLt();
 
-  // Null if the library has none. Here the epilogue's bias has the type of the result, it has no
-  // residual, and its activation is relu or the tanh form of gelu.
+  // Returns null if cuBLASLt has no algorithm. The epilogue must have a bias of the result's type
+  // or none, no residual, and no activation other than relu or the tanh form of gelu.
   std::unique_ptr<Algorithm> algorithm_for(const Matmul& op) const;
 
  private:

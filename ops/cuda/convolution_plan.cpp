@@ -1,4 +1,4 @@
-// Convolutions through cuDNN, which writes out no patches.
+// Convolutions through cuDNN, which needs no im2col buffer.
 #include "ops/cuda/cudnn.h"
 
 namespace lockstep::ops::cuda {
@@ -12,8 +12,7 @@ GraphTensor channels_last(DType type, Index count, Index channels, Index height,
           {height * width * channels, 1, width * channels, channels}};
 }
 
-// Most engines want the same padding on both sides, so it stays so wherever that gives the same
-// size.
+// Most engines want symmetric padding, so use it whenever it gives the same output size.
 Index pad_after(const Slide& slide) {
   const Index reach = slide.in + 2 * slide.pad - slide.size;
   if (reach >= 0 && reach / slide.stride + 1 == slide.out) return slide.pad;
@@ -35,9 +34,9 @@ GraphSpec spec_of(const Convolve& op) {
           .tensor_cores = op.tf32 || op.type() != DType::kFp32};
 }
 
-// Our weights have the filters last, as Keras's do. cuDNN accepts such strides, but offers for them
-// the engines that it has for filters first, so the weights go through the workspace transposed. So
-// does their gradient, which cuDNN gives only in the operands' type.
+// Our weights have the filters last, as in Keras. cuDNN accepts such strides, but then offers the
+// engines meant for filters first, so the weights are transposed into the workspace. Their gradient
+// comes back the same way, and cuDNN gives it only in the operands' type.
 class ConvolutionPlan : public Plan {
  public:
   ConvolutionPlan(Cudnn& library, const Convolve& op) {
@@ -76,7 +75,7 @@ class ConvolutionPlan : public Plan {
   }
 
  private:
-  // The transposed weights, and where the gradient of the images goes first.
+  // Returns the transposed weights, and the tensor to which cuDNN writes the input gradient.
   static std::pair<Tensor, Tensor> take_temporaries(const Convolve& op, Workspace& room) {
     const Tensor filters = room.matrix(op.type(), op.filters(), op.window.patch());
     const bool adds = op.kind == ConvolveKind::kInputGradient && op.accumulate;

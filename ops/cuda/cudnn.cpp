@@ -61,7 +61,7 @@ std::vector<std::int64_t> listed(const std::array<Index, kSize>& values) {
   return {values.begin(), values.end()};
 }
 
-// Turns a spec into the frontend's graph. A tensor's id is its place in the spec, plus one.
+// Turns a spec into the frontend's graph. A tensor's id is its index in the spec, plus one.
 class GraphWriter {
  public:
   GraphWriter(const GraphSpec& spec, fe::graph::Graph& graph) : spec_(spec), graph_(graph) {}
@@ -144,7 +144,7 @@ class GraphWriter {
   fe::graph::Graph& graph_;
 };
 
-// With no handle, the graph must have been told about a GPU.
+// Without a handle, the graph must have been given a GPU's properties.
 void choose_engines(const GraphSpec& spec, fe::graph::Graph& graph, cudnnHandle_t handle) {
   std::vector unwanted{fe::NumericalNote_t::NONDETERMINISTIC,
                        fe::NumericalNote_t::REDUCED_PRECISION_REDUCTION};

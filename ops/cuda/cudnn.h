@@ -38,18 +38,18 @@ struct GraphSpec {
   Kind kind = Kind::kConvolution;
   std::array<GraphTensor, kMostTensors> tensors{};
 
-  // Of a convolution, down and across.
+  // For convolutions: {height, width}.
   std::array<Index, 2> pad_before{};
   std::array<Index, 2> pad_after{};
   std::array<Index, 2> stride{};
-  bool tensor_cores = true;  // They would round fp32 to TF32.
+  bool tensor_cores = true;  // Tensor cores would round fp32 operands to TF32.
 
-  // Of attention.
+  // For attention.
   bool causal = false;
   float scale = 1;
 };
 
-// Where the tensors of a spec lie, on boundaries of 16 bytes. Those that it lacks are null.
+// The addresses of a spec's tensors, aligned to 16 bytes. Unused ones are null.
 using GraphPointers = std::array<const void*, GraphSpec::kMostTensors>;
 
 // Each call throws NoPlan if cuDNN objects.
@@ -63,7 +63,7 @@ class Cudnn {
   };
 
   virtual ~Cudnn() = default;
-  // With the first of the deterministic engines that its heuristics offer.
+  // Builds the graph with the first deterministic engine that cuDNN's heuristics offer.
   virtual std::unique_ptr<Graph> build(const GraphSpec& spec) = 0;
 };
 
@@ -71,7 +71,7 @@ class Cudnn {
 std::string cudnn_version();
 std::unique_ptr<Cudnn> load_cudnn();
 
-// Throws NoPlan unless cuDNN has such an engine for a GPU that is only described, in its own JSON.
+// Throws NoPlan unless cuDNN has an engine for the GPU that `properties` (cuDNN's JSON) describes.
 void check_support(const GraphSpec& spec, int architecture, std::string_view properties);
 
 }  // namespace lockstep::ops::cuda

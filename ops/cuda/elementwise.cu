@@ -1,4 +1,4 @@
-// The ops that do the same at each place of their rows.
+// The elementwise ops.
 #include "ops/cuda/places.cuh"
 
 namespace lockstep::ops::cuda {

@@ -7,7 +7,7 @@
 
 namespace lockstep::ops::cuda {
 
-// So many values make an access of 16 bytes.
+// The numbers of fp32 and of 16-bit values in one access of 16 bytes.
 constexpr int kFloatLanes = 4;
 constexpr int kHalfLanes = 8;
 
@@ -19,7 +19,7 @@ LOCKSTEP_LANES auto lanes_of(const Each& each, std::integer_sequence<int, kNumbe
   return Lanes<decltype(each(0)), sizeof...(kNumbers)>(std::in_place, each(kNumbers)...);
 }
 
-// each(0), each(1) and so on.
+// Returns the lanes {each(0), each(1), ...}.
 template <int kCount, class Each>
 LOCKSTEP_LANES auto lanes(const Each& each) {
   return lanes_of(each, std::make_integer_sequence<int, kCount>());

@@ -20,7 +20,7 @@ constexpr int kThreads = 256;  // In a block, unless its kernel says otherwise.
 constexpr int kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// Enough to fill any GPU several times. A grid depends on shapes alone, as must the order of sums.
+// This fills any GPU several times. Grids depend on shapes alone, as must the order of sums.
 constexpr Index kMostBlocks = Index{1} << 12;
 
 constexpr Index blocks_for(Index threads) {
@@ -41,8 +41,8 @@ void launch(const Queue& queue, const char* name, void (*kernel)(Parameters...),
 
 LOCKSTEP_LANES int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// Calls body(i) for each i below `count`, on a team of kTeam neighbouring threads. A team that is
-// larger than a warp is a whole block.
+// A grid-stride loop: a team of kTeam neighbouring threads calls body(i) for each i below `count`.
+// A team that is larger than a warp is a whole block.
 template <int kTeam = 1, class Body>
 LOCKSTEP_LANES void for_each_item(Index count, const Body& body) {
   constexpr Index kTeams = kTeam > kWarp ? 1 : kThreads / kTeam;

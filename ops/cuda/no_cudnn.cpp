@@ -1,4 +1,4 @@
-// Takes the place of cudnn.cpp in a build without cuDNN's headers.
+// Replaces cudnn.cpp in a build without cuDNN's headers.
 #include "ops/cuda/cudnn.h"
 
 namespace lockstep::ops::cuda {

@@ -8,7 +8,7 @@
 // Ops that only this back end needs, as steps of the ops in ops/op.h.
 namespace lockstep::ops::cuda {
 
-// Sums the columns of the partial sums that the bands of a ColumnOp left.
+// The second launch of a ColumnOp: adds up the partial sums of its bands of rows.
 struct SumBands {
   ConstTensor firsts;
   ConstTensor seconds;  // May be empty.
@@ -20,14 +20,14 @@ struct Pad {
   Tensor out;
 };
 
-// The two may have different types.
+// `in` and `out` may have different types.
 struct Transpose {
   ConstTensor in;
   Tensor out;
   bool accumulate = false;
 };
 
-// Uniform in [-bound, bound].
+// Fills `out` with uniform values in [-bound, bound].
 struct FillRandomly {
   Tensor out;
   Key key;
@@ -51,7 +51,7 @@ struct Difference {
 struct Compare {
   ConstTensor found;
   ConstTensor expected;
-  std::span<Difference> of_blocks;  // Its size is that of the grid.
+  std::span<Difference> of_blocks;  // One result for each thread block. Its size sets the grid's.
 };
 
 }  // namespace lockstep::ops::cuda

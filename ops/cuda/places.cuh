@@ -45,7 +45,7 @@ LOCKSTEP_LANES Reals<2 * kWords> widen(DType type, Packed<std::uint32_t, kWords>
       [&](int i) { return __half2float(__ushort_as_half(half_in(pairs, i))); });
 }
 
-// kCount places from `offset` on, of which those below `end` exist. The others read as zero.
+// One thread's kCount elements from `offset` on. Those at or past `end` read as zero.
 template <int kCount>
 struct Places {
   using Values = Reals<kCount>;
@@ -68,7 +68,7 @@ struct Places {
     }
   }
 
-  // The type is the same for all threads, so these branches never part a warp.
+  // The type is the same for all threads, so these branches never diverge within a warp.
   template <class Byte>
   LOCKSTEP_LANES Values load(const BasicTensor<Byte>& tensor, Index row) const {
     if (!tensor.is_16_bit()) return load(tensor.template get<float>(row));
@@ -125,7 +125,7 @@ constexpr Index grid_over(Extent extent) {
   return blocks_for(extent.rows * ceil_div(extent.columns, kCount));
 }
 
-// Spreads a matrix over the whole grid, however long its rows are. Calls body(row, places).
+// Spreads a matrix over the whole grid, however long its rows are. Calls body(row, at).
 template <int kCount, class Body>
 LOCKSTEP_LANES void for_each_place(Extent extent, const Body& body) {
   const Index across = ceil_div(extent.columns, kCount);

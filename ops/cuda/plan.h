@@ -12,8 +12,8 @@ namespace lockstep::ops::cuda {
 class BlasLt;
 class Cudnn;
 
-// How one of NVIDIA's libraries runs all the ops that have one name. It follows from shapes and the
-// library's heuristics, and never from a timing.
+// How cuBLASLt or cuDNN runs all ops with the same name_of(). It is chosen from shapes and the
+// library's heuristics, never by timing, so that every run gets the same bits.
 class Plan {
  public:
   virtual ~Plan() = default;
@@ -21,7 +21,7 @@ class Plan {
   virtual void run(const Queue& queue, const Op& op, Workspace room) const = 0;
 };
 
-using Plans = std::map<std::string, std::unique_ptr<Plan>>;  // By the name of their op.
+using Plans = std::map<std::string, std::unique_ptr<Plan>>;  // Keyed by name_of(op).
 
 // A library has no plan for an op, or will not run the one that it made. The message is a sentence.
 class NoPlan : public Error {

@@ -5,13 +5,13 @@
 namespace lockstep::ops::cuda {
 namespace {
 
-// As a share of the results' size. It allows for a few roundings that fall the other way, and in
-// fp32 for another order of a sum of millions.
+// The relative error allowed. It covers a few roundings that fall the other way, and in fp32 a
+// different order in a sum of millions of terms.
 float tolerance_of(DType type, bool tf32) {
   return type == DType::kBf16 ? 0x1p-5F : type == DType::kFp16 || tf32 ? 0x1p-8F : 0x1p-11F;
 }
 
-// Operands of this size give sums near 1, beside which a missing bias shows.
+// Operands of this magnitude give sums near 1, so that a missing bias shows.
 float one_over_root(Index terms) { return 1 / std::sqrt(static_cast<float>(terms)); }
 
 std::vector<Tensor*> results_of(Matmul& op) { return {&op.out, &op.epilogue.pre_activation}; }
@@ -42,7 +42,7 @@ class PlanTrial {
   }
 
  private:
-  // Memory with the same layout and alignment.
+  // Allocates a tensor with the layout and alignment of `like`.
   Tensor room_for(const ConstTensor& like) {
     if (like.empty()) return {};
     const Index offset = like.alignment() % kWidestAccess;
@@ -61,7 +61,7 @@ class PlanTrial {
     return own;
   }
 
-  // Each returns the type of the operands.
+  // Each overload gives the op random operands, and returns their type.
   DType make_up_operands(Matmul& op) {
     op.left.matrix = random(op.left.matrix);
     op.right.matrix = random(op.right.matrix, one_over_root(op.depth()));
@@ -80,7 +80,7 @@ class PlanTrial {
     if (!to_weights) op.weights = random(op.weights, one_over_root(op.window.patch()));
     if (op.kind != Convolve::Kind::kForward)
       op.grad_output = random(op.grad_output, to_weights ? one_over_root(op.grad_output.rows) : 1);
-    op.epilogue = {};  // It is not the library's work, and a relu would hide half of that.
+    op.epilogue = {};  // cuDNN does not run it, and a relu would hide half of its results.
     return op.type();
   }
 
@@ -103,8 +103,8 @@ class PlanTrial {
     stream_.run(op, plan);
   }
 
-  // The worse of two shares: of the largest value, which finds a single wrong one, and of the root
-  // mean square, which finds many small ones. Infinite for a NaN.
+  // Returns the worse of two relative errors: the largest, which finds a single wrong value, and
+  // the root mean square, which finds many small errors. A NaN gives infinity.
   template <class Chosen>
   float error_of(Chosen& found, Chosen& expected) {
     constexpr Index kMostBlocks = 1024;
@@ -120,7 +120,7 @@ class PlanTrial {
       for (const Difference& part : read_back(stream_, parts.span())) all += part;
       if (!std::isfinite(all.squared_errors)) return std::numeric_limits<float>::infinity();
       if (all.largest_error == 0) continue;
-      // The terms of a result of a few values may cancel, and its rounding errors do not.
+      // A result of a few values may cancel to near zero, while its rounding errors do not.
       const float least = result.size() < kFewValues ? 0.25F : 0;
       worst = std::max({worst, all.largest_error / std::max(all.largest_value, least),
                         std::sqrt(all.squared_errors / std::max(all.squares, least * least))});

@@ -1,4 +1,4 @@
-// Makes up operands and compares results where they lie, since they may take gigabytes.
+// Generates operands and compares results on the GPU, since they may take gigabytes.
 #include "ops/cuda/places.cuh"
 
 namespace lockstep::ops::cuda {

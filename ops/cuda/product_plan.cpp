@@ -1,5 +1,4 @@
-// Products through cuBLASLt: padded where tensor cores need it, and with their epilogue where the
-// library has it.
+// Products through cuBLASLt, padded for tensor cores and with the epilogue fused where possible.
 #include "ops/cuda/blas_lt.h"
 #include "ops/cuda/plan.h"
 
@@ -10,7 +9,7 @@ bool suits_tensor_cores(const ConstTensor& matrix) {
   return matrix.alignment() == kWidestAccess && padded_length(matrix.stride) == matrix.stride;
 }
 
-// Copying an operand costs about as much as 128 multiply-adds with each of its values gain.
+// A padded copy pays off only if each of its values takes part in about 128 multiply-adds.
 bool is_worth_padding(const Matmul& op) {
   constexpr Index kLeastSide = 128;
   if (!op.left.matrix.is_16_bit() && !op.tf32) return false;
@@ -23,14 +22,14 @@ bool is_worth_padding(const Matmul& op) {
 struct Matrices {
   Matrices(const Matmul& op, Workspace& room) {
     const bool pads = is_worth_padding(op);
-    // Only a side that runs along some matrix's rows has to be aligned.
+    // Only a dimension that is some matrix's row length has to be aligned.
     const auto side = [&](Index size, bool along_rows) {
       return pads && along_rows ? padded_length(size) : size;
     };
     const auto place = [&](const ConstTensor& own, Index rows, Index columns) {
       const bool fits = rows == own.rows && columns <= (own.is_padded ? own.stride : own.columns);
       if (pads && !(fits && suits_tensor_cores(own))) return room.matrix(own.type, rows, columns);
-      // Of an operand, only the padding is ever written.
+      // The cast is safe: in an input, only the padding is ever written.
       Tensor same(const_cast<std::byte*>(own.data), own.type, rows, columns);
       same.stride = own.stride;
       return same;

@@ -1,5 +1,4 @@
-// Sums of arrays and of columns. There are no atomics: every sum has an order that its shape
-// decides.
+// Sums of arrays and of columns. They use no atomics, so the shape alone fixes their order.
 #include "ops/cuda/places.cuh"
 
 namespace lockstep::ops::cuda {

@@ -15,11 +15,11 @@ class CudaStream : public Stream {
   CudaStream& operator=(const CudaStream&) = delete;
 
   const Queue& queue() const { return queue_; }
-  Index workspace_size() const { return workspace_.size(); }  // So far. It grows as ops need.
+  Index workspace_size() const { return workspace_.size(); }  // It grows as ops need more.
 
-  // By the op's plan, if the device has adopted one.
+  // Uses the op's plan if the device has adopted one.
   void run(const Op& op) override;
-  // With no plan, it takes the plain way.
+  // With a null plan, it uses the fallback: cuBLAS and Lockstep's own kernels.
   void run(const Op& op, const Plan* plan);
 
   void record(Event& event) override;

@@ -47,7 +47,7 @@ LOCKSTEP_LANES void flip(WarpBlock& values, Key key, Index block, int round) {
   });
 }
 
-// Gathers a plane by ballots. Lane w, below kPlaneWords, ends up with word w.
+// Gathers a bit plane with __ballot_sync. Lane w, below kPlaneWords, ends up with word w.
 class PlaneWriter {
  public:
   LOCKSTEP_LANES void put(int part, Mask bits) {

@@ -15,7 +15,7 @@ constexpr Index kWidestWarpRow = 1024;
 constexpr Index kWidestBlockRow = 16384;
 constexpr int kLargeBlock = 512;
 
-// The warp or the block that serves a row. A thread always gets the same places.
+// The warp or the block that serves a row. A thread always gets the same columns.
 template <int kTeam>
 struct Team {
   using At = Places<kHalfLanes>;
@@ -40,7 +40,7 @@ struct Team {
     each([&](At at) { best = larger(best, at.inside(body(at), kLowest)); });
     return largest_over<kTeam>(largest_of_lanes(best));
   }
-  // Only the thread that serves the place touches it, since that thread may overwrite it later.
+  // Only the thread that owns the column touches it, since that thread may overwrite it later.
   LOCKSTEP_LANES float read(const ConstTensor& tensor, Index row, Index column) const {
     const bool serves = column / kHalfLanes % kTeam == threadIdx.x % kTeam;
     return sum_over<kTeam>(serves ? tensor.read(row, column) : 0.0F);

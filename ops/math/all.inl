@@ -1,7 +1,7 @@
 // Every op's arithmetic but the codecs'. See README.md.
 #include "ops/math/layers.inl"
 
-// These build on it.
+// The other files depend on layers.inl.
 #include "ops/math/images.inl"
 #include "ops/math/losses.inl"
 #include "ops/math/norms.inl"

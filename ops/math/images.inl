@@ -1,6 +1,6 @@
 // The ops of image_ops.h. See README.md; needs layers.inl.
 
-// A pixel of one image, with the pixels of the other image that a window ties it to.
+// An input or output pixel, with the pixels on the other side that share a window with it.
 struct Pixel {
   Index row;     // Counted through all samples.
   Index others;  // The first pixel of the other image.

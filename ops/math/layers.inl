@@ -1,6 +1,6 @@
 // The ops of layer_ops.h. See README.md.
 
-// What `apply` gets for a row. An op may have an overload that works out more, once for the row.
+// Returns the `row` argument of `apply`. An overload can precompute more, once for each row.
 template <class Chosen>
 LOCKSTEP_LANES Index place_of(const Chosen& /*op*/, Index row) {
   return row;
@@ -27,7 +27,7 @@ constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
 LOCKSTEP_LANES Real gelu_gate(Real x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
 
-// Each keeps a NaN, so that the trainer sees it.
+// Every activation propagates a NaN, so that the trainer sees it.
 LOCKSTEP_LANES Real activation(Activation kind, Real x) {
   switch (kind) {
     case Activation::kIdentity: break;

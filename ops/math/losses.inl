@@ -16,8 +16,7 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
       team.each([&](auto at) LOCKSTEP_LAMBDA { at.store(rows.gradient, row, 0.0F); });
     return report(0, 5);
   }
-  // The exponentials are taken relative to the label's logit, so one read of the row gives all
-  // sums.
+  // Exponentials are relative to the label's logit, so one read of the row gives all sums.
   const float own = team.read(rows.outputs, row, label);
   Real exponentials = 0.0F;
   Real rivals = 0.0F;
@@ -32,7 +31,7 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
   });
   float origin = own;
   float total = team.total(exponentials);
-  // A label that is all but impossible: start again from the largest logit, which cannot overflow.
+  // If the label is very unlikely, redo the sum from the largest logit, which cannot overflow.
   constexpr float kLargestTotal = 1e10F;
   if (!(total < kLargestTotal)) {
     origin = team.largest(logits);

@@ -8,7 +8,7 @@ LOCKSTEP_LANES Real blend(At at, float* state, float decay, Real fresh) {
   return blended;
 }
 
-// Keeps a zero and a NaN.
+// A zero or a NaN is returned as it is.
 LOCKSTEP_LANES Real sign_of(Real x) { return select(x < 0.0F, -1.0F, select(0.0F < x, 1.0F, x)); }
 
 template <class Op, class At>

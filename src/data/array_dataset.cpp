@@ -189,7 +189,7 @@ void ArrayDataset::read_inputs(Index sample, std::optional<Key> variation, std::
   crop_image<T>(image, least_.input, augmentation, variation, out, task_.input);
 }
 
-// Bytes are numbers, unless they form an image, as the targets of an autoencoder do.
+// uint8 targets are divided by 255 only if they form an image, as an autoencoder's do.
 void ArrayDataset::read_targets(Index sample, Floats out) const {
   labels().read(sample, out, labels().axes() > 2 ? byte_divisor(labels()) : 1);
 }

@@ -9,7 +9,7 @@ namespace lockstep {
 // Samples with their labels or targets. Copies and subsets share the files.
 class ArrayDataset : public Dataset {
  public:
-  // Refuses labels that do not match the samples or do not suit the loss. They may be left out.
+  // Refuses labels that do not match the samples or do not suit the loss. `labels` may be empty.
   ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss);
 
   Index size() const override { return subset.size(); }
@@ -22,9 +22,9 @@ class ArrayDataset : public Dataset {
   const io::Array& inputs() const { return files_->inputs; }
   const io::Array& labels() const { return files_->labels.value(); }
 
-  // The least that a model must be able to do for these files.
+  // The input shape and the smallest number of outputs that these files need.
   const Task& least_task() const { return least_; }
-  // From now on samples come as a model for `task` takes them. Refuses files that do not fit it.
+  // From now on, `read` prepares samples for `task`. Refuses files that do not fit it.
   void serve(const Task& task);
 
   Augmentation augmentation;
@@ -33,7 +33,7 @@ class ArrayDataset : public Dataset {
   struct Files {
     io::Array inputs;
     std::optional<io::Array> labels;
-    std::tuple<const void*, std::optional<Key>, Index> expected;  // By whom, and which window.
+    std::tuple<const void*, std::optional<Key>, Index> expected;  // The last prefetch's arguments.
   };
 
   Subset all_samples() const;

@@ -13,8 +13,7 @@ namespace {
 constexpr Index kLargestVocabulary = Index{1} << 27;
 constexpr size_t kLongestWord = 1000;
 
-// Words end at ASCII white space or a no-break space. A line with words ends with a token of its
-// own.
+// Words end at ASCII white space or a no-break space. A line with words ends with kLineEnd.
 template <class Take>
 class WordSplitter {
  public:

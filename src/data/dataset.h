@@ -9,14 +9,14 @@
 
 namespace lockstep {
 
-// Where samples go, one after the other. What is not wanted is empty.
+// The host buffers of a batch, filled sample after sample. Those that are not needed are empty.
 struct SampleRoom {
   Floats inputs;
   std::span<Index> ids;
   std::span<Index> labels;
   Floats targets;
-  std::optional<Key> variation;   // For the sample at hand, if it is to be trained on.
-  std::span<std::uint8_t> bytes;  // In place of `inputs`: as they are stored, and not normalised.
+  std::optional<Key> variation;   // The current sample's augmentation key, in training.
+  std::span<std::uint8_t> bytes;  // Replaces `inputs` with the raw uint8 values.
 };
 
 class Dataset {
@@ -24,27 +24,27 @@ class Dataset {
   virtual ~Dataset() = default;
 
   virtual Index size() const = 0;
-  // Writes a sample to a place of the room.
+  // Writes a sample to the given row of the batch.
   virtual void read(Index sample, const SampleRoom& room, Index place) const = 0;
   virtual bool has_bytes() const { return false; }  // It can fill SampleRoom::bytes.
-  // Its samples come in blocks, so only one thread at a time may read them, in their order.
+  // If true, samples are unpacked in blocks, so one thread must read them all, in order.
   virtual bool is_read_in_order() const { return false; }
   // How many predictions a sample counts as.
   virtual Index weight(Index /*sample*/) const { return 1; }
-  // The sample at a place of a random order.
+  // Returns the sample at a position of the random order that `key` selects.
   virtual Index shuffled(Key key, Index place) const { return Permutation(key, size())[place]; }
-  // Says that reading goes on from this place of that order, or with no key of the plain one.
+  // A prefetch hint: reading continues from this position of that order (no key: file order).
   virtual void expect(std::optional<Key> /*key*/, Index /*place*/) const {}
 
   std::vector<std::string> findings;  // What was inferred about its file, for the user.
 };
 
-// Some consecutive places in an order of a data set's samples, which starts anew after each round.
+// A range of positions in the order of a data set's samples, which starts anew each epoch.
 struct Selection {
   const Dataset* data = nullptr;
   std::optional<Key> shuffle;
   Range places;
-  Index streams = 0;  // If not 0, place p is the next sample of stream p % streams.
+  Index streams = 0;  // If not 0, position p is the next sample of stream p % streams.
 
   std::optional<Key> order_at(Index place) const {
     return shuffle ? std::optional(shuffle->with(place / data->size())) : std::nullopt;
@@ -60,10 +60,10 @@ struct Selection {
 
   void read(const SampleRoom& room) const { read(room, places); }
 
-  // Only `some` of its places. The room is that of all of them.
+  // Reads only `some` of the positions. `room` is still that of the whole selection.
   void read(SampleRoom room, Range some) const {
     for (Index place = some.begin; place < some.end; ++place) {
-      if (shuffle) room.variation = shuffle->with(-2 - place);  // Rounds have the labels from 0 up.
+      if (shuffle) room.variation = shuffle->with(-2 - place);  // Epochs use 0 and up.
       data->expect(order_at(place), place % data->size());
       data->read(sample_at(place), room, place - places.begin);
     }

@@ -9,7 +9,7 @@ Normalization measure_channels(const Dataset& data, const Shape& shape) {
   const Index channels = shape.size() == 2 ? 1 : shape.back();
   const Index samples = std::min(data.size(), ceil_div(kEnoughValues, size_of(shape)));
   std::vector<float> values(size_of(shape));
-  std::vector<float> origin;  // Sums about a value of the data lose no digits to a large mean.
+  std::vector<float> origin;  // Subtracting a value of the data avoids cancellation.
   std::vector<double> sums(channels);
   std::vector<double> squares(channels);
   for (Index i = 0; i < samples; ++i) {

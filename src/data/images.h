@@ -4,7 +4,6 @@
 
 namespace lockstep {
 
-// How training varies images.
 struct Augmentation {
   Index pad = 0;  // A crop may reach this far past the edge, where it finds zeros.
   bool flip = false;
@@ -35,7 +34,7 @@ void crop_image(std::span<const T> image, const Shape& shape, const Augmentation
   }
 }
 
-// Of the last axis; samples of two axes are images of one channel.
+// Measures each channel's mean and deviation. Channels come last; a 2-D sample has just one.
 Normalization measure_channels(const Dataset& data, const Shape& shape);
 
 void normalize(const Normalization& normalization, Floats values);

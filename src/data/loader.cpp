@@ -34,7 +34,7 @@ Loader::Loader(Device& device, Stream& compute, const Task& task, Index most_sam
             .targets = {device, most_samples * target_size_},
             .uploaded = device.make_event(),
             .consumed = device.make_event()};
-    std::ranges::fill(slot.targets.host.span(), 0.0F);  // Samples to predict for have none.
+    std::ranges::fill(slot.targets.host.span(), 0.0F);  // Unlabelled samples leave them.
   }
   std::vector<float> factors = task.normalization.mean;
   if (on_host_ || factors.empty()) return;
@@ -50,7 +50,7 @@ double Loader::bytes_needed(const Task& task, Index most_samples) {
   return 2 * sizeof(float) * static_cast<double>(values) * static_cast<double>(most_samples);
 }
 
-// Empty unless the slot's samples travel as bytes.
+// Returns the slot's staging buffer if its samples are uploaded as uint8, and else nothing.
 std::span<std::uint8_t> Loader::bytes_on_host(const Slot& slot) const {
   if (on_host_ || !slot.holds.data->has_bytes()) return {};
   return {reinterpret_cast<std::uint8_t*>(slot.inputs.host.span().data()),
@@ -58,7 +58,7 @@ std::span<std::uint8_t> Loader::bytes_on_host(const Slot& slot) const {
 }
 
 void Loader::read_ahead(const Selection& selection) {
-  constexpr Index kLeastValues = Index{1} << 16;  // For a thread: fewer do not pay for starting it.
+  constexpr Index kLeastValues = Index{1} << 16;  // Fewer do not pay for starting a thread.
   Slot& slot = slots_[1 - in_use_];
   if (selection.places.empty() || slot.holds == selection) return;
   slot.readers.clear();

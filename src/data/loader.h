@@ -8,22 +8,22 @@
 
 namespace lockstep {
 
-// Makes batches in host memory and copies them to the device on a stream of its own. There are two
-// sets of buffers, so that one fills while the other is in use. Beside a GPU, other threads fill
-// it, and images of bytes travel as bytes.
+// Builds batches in host memory and copies them to the device on its own stream. It is double
+// buffered: one slot fills while the other is in use. With a GPU, background threads fill it, and
+// uint8 images are converted on the device.
 class Loader {
  public:
   Loader(Device& device, Stream& compute, const Task& task, Index most_samples);
 
   static double bytes_needed(const Task& task, Index most_samples);
 
-  // Each is for the batch that is likely to be fetched next, which may be empty. The first only
-  // sets the other threads to work: until the next call, nothing else may use the data set.
+  // Starts background threads on the batch that is likely to be fetched next, which may be empty.
+  // Until the next call to the loader, nothing else may use the data set.
   void read_ahead(const Selection& selection);
-  // This one waits for them, and starts the copy.
+  // Like read_ahead, but also waits for those threads and starts the copy to the device.
   void prefetch(const Selection& selection);
 
-  // The batch serves work given to the compute stream before the next fetch.
+  // The batch is valid for work that is queued on the compute stream before the next fetch.
   Batch fetch(const Selection& selection);
 
   int threads = 1;
@@ -42,7 +42,7 @@ class Loader {
 
   struct Slot {
     Selection holds;
-    Staged<float> inputs;  // On the host, bytes lie here too.
+    Staged<float> inputs;  // Its host buffer also stages uint8 images.
     Buffer<std::uint8_t> bytes;
     std::vector<Index> ids;
     Staged<Index> labels;
@@ -62,7 +62,7 @@ class Loader {
   Index label_size_;  // Either this or target_size_ is 0.
   Index target_size_;
   Upload<float> normalization_memory_;
-  ConstTensor normalization_;  // As ops::ScaleBytes takes it.
+  ConstTensor normalization_;  // (2, channels): means and 1 / deviations. May be empty.
   std::array<Slot, 2> slots_;
   size_t in_use_ = 0;
 };

@@ -10,7 +10,7 @@ struct DataFiles {
   io::Path labels;
 };
 
-// Reads samples for a model that exists. Unless they are `scored`, they need no labels.
+// Reads samples for an existing model. They need labels only if they are `scored` (evaluated).
 std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettings& tables,
                                        const Task& task, bool scored);
 

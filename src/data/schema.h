@@ -4,18 +4,17 @@
 #include "src/data/table_settings.h"
 #include "src/data/task.h"
 
-// Decides which of a file's columns are what.
 namespace lockstep {
 
-// With no categories or scaling yet.
+// Picks the feature and target columns. Their categories and scaling are learnt later.
 Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, LossKind loss);
 
-// For a model that was not trained on a table: features as they are, and classes by number.
+// For a model that was not trained on a table: features stay unscaled, and classes are numbers.
 Schema plain_columns(const io::CsvFile& file, const TableSettings& settings, const Task& task);
 
 io::CsvFile open_table(const io::Path& path, const TableSettings& settings, const Schema* known);
 
-// Where the file has the features, and then the targets. It may have other columns too.
+// Returns the file's column indices of the features, then of the targets. It may have others too.
 std::vector<Index> find_columns(const io::CsvFile& file, const Schema& schema,
                                 const TableSettings& settings);
 

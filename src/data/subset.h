@@ -11,19 +11,19 @@ namespace lockstep {
 // blocks are needed at a time: the blocks, and then the samples within each window of them.
 class Subset {
  public:
-  // All of them. A block of 0 stands for a file whose samples can be read in any order.
+  // Selects all samples. A `block` of 0 stands for a file that allows random access.
   explicit Subset(Index samples, Index block = 0, Index blocks_in_window = 1);
 
   Index size() const { return starts_.back(); }
   Index in_file(Index sample) const;
 
-  // `count` samples at random, from each block its share, and the rest.
+  // Splits into `count` random samples, drawn evenly from all blocks, and the rest.
   std::pair<Subset, Subset> split(Key key, Index count) const;
 
-  // The sample at a place of a random order.
+  // Returns the sample at a position of the random order that `key` selects.
   Index shuffled(Key key, Index place) const;
 
-  // With no key, these go through the file from its start.
+  // With no key, these two use the file's own order.
   Index window_at(std::optional<Key> key, Index place) const;
   std::vector<Range> file_ranges(std::optional<Key> key, Range windows) const;
 
@@ -43,7 +43,7 @@ class Subset {
   Index block_;
   Index window_;
   std::optional<Key> split_key_;
-  std::vector<Range> parts_;   // Of each block's own random order.
+  std::vector<Range> parts_;   // Which range of each block's permutation is in the subset.
   std::vector<Index> starts_;  // The first sample of each block, and the size.
   mutable Order latest_;
 };

@@ -10,7 +10,7 @@ namespace {
 
 constexpr Index kMostCategories = 4096;
 constexpr Index kMostTableClasses = Index{1} << 17;
-// Below this, even a column whose values all differ may be meant as it is.
+// In a table this short, a column whose values all differ may still be categorical.
 constexpr Index kFewRows = 30;
 
 io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSettings& settings) {
@@ -30,7 +30,7 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
   return file.read(requests);
 }
 
-// Numbers by their value, then words by their bytes.
+// Sorts numbers by value, followed by words in byte order.
 std::vector<std::string> sorted_texts(const std::vector<io::Table::Text>& texts) {
   std::vector<std::string> all;
   all.reserve(texts.size());
@@ -43,7 +43,7 @@ std::vector<std::string> sorted_texts(const std::vector<io::Table::Text>& texts)
 
 std::string list_of(const std::vector<std::string>& names) { return printable(join(names, ", ")); }
 
-// Two categories that look like one value typed in two ways, or nothing.
+// Names two categories that look like one value typed in two ways, or returns "".
 std::string lookalikes(const Column& column) {
   std::map<std::string, std::string_view> seen;
   for (const std::string& category : column.categories) {
@@ -80,7 +80,7 @@ TableDataset::TableDataset(io::CsvFile& file, Schema schema, const TableSettings
 
 void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales) {
   struct Sums {
-    double origin = NAN;  // Sums about a value of the data lose no digits to a large mean.
+    double origin = NAN;  // Subtracting a value of the data avoids cancellation.
     double count = 0;
     double values = 0;
     double squares = 0;

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// The rows of a table, with texts as one-hot columns and numbers standardised. Copies share them.
+// The rows of a table, with text one-hot encoded and numbers standardised. Copies share the rows.
 class TableDataset : public Dataset {
  public:
   // Reads the schema's columns. Call `bind` before any sample is read.
@@ -34,7 +34,7 @@ class TableDataset : public Dataset {
   Schema schema_;
   LossKind loss_;
   std::shared_ptr<const io::Table> table_;
-  std::vector<std::vector<Index>> category_of_;  // By column and text. -1: unknown.
+  std::vector<std::vector<Index>> category_of_;  // Indexed by column, then text. -1: unknown.
   Index width_ = 0;
 
  public:

@@ -10,7 +10,7 @@ namespace lockstep {
 struct Column {
   std::string name;
   bool is_text = false;
-  std::vector<std::string> categories;  // Of a text.
+  std::vector<std::string> categories;  // Only a text column has any.
   double mean = 0;                      // The model sees (number - mean) / deviation.
   double deviation = 1;
 
@@ -26,13 +26,13 @@ struct Schema {
   Index outputs(LossKind loss) const;
 };
 
-// For each channel of an image, or each value of a row. Empty: nothing is normalised.
+// Statistics for each channel of an image, or each value of a row. Empty: no normalisation.
 struct Normalization {
   std::vector<float> mean;
   std::vector<float> deviation;
 };
 
-// What a model takes and gives. With it a checkpoint can read new data.
+// Describes a model's inputs and outputs. A checkpoint stores it, to read new data the same way.
 struct Task {
   LossKind loss = LossKind::kSoftmax;
   Shape input;
@@ -43,15 +43,15 @@ struct Task {
   bool crops = false;  // Larger images are cut to the input's size.
 
   // build_model sets the rest.
-  Index ids = 0;                // How many different ones a sample may hold. 0: it holds values.
-  bool every_position = false;  // The model predicts a token at each place of a sample.
-  // A text is read as streams, one for each sample of a batch, and each batch goes on where the
-  // last one ended.
+  Index ids = 0;                // The embedding's number of ids, or 0 if the inputs are values.
+  bool every_position = false;  // The model predicts a token at each position of a sample.
+  // The text is read as one contiguous stream for each row of a batch, so that an LSTM's state
+  // carries over from batch to batch.
   bool streams = false;
 
   Model build_model(const std::string& text);
-  // Refuses a model that reads what it is to predict, and returns notes on lesser leaks. One that a
-  // checkpoint holds only gets a note, since every checkpoint must go on opening.
+  // Refuses a model that sees the tokens it must predict, and returns warnings on lesser leaks. A
+  // model that `was_trained` only gets a warning, since every checkpoint must still open.
   std::vector<std::string> check_causality(const Model& model, bool was_trained) const;
 
   Index labels_in_sample() const {

@@ -20,7 +20,7 @@ class TextDataset : public Dataset {
   std::shared_ptr<const Corpus> corpus_;
   Range part_;
   Index context_;
-  Index labels_;  // Of a sample: one, or one for each place.
+  Index labels_;  // Labels in a sample: one, or one for each position.
 };
 
 }  // namespace lockstep

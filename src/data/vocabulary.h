@@ -21,7 +21,7 @@ class Vocabulary {
   static constexpr std::string_view kUnknown = "<unk>";
   static constexpr std::string_view kLineEnd = "</s>";
 
-  // `words` is empty for other kinds, and must hold the two above.
+  // For kWords, `words` must include kUnknown and kLineEnd. For other kinds it is empty.
   Vocabulary(TokenKind kind, std::vector<std::string> words, std::vector<Index> counts);
 
   // Keeps at most `most` words (0: any number), which were seen at least `least` times.
@@ -34,7 +34,7 @@ class Vocabulary {
   const std::vector<Index>& counts() const { return counts_; }
 
   Index id_of(const std::string& word) const;
-  // What stands before the first token of a text.
+  // The token that pads the context before the start of a text.
   Index start() const { return start_; }
 
  private:

@@ -62,7 +62,7 @@ class Builder {
     std::map<std::string, int> counts;
   };
 
-  // `outer` is the place of the enclosing block, as in "3.". Returns the layers spelled out.
+  // `outer` is the number of the enclosing block, as in "3.". Returns the layers spelled out.
   std::string add_all(const std::vector<LayerSpec>& specs, Scope& scope, const std::string& outer) {
     std::vector<std::string> spelled;
     for (const LayerSpec& spec : specs) {

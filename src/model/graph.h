@@ -17,7 +17,7 @@ struct Node {
   ValueId input = 0;
   std::optional<ValueId> residual;  // Added in the epilogue, before its activation.
   LayerEpilogue epilogue;
-  // For a residual add: the layer norm that does its forward pass. Only views lie between the two.
+  // For a residual add: the layer norm that it is fused into. Only views lie between the two.
   std::optional<size_t> done_by;
 
   std::string_view word() const { return std::string_view(spelled).substr(0, spelled.find('(')); }
@@ -29,7 +29,7 @@ struct Node {
 struct Graph {
   Shape input;
   std::vector<Node> nodes;
-  std::string spelled;  // The model, with every default.
+  std::string spelled;  // The model's text, with every default written out.
 
   ValueId output() const { return nodes.size(); }
   const Shape& shape_of(ValueId value) const {
@@ -37,8 +37,8 @@ struct Graph {
   }
 };
 
-// Works out shapes, and refuses a layer that does not fit by its place. `outputs` is what that word
-// stands for, `counts` are those of a vocabulary, and `prefix` goes before each layer's name.
+// Infers shapes, and refuses a layer that does not fit. `outputs` replaces that word in the text,
+// `counts` are a vocabulary's token counts, and `prefix` goes before each layer's name.
 Graph build_graph(std::string_view text, const Shape& input, Index outputs,
                   ConstIndices counts = {}, const std::string& prefix = "");
 

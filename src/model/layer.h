@@ -7,26 +7,26 @@
 
 namespace lockstep {
 
-// What a model must have room for.
+// The sizes that a model allocates memory for.
 struct Capacity {
-  Index samples = 0;  // In a pass.
-  Index batch = 0;    // Over all ranks. 0: it will not be trained.
-  Index streams = 0;  // Whose state is carried from step to step.
+  Index samples = 0;  // The largest micro-batch.
+  Index batch = 0;    // The global batch size, or 0 if the model will not be trained.
+  Index streams = 0;  // The number of sequences whose state is carried from step to step.
 };
 
-// Which values of a sample's input go into one value of its output.
+// A layer's receptive field: which elements of a sample go into one element of its output.
 enum class Reach {
-  kElement,  // The one in the same place.
+  kElement,  // The one at the same index.
   kRow,      // Its row of the last axis, and perhaps earlier rows.
   kWindow,   // The pixels under LayerTraits::window.
   kSample,   // All of them.
 };
 
-// Where a backward pass can put the gradient of its input.
+// Where a layer's backward pass can write grad_input.
 enum class GradientPlace {
-  kSame,      // It is the gradient of the output, once that has gone back through the epilogue.
-  kAnywhere,  // In other memory, or over the gradient of the output.
-  kApart,     // Only in other memory.
+  kSame,      // grad_input is grad_output, after the epilogue's backward pass.
+  kAnywhere,  // In its own memory, or over grad_output.
+  kApart,     // Only in its own memory.
 };
 
 // What follows a layer's own work: activation(result + bias). Fusion moves these between layers.
@@ -37,7 +37,7 @@ struct LayerEpilogue {
   bool activates() const { return activation != ops::Activation::kIdentity; }
 };
 
-// The layers that a pass treats in a way of their own.
+// The layers that graph passes, such as fusion, treat specially.
 enum class LayerKind {
   kOther,
   kView,       // Its output is its input, under another shape.
@@ -49,32 +49,32 @@ enum class LayerKind {
   kLayerNorm,
 };
 
-// All that the passes over a model know about a layer. Shapes and counts are for one sample.
+// All that the graph passes know about a layer. Shapes and counts are for one sample.
 struct LayerTraits {
   // Memory that lasts from the forward pass to the backward one.
   struct Scratch {
     Index rows;
     Index columns;
-    bool is_fp32 = false;  // Whatever the precision.
+    bool is_fp32 = false;  // fp32 even in mixed precision.
   };
 
   LayerKind kind = LayerKind::kOther;
   Shape output;
   Reach reach = Reach::kElement;
   ops::Window window;
-  double multiply_adds = 0;  // In the products of its forward pass.
+  double multiply_adds = 0;  // In the matrix products of its forward pass.
   LayerEpilogue epilogue;    // Before fusion.
 
-  bool keeps_input = false;  // The backward pass reads it.
+  bool keeps_input = false;  // The input is saved for the backward pass.
   bool keeps_output = false;
   bool may_overwrite_input = false;
   GradientPlace gradient_place = GradientPlace::kApart;
-  bool can_accumulate = false;  // It can add the gradient of its input to one that is there.
+  bool can_accumulate = false;  // It can add to an existing grad_input.
   std::vector<Scratch> scratch;
-  Index own_bytes = 0;  // That `allocate` takes.
+  Index own_bytes = 0;  // The memory that `allocate` takes.
 };
 
-// What one layer works on in one pass. The memory plan decides where each tensor lies.
+// One layer's tensors for one micro-batch. The memory plan decides where each one lies.
 struct LayerContext {
   const Pass& pass;
   bool tf32 = false;
@@ -82,8 +82,8 @@ struct LayerContext {
   Tensor output;
   std::span<const Tensor> scratch;
   ops::Epilogue epilogue;
-  ConstTensor working_bias;  // As in ops::Matmul.
-  // For a layer norm that took over a residual add: it must first store input + residual in `sum`.
+  ConstTensor working_bias;  // epilogue.bias in 16 bits, for cuBLASLt. May be empty.
+  // For a layer norm with a fused residual add: it must first store input + residual in `sum`.
   ConstTensor residual;
   Tensor sum;
 
@@ -91,12 +91,12 @@ struct LayerContext {
   Tensor grad_output;
   Tensor grad_input;  // Empty if nothing needs it.
   bool accumulate_grad_input = false;
-  Tensor grad_bias;  // Of the epilogue.
+  Tensor grad_bias;  // The gradient of the epilogue's bias.
 
   void run(const Op& op) const { pass.stream.run(op); }
   void multiply(ops::Matmul product) const;
   ops::ActivationBackward activation_backward() const;
-  // Takes grad_output back through the epilogue in place, and finds the gradient of its bias.
+  // Backpropagates grad_output through the epilogue in place, and computes grad_bias.
   void epilogue_backward() const;
 };
 
@@ -107,7 +107,7 @@ class Layer {
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
 
-  // For memory that the plan cannot hold, such as state that outlasts a pass.
+  // Allocates what the memory plan cannot hold, such as state that outlasts a micro-batch.
   virtual void allocate(Device& /*device*/, Stream& /*stream*/, const Capacity& /*capacity*/,
                         Precision /*precision*/) {}
   virtual void forward(const LayerContext& context) = 0;
@@ -116,11 +116,11 @@ class Layer {
   const LayerTraits& traits() const { return traits_; }
   const Shape& output_shape() const { return traits_.output; }
   const std::vector<Parameter*>& parameters() const { return parameters_; }
-  // (2, streams, N) values that it carries from step to step, or none.
+  // The recurrent state, (2, streams, N), that it carries from step to step. May be empty.
   Floats carried() const { return carried_.span(); }
 
-  // Says that the gradients of its matrices are final. A backward pass calls this as early as it
-  // can, so that they travel while it goes on.
+  // Reports that the gradients of its matrices are final. `backward` calls this as early as it can,
+  // so that communication overlaps the rest of the backward pass.
   void announce_gradients(const GradientReady& ready) const;
 
  protected:

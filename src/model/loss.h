@@ -20,7 +20,7 @@ constexpr bool is_regression(LossKind kind) {
   return kind == LossKind::kSquared || kind == LossKind::kAbsolute;
 }
 
-// The last layer of such a model works out the losses itself.
+// The last layer of such a model computes the losses itself.
 constexpr bool is_tree(LossKind kind) {
   return kind == LossKind::kTree || kind == LossKind::kForest;
 }
@@ -55,12 +55,12 @@ class Loss {
  public:
   Loss(LossKind kind, Device& device, Index most_rows);
 
-  // Adds to `totals`, which is on the device. Unless `gradient` is empty, it gets that of each
-  // sample's loss, times `gradient_scale`.
+  // Adds to `totals`, which is on the device. Unless `gradient` is empty, it receives the gradient
+  // of each sample's loss, times `gradient_scale`.
   void add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTotals* totals,
            Tensor gradient = {}, float gradient_scale = 1) const;
 
-  float smoothing = 0;  // Of labels, where there is a gradient.
+  float smoothing = 0;  // Label smoothing. It applies only in training.
   bool counts_top_five = false;
   ConstTensor units;  // On the device: what each target was divided by. May be empty.
 

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// Says that the gradient of a table is final, or the flat gradient up to the end of a matrix.
+// Called when a sparse table's gradient is final, or the flat gradient up to this parameter's end.
 using GradientReady = std::function<void(const Parameter&)>;
 
 // What decides the shapes of a pass's ops.
@@ -19,23 +19,23 @@ struct PassShape {
   auto operator<=>(const PassShape&) const = default;
 };
 
-// One trip of some samples through the model.
+// One forward, and perhaps backward, pass of a micro-batch through the model.
 struct Pass {
   using Watcher = std::function<void(const std::string&, ConstTensor)>;
 
   Stream& stream;
   Index samples = 0;
   bool training = false;
-  Key key;                       // Of this step.
-  Index first_sample = 0;        // Its place in the global batch.
+  Key key;                       // This step's random key, for dropout.
+  Index first_sample = 0;        // The index of its first sample in the global batch.
   bool accumulate = false;       // Add to the parameters' gradients, in place of replacing them.
   GradientReady gradient_ready;  // May be empty.
   Tokens tokens;
-  bool continues = false;    // Each sample goes on from the one in its place in the last batch.
-  float gradient_scale = 1;  // For a layer that works out the loss.
-  // If not empty, it is shown each layer's output and each gradient, with their names.
+  bool continues = false;    // Each sample continues the same row of the previous batch.
+  float gradient_scale = 1;  // The loss scale, for a layer that computes the loss itself.
+  // If set, it is called with the name and value of each layer's output and of each gradient.
   Watcher probe;
-  // Likewise for each layer's input, with the layer's name.
+  // If set, it is called with each layer's name and input.
   Watcher watch_input;
 };
 

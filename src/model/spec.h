@@ -31,8 +31,8 @@ std::string spell(Sides sides);
 std::vector<LayerSpec> parse_model(std::string_view text);
 std::string spell(const std::vector<LayerSpec>& layers);
 
-// Hands a layer its arguments, in the order in which they may be given without names, and keeps
-// what they came to.
+// Parses a layer's arguments, which must be asked for in their positional order. It records their
+// values for `finish`.
 class LayerArguments {
  public:
   LayerArguments(const LayerSpec& spec, Index outputs) : spec_(spec), outputs_(outputs) {}
@@ -43,7 +43,7 @@ class LayerArguments {
   double number(const std::string& name, cli::Bounds bounds);
   double number(const std::string& name, cli::Bounds bounds, double fallback);
   bool boolean(const std::string& name, bool fallback);
-  // These two are spelled out only where they are given.
+  // `finish` prints these two kinds only if the user gave them.
   bool option(const std::string& name);
   Index optional_size(const std::string& name);  // Default: 0.
   Sides sides(const std::string& name);

@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// Decides which rows visit which nodes, and sorts the visits by node.
+// Lists the softmax tree's nodes on each row's path to its label, and sorts these visits by node.
 struct TreeVisits {
   std::vector<ops::NodeGroup> groups;
   // The lists below, one after the other, so that one copy takes them to the device.
@@ -17,7 +17,7 @@ struct TreeVisits {
   Range child_of;
   Range group_of;
   Range of_path;  // [rows, trees, levels]
-  Range starts;   // Of each row's visits in `members`.
+  Range starts;   // Where each row's visits start in `members`.
   Range members;
 
   void plan(const WordTrees& trees, ConstIndices labels, const Parameter* gradient_of) {

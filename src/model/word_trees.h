@@ -54,7 +54,7 @@ class WordTrees {
   Index branching_;
   Index trees_;
   std::vector<Index> place_of_;
-  std::vector<Index> items_;  // That each level bins.
+  std::vector<Index> items_;  // How many words or nodes each level puts in bins.
   Index nodes_in_tree_ = 0;
 };
 

@@ -79,7 +79,7 @@ class Translator {
     (this->*entry->value)();
   }
 
-  // A sigmoid at the end is the loss's business, as a softmax is.
+  // A final sigmoid becomes part of the loss, as a softmax does.
   void finish() {
     if (!model_.loss && !layers_.empty() && layers_.back() == "sigmoid") {
       layers_.pop_back();

@@ -9,7 +9,7 @@ namespace lockstep {
 
 // A Keras model in Lockstep's terms.
 struct KerasModel {
-  // A layer that has weights. Keras leaves out those that are switched off.
+  // A layer that has weights. Keras stores no gain or bias that is switched off.
   struct Weighted {
     std::string name;
     bool has_gain = true;
@@ -18,13 +18,13 @@ struct KerasModel {
 
   std::string layers;
   Shape input;
-  std::optional<LossKind> loss;  // As its last activation implies.
+  std::optional<LossKind> loss;  // The loss that its last activation implies.
   std::vector<Weighted> weighted;
   std::vector<std::string> notes;
 };
 
-// Refuses, by its name, any layer that would not predict as it does in Keras. An `input` that is
-// not empty takes the place of the description's.
+// Refuses, by name, any layer that would not predict as it does in Keras. An `input` that is not
+// empty overrides the input shape in the JSON.
 KerasModel translate_keras(std::string_view json, const Shape& input);
 
 }  // namespace lockstep

@@ -13,7 +13,7 @@ constexpr std::array<Named<std::string_view>, 6> kKerasClasses{
      {"layernorm", "layer_normalization"},
      {"lstm", "lstm"}}};
 
-// Gives Keras's list the arrays that it left out, and joins the two running statistics.
+// Fills in the gain or bias that Keras left out, and stacks the running mean and variance.
 void complete(std::vector<io::NamedArray>& weights, const Node& node,
               const KerasModel::Weighted& described) {
   const std::vector<Parameter*>& parameters = node.layer->parameters();

@@ -6,8 +6,8 @@
 
 namespace lockstep {
 
-// The model's arrays, from the file's. Refuses weights that are missing, misshapen or left over.
-// `described` is empty for a file of weights alone.
+// Maps the file's weights to the model's parameters. Refuses missing, misshapen or extra weights.
+// `described` is empty for a file that holds only weights.
 std::vector<io::NamedArray> match_keras_weights(io::KerasFile file, const Model& model,
                                                 const std::vector<KerasModel::Weighted>& described);
 

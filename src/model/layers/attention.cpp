@@ -50,7 +50,7 @@ void check_sequence(const Shape& input) {
     refuse("it takes samples of shape [time, features], not {}.", format_shape(input));
 }
 
-// The projections are nodes of the graph like any dense layer, so every pass serves them too.
+// The projections are nodes of the graph like any dense layer, so graph passes apply to them.
 Layers make_attention(const LayerSetup& setup) {
   const Index heads = setup.arguments.size("heads");
   const bool causal = setup.arguments.boolean("causal", true);

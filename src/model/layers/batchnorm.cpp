@@ -3,8 +3,8 @@
 namespace lockstep {
 namespace {
 
-// Normalises the last axis over all else that goes through the model at once. A single row has no
-// spread, so it takes the running statistics, as scoring does.
+// Normalises each channel (the last axis) over the micro-batch. A single row has no variance, so it
+// uses the running statistics, as evaluation does.
 class BatchNormLayer : public Layer {
  public:
   explicit BatchNormLayer(const LayerSetup& setup)
@@ -51,7 +51,7 @@ class BatchNormLayer : public Layer {
 
   void backward(const LayerContext& context) override {
     const ConstTensor& x = context.input;
-    // The gradient of the input needs the sums of this pass alone.
+    // The gradient of the input needs the sums of this micro-batch alone.
     const bool accumulate = context.pass.accumulate;
     const Tensor grad_bias = accumulate ? sums_.row(0) : bias_.gradient;
     const Tensor grad_gain = accumulate ? sums_.row(1) : gain_.gradient;
@@ -74,7 +74,7 @@ class BatchNormLayer : public Layer {
   Parameter bias_;
   Parameter running_;
   Buffer<float> memory_;
-  Tensor sums_;  // Of the input, and later of the gradient.
+  Tensor sums_;  // Column sums of the input, and later of grad_output.
   Tensor moments_;
 };
 

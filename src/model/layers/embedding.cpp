@@ -29,15 +29,14 @@ class Embedding : public Layer {
     groups_ = {device, 3 * tokens + 1};
   }
 
-  // Rounding a row of the master weights gives what a working copy would hold, so a large table
-  // needs none.
+  // Rows of the fp32 master weights are rounded as they are read, so no 16-bit copy is needed.
   void forward(const LayerContext& context) override {
     const Pass& pass = context.pass;
     context.run(
         ops::GatherRows{table_.values, ids_.send(pass.stream, pass.tokens.ids), context.output});
   }
 
-  // The places of each id are added in rising order.
+  // Each id's rows of grad_output are added in order of position, which is deterministic.
   void backward(const LayerContext& context) override {
     const Pass& pass = context.pass;
     const ConstIndices ids = pass.tokens.ids;

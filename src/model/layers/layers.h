@@ -3,23 +3,23 @@
 #include "src/model/layer.h"
 #include "src/model/spec.h"
 
-// The factory of each word of the model language.
+// One factory for each kind of layer that --model can name.
 namespace lockstep {
 
-// Uniform values within this have GPT-2's deviation of 0.02.
+// Uniform values in [-bound, bound] have GPT-2's standard deviation of 0.02.
 constexpr float kTransformerBound = 0.035F;
 
 // What a layer is built from.
 struct LayerSetup {
   LayerArguments& arguments;
-  const Shape& input;  // Of one sample.
+  const Shape& input;  // The shape of one sample.
   std::string name;
-  Index number;                    // Its place in the model. 0 for the first layer.
-  ConstIndices counts;             // Of each token of the vocabulary, if there is one.
+  Index number;                    // The layer's index in the model, from 0.
+  ConstIndices counts;             // The count of each token, if there is a vocabulary.
   Parameter* embedding = nullptr;  // The table of the model's first layer, if it has one.
 };
 
-// A word may stand for several layers in a row. Those with no name take the word's own.
+// One word of --model may expand to several layers. Those with no name take the word's own.
 struct NamedLayer {
   std::unique_ptr<Layer> layer;
   std::string name;
@@ -56,7 +56,7 @@ Layers make_softmax_forest(const LayerSetup& setup);
 Layers make_softmax_tree(const LayerSetup& setup);
 Layers make_tanh(const LayerSetup& setup);
 
-// A dense layer that is a part of another.
+// Makes a dense layer that is part of another, such as attention's qkv projection.
 NamedLayer make_projection(const std::string& name, const Shape& input, Index units, bool bias);
 
 // Passes values through unchanged, under the given shape.
@@ -68,7 +68,7 @@ std::unique_ptr<Layer> make_pointwise(Shape shape, LayerEpilogue epilogue = {});
 // Refuses any shape but (time, features).
 void check_sequence(const Shape& input);
 
-// Of each token at one row, after a softmax tree's forward pass with no labels.
+// Returns every token's log-probability for one row, after a forward pass with no labels.
 std::vector<double> tree_log_probabilities(const Layer& tree, Device& device, Stream& stream,
                                            Index row);
 

@@ -63,7 +63,7 @@ class Linear : public Layer {
  private:
   using Kind = ops::Convolve::Kind;
 
-  // Then a convolution is a plain matrix product.
+  // A 1x1 convolution that keeps every pixel is just a matrix product.
   static bool is_one_pixel(const ops::Window& window) {
     return window.taps() == 1 && window.pixels_in() == window.pixels_out();
   }
@@ -123,8 +123,7 @@ std::unique_ptr<Layer> dense_layer(const std::string& name, const Shape& input, 
                                   bias, tied);
 }
 
-// Gives the embedding's table a dense gradient, which the tied layer starts and the embedding adds
-// to.
+// Gives the embedding a dense gradient, which the tied layer writes and the embedding adds to.
 const Parameter* share_embedding(const LayerSetup& setup, Index units) {
   Parameter* table = setup.embedding;
   if (table == nullptr || table->role != Parameter::Role::kTable)

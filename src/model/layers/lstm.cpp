@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-// The weights have Keras's layout. Gradients stop at the start of a sample.
+// The weights have Keras's layout. Backpropagation through time stops at a sample's start.
 class Lstm : public Layer {
  public:
   Lstm(const LayerSetup& setup, Index units, bool last)
@@ -21,7 +21,7 @@ class Lstm : public Layer {
         recurrent_{setup.name + "/recurrent", {units, 4 * units}, weight_.initial_bound},
         bias_{.name = setup.name + "/bias", .shape = {4 * units}, .ones = {units, 2 * units}} {
     parameters_ = {&weight_, &recurrent_, &bias_};
-    announced_ = {&weight_};  // It lies behind the recurrent matrix, and so stands for both.
+    announced_ = {&weight_};  // It follows recurrent_ in the flat gradient, so it covers both.
     traits_.multiply_adds = 4 * static_cast<double>(times_) * static_cast<double>(units) *
                             static_cast<double>(setup.input.back() + units);
     traits_.scratch = {{times_, 4 * units},
@@ -83,9 +83,8 @@ class Lstm : public Layer {
   }
 
  private:
-  // kFromInput is (B, T, 4U), as the input is. The others have time first, so that a step's rows
-  // lie side by side. kGradState has the gradients of the hidden state and of the cell in its
-  // place.
+  // kFromInput is (B, T, 4U), like the input. The others are time-major, so that a step's rows are
+  // contiguous. kGradState has two "steps": the gradients of the hidden state and of the cell.
   enum Scratch { kFromInput, kGates, kHidden, kCell, kGradState };
 
   static Tensor time_major(const LayerContext& context, Scratch which, Index time) {
@@ -100,7 +99,7 @@ class Lstm : public Layer {
     return !last_ ? sample_major(outputs, time) : time + 1 == times_ ? outputs : Tensor();
   }
 
-  // What the pass's samples go on from. Empty in training unless they are streams.
+  // Returns the state that the samples continue from. In training, only streams have one.
   Tensor state(const Pass& pass, Scratch which) const {
     const Tensor both =
         Tensor((pass.training ? carried_ : scoring_state_).span()).with_columns(units_);

@@ -13,7 +13,7 @@ class PointwiseLayer : public Layer {
                .may_overwrite_input = true,
                .gradient_place = GradientPlace::kSame}) {}
 
-  // A row is a whole sample, which suits vectors whatever the last axis is.
+  // Each sample is one row, so that the kernel vectorises even if the last axis is short.
   void forward(const LayerContext& context) override {
     const Index size = size_of(output_shape());
     const ops::Epilogue& epilogue = context.epilogue;
@@ -30,7 +30,7 @@ class PointwiseLayer : public Layer {
   }
 };
 
-// Its table is a bias for a whole sample.
+// Learnt position embeddings. The table is added as a bias of a whole sample's shape.
 class Positions : public PointwiseLayer {
  public:
   explicit Positions(const LayerSetup& setup)

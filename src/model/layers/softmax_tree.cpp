@@ -63,7 +63,7 @@ class SoftmaxTree : public Layer {
     const Pass& pass = context.pass;
     in_ = context.input;
     gate_logits_ = gate_ ? gate_->forward(pass, in_) : ConstTensor();
-    if (pass.tokens.labels.empty()) return;  // log_probabilities follows.
+    if (pass.tokens.labels.empty()) return;  // The caller will use log_probabilities.
     Stream& stream = pass.stream;
     visits_.plan(trees_, pass.tokens.labels, pass.training ? &nodes_ : nullptr);
     sent_ = lists_.send(stream, visits_.lists);

@@ -4,8 +4,7 @@
 namespace lockstep {
 namespace {
 
-// The memory plan gives its output and its gradient the memory of its input's, so nothing is left
-// to do.
+// The memory plan aliases its output to its input, and their gradients too, so it does no work.
 class View : public Layer {
  public:
   explicit View(Shape shape)

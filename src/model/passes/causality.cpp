@@ -1,6 +1,6 @@
-// For each token, this follows the first element of each value that depends on it or on a later
-// token. Elements are counted row by row, so a reshape changes nothing, and each layer's reach says
-// how far back it carries an element.
+// For each token, this tracks the first element of each tensor that depends on that token or a
+// later one. Elements are counted in row-major order, so a reshape changes nothing, and each
+// layer's Reach says how far back the dependence spreads.
 #include "src/model/passes/causality.h"
 
 namespace lockstep {
@@ -22,7 +22,7 @@ Index first_reader(const LayerTraits& traits, const Shape& input, Index element)
   const Index width = traits.output.back();
   switch (traits.reach) {
     case Reach::kElement: return element;
-    // Not the last axis of the input: to a convolution, an image of two axes has one channel.
+    // The row length is not input.back(): to a convolution, a 2-D image has one channel.
     case Reach::kRow: return element / (size_of(input) / (size_of(traits.output) / width)) * width;
     case Reach::kWindow:
       return first_pixel_reading(traits.window, element / traits.window.channels) * width;
@@ -50,7 +50,7 @@ Leaks find_leaks(const Graph& graph) {
       const Node& node = graph.nodes[i];
       first[i + 1] = first_reader(node.traits(), graph.shape_of(node.input), first[node.input]);
       if (node.residual) first[i + 1] = std::min(first[i + 1], first[*node.residual]);
-      // Its statistics bring the token to the rows before the one that holds it.
+      // Batch statistics leak the token to earlier rows.
       if (leaks.statistics.empty() && node.is(LayerKind::kBatchNorm) &&
           first[node.input] < size_of_value(node.input) &&
           size_of_value(i + 1) > node.traits().output.back())

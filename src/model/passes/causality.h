@@ -4,11 +4,10 @@
 
 namespace lockstep {
 
-// Where a model that predicts a token at each position learns of later tokens. A name is empty if
-// there is no such node.
+// Names the nodes that let a language model see later tokens. A name is empty if there is none.
 struct Leaks {
-  std::string values;  // The node from which on an output depends on later tokens of its sample.
-  std::string statistics;  // The first that normalises by them, which it does only in training.
+  std::string values;      // The node where an output starts to depend on later tokens.
+  std::string statistics;  // The first batch norm whose training statistics include later tokens.
 };
 
 // The input is (T), and the output (T, N).

@@ -16,7 +16,7 @@ class Fusion {
     }
   }
 
-  // batchnorm, then the add.
+  // Fuses a residual add into the epilogue of the batch norm before it.
   void add_into_batchnorm(Node& add) const {
     Node* norm = sole_producer(add.input);
     if (!add.is(LayerKind::kPointwise) || !add.residual || norm == nullptr ||
@@ -47,7 +47,7 @@ class Fusion {
       pool.epilogue = std::exchange(product->epilogue, {});
   }
 
-  // The sum is still stored, so others may read it too.
+  // Fuses a residual add into the next layer norm. The sum is still stored, for other readers.
   void add_into_layer_norm(size_t norm) const {
     if (!graph_.nodes[norm].is(LayerKind::kLayerNorm)) return;
     for (size_t i = norm; i-- > 0 && graph_.nodes[i + 1].input == i + 1;) {
@@ -70,7 +70,7 @@ class Fusion {
     node.epilogue = {};
   }
 
-  // The node that works out a value, if only one node reads it and its shape stays as it is.
+  // The node that computes a value, if only one node reads it and its shape stays as it is.
   Node* sole_producer(ValueId value) const {
     while (value > 0 && readers_[value] == 1) {
       Node& node = graph_.nodes[value - 1];
@@ -82,7 +82,7 @@ class Fusion {
   }
 
   Graph& graph_;
-  std::vector<int> readers_;  // Of each value.
+  std::vector<int> readers_;  // How many nodes read each value.
 };
 
 }  // namespace

@@ -62,7 +62,7 @@ class Planner {
     keep(plan_.input_gradient, 2 * count_);
   }
 
-  // The largest go first, each to the lowest place that is free for all its life.
+  // Assigns offsets, largest buffer first: each takes the lowest one free for its whole lifetime.
   void arrange() {
     std::vector<size_t> by_size(lifetimes_.size());
     std::iota(by_size.begin(), by_size.end(), 0);
@@ -157,7 +157,7 @@ class Planner {
             .out;
   }
 
-  // How many values, whose nodes have yet to go backward, have their gradient in this buffer.
+  // Counts the values that still await their backward pass and have their gradient in this buffer.
   Index holders(const Slot& slot) const {
     return slot.buffer ? std::ranges::count(gradients_, slot.buffer, &Slot::buffer) : 0;
   }
@@ -201,8 +201,8 @@ class Planner {
   size_t count_;
   MemoryPlan& plan_;
   std::vector<size_t> last_reader_;  // The time of each value's last use in the forward pass.
-  std::vector<Slot> gradients_;      // Of each value, so far.
-  std::vector<Lifetime> lifetimes_;  // Of each buffer.
+  std::vector<Slot> gradients_;      // Each value's gradient so far.
+  std::vector<Lifetime> lifetimes_;  // One for each buffer.
 };
 
 }  // namespace

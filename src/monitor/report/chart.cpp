@@ -29,7 +29,7 @@ void average_down(std::vector<std::pair<double, double>>& points) {
   points = std::move(means);
 }
 
-// From one round number to another, with a tick at each between them.
+// An axis that starts and ends at round numbers, with evenly spaced ticks.
 class Axis {
  public:
   Axis(double low, double high, double from, double to) : from_(from), to_(to) {
@@ -82,8 +82,7 @@ std::string escaped(std::string_view text) {
 }
 
 std::string_view colour_of(size_t number) {
-  // The palette of Okabe and Ito, for all kinds of colour vision, with grey for its black and
-  // yellow.
+  // Okabe and Ito's colour-blind-safe palette, with grey instead of its black and yellow.
   constexpr std::array<std::string_view, 7> kColours{"#0072b2", "#d55e00", "#009e73", "#cc79a7",
                                                      "#e69f00", "#56b4e9", "#888888"};
   return kColours[number % kColours.size()];
@@ -107,7 +106,7 @@ std::string line_chart(std::string_view title, std::string_view x_label, std::ve
     }
   }
   if (low > high) return "";
-  // One run that diverged would flatten all others on a plain scale.
+  // One run that diverged would flatten all others on a linear scale.
   const bool is_logarithmic = low > 0 && high > 100 * low;
   const auto scaled = [&](double y) { return is_logarithmic ? std::log10(y) : y; };
   const Axis across(0, right, kLeft, kRight);

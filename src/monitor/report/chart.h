@@ -14,13 +14,13 @@ struct Line {
   size_t colour = 0;
   std::string name;
   std::vector<std::pair<double, double>> points;
-  std::vector<double> marks;  // Places on the x axis.
+  std::vector<double> marks;  // The x values at which to draw dashed vertical lines.
 };
 
 // Empty if no line has points. Long lines are averaged down.
 std::string line_chart(std::string_view title, std::string_view x_label, std::vector<Line> lines);
 
-// Parts side by side, of which `whole` fills the width.
+// Draws a stacked horizontal bar, scaled so that `whole` fills the width.
 std::string bar(const std::vector<std::pair<std::string_view, double>>& coloured_parts,
                 double whole);
 

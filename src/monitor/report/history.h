@@ -14,21 +14,21 @@ struct Sample {
   double value = 0;
 };
 
-// What the files in a run's folder tell of it.
+// A run's history, as read from the files in its folder.
 struct History {
   struct Start {
     Index first_step = 0;
     Index steps = 0;
     std::string device;
     std::vector<std::string> hosts;
-    std::vector<StepTimes> times;  // By rank.
+    std::vector<StepTimes> times;  // Indexed by rank.
   };
 
   std::string name;
   std::string status;
   Index steps = 0;
   double seconds = 0;
-  double bytes_sent = 0;  // By rank 0.
+  double bytes_sent = 0;  // Counts only what rank 0 sent.
   double bytes_saved = 0;
   std::vector<Sample> training_loss;
   std::map<std::string, std::vector<Sample>> validation;  // By the name of the score.

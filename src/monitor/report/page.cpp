@@ -11,7 +11,7 @@ namespace lockstep::report {
 namespace {
 
 using Runs = std::vector<History>;
-using Cells = std::vector<std::string>;  // Of HTML.
+using Cells = std::vector<std::string>;  // Each cell is HTML.
 
 constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><title>Lockstep report</title>
@@ -64,7 +64,7 @@ std::string overview(const Runs& runs) {
       rows);
 }
 
-// By step and by time. An empty name stands for the training loss.
+// Charts a score by step and by time. An empty `score` stands for the training loss.
 std::string curves(const Runs& runs, const std::string& score) {
   const double longest = std::ranges::max(runs, {}, &History::seconds).seconds;
   const Named<double> unit = longest > 3 * 3600 ? Named<double>{"hours", 3600}

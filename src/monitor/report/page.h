@@ -4,7 +4,7 @@
 
 namespace lockstep::report {
 
-// HTML with no scripts, which loads nothing.
+// Returns a self-contained HTML page with no scripts.
 std::string page_of(const std::vector<History>& runs);
 
 }  // namespace lockstep::report
