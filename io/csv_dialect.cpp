@@ -121,8 +121,8 @@ Reading best_reading(const std::string& file, std::string_view start, bool is_wh
 // Whether the mark could be a thousands separator.
 bool may_group(std::string_view cell, char mark) {
   if (cell.starts_with('-')) cell.remove_prefix(1);
-  const size_t place = cell.find(mark);
-  return place >= 1 && place <= 3 && cell[0] != '0' && cell.size() == place + 4 &&
+  const size_t offset = cell.find(mark);
+  return offset >= 1 && offset <= 3 && cell[0] != '0' && cell.size() == offset + 4 &&
          cell.find_first_of("eE") == std::string_view::npos;
 }
 

@@ -74,10 +74,10 @@ struct ScaleBytes {
   ConstTensor normalization;  // (2, channels): means and scales. Empty: 0 and 1.
   Tensor out;
 
-  LOCKSTEP_PORTABLE float at(Index place) const {
-    const float value = static_cast<float>(bytes[place]) / 255;
+  LOCKSTEP_PORTABLE float at(Index index) const {
+    const float value = static_cast<float>(bytes[index]) / 255;
     if (normalization.empty()) return value;
-    const Index channel = place % normalization.columns;
+    const Index channel = index % normalization.columns;
     return (value - normalization.get<float>(0)[channel]) * normalization.get<float>(1)[channel];
   }
 };

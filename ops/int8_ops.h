@@ -33,9 +33,9 @@ struct Int8Convolve {
   Tensor out;
 
   // The reference implementation, for one element of `out`.
-  LOCKSTEP_PORTABLE float at(Index place) const {
+  LOCKSTEP_PORTABLE float at(Index index) const {
     const Index filters = scales.size();
-    const Index pixel = place / filters;
+    const Index pixel = index / filters;
     const Index out_y = pixel / window.across.out % window.down.out;
     const Index out_x = pixel % window.across.out;
     const float* image =
@@ -47,11 +47,11 @@ struct Int8Convolve {
       const Index tap = (y - window.down.start_of(out_y)) * window.across.size + xs.begin -
                         window.across.start_of(out_x);
       const float* values = image + (y * window.across.in + xs.begin) * window.channels;
-      const std::int8_t* own = weights.data() + tap * window.channels * filters + place % filters;
+      const std::int8_t* own = weights.data() + tap * window.channels * filters + index % filters;
       for (Index i = 0; i < xs.size() * window.channels; ++i)
         sum += (code.of(values[i]) - code.zero) * own[i * filters];
     }
-    return static_cast<float>(sum) * scales.get<float>()[place % filters];
+    return static_cast<float>(sum) * scales.get<float>()[index % filters];
   }
 };
 

@@ -30,15 +30,15 @@ void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int ra
     return member < slices ? piece_of(whole, member, slices, kBlock) : Range{};
   };
   const int node = topology.node_of[rank];
-  const int place = topology.place_on_node(rank);
+  const int local_rank = topology.place_on_node(rank);
 
-  Builder inside(schedule, nodes[node], place, whole, Codec::kFp32);
+  Builder inside(schedule, nodes[node], local_rank, whole, Codec::kFp32);
   reduce_direct(inside, owners, {inside.size()});
   if (nodes.size() > 1) {
     std::vector<int> peers(nodes.size());
     std::ranges::transform(nodes, peers.begin(),
-                           [&](const auto& ranks) { return ranks[place % slices]; });
-    Builder between(schedule, peers, node, owners(place), codec, kOutputSlot, inside.round());
+                           [&](const auto& ranks) { return ranks[local_rank % slices]; });
+    Builder between(schedule, peers, node, owners(local_rank), codec, kOutputSlot, inside.round());
     allreduce_between_nodes(between, codec);
     inside.next_round(between.round() - inside.round());
   }

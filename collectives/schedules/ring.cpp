@@ -3,8 +3,8 @@
 namespace lockstep::schedules {
 namespace {
 
-int behind(const Builder& builder, int places) {
-  return (builder.me() + 2 * builder.size() - places) % builder.size();
+int behind(const Builder& builder, int hops) {
+  return (builder.me() + 2 * builder.size() - hops) % builder.size();
 }
 
 }  // namespace

@@ -23,8 +23,8 @@ HWY_NOINLINE HWY_FLATTEN void apply_to(const Chosen op, Range rows, Range column
       prefetch_later_row(op.epilogue.residual, row, columns);
       prefetch_later_row(op.epilogue.pre_activation, row, columns);
     }
-    const auto place = place_of(op, row);
-    for_lanes(columns, [&](auto at) HWY_ATTR { apply(op, place, at); });
+    const auto row_info = place_of(op, row);
+    for_lanes(columns, [&](auto at) HWY_ATTR { apply(op, row_info, at); });
   }
 }
 
@@ -69,9 +69,9 @@ HWY_EXPORT(target_name);
 
 void run_rows(ThreadPool& pool, const Op& op, Extent extent) {
   if (extent.columns == 0 || extent.rows == 0) return;
-  const Index places = round_up(ceil_div(kTaskValues, extent.cost), 64);
-  const Index across = ceil_div(extent.columns, places);
-  const Index down = ceil_div(extent.rows, ceil_div(places, extent.columns));
+  const Index tile_size = round_up(ceil_div(kTaskValues, extent.cost), 64);
+  const Index across = ceil_div(extent.columns, tile_size);
+  const Index down = ceil_div(extent.rows, ceil_div(tile_size, extent.columns));
   const auto kernel = HWY_DYNAMIC_DISPATCH(apply_tile);
   pool.for_each(down * across, [&](Index tile) {
     kernel(op, piece_of({0, extent.rows}, tile / across, down),

@@ -80,7 +80,7 @@ HWY_EXPORT(convolve_samples);
 
 void run(ThreadPool& pool, const Int8Convolve& op) {
   if (uses_plain_kernels()) {
-    for (Index place = 0; place < op.out.size(); ++place) op.out.get<float>()[place] = op.at(place);
+    for (Index i = 0; i < op.out.size(); ++i) op.out.get<float>()[i] = op.at(i);
     return;
   }
   const Index samples = op.out.size() / op.scales.size() / op.window.pixels_out();

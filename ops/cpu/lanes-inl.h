@@ -188,21 +188,21 @@ struct Whole {
   }
   template <class Byte>
   HWY_INLINE Real load(const BasicTensor<Byte>& tensor, Index row) const {
-    const Index place = row * tensor.stride + offset;
+    const Index index = row * tensor.stride + offset;
     if (!tensor.is_16_bit())
-      return hn::LoadU(kFloats, reinterpret_cast<const float*>(tensor.data) + place);
-    return load_halves(tensor.type, reinterpret_cast<const std::uint16_t*>(tensor.data) + place);
+      return hn::LoadU(kFloats, reinterpret_cast<const float*>(tensor.data) + index);
+    return load_halves(tensor.type, reinterpret_cast<const std::uint16_t*>(tensor.data) + index);
   }
   HWY_INLINE void store(const Tensor& tensor, Index row, Real value) const {
-    const Index place = row * tensor.stride + offset;
+    const Index index = row * tensor.stride + offset;
     if (!tensor.is_16_bit())
-      return hn::StoreU(value.v, kFloats, reinterpret_cast<float*>(tensor.data) + place);
-    store_halves(tensor.type, value, reinterpret_cast<std::uint16_t*>(tensor.data) + place);
+      return hn::StoreU(value.v, kFloats, reinterpret_cast<float*>(tensor.data) + index);
+    store_halves(tensor.type, value, reinterpret_cast<std::uint16_t*>(tensor.data) + index);
   }
   HWY_INLINE Whole shifted(Index by) const { return {offset + by}; }
   HWY_INLINE Word indices() const { return hn::Iota(kWords, static_cast<std::uint32_t>(offset)); }
-  HWY_INLINE Real past(Index place) const {
-    return Real(hn::Iota(kFloats, 0)) + static_cast<float>(offset - place);
+  HWY_INLINE Real past(Index index) const {
+    return Real(hn::Iota(kFloats, 0)) + static_cast<float>(offset - index);
   }
   static HWY_INLINE Real inside(Real value, Real /*outside*/ = {}) { return value; }
   Index offset;
@@ -236,7 +236,7 @@ struct Tail {
   }
   HWY_INLINE Tail shifted(Index by) const { return {offset + by, count}; }
   HWY_INLINE Word indices() const { return Whole{offset}.indices(); }
-  HWY_INLINE Real past(Index place) const { return Whole{offset}.past(place); }
+  HWY_INLINE Real past(Index index) const { return Whole{offset}.past(index); }
   HWY_INLINE Real inside(Real value, Real outside = {}) const {
     return select(hn::FirstN(kFloats, count), value, outside);
   }

@@ -121,13 +121,13 @@ void pack_right(const Matmul& op, Range depth, Range columns, float* packed) {
   const Index column_step = flipped ? op.right.matrix.stride : 1;
   const float* from =
       &op.right.matrix.get<float>()[depth.begin * depth_step + columns.begin * column_step];
-  const auto place = [&](Index k, Index column) {
+  const auto address = [&](Index k, Index column) {
     return packed + (column / kPanel * depth.size() + k) * kPanel + column % kPanel;
   };
   const auto pack_singly = [&](Range ks, Range some) {
     for (Index k = ks.begin; k < ks.end; ++k) {
       for (Index column = some.begin; column < some.end; ++column) {
-        *place(k, column) =
+        *address(k, column) =
             column < columns.size() ? from[k * depth_step + column * column_step] : 0;
       }
     }
@@ -136,7 +136,7 @@ void pack_right(const Matmul& op, Range depth, Range columns, float* packed) {
     const Index fours = depth.size() / 4 * 4;
     for (Index column = 0; column < whole; column += kLanes) {
       for (Index k = 0; k < fours; k += 4)
-        transpose_4x8(from + column * column_step + k, column_step, place(k, column));
+        transpose_4x8(from + column * column_step + k, column_step, address(k, column));
     }
     pack_singly({fours, depth.size()}, {0, whole});
   } else {
@@ -146,7 +146,7 @@ void pack_right(const Matmul& op, Range depth, Range columns, float* packed) {
       for (Index column = 0; column < whole; column += kPanel) {
         for (Index k = first; k < std::min(first + kTogether, depth.size()); ++k) {
           hwy::Prefetch(from + (k + kTogether) * depth_step + column);
-          std::memcpy(place(k, column), from + k * depth_step + column, kPanel * sizeof(float));
+          std::memcpy(address(k, column), from + k * depth_step + column, kPanel * sizeof(float));
         }
       }
     }

@@ -6,7 +6,7 @@ namespace {
 
 // Models are quantized for CPUs. This gives their results, and is slower than fp32.
 LOCKSTEP_KERNEL convolve_bytes(const Int8Convolve op) {
-  for_each_item(op.out.size(), [&](Index place) { op.out.get<float>()[place] = op.at(place); });
+  for_each_item(op.out.size(), [&](Index index) { op.out.get<float>()[index] = op.at(index); });
 }
 
 LOCKSTEP_KERNEL scale_bytes(const ScaleBytes op) {

@@ -91,20 +91,20 @@ class GraphWriter {
   }
 
  private:
-  void describe(int place, fe::graph::Tensor_attributes& tensor) const {
-    const GraphTensor& own = spec_.tensors.at(place);
-    tensor.set_uid(place + 1)
+  void describe(int index, fe::graph::Tensor_attributes& tensor) const {
+    const GraphTensor& own = spec_.tensors.at(index);
+    tensor.set_uid(index + 1)
         .set_dim(listed(own.sizes))
         .set_stride(listed(own.strides))
         .set_data_type(frontend_type(own.type));
   }
-  FrontendTensor input(int place) {
+  FrontendTensor input(int index) {
     fe::graph::Tensor_attributes tensor;
-    describe(place, tensor);
+    describe(index, tensor);
     return graph_.tensor(tensor);
   }
-  void output(int place, const FrontendTensor& tensor) const {
-    describe(place, tensor->set_output(true));
+  void output(int index, const FrontendTensor& tensor) const {
+    describe(index, tensor->set_output(true));
   }
 
   template <class Attributes>
@@ -171,8 +171,8 @@ class BuiltGraph : public Cudnn::Graph {
 
   void run(const Queue& queue, const GraphPointers& pointers, void* workspace) const override {
     std::unordered_map<std::int64_t, void*> by_id;
-    for (int place = 0; place < GraphSpec::kMostTensors; ++place) {
-      if (pointers[place] != nullptr) by_id[place + 1] = const_cast<void*>(pointers[place]);
+    for (int index = 0; index < GraphSpec::kMostTensors; ++index) {
+      if (pointers[index] != nullptr) by_id[index + 1] = const_cast<void*>(pointers[index]);
     }
     library_.check(library_.cudnnSetStream(library_.handle, queue.stream), "cudnnSetStream");
     // The handle outlives streams, and so must not keep one.

@@ -98,9 +98,9 @@ struct Places {
     return lanes<kCount>([&](int i) { return static_cast<std::uint32_t>(offset + i); });
   }
 
-  LOCKSTEP_LANES Values past(Index place) const {
+  LOCKSTEP_LANES Values past(Index index) const {
     return lanes<kCount>([](int i) { return static_cast<float>(i); }) +
-           static_cast<float>(offset - place);
+           static_cast<float>(offset - index);
   }
 
   LOCKSTEP_LANES Values inside(Values values, float outside = 0) const {

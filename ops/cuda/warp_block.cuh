@@ -35,9 +35,9 @@ LOCKSTEP_LANES Mask plane_bits(const std::uint32_t* plane, int part) {
 }
 
 LOCKSTEP_LANES Mask random_bits(Key key, Index block, int round, int part) {
-  const int place = place_of(part);
+  const int offset = place_of(part);
   return mask_of(
-      static_cast<std::uint32_t>(rotation_flips(key, block, round, place / 64) >> (place % 64)));
+      static_cast<std::uint32_t>(rotation_flips(key, block, round, offset / 64) >> (offset % 64)));
 }
 
 LOCKSTEP_LANES void flip(WarpBlock& values, Key key, Index block, int round) {

@@ -20,8 +20,8 @@ LOCKSTEP_LANES Real level_of(const Bit& bit) {
 // A block with one outlier rotates onto a lattice of spacing 2 / sqrt(kBlock) deviations, and 3.5%
 // of its values land on zero. The rest of the block, however faint, would decide all their signs,
 // and bias the block by 3%. Thresholds that are spread over half a spacing remove that bias.
-LOCKSTEP_LANES Real dither(Word place, float deviation) {
-  return (to_real(place & 15U) + 0.5F) * (0.0441942F / 16 * deviation);
+LOCKSTEP_LANES Real dither(Word index, float deviation) {
+  return (to_real(index & 15U) + 0.5F) * (0.0441942F / 16 * deviation);
 }
 
 // Hands each plane's bit to put(plane, mask), and returns the level that they stand for.

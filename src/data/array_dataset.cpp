@@ -83,9 +83,9 @@ bool ArrayDataset::is_read_in_order() const {
   return inputs().samples_in_block() > 0 || (files_->labels && labels().samples_in_block() > 0);
 }
 
-void ArrayDataset::expect(std::optional<Key> key, Index place) const {
+void ArrayDataset::expect(std::optional<Key> key, Index position) const {
   if (!is_read_in_order()) return;
-  const Index window = subset.window_at(key, place);
+  const Index window = subset.window_at(key, position);
   if (const decltype(Files::expected) now{this, key, window};
       std::exchange(files_->expected, now) == now)
     return;
@@ -156,26 +156,26 @@ void ArrayDataset::serve(const Task& task) {
   }
 }
 
-void ArrayDataset::read(Index sample, const SampleRoom& room, Index place) const {
+void ArrayDataset::read(Index sample, const SampleRoom& room, Index row) const {
   const Index stored = subset.in_file(sample);
   const Index size = size_of(task_.input);
   if (task_.ids > 0) {
     thread_local std::vector<double> ids;
     ids.resize(size);
     inputs().read(stored, ids);
-    std::ranges::copy(ids, room.ids.begin() + place * size);
+    std::ranges::copy(ids, room.ids.begin() + row * size);
   } else if (!room.bytes.empty()) {
-    read_inputs(stored, room.variation, room.bytes.subspan(place * size, size));
+    read_inputs(stored, room.variation, room.bytes.subspan(row * size, size));
   } else {
-    const Floats values = room.inputs.subspan(place * size, size);
+    const Floats values = room.inputs.subspan(row * size, size);
     read_inputs(stored, room.variation, values);
     normalize(task_.normalization, values);
   }
   if (!room.labels.empty())
-    room.labels[place] =
+    room.labels[row] =
         files_->labels ? static_cast<Index>(single_value(labels(), stored)) : ops::kNoLabel;
   if (!room.targets.empty() && files_->labels)
-    read_targets(stored, room.targets.subspan(place * task_.outputs, task_.outputs));
+    read_targets(stored, room.targets.subspan(row * task_.outputs, task_.outputs));
 }
 
 template <class T>

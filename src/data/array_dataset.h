@@ -13,11 +13,11 @@ class ArrayDataset : public Dataset {
   ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss);
 
   Index size() const override { return subset.size(); }
-  void read(Index sample, const SampleRoom& room, Index place) const override;
+  void read(Index sample, const SampleRoom& room, Index row) const override;
   bool has_bytes() const override;
   bool is_read_in_order() const override;
-  Index shuffled(Key key, Index place) const override { return subset.shuffled(key, place); }
-  void expect(std::optional<Key> key, Index place) const override;
+  Index shuffled(Key key, Index position) const override { return subset.shuffled(key, position); }
+  void expect(std::optional<Key> key, Index position) const override;
 
   const io::Array& inputs() const { return files_->inputs; }
   const io::Array& labels() const { return files_->labels.value(); }

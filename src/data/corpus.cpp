@@ -72,10 +72,10 @@ Corpus::Corpus(const io::Path& path, const TextSettings& settings,
   if (size() == 0) refuse("{} is empty: it holds no {}.", name_, name_in(kTokenKinds, kind));
 }
 
-Index Corpus::operator[](Index place) const {
-  if (!mapped_) return tokens_[place];
+Index Corpus::operator[](Index position) const {
+  if (!mapped_) return tokens_[position];
   double id = 0;
-  mapped_->read(place, std::span(&id, 1));
+  mapped_->read(position, std::span(&id, 1));
   return static_cast<Index>(id);
 }
 
@@ -87,12 +87,12 @@ void Corpus::read_ids(const io::Path& path, Index limit) {
   }
   const Index end = limit > 0 ? limit : kLargestVocabulary;
   std::vector<Index> counts(limit);
-  for (Index place = 0; place < size(); ++place) {
+  for (Index position = 0; position < size(); ++position) {
     double id = 0;
-    mapped_->read(place, std::span(&id, 1));
+    mapped_->read(position, std::span(&id, 1));
     if (id < 0 || id >= static_cast<double>(end)) {
       refuse("{}: token {} (counting from 0) is {}, which is out of range: ids run from 0 to {}.",
-             name_, place, id, with_commas(end - 1));
+             name_, position, id, with_commas(end - 1));
     }
     counts.resize(std::max(counts.size(), static_cast<size_t>(id) + 1));
     ++counts[static_cast<size_t>(id)];

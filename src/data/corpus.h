@@ -24,7 +24,7 @@ class Corpus {
 
   const std::string& name() const { return name_; }
   Index size() const { return mapped_ ? mapped_->samples() : std::ssize(tokens_); }
-  Index operator[](Index place) const;
+  Index operator[](Index position) const;
   const std::shared_ptr<const Vocabulary>& vocabulary() const { return vocabulary_; }
   // A hash of the tokens, so compression and the split into files make no difference.
   std::string digest() const;

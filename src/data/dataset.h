@@ -25,16 +25,18 @@ class Dataset {
 
   virtual Index size() const = 0;
   // Writes a sample to the given row of the batch.
-  virtual void read(Index sample, const SampleRoom& room, Index place) const = 0;
+  virtual void read(Index sample, const SampleRoom& room, Index row) const = 0;
   virtual bool has_bytes() const { return false; }  // It can fill SampleRoom::bytes.
   // If true, samples are unpacked in blocks, so one thread must read them all, in order.
   virtual bool is_read_in_order() const { return false; }
   // How many predictions a sample counts as.
   virtual Index weight(Index /*sample*/) const { return 1; }
   // Returns the sample at a position of the random order that `key` selects.
-  virtual Index shuffled(Key key, Index place) const { return Permutation(key, size())[place]; }
+  virtual Index shuffled(Key key, Index position) const {
+    return Permutation(key, size())[position];
+  }
   // A prefetch hint: reading continues from this position of that order (no key: file order).
-  virtual void expect(std::optional<Key> /*key*/, Index /*place*/) const {}
+  virtual void expect(std::optional<Key> /*key*/, Index /*position*/) const {}
 
   std::vector<std::string> findings;  // What was inferred about its file, for the user.
 };
@@ -46,15 +48,15 @@ struct Selection {
   Range places;
   Index streams = 0;  // If not 0, position p is the next sample of stream p % streams.
 
-  std::optional<Key> order_at(Index place) const {
-    return shuffle ? std::optional(shuffle->with(place / data->size())) : std::nullopt;
+  std::optional<Key> order_at(Index position) const {
+    return shuffle ? std::optional(shuffle->with(position / data->size())) : std::nullopt;
   }
 
-  Index sample_at(Index place) const {
-    const Index inside = place % data->size();
+  Index sample_at(Index position) const {
+    const Index inside = position % data->size();
     if (streams > 0)
       return piece_of({0, data->size()}, inside % streams, streams).begin + inside / streams;
-    const std::optional<Key> order = order_at(place);
+    const std::optional<Key> order = order_at(position);
     return order ? data->shuffled(*order, inside) : inside;
   }
 
@@ -62,17 +64,17 @@ struct Selection {
 
   // Reads only `some` of the positions. `room` is still that of the whole selection.
   void read(SampleRoom room, Range some) const {
-    for (Index place = some.begin; place < some.end; ++place) {
-      if (shuffle) room.variation = shuffle->with(-2 - place);  // Epochs use 0 and up.
-      data->expect(order_at(place), place % data->size());
-      data->read(sample_at(place), room, place - places.begin);
+    for (Index position = some.begin; position < some.end; ++position) {
+      if (shuffle) room.variation = shuffle->with(-2 - position);  // Epochs use 0 and up.
+      data->expect(order_at(position), position % data->size());
+      data->read(sample_at(position), room, position - places.begin);
     }
   }
 
   Index weight() const {
     Index total = 0;
-    for (Index place = places.begin; place < places.end; ++place)
-      total += data->weight(sample_at(place));
+    for (Index position = places.begin; position < places.end; ++position)
+      total += data->weight(sample_at(position));
     return total;
   }
 

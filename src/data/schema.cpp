@@ -19,20 +19,20 @@ namespace {
          printable(join(dialect.names, ", ")));
 }
 
-std::vector<Index> places_of(const io::CsvFile& file, const std::vector<std::string>& names,
-                             std::string_view flag) {
-  std::vector<Index> places;
+std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::string>& names,
+                              std::string_view flag) {
+  std::vector<Index> indices;
   for (const std::string& name : names) {
-    std::optional<Index> place = file.find(name);
-    for (Index i = 0; !place && i < std::ssize(file.dialect().names); ++i) {
-      if (name == std::to_string(i + 1)) place = i;
+    std::optional<Index> index = file.find(name);
+    for (Index i = 0; !index && i < std::ssize(file.dialect().names); ++i) {
+      if (name == std::to_string(i + 1)) index = i;
     }
-    if (!place) refuse_column(file, name, fmt::format("--{} names", flag));
-    if (std::ranges::count(places, *place) > 0)
+    if (!index) refuse_column(file, name, fmt::format("--{} names", flag));
+    if (std::ranges::count(indices, *index) > 0)
       refuse(R"(--{} names "{}" twice.)", flag, printable(name));
-    places.push_back(*place);
+    indices.push_back(*index);
   }
-  return places;
+  return indices;
 }
 
 }  // namespace
@@ -47,29 +47,29 @@ io::CsvFile open_table(const io::Path& path, const TableSettings& settings, cons
 
 Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, LossKind loss) {
   const io::CsvDialect& dialect = file.dialect();
-  const std::vector<Index> targets = places_of(file, settings.targets, "target");
+  const std::vector<Index> targets = indices_of(file, settings.targets, "target");
   std::set<Index> unused(targets.begin(), targets.end());
-  for (const Index place : places_of(file, settings.ignored, "ignore")) {
-    if (!unused.insert(place).second)
-      refuse(R"(--target and --ignore both name "{}".)", printable(dialect.names[place]));
+  for (const Index index : indices_of(file, settings.ignored, "ignore")) {
+    if (!unused.insert(index).second)
+      refuse(R"(--target and --ignore both name "{}".)", printable(dialect.names[index]));
   }
-  const std::vector<Index> categorical = places_of(file, settings.categorical, "categorical");
+  const std::vector<Index> categorical = indices_of(file, settings.categorical, "categorical");
   if (loss == LossKind::kSoftmax && targets.size() > 1)
     refuse(
         "--loss softmax takes one column of classes. For several targets use --loss mse, mae or "
         "logistic.");
   Schema schema;
-  for (const Index place : targets) {
+  for (const Index index : targets) {
     const bool is_text =
-        loss == LossKind::kSoftmax || (loss == LossKind::kLogistic && !dialect.is_numeric[place]);
-    schema.targets.push_back({dialect.names[place], is_text});
+        loss == LossKind::kSoftmax || (loss == LossKind::kLogistic && !dialect.is_numeric[index]);
+    schema.targets.push_back({dialect.names[index], is_text});
   }
-  for (Index place = 0; place < std::ssize(dialect.names); ++place) {
+  for (Index index = 0; index < std::ssize(dialect.names); ++index) {
     // pandas and R write their row numbers under an empty name.
-    if (unused.contains(place) || dialect.names[place].empty()) continue;
+    if (unused.contains(index) || dialect.names[index].empty()) continue;
     schema.features.push_back(
-        {dialect.names[place],
-         !dialect.is_numeric[place] || std::ranges::count(categorical, place) > 0});
+        {dialect.names[index],
+         !dialect.is_numeric[index] || std::ranges::count(categorical, index) > 0});
   }
   if (schema.features.empty())
     refuse("{} has no columns left to predict from: it was read with {}.", file.name(),
@@ -100,21 +100,21 @@ std::vector<Index> find_columns(const io::CsvFile& file, const Schema& schema,
   const io::CsvDialect& dialect = file.dialect();
   const bool has_names = std::ranges::any_of(
       schema.features, [](const Column& column) { return !io::number_in(column.name, '.'); });
-  std::vector<Index> places;
+  std::vector<Index> indices;
   if (!dialect.has_header && schema.targets.empty() &&
       dialect.names.size() == schema.features.size() && (!has_names || settings.header)) {
-    places.resize(schema.features.size());
-    std::iota(places.begin(), places.end(), 0);
-    return places;
+    indices.resize(schema.features.size());
+    std::iota(indices.begin(), indices.end(), 0);
+    return indices;
   }
   for (const std::vector<Column>* columns : {&schema.features, &schema.targets}) {
     for (const Column& column : *columns) {
-      const std::optional<Index> place = file.find(column.name);
-      if (!place) refuse_column(file, column.name, "the model needs");
-      places.push_back(*place);
+      const std::optional<Index> index = file.find(column.name);
+      if (!index) refuse_column(file, column.name, "the model needs");
+      indices.push_back(*index);
     }
   }
-  return places;
+  return indices;
 }
 
 }  // namespace lockstep

@@ -5,8 +5,8 @@
 namespace lockstep {
 namespace {
 
-Index last_at_or_below(const std::vector<Index>& starts, Index place) {
-  return std::ranges::upper_bound(starts, place) - starts.begin() - 1;
+Index last_at_or_below(const std::vector<Index>& starts, Index position) {
+  return std::ranges::upper_bound(starts, position) - starts.begin() - 1;
 }
 
 }  // namespace
@@ -64,18 +64,18 @@ const Subset::Order& Subset::order(std::optional<Key> key) const {
   return latest_;
 }
 
-Index Subset::window_at(std::optional<Key> key, Index place) const {
-  return last_at_or_below(order(key).starts, place) / window_;
+Index Subset::window_at(std::optional<Key> key, Index position) const {
+  return last_at_or_below(order(key).starts, position) / window_;
 }
 
-Index Subset::shuffled(Key key, Index place) const {
-  if (blocks() == 1) return Permutation(key, size())[place];
+Index Subset::shuffled(Key key, Index position) const {
+  if (blocks() == 1) return Permutation(key, size())[position];
   const Order& all = order(key);
-  const Index window = window_at(key, place);
-  const Range places{all.starts[window * window_],
-                     all.starts[std::min(blocks(), (window + 1) * window_)]};
+  const Index window = window_at(key, position);
+  const Range positions{all.starts[window * window_],
+                        all.starts[std::min(blocks(), (window + 1) * window_)]};
   const Index moved =
-      places.begin + Permutation(key.with(window), places.size())[place - places.begin];
+      positions.begin + Permutation(key.with(window), positions.size())[position - positions.begin];
   const Index turn = last_at_or_below(all.starts, moved);
   return starts_[all.blocks[turn]] + moved - all.starts[turn];
 }

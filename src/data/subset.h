@@ -21,10 +21,10 @@ class Subset {
   std::pair<Subset, Subset> split(Key key, Index count) const;
 
   // Returns the sample at a position of the random order that `key` selects.
-  Index shuffled(Key key, Index place) const;
+  Index shuffled(Key key, Index position) const;
 
   // With no key, these two use the file's own order.
-  Index window_at(std::optional<Key> key, Index place) const;
+  Index window_at(std::optional<Key> key, Index position) const;
   std::vector<Range> file_ranges(std::optional<Key> key, Range windows) const;
 
  private:

@@ -15,7 +15,7 @@ constexpr Index kFewRows = 30;
 
 io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSettings& settings) {
   std::vector<io::ColumnRequest> requests;
-  for (const Index place : find_columns(file, schema, settings)) {
+  for (const Index index : find_columns(file, schema, settings)) {
     const bool is_target = requests.size() >= schema.features.size();
     const Column& column = is_target ? schema.targets[requests.size() - schema.features.size()]
                                      : schema.features[requests.size()];
@@ -24,7 +24,7 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
                                      ? io::OnEmpty::kKeep
                                      : io::OnEmpty::kRefuse;
     requests.push_back(
-        {place, column.is_text, on_empty,
+        {index, column.is_text, on_empty,
          is_target || !column.categories.empty() ? kMostTableClasses : kMostCategories});
   }
   return file.read(requests);
@@ -70,9 +70,9 @@ TableDataset::TableDataset(io::CsvFile& file, Schema schema, const TableSettings
   if (table_->empty_cells > 0)
     found += fmt::format("; {} filled", count_of(table_->empty_cells, "empty cell"));
   std::vector<std::string> unused = file.dialect().names;
-  const std::vector<Index> places = find_columns(file, schema_, settings);
+  const std::vector<Index> indices = find_columns(file, schema_, settings);
   for (std::string& name : unused) name = name.empty() ? "one with no name" : name;
-  for (const Index place : places) unused[place].clear();
+  for (const Index index : indices) unused[index].clear();
   std::erase(unused, "");
   findings.push_back(
       unused.empty() ? found : fmt::format("{}; columns left out: {}", found, list_of(unused)));
@@ -214,7 +214,7 @@ std::string TableDataset::describe_columns() const {
   return text + "  to predict: " + list_of(targets);
 }
 
-void TableDataset::read(Index sample, const SampleRoom& room, Index place) const {
+void TableDataset::read(Index sample, const SampleRoom& room, Index row) const {
   const ConstFloats cells = table_->row(subset.in_file(sample));
   size_t at = 0;
   const auto category = [&] {
@@ -224,7 +224,7 @@ void TableDataset::read(Index sample, const SampleRoom& room, Index place) const
     return std::isnan(cells[at]) ? 0
                                  : static_cast<float>((cells[at] - column.mean) / column.deviation);
   };
-  float* out = &room.inputs[place * width_];
+  float* out = &room.inputs[row * width_];
   for (const Column& column : schema_.features) {
     if (column.is_text) {
       std::fill_n(out, column.width(), 0.0F);
@@ -236,8 +236,8 @@ void TableDataset::read(Index sample, const SampleRoom& room, Index place) const
     ++at;
   }
   if (!room.labels.empty())
-    return void(room.labels[place] = schema_.targets.empty() ? ops::kNoLabel : category());
-  Index target = place * std::ssize(schema_.targets);
+    return void(room.labels[row] = schema_.targets.empty() ? ops::kNoLabel : category());
+  Index target = row * std::ssize(schema_.targets);
   for (const Column& column : schema_.targets) {
     room.targets[target++] = column.is_text ? static_cast<float>(category()) : scaled(column);
     ++at;

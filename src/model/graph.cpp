@@ -66,16 +66,16 @@ class Builder {
   std::string add_all(const std::vector<LayerSpec>& specs, Scope& scope, const std::string& outer) {
     std::vector<std::string> spelled;
     for (const LayerSpec& spec : specs) {
-      const std::string place = outer + std::to_string(spelled.size() + 1);
+      const std::string path = outer + std::to_string(spelled.size() + 1);
       const std::string name =
           fmt::format("{}{}_{}", scope.prefix, spec.kind, ++scope.counts[spec.kind]);
       try {
-        spelled.push_back(add(spec, name, scope, place + "."));
+        spelled.push_back(add(spec, name, scope, path + "."));
       } catch (const Placed&) {
         throw;
       } catch (const Error& error) {
         throw Placed(ExitStatus::kBadInput,
-                     fmt::format("--model: layer {}, {}{}: {}", place, printable(spec.text),
+                     fmt::format("--model: layer {}, {}{}: {}", path, printable(spec.text),
                                  outer.empty() ? "" : " (" + printable(name) + ")", error.what()));
       }
     }
@@ -90,7 +90,7 @@ class Builder {
   };
 
   std::string add(const LayerSpec& spec, const std::string& name, Scope& scope,
-                  const std::string& place) {
+                  const std::string& path) {
     const LayerFactory factory = value_in(kLayers, spec.kind);
     if (graph.nodes.empty() && !counts_.empty() && spec.kind != "embedding")
       refuse("a model of text starts with embedding.");
@@ -99,12 +99,12 @@ class Builder {
     if (is_block == spec.body.empty())
       refuse("{}", is_block ? "it needs layers in braces." : "it takes no layers in braces.");
     LayerArguments arguments(spec, outputs_);
-    if (spec.kind == "residual") return add_residual(spec, arguments.finish(), name, place);
+    if (spec.kind == "residual") return add_residual(spec, arguments.finish(), name, path);
     if (spec.kind == "repeat") {
       const Index times = arguments.size("times");
       const std::string head = arguments.finish();
       std::string body;
-      for (Index i = 0; i < times; ++i) body = add_all(spec.body, scope, place);
+      for (Index i = 0; i < times; ++i) body = add_all(spec.body, scope, path);
       return fmt::format("{}{{{}}}", head, body);
     }
     const bool embeds = !graph.nodes.empty() && graph.nodes.front().word() == "embedding";
@@ -126,11 +126,11 @@ class Builder {
   // A block starts with a view, which its branch and its shortcut both read. No value has more than
   // those two readers, so the order in which its gradients are added cannot matter.
   std::string add_residual(const LayerSpec& spec, const std::string& head, const std::string& name,
-                           const std::string& place) {
+                           const std::string& path) {
     append({make_view(shape()), name});
     const ValueId start = last_;
     Scope inside{name + "/"};
-    const std::string body = add_all(spec.body, inside, place);
+    const std::string body = add_all(spec.body, inside, path);
     check_not_ended();
     ValueId residual = start;
     if (const Shape output = shape(); output != graph.shape_of(start)) {

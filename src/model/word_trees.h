@@ -19,18 +19,19 @@ class WordTrees {
   };
 
   WordTrees(ConstIndices counts, Index branching, Index trees)
-      : branching_(branching), trees_(trees), place_of_(counts.size()) {
+      : branching_(branching), trees_(trees), position_of_(counts.size()) {
     std::vector<Index> by_count(counts.size());
     std::iota(by_count.begin(), by_count.end(), 0);
     std::ranges::stable_sort(by_count, [&](Index a, Index b) { return counts[a] > counts[b]; });
-    for (Index place = 0; place < words(); ++place) place_of_[by_count[place]] = place;
+    for (Index position = 0; position < words(); ++position)
+      position_of_[by_count[position]] = position;
     for (Index items = words(); items > 1 || items_.empty(); items = ceil_div(items, branching)) {
       items_.push_back(items);
       nodes_in_tree_ += ceil_div(items, branching);
     }
   }
 
-  Index words() const { return std::ssize(place_of_); }
+  Index words() const { return std::ssize(position_of_); }
   Index branching() const { return branching_; }
   Index trees() const { return trees_; }
   Index levels() const { return std::ssize(items_); }
@@ -39,7 +40,7 @@ class WordTrees {
   // Calls take(turn) from the word's bin up to the root.
   template <class Take>
   void climb(Index tree, Index word, const Take& take) const {
-    Index item = (place_of_[word] + ceil_div(tree * branching_, trees_)) % words();
+    Index item = (position_of_[word] + ceil_div(tree * branching_, trees_)) % words();
     Index first_node = tree * nodes_in_tree_;
     for (const Index items : items_) {
       const Index bin = item / branching_;
@@ -53,7 +54,7 @@ class WordTrees {
  private:
   Index branching_;
   Index trees_;
-  std::vector<Index> place_of_;
+  std::vector<Index> position_of_;
   std::vector<Index> items_;  // How many words or nodes each level puts in bins.
   Index nodes_in_tree_ = 0;
 };

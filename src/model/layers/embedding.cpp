@@ -41,17 +41,17 @@ class Embedding : public Layer {
     const Pass& pass = context.pass;
     const ConstIndices ids = pass.tokens.ids;
     const Index count = std::ssize(ids);
-    places_.clear();
-    for (Index i = 0; i < count; ++i) places_.emplace_back(ids[i], i);
-    std::ranges::sort(places_);
+    occurrences_.clear();
+    for (Index i = 0; i < count; ++i) occurrences_.emplace_back(ids[i], i);
+    std::ranges::sort(occurrences_);
     lists_.resize(3 * count + 1);  // Members, starts and targets.
     Index groups = 0;
     for (Index i = 0; i < count; ++i) {
-      lists_[i] = places_[i].second;
-      if (i > 0 && places_[i].first == places_[i - 1].first) continue;
+      lists_[i] = occurrences_[i].second;
+      if (i > 0 && occurrences_[i].first == occurrences_[i - 1].first) continue;
       lists_[count + groups] = i;
       lists_[2 * count + 1 + groups++] =
-          is_shared() ? places_[i].first : table_.slot_of(places_[i].first);
+          is_shared() ? occurrences_[i].first : table_.slot_of(occurrences_[i].first);
     }
     lists_[count + groups] = count;
     const ConstIndices lists = groups_.send(pass.stream, lists_);
@@ -67,7 +67,7 @@ class Embedding : public Layer {
   Parameter table_;
   Upload<Index> ids_;
   Upload<Index> groups_;
-  std::vector<std::pair<Index, Index>> places_;
+  std::vector<std::pair<Index, Index>> occurrences_;
   std::vector<Index> lists_;
 };
 
