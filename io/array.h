@@ -58,7 +58,7 @@ class Array {
   void read(Index sample, std::span<double> out) const;
   void read(Index sample, std::span<std::uint8_t> out) const;  // The array must be uint8.
 
-  // A hash of the type, the shape and the values. The file's name and gzip make no difference.
+  // A hash of the type, shape, values and any block size. The file's name and gzip do not count.
   std::string digest() const;
 
  private:

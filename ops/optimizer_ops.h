@@ -39,8 +39,7 @@ struct Update {
   float gradient_scale = 1;
   float clip_value = 0;  // 0: no clipping.
   NormClip clip;
-  // Takes the codec's noise, known from `clip`, out of Adam's second moment.
-  bool denoises = false;
+  bool denoises = false;  // Takes the codec's noise, known from `clip`, out of `second`.
   // For a sparse update: the gradient has one row for each id, and only those rows are updated.
   ConstIndices ids;
   Tensor working;  // Receives a 16-bit copy of the new weights. May be empty.

@@ -1,4 +1,6 @@
 // The vector types that ops/math/ is written in. Highway includes this once for each target.
+// These operators never fuse a multiply with an add (the build has -ffp-contract=off), so updates
+// and codecs give the same bits on every target, and replicas on unlike nodes stay equal.
 #if defined(LOCKSTEP_CPU_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOCKSTEP_CPU_LANES_INL_H
 #undef LOCKSTEP_CPU_LANES_INL_H

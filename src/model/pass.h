@@ -32,7 +32,7 @@ struct Pass {
   GradientReady gradient_ready;  // May be empty.
   Tokens tokens;
   bool continues = false;    // Each sample continues the same row of the previous batch.
-  float gradient_scale = 1;  // The loss scale, for a layer that computes the loss itself.
+  float gradient_scale = 1;  // Scales the gradient, in a layer that computes the loss itself.
   // If set, it is called with the name and value of each layer's output and of each gradient.
   Watcher probe;
   // If set, it is called with each layer's name and input.
