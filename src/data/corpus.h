@@ -26,7 +26,7 @@ class Corpus {
   Index size() const { return mapped_ ? mapped_->samples() : std::ssize(tokens_); }
   Index operator[](Index position) const;
   const std::shared_ptr<const Vocabulary>& vocabulary() const { return vocabulary_; }
-  // A hash of the tokens, so compression and the split into files make no difference.
+  // A hash of the tokens, so gzip, line ends and the split into files make no difference.
   std::string digest() const;
 
  private:
