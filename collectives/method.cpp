@@ -24,7 +24,7 @@ NormCorrection norm_correction(const Method& method, const Topology& topology) {
   if (topology.nodes() == 1) return {};
   // Nobody measures the nodes' sums, so take all pairs of shards to be alike in their correlation.
   double pairs_inside = 0;
-  for (int rank = 0; rank < ranks; ++rank) pairs_inside += topology.place_on_node(rank);
+  for (int rank = 0; rank < ranks; ++rank) pairs_inside += topology.local_rank(rank);
   const double inside = pairs_inside / (0.5 * ranks * (ranks - 1));
   const double growth = 1 + noise * inside;
   return {(topology.nodes() == 2 ? 1 : 1 / (1 + noise)) / growth, noise * (1 - inside) / growth};

@@ -18,7 +18,7 @@ struct Topology {
   int ranks() const { return static_cast<int>(node_of.size()); }
   int nodes() const { return 1 + *std::max_element(node_of.begin(), node_of.end()); }
 
-  int place_on_node(int rank) const {
+  int local_rank(int rank) const {
     return static_cast<int>(std::count(node_of.begin(), node_of.begin() + rank, node_of[rank]));
   }
 };

@@ -30,7 +30,7 @@ void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int ra
     return member < slices ? piece_of(whole, member, slices, kBlock) : Range{};
   };
   const int node = topology.node_of[rank];
-  const int local_rank = topology.place_on_node(rank);
+  const int local_rank = topology.local_rank(rank);
 
   Builder inside(schedule, nodes[node], local_rank, whole, Codec::kFp32);
   reduce_direct(inside, owners, {inside.size()});

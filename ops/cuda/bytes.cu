@@ -1,5 +1,5 @@
 // The ops that read or multiply bytes.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
@@ -10,7 +10,7 @@ LOCKSTEP_KERNEL convolve_bytes(const Int8Convolve op) {
 }
 
 LOCKSTEP_KERNEL scale_bytes(const ScaleBytes op) {
-  for_each_place<kFloatLanes>({1, op.out.size()}, [&](Index /*row*/, auto at) {
+  for_each_element<kFloatLanes>({1, op.out.size()}, [&](Index /*row*/, auto at) {
     at.store(op.out.get<float>(),
              lanes<kFloatLanes>([&](int i) { return at.exists(i) ? op.at(at.offset + i) : 0.0F; }));
   });

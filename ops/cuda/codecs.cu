@@ -86,7 +86,7 @@ struct Rotated {
     const float squares =
         sum_of_block([&](int part) { return values.parts[part] * values.parts[part]; });
     const float deviation = sqrtf(squares / kBlock);
-    const Real thresholds = dither(Places<kLanes>{place_of(0), kBlock}.indices(), deviation);
+    const Real thresholds = dither(Elements<kLanes>{place_of(0), kBlock}.indices(), deviation);
     PlaneWriter planes[kBits];
     const float times_levels = sum_of_block([&](int part) {
       const Real own = values.parts[part];
@@ -135,7 +135,7 @@ LOCKSTEP_LANES WarpBlock load_block(const ConstTensor& array, Index block) {
   WarpBlock values;
   for_parts([&](int part) {
     values.parts[part] =
-        Places<kLanes>{block * kBlock + place_of(part), array.size()}.load(array.get<float>());
+        Elements<kLanes>{block * kBlock + place_of(part), array.size()}.load(array.get<float>());
   });
   return values;
 }
@@ -167,14 +167,14 @@ LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
       });
     }
     for_parts([&](int part) {
-      Places<kLanes>{block * kBlock + place_of(part), op.sum.size()}.store(op.sum.get<float>(),
+      Elements<kLanes>{block * kBlock + place_of(part), op.sum.size()}.store(op.sum.get<float>(),
                                                                            sum.parts[part]);
     });
   });
 }
 
 LOCKSTEP_KERNEL sum_exact(const __grid_constant__ DecodeSum op) {
-  for_each_place<kLanes>({1, op.sum.size()}, [&](Index /*row*/, auto at) {
+  for_each_element<kLanes>({1, op.sum.size()}, [&](Index /*row*/, auto at) {
     const auto term = [&](int i) {
       return at.load(reinterpret_cast<const float*>(op.terms[i].wire));
     };

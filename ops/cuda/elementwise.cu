@@ -1,5 +1,5 @@
 // The elementwise ops.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
@@ -10,7 +10,7 @@ using Word = Words<kHalfLanes>;
 
 template <class Chosen>
 LOCKSTEP_KERNEL apply_to_rows(const Chosen op, Extent extent) {
-  for_each_place<kHalfLanes>(extent, [&](Index row, auto at) { apply(op, place_of(op, row), at); });
+  for_each_element<kHalfLanes>(extent, [&](Index row, auto at) { apply(op, place_of(op, row), at); });
 }
 
 template <class Chosen>

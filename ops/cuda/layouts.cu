@@ -1,12 +1,12 @@
 // Brings matrices into the layouts that cuBLASLt and cuDNN want, and back.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
 
 LOCKSTEP_KERNEL pad_values(const Pad op) {
-  for_each_place<kHalfLanes>(op.out.extent(), [&](Index row, auto at) {
-    const Places<kHalfLanes> source{at.offset, op.in.columns};
+  for_each_element<kHalfLanes>(op.out.extent(), [&](Index row, auto at) {
+    const Elements<kHalfLanes> source{at.offset, op.in.columns};
     at.store(op.out, row, row < op.in.rows ? source.load(op.in, row) : Reals<kHalfLanes>(0.0F));
   });
 }

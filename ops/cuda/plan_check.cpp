@@ -38,7 +38,7 @@ class PlanTrial {
     if (error_of(op, other) > 0) return "the library's result changes from run to run.";
     run_afresh(other, nullptr);
     if (error_of(op, other) <= tolerance) return "";
-    return "the library's result differs from the plain one.";
+    return "the library's result differs from the fallback's.";
   }
 
  private:

@@ -1,11 +1,11 @@
 // Generates operands and compares results on the GPU, since they may take gigabytes.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
 
 LOCKSTEP_KERNEL fill_values(const FillRandomly op) {
-  for_each_place<kHalfLanes>(op.out.extent(), [&](Index row, auto at) {
+  for_each_element<kHalfLanes>(op.out.extent(), [&](Index row, auto at) {
     at.store(op.out, row, lanes<kHalfLanes>([&](int i) {
                return (2 * op.key.uniform(row * op.out.columns + at.offset + i) - 1) * op.bound;
              }));
@@ -14,7 +14,7 @@ LOCKSTEP_KERNEL fill_values(const FillRandomly op) {
 
 LOCKSTEP_KERNEL compare_values(const Compare op) {
   Difference own;
-  for_each_place<kHalfLanes>(op.found.extent(), [&](Index row, auto at) {
+  for_each_element<kHalfLanes>(op.found.extent(), [&](Index row, auto at) {
     const Reals<kHalfLanes> expected = at.load(op.expected, row);
     const Reals<kHalfLanes> error = at.load(op.found, row) - expected;
     own += {largest_of_lanes(abs(error)), largest_of_lanes(abs(expected)),

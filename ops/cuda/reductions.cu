@@ -1,5 +1,5 @@
 // Sums of arrays and of columns. They use no atomics, so the shape alone fixes their order.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
@@ -11,7 +11,7 @@ using Word = Words<kHalfLanes>;
 // A lone block adds its sum to the total. Otherwise each leaves a partial sum.
 LOCKSTEP_KERNEL add_up_blocks(const AddUp op, double* partials) {
   Reals<kFloatLanes> own = 0.0F;
-  for_each_place<kFloatLanes>({1, op.values.size()}, [&](Index /*row*/, auto at) {
+  for_each_element<kFloatLanes>({1, op.values.size()}, [&](Index /*row*/, auto at) {
     const Reals<kFloatLanes> value = at.load(op.values.get<float>());
     own = own + (op.summand == Summand::kSquare ? value * value : value);
   });
@@ -42,7 +42,7 @@ LOCKSTEP_LANES Terms terms(const SumBands& op, Index row, At at) {
 }
 
 // Adds up what the block's threads hold for each column, first within warps.
-LOCKSTEP_LANES void store_strip(Real own, Places<kHalfLanes> at, float* totals, bool accumulate) {
+LOCKSTEP_LANES void store_strip(Real own, Elements<kHalfLanes> at, float* totals, bool accumulate) {
   __shared__ Real of_warps[kWarps][kStripThreads];
 #pragma unroll
   for (int distance = kStripThreads; distance < kWarp; distance *= 2)
@@ -62,7 +62,7 @@ LOCKSTEP_KERNEL sum_strips(const Chosen op, const ColumnTotals sums, Index bands
   const Index strips = ceil_div(sums.extent.columns, kStripColumns);
   for_each_item<kThreads>(strips * bands, [&](Index tile) {
     const Index band = tile / strips;
-    const Places<kHalfLanes> at{
+    const Elements<kHalfLanes> at{
         tile % strips * kStripColumns + threadIdx.x % kStripThreads * kHalfLanes,
         sums.extent.columns};
     const Range rows = piece_of({0, sums.extent.rows}, band, bands);

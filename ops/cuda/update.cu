@@ -1,5 +1,5 @@
 // The optimizers. Nearly all that they move is fp32.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
@@ -10,7 +10,7 @@ using Real = Reals<kFloatLanes>;
 template <class Rule>
 LOCKSTEP_KERNEL update_values(const Rule op, Extent extent) {
   const GradientFactors factors = factors_of(op);
-  for_each_place<kFloatLanes>(
+  for_each_element<kFloatLanes>(
       extent, [&](Index row, auto at) { update(op, factors, row, extent.columns, at); });
 }
 

@@ -2,7 +2,7 @@
 // values from 128 * p + 4 * lane on, so each part is one coalesced access.
 #pragma once
 
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 

@@ -1,5 +1,5 @@
 // The ops that need sums over whole rows: norms, softmaxes and losses.
-#include "ops/cuda/places.cuh"
+#include "ops/cuda/elements.cuh"
 
 namespace lockstep::ops::cuda {
 namespace {
@@ -18,7 +18,7 @@ constexpr int kLargeBlock = 512;
 // The warp or the block that serves a row. A thread always gets the same columns.
 template <int kTeam>
 struct Team {
-  using At = Places<kHalfLanes>;
+  using At = Elements<kHalfLanes>;
 
   template <class Body>
   LOCKSTEP_LANES void each(const Body& body) const {

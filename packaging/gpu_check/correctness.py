@@ -26,7 +26,7 @@ def selftest(stage: Stage) -> None:
         stage.run(*selftest_words(stage, timed=True))
     finally:
         lines = stage.log[-1].splitlines()
-        stage.findings += [line for line in lines if "FAILED" in line or "plain way" in line]
+        stage.findings += [line for line in lines if "FAILED" in line or "fallback path" in line]
         stage.findings.append(f"checks that hold: {sum('  ok' in line for line in lines)}")
 
 

@@ -156,7 +156,7 @@ void ArrayDataset::serve(const Task& task) {
   }
 }
 
-void ArrayDataset::read(Index sample, const SampleRoom& room, Index row) const {
+void ArrayDataset::read(Index sample, const SampleBuffers& room, Index row) const {
   const Index stored = subset.in_file(sample);
   const Index size = size_of(task_.input);
   if (task_.ids > 0) {

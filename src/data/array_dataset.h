@@ -13,7 +13,7 @@ class ArrayDataset : public Dataset {
   ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss);
 
   Index size() const override { return subset.size(); }
-  void read(Index sample, const SampleRoom& room, Index row) const override;
+  void read(Index sample, const SampleBuffers& room, Index row) const override;
   bool has_bytes() const override;
   bool is_read_in_order() const override;
   Index shuffled(Key key, Index position) const override { return subset.shuffled(key, position); }

@@ -10,7 +10,7 @@
 namespace lockstep {
 
 // The host buffers of a batch, filled sample after sample. Those that are not needed are empty.
-struct SampleRoom {
+struct SampleBuffers {
   Floats inputs;
   std::span<Index> ids;
   std::span<Index> labels;
@@ -25,8 +25,8 @@ class Dataset {
 
   virtual Index size() const = 0;
   // Writes a sample to the given row of the batch.
-  virtual void read(Index sample, const SampleRoom& room, Index row) const = 0;
-  virtual bool has_bytes() const { return false; }  // It can fill SampleRoom::bytes.
+  virtual void read(Index sample, const SampleBuffers& room, Index row) const = 0;
+  virtual bool has_bytes() const { return false; }  // It can fill SampleBuffers::bytes.
   // If true, samples are unpacked in blocks, so one thread must read them all, in order.
   virtual bool is_read_in_order() const { return false; }
   // How many predictions a sample counts as.
@@ -45,7 +45,7 @@ class Dataset {
 struct Selection {
   const Dataset* data = nullptr;
   std::optional<Key> shuffle;
-  Range places;
+  Range indices;
   Index streams = 0;  // If not 0, position p is the next sample of stream p % streams.
 
   std::optional<Key> order_at(Index position) const {
@@ -60,20 +60,20 @@ struct Selection {
     return order ? data->shuffled(*order, inside) : inside;
   }
 
-  void read(const SampleRoom& room) const { read(room, places); }
+  void read(const SampleBuffers& room) const { read(room, indices); }
 
   // Reads only `some` of the positions. `room` is still that of the whole selection.
-  void read(SampleRoom room, Range some) const {
+  void read(SampleBuffers room, Range some) const {
     for (Index position = some.begin; position < some.end; ++position) {
       if (shuffle) room.variation = shuffle->with(-2 - position);  // Epochs use 0 and up.
       data->expect(order_at(position), position % data->size());
-      data->read(sample_at(position), room, position - places.begin);
+      data->read(sample_at(position), room, position - indices.begin);
     }
   }
 
   Index weight() const {
     Index total = 0;
-    for (Index position = places.begin; position < places.end; ++position)
+    for (Index position = indices.begin; position < indices.end; ++position)
       total += data->weight(sample_at(position));
     return total;
   }

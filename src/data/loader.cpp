@@ -54,22 +54,22 @@ double Loader::bytes_needed(const Task& task, Index most_samples) {
 std::span<std::uint8_t> Loader::bytes_on_host(const Slot& slot) const {
   if (on_host_ || !slot.holds.data->has_bytes()) return {};
   return {reinterpret_cast<std::uint8_t*>(slot.inputs.host.span().data()),
-          static_cast<size_t>(slot.holds.places.size() * input_size_)};
+          static_cast<size_t>(slot.holds.indices.size() * input_size_)};
 }
 
 void Loader::read_ahead(const Selection& selection) {
   constexpr Index kLeastValues = Index{1} << 16;  // Fewer do not pay for starting a thread.
   Slot& slot = slots_[1 - in_use_];
-  if (selection.places.empty() || slot.holds == selection) return;
+  if (selection.indices.empty() || slot.holds == selection) return;
   slot.readers.clear();
   slot.holds = selection;
   slot.uploaded->synchronize();
-  const SampleRoom room{.inputs = slot.inputs.host.span(),
+  const SampleBuffers room{.inputs = slot.inputs.host.span(),
                         .ids = slot.ids,
                         .labels = slot.labels.host.span(),
                         .targets = slot.targets.host.span(),
                         .bytes = bytes_on_host(slot)};
-  const Index values = selection.places.size() * (input_size_ + id_size_);
+  const Index values = selection.indices.size() * (input_size_ + id_size_);
   const Index parts = on_host_ || selection.data->is_read_in_order()
                           ? 1
                           : std::min<Index>(threads, ceil_div(values, kLeastValues));
@@ -77,7 +77,7 @@ void Loader::read_ahead(const Selection& selection) {
   const std::launch when = on_host_ ? std::launch::deferred : std::launch::async;
   for (Index part = 0; part < parts; ++part) {
     slot.readers.push_back(
-        std::async(when, [=] { selection.read(room, piece_of(selection.places, part, parts)); }));
+        std::async(when, [=] { selection.read(room, piece_of(selection.indices, part, parts)); }));
   }
 }
 
@@ -87,7 +87,7 @@ void Loader::prefetch(const Selection& selection) {
   if (slot.readers.empty()) return;
   const TraceSpan span(compute_.trace, Activity::kData, "data load");
   for (std::future<void>& reader : std::exchange(slot.readers, {})) reader.get();
-  const Index count = slot.holds.places.size();
+  const Index count = slot.holds.indices.size();
   uploads_->wait(*slot.consumed);
   if (const std::span<std::uint8_t> bytes = bytes_on_host(slot); !bytes.empty()) {
     uploads_->copy(bytes, slot.bytes.span());
@@ -107,7 +107,7 @@ Batch Loader::fetch(const Selection& selection) {
   in_use_ = 1 - in_use_;
   const Slot& slot = slots_[in_use_];
   compute_.wait(*slot.uploaded);
-  const Index count = selection.places.size();
+  const Index count = selection.indices.size();
   return {count,
           slot.inputs.first(count * input_size_),
           slot.labels.first(count * label_size_),

@@ -214,7 +214,7 @@ std::string TableDataset::describe_columns() const {
   return text + "  to predict: " + list_of(targets);
 }
 
-void TableDataset::read(Index sample, const SampleRoom& room, Index row) const {
+void TableDataset::read(Index sample, const SampleBuffers& room, Index row) const {
   const ConstFloats cells = table_->row(subset.in_file(sample));
   size_t at = 0;
   const auto category = [&] {

@@ -15,7 +15,7 @@ TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const
          count_of(part.size(), "token"), context_);
 }
 
-void TextDataset::read(Index sample, const SampleRoom& room, Index row) const {
+void TextDataset::read(Index sample, const SampleBuffers& room, Index row) const {
   const Index first_label = part_.begin + sample * labels_;
   const Index first_id = first_label + labels_ - 1 - context_;
   const auto token = [&](Index at, Index outside) {

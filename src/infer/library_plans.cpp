@@ -84,7 +84,7 @@ PlanChoice choose_plans(const Job& job, Replica& replica, const std::set<PassSha
   }
   for (const auto& [fault, names] : names_by_fault) {
     choice.notes.push_back(
-        fmt::format("taking the plain, slower way for {}: {} The first is the {}.",
+        fmt::format("taking the slower fallback path for {}: {} The first is the {}.",
                     count_of(std::ssize(names), "op"), fault, names.front()));
   }
   return choice;

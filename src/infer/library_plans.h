@@ -7,7 +7,7 @@
 namespace lockstep {
 
 struct PlanChoice {
-  std::vector<std::string> plain;  // The names of the ops that take the plain way, sorted.
+  std::vector<std::string> plain;  // The names of the ops that take the fallback path, sorted.
   std::vector<std::string> notes;  // Why they do.
 };
 

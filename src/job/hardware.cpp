@@ -82,7 +82,7 @@ bool all_nodes_have_nvlink(const Job& job, const Gpu& mine) {
 void open_gpu(const Job& job, const HardwareSettings& settings, const std::vector<Gpu>& visible,
               Hardware& hardware) {
   // A rank that sees only its own GPU sees it as the first.
-  const Gpu& gpu = visible[job.topology().place_on_node(job.rank()) % visible.size()];
+  const Gpu& gpu = visible[job.topology().local_rank(job.rank()) % visible.size()];
   std::string obstacle = shared_gpu(job, gpu);
   if (!obstacle.empty() && !settings.share_gpus) {
     refuse_all("{} Start one rank for each GPU, or add --share-gpus or --device cpu.", obstacle);

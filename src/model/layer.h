@@ -23,7 +23,7 @@ enum class Reach {
 };
 
 // Where a layer's backward pass can write grad_input.
-enum class GradientPlace {
+enum class GradientStorage {
   kSame,      // grad_input is grad_output, after the epilogue's backward pass.
   kAnywhere,  // In its own memory, or over grad_output.
   kApart,     // Only in its own memory.
@@ -68,7 +68,7 @@ struct LayerTraits {
   bool keeps_input = false;  // The input is saved for the backward pass.
   bool keeps_output = false;
   bool may_overwrite_input = false;
-  GradientPlace gradient_place = GradientPlace::kApart;
+  GradientStorage gradient_storage = GradientStorage::kApart;
   bool can_accumulate = false;  // It can add to an existing grad_input.
   std::vector<Scratch> scratch;
   Index own_bytes = 0;  // The memory that `allocate` takes.

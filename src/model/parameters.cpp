@@ -41,8 +41,8 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
   const auto lay_out = [&](Region region, Index alignment) {
     std::for_each(parameters_.rbegin(), parameters_.rend(), [&](Parameter* parameter) {
       if (region_of(*parameter) != region) return;
-      parameter->place = {end, end + size_of(parameter->shape)};
-      end = round_up(parameter->place.end, alignment);
+      parameter->range = {end, end + size_of(parameter->shape)};
+      end = round_up(parameter->range.end, alignment);
     });
     return end;
   };
@@ -59,7 +59,7 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
 
 Index Parameters::count() const {
   Index total = 0;
-  for (const Parameter* parameter : parameters_) total += parameter->place.size();
+  for (const Parameter* parameter : parameters_) total += parameter->range.size();
   return total;
 }
 
@@ -71,9 +71,9 @@ void Parameters::allocate(Device& device, Stream& stream, Index batch, DType wor
     working_ = {working_memory_.span().data(), working_type, 1, trained_end_};
   }
   for (Parameter* parameter : parameters_) {
-    parameter->values = as_matrix(*parameter, values_[parameter->place]);
-    parameter->working = parameter->place.end <= working_.size()
-                             ? as_matrix(*parameter, working_.column_range(parameter->place))
+    parameter->values = as_matrix(*parameter, values_[parameter->range]);
+    parameter->working = parameter->range.end <= working_.size()
+                             ? as_matrix(*parameter, working_.column_range(parameter->range))
                              : parameter->values;
   }
 
@@ -93,12 +93,12 @@ void Parameters::keep_gradient_in(Floats memory) {
   own_gradient_ = {};
   gradient_ = memory;
   for (Parameter* parameter : parameters_) {
-    Range place = parameter->place;
+    Range range = parameter->range;
     if (parameter->role == Parameter::Role::kTable) {
       const Index rows = (std::ssize(memory) - parameter->gradient_begin) / parameter->width();
-      place = {parameter->gradient_begin, parameter->gradient_begin + rows * parameter->width()};
+      range = {parameter->gradient_begin, parameter->gradient_begin + rows * parameter->width()};
     }
-    parameter->gradient = as_matrix(*parameter, slice(memory, place));
+    parameter->gradient = as_matrix(*parameter, slice(memory, range));
   }
 }
 
@@ -106,14 +106,14 @@ void Parameters::initialize(Stream& stream, Key key) {
   for (Index number = 0; number < std::ssize(parameters_); ++number) {
     const Parameter& parameter = *parameters_[number];
     const Key own = key.with(number);
-    for_each_piece(parameter.place.size(), Index{1} << 20, [&](Range piece) {
+    for_each_piece(parameter.range.size(), Index{1} << 20, [&](Range piece) {
       std::vector<float> values(piece.size());
       for (Index i = piece.begin; i < piece.end; ++i) {
         values[i - piece.begin] = parameter.initial_bound > 0
                                       ? (2 * own.uniform(i) - 1) * parameter.initial_bound
                                       : static_cast<float>(parameter.ones.contains(i));
       }
-      stream.copy(values, slice(values_[parameter.place], piece));
+      stream.copy(values, slice(values_[parameter.range], piece));
       stream.synchronize();
     });
   }
@@ -138,7 +138,7 @@ void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
   for (const Parameter* statistics : parameters_) {
     if (statistics->role != Parameter::Role::kStatistics) continue;
     stream.run(ops::TrackStatistics{
-        ConstTensor(slice(summed_gradient, statistics->place)).with_columns(statistics->width()),
+        ConstTensor(slice(summed_gradient, statistics->range)).with_columns(statistics->width()),
         statistics->values, static_cast<float>(samples * statistics->rows_of_a_sample),
         statistics->momentum});
   }
@@ -146,8 +146,8 @@ void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
 
 void Parameters::clear_gradient_padding(Stream& stream) const {
   for (const Parameter* parameter : parameters_) {
-    const Range padding{parameter->place.end, round_up(parameter->place.end, kBlock)};
-    if (parameter->place.begin < exact_.begin && !padding.empty())
+    const Range padding{parameter->range.end, round_up(parameter->range.end, kBlock)};
+    if (parameter->range.begin < exact_.begin && !padding.empty())
       stream.zero(slice(gradient_, padding));
   }
 }
@@ -155,11 +155,11 @@ void Parameters::clear_gradient_padding(Stream& stream) const {
 void Parameters::add_to(StateDict& state, const std::string& folder, Floats flat,
                         Index length) const {
   for (const Parameter* parameter : parameters_) {
-    if (parameter->place.end > length) continue;
+    if (parameter->range.end > length) continue;
     state.push_back({folder + "/" + parameter->name,
                      parameter->shape,
-                     {0, parameter->place.size()},
-                     flat.empty() ? flat : slice(flat, parameter->place)});
+                     {0, parameter->range.size()},
+                     flat.empty() ? flat : slice(flat, parameter->range)});
   }
 }
 

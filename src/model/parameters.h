@@ -54,7 +54,7 @@ struct Parameter {
   // Adds the rows of a table that these tokens touch to `rows`.
   std::function<void(const Tokens&)> want_rows;
 
-  Range place;        // Its range of the flat buffers.
+  Range range;        // Its range of the flat buffers.
   Tensor values;      // The master weights, in fp32. A table has a row for each of its first axis.
   Tensor gradient;    // fp32.
   Tensor working;     // What products read: its 16-bit copy, or else `values`.

@@ -115,7 +115,7 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
   for (size_t i = 0; i < rows_.size(); ++i) {
     const Parameter& table = *parameters_.tables()[i];
     update.ids = rows_[i].send(stream_, table.rows);
-    apply(table.place,
+    apply(table.range,
           {table.gradient_begin, table.gradient_begin + std::ssize(table.rows) * table.width()},
           single(settings_.decay));
     if (limit > 0)
@@ -127,7 +127,7 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
     const Index last = matrix->shape.back();
     const auto [depth, columns] = matrix->unit_shape.first > 0
                                       ? matrix->unit_shape
-                                      : std::pair(matrix->place.size() / last, last);
+                                      : std::pair(matrix->range.size() / last, last);
     const Tensor working = matrix->working.is_16_bit() ? matrix->working : Tensor();
     stream_.run(ops::LimitColumns{matrix->values.with_columns(depth * columns),
                                   {},

@@ -56,7 +56,7 @@ void Reducer::add(const Parameter& ready) {
     measure(ready.used_gradient(), &squares_->exact);
     return send(plan_.for_tables(), ready.used_gradient());
   }
-  const Index end = ready.place.end;
+  const Index end = ready.range.end;
   if (end > parameters_.coded().end) return;  // add_rest sends those that are not coded.
   const Range bucket{sent_end_, end / kBlock * kBlock};
   if (bucket.size() < smallest_bucket(device_)) return;

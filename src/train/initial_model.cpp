@@ -52,7 +52,7 @@ std::vector<std::string> load_initial_weights(io::Checkpoint initial, bool repla
              format_shape(found->shape), format_shape(parameter->shape),
              replace_last ? "" : " If that is the last layer, add --replace-last.");
     }
-    replica.stream->copy(found->values, slice(parameters.values(), parameter->place));
+    replica.stream->copy(found->values, slice(parameters.values(), parameter->range));
     replica.stream->synchronize();
     arrays.erase(found);
   }

@@ -81,7 +81,7 @@ void adopt_library_plans(const Job& job, const std::optional<SavedRun>& saved,
   notes.add(choice.notes);
   if (continues && !std::ranges::includes(before, choice.plain)) {
     notes.emplace_back(
-        "not all of those took the plain way before, so the bits may differ from those of an "
+        "not all of those took the fallback path before, so the bits may differ from those of an "
         "unbroken run.");
   }
 }

@@ -1,4 +1,4 @@
-"""The plans of cuBLASLt and cuDNN, and the plain way that takes over where they fail."""
+"""The plans of cuBLASLt and cuDNN, and the fallback path that takes over where they fail."""
 
 import json
 
@@ -9,7 +9,7 @@ from launch import Run, launcher
 from simulated import SIMULATED, needs_simulator
 
 pytestmark = needs_simulator
-PLAIN = "taking the plain, slower way"
+PLAIN = "taking the slower fallback path"
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ def test_plans_are_taken_and_match_the_cpu(gpus):
 @pytest.mark.parametrize(
     ("fault", "op", "reason"),
     [
-        ("WRONG", "product", "differs from the plain one"),
-        ("WRONG", "convolution to weights", "differs from the plain one"),
-        ("WRONG", "attention backward", "differs from the plain one"),
+        ("WRONG", "product", "differs from the fallback's"),
+        ("WRONG", "convolution to weights", "differs from the fallback's"),
+        ("WRONG", "attention backward", "differs from the fallback's"),
         ("UNSTEADY", "convolution", "changes from run to run"),
     ],
 )
@@ -127,5 +127,5 @@ def test_selftest_fails_a_wrong_plan_and_remarks_on_a_missing_one(gpus):
     gpus.environment |= {"SIMULATED_WRONG": "attention backward", "SIMULATED_MISSING": "product"}
     result = gpus.call("selftest", "--only", "fused,logits in")
     assert result.returncode == 1 and "2 checks failed" in result.stderr
-    assert "ok; the plain way is taken: cuBLASLt has no algorithm" in result.stdout
+    assert "ok; the fallback path is taken: cuBLASLt has no algorithm" in result.stdout
     assert gpus.call("selftest", "--only", "nothing").returncode == 2

@@ -53,7 +53,7 @@ class Network {
     for (const Parameter* table : parameters().tables()) {
       for (const Index row : table->rows) {
         std::copy_n(&compact[table->gradient_begin + table->slot_of(row) * table->width()],
-                    table->width(), &whole[table->place.begin + row * table->width()]);
+                    table->width(), &whole[table->range.begin + row * table->width()]);
       }
     }
     return whole;
@@ -110,11 +110,11 @@ TEST_P(LanguageModels, GradientsMatchFiniteDifferences) {
       const Vector direction = normal_values(std::ssize(start), 6);
       for (const Parameter* parameter : network.parameters().all()) {
         double slope = 0;
-        for (Index i = parameter->place.begin; i < parameter->place.end; ++i)
+        for (Index i = parameter->range.begin; i < parameter->range.end; ++i)
           slope += gradient[i] * direction[i];
         const auto loss_after = [&](float step) {
           Vector moved = start;
-          for (Index i = parameter->place.begin; i < parameter->place.end; ++i)
+          for (Index i = parameter->range.begin; i < parameter->range.end; ++i)
             moved[i] += step * direction[i];
           const Vector losses = network.losses(moved);
           return std::accumulate(losses.begin(), losses.end(), 0.0);
@@ -150,7 +150,7 @@ TEST_P(LanguageModels, AgreeWithThePlainestKernelsAtEveryBatchSize) {
           Network network(bench, "flatten dense(9) tanh " + head, random_words(batch * kContext, 7),
                           extreme ? std::vector<Index>(batch, 11) : random_words(batch, 8));
           Vector weights = normal_values(network.parameters().flat_size(), 9, 0.5F);
-          const Range nodes = network.parameters().tables().back()->place;
+          const Range nodes = network.parameters().tables().back()->range;
           for (Index i = nodes.begin; extreme && i < nodes.end; ++i) weights[i] *= 1e4F;
           Vector losses = network.losses(weights);
           return std::pair(losses, network.gradient());

@@ -46,8 +46,8 @@ class Gradients : public OnBackend {
         Vector ahead = start;
         Vector behind = start;
         double slope = 0;
-        for (Index i = parameter->place.begin;
-             i < parameter->place.begin + size_of(parameter->shape); ++i) {
+        for (Index i = parameter->range.begin;
+             i < parameter->range.begin + size_of(parameter->shape); ++i) {
           ahead[i] += kStep * direction[i];
           behind[i] -= kStep * direction[i];
           slope += gradient[i] * direction[i];

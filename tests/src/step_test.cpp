@@ -9,7 +9,7 @@ std::pair<Exact, double> gradient_of(const Trainer& trainer, Range indices) {
   const Selection selection = trainer.sampler.select(trainer.state, indices);
   Exact gradient(weights.size());
   double loss = 0;
-  for (Index i = selection.places.begin; i < selection.places.end; ++i) {
+  for (Index i = selection.indices.begin; i < selection.indices.end; ++i) {
     const Index sample = selection.sample_at(i);
     Vector inputs = trainer.data.features_of(sample);
     inputs.push_back(1);

@@ -12,7 +12,7 @@ constexpr Index kClasses = 4;
 
 struct RandomSamples : Dataset {
   Index size() const override { return 23; }
-  void read(Index sample, const SampleRoom& room, Index slot) const override {
+  void read(Index sample, const SampleBuffers& room, Index slot) const override {
     std::ranges::copy(features_of(sample), room.inputs.begin() + slot * kFeatures);
     room.labels[slot] = sample % kClasses;
   }

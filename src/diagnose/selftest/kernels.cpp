@@ -94,7 +94,7 @@ std::vector<Finding> check_libraries(Device& device, const Prefixes& only) {
                          if (plan.is_wrong)
                            finding.add_case(std::numeric_limits<double>::infinity());
                          if (!plan.fault.empty())
-                           finding.remark = "the plain way is taken: " + plan.fault;
+                           finding.remark = "the fallback path is taken: " + plan.fault;
                        }
                        const Results found = results_of(trial, bench.stream());
                        const PlainCpuKernels plain;

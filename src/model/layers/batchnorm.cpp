@@ -11,7 +11,7 @@ class BatchNormLayer : public Layer {
       : Layer({.kind = LayerKind::kBatchNorm,
                .output = setup.input,
                .keeps_input = true,
-               .gradient_place = GradientPlace::kAnywhere}),
+               .gradient_storage = GradientStorage::kAnywhere}),
         columns_(setup.input.back()),
         epsilon_(static_cast<float>(setup.arguments.number("eps", cli::kPositive, 1e-5))),
         gain_{.name = setup.name + "/gain", .shape = {columns_}, .ones = {0, columns_}},

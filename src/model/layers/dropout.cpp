@@ -8,7 +8,7 @@ class DropoutLayer : public Layer {
   explicit DropoutLayer(const LayerSetup& setup)
       : Layer({.output = setup.input,
                .may_overwrite_input = true,
-               .gradient_place = GradientPlace::kAnywhere}),
+               .gradient_storage = GradientStorage::kAnywhere}),
         rate_(static_cast<float>(setup.arguments.number("rate", cli::kBelowOne))),
         number_(setup.number) {}
 

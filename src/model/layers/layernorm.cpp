@@ -10,7 +10,7 @@ class LayerNormLayer : public Layer {
                .output = setup.input,
                .reach = Reach::kRow,
                .keeps_input = true,
-               .gradient_place = GradientPlace::kAnywhere,
+               .gradient_storage = GradientStorage::kAnywhere,
                .can_accumulate = true,
                .scratch = {{size_of(setup.input) / setup.input.back(), 2, true}}}),
         epsilon_(static_cast<float>(setup.arguments.number("eps", cli::kPositive, 1e-5))),

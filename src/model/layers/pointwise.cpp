@@ -11,7 +11,7 @@ class PointwiseLayer : public Layer {
                .output = std::move(shape),
                .epilogue = epilogue,
                .may_overwrite_input = true,
-               .gradient_place = GradientPlace::kSame}) {}
+               .gradient_storage = GradientStorage::kSame}) {}
 
   // Each sample is one row, so that the kernel vectorises even if the last axis is short.
   void forward(const LayerContext& context) override {

@@ -10,7 +10,7 @@ class View : public Layer {
   explicit View(Shape shape)
       : Layer({.kind = LayerKind::kView,
                .output = std::move(shape),
-               .gradient_place = GradientPlace::kSame}) {}
+               .gradient_storage = GradientStorage::kSame}) {}
 
   void forward(const LayerContext& /*context*/) override {}
   void backward(const LayerContext& /*context*/) override {}

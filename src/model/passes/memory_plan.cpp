@@ -137,8 +137,8 @@ class Planner {
       return keep(earlier, time);
     }
     const bool in_place =
-        traits.gradient_place == GradientPlace::kSame ||
-        (traits.gradient_place == GradientPlace::kAnywhere && holders(own.grad_output) == 0);
+        traits.gradient_storage == GradientStorage::kSame ||
+        (traits.gradient_storage == GradientStorage::kAnywhere && holders(own.grad_output) == 0);
     own.grad_input = in_place ? shaped(own.grad_output, node.input) : fresh(wanted, time);
     contribute(node.input, own.grad_input, i);
   }

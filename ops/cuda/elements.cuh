@@ -47,7 +47,7 @@ LOCKSTEP_LANES Reals<2 * kWords> widen(DType type, Packed<std::uint32_t, kWords>
 
 // One thread's kCount elements from `offset` on. Those at or past `end` read as zero.
 template <int kCount>
-struct Places {
+struct Elements {
   using Values = Reals<kCount>;
   using PackedFloats = Packed<float, kCount>;
 
@@ -92,7 +92,7 @@ struct Places {
     }
   }
 
-  LOCKSTEP_LANES Places shifted(Index by) const { return {offset + by, end + by}; }
+  LOCKSTEP_LANES Elements shifted(Index by) const { return {offset + by, end + by}; }
 
   LOCKSTEP_LANES Words<kCount> indices() const {
     return lanes<kCount>([&](int i) { return static_cast<std::uint32_t>(offset + i); });
@@ -127,11 +127,11 @@ constexpr Index grid_over(Extent extent) {
 
 // Spreads a matrix over the whole grid, however long its rows are. Calls body(row, at).
 template <int kCount, class Body>
-LOCKSTEP_LANES void for_each_place(Extent extent, const Body& body) {
+LOCKSTEP_LANES void for_each_element(Extent extent, const Body& body) {
   const Index across = ceil_div(extent.columns, kCount);
   for_each_item(extent.rows * across, [&](Index number) {
     const Index row = extent.rows == 1 ? 0 : number / across;
-    body(row, Places<kCount>{(number - row * across) * kCount, extent.columns});
+    body(row, Elements<kCount>{(number - row * across) * kCount, extent.columns});
   });
 }
 
