@@ -20,6 +20,8 @@ dependencies:
   - libzip
   - liblzf
   - xxhash
+  - libunistring
+  - rapidjson
   - gtest
   - gmock
   - pytest

@@ -20,6 +20,9 @@ function(find_library_and_header prefix library header)
   find_path(${prefix}_INCLUDE_DIR ${header} HINTS "${folder}/../include" PATH_SUFFIXES lib${library} ${ARGN})
 endfunction()
 
+find_library_and_header(UNISTRING unistring unicase.h REQUIRED)
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED)
+
 # Optional: it reads HDF5 files that h5py wrote with compression="lzf".
 find_library_and_header(LZF lzf lzf.h)
 

@@ -3,7 +3,9 @@ add_library(lockstep_io STATIC
   file.cpp formats.cpp hdf5.cpp hdf5_array.cpp idx.cpp keras_file.cpp lease.cpp npy.cpp
   predictions.cpp source.cpp table.cpp text_file.cpp zip_file.cpp)
 target_link_libraries(lockstep_io
-  PUBLIC lockstep_ops PRIVATE HDF5::HDF5 PkgConfig::XxHash PkgConfig::Zip ZLIB::ZLIB Iconv::Iconv)
+  PUBLIC lockstep_ops PRIVATE HDF5::HDF5 PkgConfig::XxHash PkgConfig::Zip ZLIB::ZLIB Iconv::Iconv
+  Boost::headers "${UNISTRING_LIBRARY}")
+target_include_directories(lockstep_io SYSTEM PRIVATE "${UNISTRING_INCLUDE_DIR}" "${RAPIDJSON_INCLUDE_DIR}")
 if(LZF_INCLUDE_DIR AND LZF_LIBRARY)
   target_compile_definitions(lockstep_io PRIVATE LOCKSTEP_HAS_LZF)
   target_include_directories(lockstep_io SYSTEM PRIVATE "${LZF_INCLUDE_DIR}")

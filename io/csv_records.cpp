@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/predicate.hpp>
 #include <charconv>
 #include <cmath>
 #include <utility>
 
-#include "io/encoding.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 
@@ -127,7 +127,9 @@ std::optional<double> number_in(std::string_view cell, char decimal) {
 bool is_missing_number(std::string_view cell) {
   constexpr std::array<std::string_view, 8> kWords{"",     "na",   "n/a",  "nan",
                                                    "null", "none", "#n/a", "?"};
-  return cell.size() <= 4 && std::ranges::count(kWords, folded(cell)) > 0;
+  return cell.size() <= 4 && std::ranges::any_of(kWords, [&](std::string_view word) {
+           return boost::iequals(word, cell);
+         });
 }
 
 }  // namespace lockstep::io

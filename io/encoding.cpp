@@ -1,29 +1,29 @@
 #include "io/encoding.h"
 
 #include <iconv.h>
+#include <rapidjson/encodedstream.h>
+#include <unicase.h>
+#include <unistr.h>
 
-#include <algorithm>
+#include <array>
 #include <cerrno>
-#include <clocale>
-#include <cwctype>
-#include <utility>
 
 #include "ops/base/error.h"
 
 namespace lockstep::io {
+namespace {
 
-using namespace std::string_view_literals;
+const std::uint8_t* units_of(std::string_view text) {
+  return reinterpret_cast<const std::uint8_t*>(text.data());
+}
 
+}  // namespace
+
+// RapidJSON's detector also knows UTF-16 without a byte-order mark, which uchardet takes for ASCII.
 std::string_view wide_encoding(std::string_view start) {
-  const auto zeros_at = [&](size_t first) {
-    return start.size() >= 4 && start[first] == 0 && start[first + 2] == 0 &&
-           start[1 - first] != 0 && start[3 - first] != 0;
-  };
-  if (start.starts_with("\xff\xfe\0\0"sv)) return "UTF-32LE";
-  if (start.starts_with("\0\0\xfe\xff"sv)) return "UTF-32BE";
-  if (start.starts_with("\xff\xfe") || zeros_at(1)) return "UTF-16LE";
-  if (start.starts_with("\xfe\xff") || zeros_at(0)) return "UTF-16BE";
-  return "";
+  constexpr std::array kNames{"", "UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"};
+  rapidjson::MemoryStream bytes(start.data(), start.size());
+  return kNames[rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream>(bytes).GetType()];
 }
 
 Decoder::Decoder(std::string_view encoding) {
@@ -48,46 +48,24 @@ std::optional<std::string> Decoder::decode(std::string_view piece) {
   return text;
 }
 
-bool Utf8Check::takes(unsigned char byte) {
-  if (missing_ > 0) {
-    --missing_;
-    return byte >= std::exchange(least_, 0x80) && byte <= std::exchange(most_, 0xbf);
-  }
-  if (byte < 0x80) return true;
-  missing_ = byte < 0xe0 ? 1 : byte < 0xf0 ? 2 : 3;
-  least_ = byte == 0xe0 ? 0xa0 : byte == 0xf0 ? 0x90 : 0x80;
-  most_ = byte == 0xed ? 0x9f : byte == 0xf4 ? 0x8f : 0xbf;
-  return byte >= 0xc2 && byte <= 0xf4;
+size_t utf8_prefix(std::string_view text) {
+  const std::uint8_t* invalid = u8_check(units_of(text), text.size());
+  return invalid == nullptr ? text.size() : invalid - units_of(text);
 }
 
-bool is_utf8(std::string_view text) {
-  Utf8Check check;
-  return std::ranges::all_of(text, [&](char byte) { return check.takes(byte); }) &&
-         check.is_complete();
-}
-
+// This is a fixed rule and no guess, because checkpoints hold categories as it spells them. Latin-1
+// takes the five bytes that Windows-1252 leaves undefined.
 std::string as_utf8(std::string_view text) {
-  if (is_utf8(text)) return std::string(text);
-  if (std::optional<std::string> western = Decoder("WINDOWS-1252").decode(text)) return *western;
-  return Decoder("ISO-8859-1")
-      .decode(text)
-      .value_or("");  // Has the five bytes that the other lacks.
+  if (utf8_prefix(text) == text.size()) return std::string(text);
+  return Decoder("WINDOWS-1252").decode(text).value_or(Decoder("ISO-8859-1").decode(text).value());
 }
 
 std::string folded(std::string_view text) {
-  static const locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  std::string lower(text);
-  for (size_t i = 0; i < lower.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(lower[i]);
-    if (byte >= 'A' && byte <= 'Z') lower[i] = static_cast<char>(byte + 'a' - 'A');
-    // Latin, Greek and Cyrillic letters take two bytes.
-    if (byte >> 5 != 0b110 || i + 1 == lower.size() || unicode == nullptr) continue;
-    const wint_t letter = towlower_l((byte & 0x1fU) << 6 | (lower[i + 1] & 0x3fU), unicode);
-    if (letter < 0x80 || letter >= 0x800) continue;
-    lower[i] = static_cast<char>(0xc0 | letter >> 6);
-    lower[++i] = static_cast<char>(0x80 | (letter & 0x3f));
-  }
-  return lower;
+  size_t length = 0;
+  const std::unique_ptr<std::uint8_t, decltype(&std::free)> lower(
+      u8_tolower(units_of(text), text.size(), nullptr, UNINORM_NFC, nullptr, &length), std::free);
+  if (!lower) throw std::bad_alloc();
+  return {reinterpret_cast<const char*>(lower.get()), length};
 }
 
 }  // namespace lockstep::io

@@ -5,8 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "ops/base/types.h"
-
 namespace lockstep::io {
 
 // "UTF-16LE" and the like, if a text that starts so has characters of several bytes. Else empty.
@@ -26,24 +24,13 @@ class Decoder {
   std::string pending_;
 };
 
-// Follows the table of well-formed sequences in the Unicode standard, section 3.9.
-class Utf8Check {
- public:
-  bool takes(unsigned char byte);
-  bool is_complete() const { return missing_ == 0; }
+// How many bytes at the start of the text are whole, well-formed characters of UTF-8.
+size_t utf8_prefix(std::string_view text);
 
- private:
-  int missing_ = 0;
-  int least_ = 0;
-  int most_ = 0;
-};
-
-bool is_utf8(std::string_view text);
-
-// For text in UTF-8 or Windows-1252.
+// A cell or a name from a table, which may be in UTF-8 or Windows-1252.
 std::string as_utf8(std::string_view text);
 
-// In lower case, for comparing names. The text must be UTF-8.
+// In lower case and with accents composed, for comparing names. The text must be UTF-8.
 std::string folded(std::string_view text);
 
 }  // namespace lockstep::io

@@ -45,27 +45,30 @@ void read_text(const Path& path, const std::function<void(std::string_view)>& ta
   Source source(path);
   check_start(source.name(), source.peek(16));
   if (source.peek(3) == "\xef\xbb\xbf") source.read_header(3);
-  Utf8Check check;
   Index line = 1;
   char previous = 0;
+  std::string unfinished;  // The start of a character that goes on in the next piece.
   for (std::string piece; !(piece = source.read_some(kTextPiece)).empty();) {
+    piece.insert(0, unfinished);
+    const size_t valid = utf8_prefix(piece);
+    unfinished = piece.substr(valid);
     size_t kept = 0;
-    for (const char byte : piece) {
+    for (const char byte : std::string_view(piece).substr(0, valid)) {
       if (byte == 0)
         refuse("{} is a binary file, not text: line {} holds a zero byte.", source.name(), line);
-      if (!check.takes(byte)) {
-        refuse(
-            "{} is not UTF-8: see line {}. If it is Latin-1 or Windows-1252, convert it: iconv -f "
-            "WINDOWS-1252 -t UTF-8.",
-            source.name(), line);
-      }
       if (std::exchange(previous, byte) == '\r' && byte == '\n') continue;
       piece[kept++] = byte == '\r' ? '\n' : byte;
       if (piece[kept - 1] == '\n') ++line;
     }
+    if (unfinished.size() > 3 || std::ranges::any_of(unfinished, isascii)) {
+      refuse(
+          "{} is not UTF-8: see line {}. If it is Latin-1 or Windows-1252, convert it: iconv -f "
+          "WINDOWS-1252 -t UTF-8.",
+          source.name(), line);
+    }
     take(std::string_view(piece).substr(0, kept));
   }
-  if (!check.is_complete())
+  if (!unfinished.empty())
     refuse("{} is truncated, or not UTF-8: it ends inside a character.", source.name());
 }
 

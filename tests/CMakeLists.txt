@@ -9,7 +9,7 @@ target_link_libraries(lockstep_collective_tests PUBLIC lockstep_collectives lock
 
 add_library(lockstep_unit_tests OBJECT
   fuzz/property_test.cpp fuzz/targets.cpp
-  io/readers_test.cpp
+  io/encoding_test.cpp io/readers_test.cpp
   ops/attention_test.cpp ops/codecs_test.cpp ops/convolution_test.cpp ops/layers_test.cpp
   ops/losses_test.cpp ops/products_test.cpp ops/random_test.cpp
   src/advice_test.cpp src/checkpoint_test.cpp src/language_model_test.cpp src/model_test.cpp

@@ -1,7 +1,10 @@
 #include "ops/base/text.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/split.hpp>
 #include <cctype>
 #include <cerrno>
 #include <cmath>
@@ -30,10 +33,7 @@ size_t edit_distance(std::string_view from, std::string_view to) {
 }  // namespace
 
 std::string with_commas(Index number) {
-  std::string digits = std::to_string(number);
-  const Index first_digit = number < 0 ? 1 : 0;
-  for (Index at = std::ssize(digits) - 3; at > first_digit; at -= 3) digits.insert(at, 1, ',');
-  return digits;
+  return fmt::format("{}{}", number < 0 ? "-" : "", fmt::group_digits(std::abs(number)));
 }
 
 std::string count_of(Index number, std::string_view noun) {
@@ -61,15 +61,11 @@ std::string format_duration(double seconds) {
 }
 
 std::string format_shape(std::span<const Index> shape) {
-  std::vector<std::string> extents;
-  for (const Index extent : shape) extents.push_back(std::to_string(extent));
-  return fmt::format("[{}]", join(extents, ", "));
+  return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 std::string join(std::span<const std::string> parts, std::string_view separator) {
-  std::string joined;
-  for (size_t i = 0; i < parts.size(); ++i) joined.append(i > 0 ? separator : "").append(parts[i]);
-  return joined;
+  return fmt::to_string(fmt::join(parts, separator));
 }
 
 std::string_view trim(std::string_view text) {
@@ -81,12 +77,7 @@ std::string_view trim(std::string_view text) {
 
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts;
-  for (size_t begin = 0; begin <= text.size();) {
-    const size_t end = std::min(text.find(separator, begin), text.size());
-    parts.emplace_back(text.substr(begin, end - begin));
-    begin = end + 1;
-  }
-  return parts;
+  return boost::split(parts, text, [&](char letter) { return letter == separator; });
 }
 
 std::string printable(std::string_view text) {

@@ -51,7 +51,8 @@ TEST(ProcessGroups, NumberTheNodesOfASubgroupAnew) {
   on_threads("abcbc", [](const ProcessGroup& group) {
     EXPECT_THAT(group.topology().node_of, ElementsAre(0, 1, 2, 1, 2));
     const ProcessGroup part = group.split(group.rank() == 0 ? 7 : 3);
-    if (group.is_leader()) return void(EXPECT_EQ(part.size(), 1));
+    EXPECT_EQ(part.size(), group.is_leader() ? 1 : 4);
+    if (group.is_leader()) return;
     EXPECT_THAT(part.gather(group.rank()), ElementsAre(1, 2, 3, 4));
     EXPECT_THAT(part.topology().node_of, ElementsAre(0, 1, 0, 1));
   });

@@ -67,7 +67,7 @@ void read_words(std::string_view input) {
   for (Index i = 0; i < text.size(); ++i)
     hold(Range{0, text.vocabulary()->size()}.contains(text[i]), "a token is not in the vocabulary");
   for (const std::string& word : text.vocabulary()->words())
-    hold(io::is_utf8(word), "a word is not UTF-8");
+    hold(io::utf8_prefix(word) == word.size(), "a word is not UTF-8");
 }
 
 void check_model(std::string_view text, const Shape& input, ConstIndices counts = {}) {

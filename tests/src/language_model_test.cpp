@@ -32,7 +32,7 @@ class Network {
     model_.set_precision(precision);
     model_.allocate(bench.device(), bench.stream(), {samples, samples});
     for (const Parameter* table : parameters().tables()) table->want_rows({ids_, labels_});
-    unite_rows(World(), parameters().tables());
+    unite_rows(ProcessGroup(), parameters().tables());
   }
 
   const Parameters& parameters() const { return model_.parameters(); }
