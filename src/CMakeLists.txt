@@ -4,7 +4,7 @@ add_library(lockstep_src STATIC
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
   commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
   commands/report.cpp commands/selftest.cpp commands/train.cpp
-  convert/keras/description.cpp convert/keras/weights.cpp
+  convert/keras/description.cpp convert/keras/import.cpp convert/keras/weights.cpp
   data/array_dataset.cpp data/corpus.cpp data/images.cpp data/loader.cpp data/new_data.cpp
   data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp data/task.cpp
   data/text_dataset.cpp data/vocabulary.cpp
@@ -14,8 +14,9 @@ add_library(lockstep_src STATIC
   diagnose/selftest/library_trials.cpp diagnose/selftest/network_trials.cpp
   diagnose/selftest/norm_trials.cpp diagnose/selftest/row_trials.cpp diagnose/selftest/training.cpp
   diagnose/selftest/trials.cpp diagnose/selftest/workbench.cpp
-  infer/evaluation.cpp infer/library_plans.cpp infer/replica.cpp infer/scoring.cpp
-  infer/int8/calibration.cpp infer/int8/weights.cpp
+  infer/evaluation.cpp infer/generate.cpp infer/library_plans.cpp infer/predict.cpp
+  infer/replica.cpp infer/scoring.cpp
+  infer/int8/calibration.cpp infer/int8/quantize.cpp infer/int8/weights.cpp
   job/flag_value.cpp job/flags.cpp job/hardware.cpp job/heartbeat.cpp job/job.cpp
   job/stop_conditions.cpp job/together.cpp job/version.cpp
   model/graph.cpp model/layer.cpp model/layer_table.cpp model/loss.cpp model/model.cpp

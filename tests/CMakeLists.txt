@@ -66,6 +66,10 @@ foreach(file IN LISTS program_tests)
     "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};LOCKSTEP_MPIRUN=${MPIEXEC_EXECUTABLE}")
 endforeach()
 
+# The longest start first, so that no core is left idle at the end.
+set_tests_properties(gpu cluster faults networks same_bits language
+                     PROPERTIES COST 100)
+
 set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, tensorboard, h5py and pytest, to check against")
 if(LOCKSTEP_PYTORCH)
   add_test(NAME pytorch COMMAND "${LOCKSTEP_PYTORCH}" -B -m pytest -q -rs -p no:cacheprovider

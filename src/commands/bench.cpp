@@ -2,7 +2,6 @@
 
 #include "src/commands/command.h"
 #include "src/diagnose/bench/advice.h"
-#include "src/job/together.h"
 
 namespace lockstep {
 namespace {
@@ -37,85 +36,71 @@ std::string row_of(const bench::Result& result) {
                      format_bytes(static_cast<double>(result.bytes_sent)), result.error);
 }
 
-class BenchCommand : public Command {
- public:
-  void add_flags(cli::Flags& flags) override {
-    flags.add("sizes", list_of(plan_.sizes, "BYTES,...", parse_size), "4KiB,256KiB,16MiB",
-              "Of the vectors in fp32, with KiB, MiB or GiB.");
-    flags.add("allreduce",
-              list_of(plan_.algorithms, "NAME,...",
-                      [](const std::string& name) { return value_in(kAlgorithms, name); }),
-              "auto,ring,tree,butterfly,direct,hierarchical",
-              "The algorithms to time beside the library's own.");
-    flags.add("codec",
-              list_of(plan_.codecs, "NAME,...",
-                      [](const std::string& name) { return value_in(kCodecs, name); }),
-              "fp32,fp16,4bit,1bit", "The codecs to time.");
-    flags.add("time", cli::duration(plan_.seconds_each), "0.3s",
-              "How long to repeat each case. It runs at least seven times.");
-    flags.add("json", cli::on_off(json_), "", "Print the results as JSON.");
-    add_hardware_flags(flags, settings_);
+nlohmann::ordered_json json_of(const Job& job, const std::vector<bench::Result>& results,
+                               const bench::Advice& advice) {
+  nlohmann::ordered_json json{{"ranks", job.size()}, {"nodes", job.topology().nodes()}};
+  for (const bench::Result& result : results) {
+    json["results"].push_back({{"bytes", result.bytes},
+                               {"allreduce", result.name},
+                               {"codec", name_in(kCodecs, result.codec)},
+                               {"ms", 1e3 * result.seconds},
+                               {"speed_up", result.speed_up},
+                               {"bus_gb_per_s", result.bus_bandwidth / 1e9},
+                               {"bytes_sent", result.bytes_sent},
+                               {"error", result.error}});
   }
-
-  std::string_view usage() const override {
-    return "lockstep bench [FLAGS]\n\n"
-           "Checks and times allreduces beside MPI_Allreduce, or ncclAllReduce on GPUs, and "
-           "recommends\n"
-           "flags for this cluster.";
-  }
-
-  std::string_view examples() const override {
-    return "  mpirun -np 8 lockstep bench\n  srun --mpi=pmix lockstep bench --sizes 100MiB --codec "
-           "fp16,1bit --json\n";
-  }
-
-  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
-    if (job.size() < 2)
-      throw SharedError(ExitStatus::kBadInput,
-                        "bench needs two or more ranks. Start it with mpirun or srun.");
-    const Hardware hardware = open_hardware(job, settings_);
-    print_ranks(job, hardware);
-    const bool prints = job.is_leader() && !json_;
-    if (prints)
-      fmt::print("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce",
-                 "codec", "ms", "speed", "bus GB/s", "sent", "error");
-    std::vector<bench::Result> results;
-    bench::measure(job, hardware, plan_, [&](const bench::Result& result) {
-      results.push_back(result);
-      if (prints) fmt::print("{}", row_of(result));
-      std::fflush(stdout);
-    });
-    const bench::Advice advice = bench::advise(results);
-    if (prints) fmt::print("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
-    if (job.is_leader() && json_) fmt::print("{}\n", json_of(job, results, advice).dump(2));
-    return ExitStatus::kDone;
-  }
-
- private:
-  static nlohmann::ordered_json json_of(const Job& job, const std::vector<bench::Result>& results,
-                                        const bench::Advice& advice) {
-    nlohmann::ordered_json json{{"ranks", job.size()}, {"nodes", job.topology().nodes()}};
-    for (const bench::Result& result : results) {
-      json["results"].push_back({{"bytes", result.bytes},
-                                 {"allreduce", result.name},
-                                 {"codec", name_in(kCodecs, result.codec)},
-                                 {"ms", 1e3 * result.seconds},
-                                 {"speed_up", result.speed_up},
-                                 {"bus_gb_per_s", result.bus_bandwidth / 1e9},
-                                 {"bytes_sent", result.bytes_sent},
-                                 {"error", result.error}});
-    }
-    json["recommended"] = {{"flags", advice.flags}, {"reason", advice.reason}};
-    return json;
-  }
-
-  bench::Plan plan_;
-  HardwareSettings settings_;
-  bool json_ = false;
-};
+  json["recommended"] = {{"flags", advice.flags}, {"reason", advice.reason}};
+  return json;
+}
 
 }  // namespace
 
-std::unique_ptr<Command> make_bench_command() { return std::make_unique<BenchCommand>(); }
+ExitStatus run_bench(Job& job, CommandLine& flags) {
+  bench::Plan plan;
+  HardwareSettings settings;
+  bool json = false;
+  flags.add("sizes", list_of(plan.sizes, "BYTES,...", parse_size), "4KiB,256KiB,16MiB",
+            "Of the vectors in fp32, with KiB, MiB or GiB.");
+  flags.add("allreduce",
+            list_of(plan.algorithms, "NAME,...",
+                    [](const std::string& name) { return value_in(kAlgorithms, name); }),
+            "auto,ring,tree,butterfly,direct,hierarchical",
+            "The algorithms to time beside the library's own.");
+  flags.add("codec",
+            list_of(plan.codecs, "NAME,...",
+                    [](const std::string& name) { return value_in(kCodecs, name); }),
+            "fp32,fp16,4bit,1bit", "The codecs to time.");
+  flags.add("time", cli::duration(plan.seconds_each), "0.3s",
+            "How long to repeat each case. It runs at least seven times.");
+  flags.add("json", cli::on_off(json), "", "Print the results as JSON.");
+  add_hardware_flags(flags, settings);
+  flags.parse(
+      "lockstep bench [FLAGS]\n\n"
+      "Checks and times allreduces beside MPI_Allreduce, or ncclAllReduce on GPUs, and "
+      "recommends\n"
+      "flags for this cluster.",
+      "  mpirun -np 8 lockstep bench\n  srun --mpi=pmix lockstep bench --sizes 100MiB --codec "
+      "fp16,1bit --json\n");
+
+  if (job.size() < 2)
+    throw SharedError(ExitStatus::kBadInput,
+                      "bench needs two or more ranks. Start it with mpirun or srun.");
+  const Hardware hardware = open_hardware(job, settings);
+  print_ranks(job, hardware);
+  const bool prints = job.is_leader() && !json;
+  if (prints)
+    fmt::print("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce", "codec",
+               "ms", "speed", "bus GB/s", "sent", "error");
+  std::vector<bench::Result> results;
+  bench::measure(job, hardware, plan, [&](const bench::Result& result) {
+    results.push_back(result);
+    if (prints) fmt::print("{}", row_of(result));
+    std::fflush(stdout);
+  });
+  const bench::Advice advice = bench::advise(results);
+  if (prints) fmt::print("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
+  if (job.is_leader() && json) fmt::print("{}\n", json_of(job, results, advice).dump(2));
+  return ExitStatus::kDone;
+}
 
 }  // namespace lockstep

@@ -1,28 +1,31 @@
 #include "src/commands/command.h"
 
-#include "src/job/together.h"
 #include "src/job/version.h"
 
 namespace lockstep {
 namespace {
 
+struct HelpText {
+  std::string text;
+};
+
 struct Entry {
   std::string_view name;
-  std::unique_ptr<Command> (*value)();
+  Command* value;
   std::string_view purpose;
 };
 
 constexpr std::array kCommands{
-    Entry{"train", make_train_command, "Train a model, or resume a run."},
-    Entry{"eval", make_eval_command, "Score a checkpoint on labelled samples."},
-    Entry{"predict", make_predict_command, "Give classes or values for new samples."},
-    Entry{"generate", make_generate_command, "Write text with a language model."},
-    Entry{"inspect", make_inspect_command, "Verify a checkpoint and describe it."},
-    Entry{"import", make_import_command, "Turn a Keras model into a checkpoint."},
-    Entry{"quantize", make_quantize_command, "Turn a checkpoint into a small int8 one."},
-    Entry{"report", make_report_command, "Write an HTML page on one or more runs."},
-    Entry{"selftest", make_selftest_command, "Check the devices and links of a cluster."},
-    Entry{"bench", make_bench_command, "Time the allreduces, and recommend flags."},
+    Entry{"train", run_train, "Train a model, or resume a run."},
+    Entry{"eval", run_eval, "Score a checkpoint on labelled samples."},
+    Entry{"predict", run_predict, "Give classes or values for new samples."},
+    Entry{"generate", run_generate, "Write text with a language model."},
+    Entry{"inspect", run_inspect, "Verify a checkpoint and describe it."},
+    Entry{"import", run_import, "Turn a Keras model into a checkpoint."},
+    Entry{"quantize", run_quantize, "Turn a checkpoint into a small int8 one."},
+    Entry{"report", run_report, "Write an HTML page on one or more runs."},
+    Entry{"selftest", run_selftest, "Check the devices and links of a cluster."},
+    Entry{"bench", run_bench, "Time the allreduces, and recommend flags."},
 };
 
 std::string overview() {
@@ -61,29 +64,28 @@ ExitStatus run_command(Job& job, cli::Arguments arguments) {
   if (arguments.front() == "--version")
     return answer(job, fmt::format("lockstep {} (build {})\n", version(), build_digest()));
   if (asks_for_help(arguments.front())) return answer(job, overview());
-
-  std::unique_ptr<Command> command;
-  cli::Flags flags;
-  together(job, [&] {
-    command = value_in(kCommands, arguments.front())();
-    command->add_flags(flags);
-  });
-  if (std::any_of(arguments.begin(), arguments.end(), [](const std::string& argument) {
-        return argument.starts_with('-') && asks_for_help(argument);
-      })) {
-    return answer(job, fmt::format("Usage: {}\n{}\nExamples:\n{}", command->usage(), flags.help(),
-                                   command->examples()));
+  Command* command = together_get(job, [&] { return value_in(kCommands, arguments.front()); });
+  CommandLine flags(job, arguments);
+  try {
+    return command(job, flags);
+  } catch (const HelpText& help) {
+    return answer(job, help.text);
   }
-  together(job, [&] { flags.parse(arguments.subspan(1)); });
+}
+
+void CommandLine::parse(std::string_view usage, std::string_view examples) {
+  if (std::ranges::any_of(arguments_,
+                          [](const std::string& word) { return word == "--help" || word == "-h"; }))
+    throw HelpText{fmt::format("Usage: {}\n{}\nExamples:\n{}", usage, help(), examples)};
+  together(job_, [&] { Flags::parse(arguments_.subspan(1)); });
   std::map<std::string, std::string> shared{{"the build", build_digest()},
-                                            {"the command", arguments.front()}};
-  for (const cli::Flag& flag : flags.all()) {
+                                            {"the command", arguments_.front()}};
+  for (const cli::Flag& flag : all()) {
     // Files may lie anywhere, and are compared by their contents.
     if (flag.name != "threads")
       shared["--" + flag.name] = flag.value.is_path ? (flag.given ? "set" : "") : flag.value.show();
   }
-  check_same(job, shared);
-  return command->run(job, flags);
+  check_same(job_, shared);
 }
 
 }  // namespace lockstep

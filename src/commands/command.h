@@ -1,35 +1,28 @@
 #pragma once
 
 #include "src/job/flags.h"
-#include "src/job/job.h"
+#include "src/job/together.h"
 
 namespace lockstep {
 
-// A subcommand. Its flags fill its own members.
-class Command {
+// The arguments of a subcommand, which binds its flags to variables and then calls `parse`.
+class CommandLine : public cli::Flags {
  public:
-  virtual ~Command() = default;
+  CommandLine(const Job& job, cli::Arguments arguments) : job_(job), arguments_(arguments) {}
 
-  virtual void add_flags(cli::Flags& flags) = 0;
-  // What --help prints before the flags and after them.
-  virtual std::string_view usage() const = 0;
-  virtual std::string_view examples() const = 0;
+  // Refuses flags that differ between ranks. With --help, it prints the two texts around the list
+  // of flags and does not return.
+  void parse(std::string_view usage, std::string_view examples);
 
-  // Every rank calls it, after the flags are parsed.
-  virtual ExitStatus run(Job& job, const cli::Flags& flags) = 0;
+ private:
+  const Job& job_;
+  cli::Arguments arguments_;  // The first is the subcommand's name.
 };
 
-std::unique_ptr<Command> make_bench_command();
-std::unique_ptr<Command> make_eval_command();
-std::unique_ptr<Command> make_generate_command();
-std::unique_ptr<Command> make_import_command();
-std::unique_ptr<Command> make_inspect_command();
-std::unique_ptr<Command> make_predict_command();
-std::unique_ptr<Command> make_quantize_command();
-
-std::unique_ptr<Command> make_report_command();
-std::unique_ptr<Command> make_selftest_command();
-std::unique_ptr<Command> make_train_command();
+// Every rank calls the same subcommand.
+using Command = ExitStatus(Job& job, CommandLine& flags);
+Command run_bench, run_eval, run_generate, run_import, run_inspect, run_predict, run_quantize,
+    run_report, run_selftest, run_train;
 
 // Runs the subcommand that the first argument names.
 ExitStatus run_command(Job& job, cli::Arguments arguments);

@@ -1,9 +1,6 @@
-
-
 #include "src/checkpoint/saved_json.h"
 #include "src/checkpoint/saved_run.h"
 #include "src/commands/command.h"
-#include "src/job/together.h"
 #include "src/model/layer_table.h"
 
 namespace lockstep {
@@ -47,37 +44,23 @@ void print_text(const io::Checkpoint& checkpoint, const SavedModel& saved) {
   }
 }
 
-class InspectCommand : public Command {
- public:
-  void add_flags(cli::Flags& flags) override {
-    flags.operand(cli::path(path_, "CHECKPOINT"));
-    flags.add("json", cli::on_off(json_), "", "Print the description as JSON.");
-  }
-
-  std::string_view usage() const override {
-    return "lockstep inspect CHECKPOINT [--json]\n\nVerifies every checksum of a checkpoint, and "
-           "describes it.";
-  }
-
-  std::string_view examples() const override {
-    return "  lockstep inspect runs/mlp/latest.h5 --json\n";
-  }
-
-  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
-    by_leader(job, [&] {
-      const io::Checkpoint checkpoint = io::open_checkpoint(path_);
-      (json_ ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
-    });
-    return ExitStatus::kDone;
-  }
-
- private:
-  io::Path path_;
-  bool json_ = false;
-};
-
 }  // namespace
 
-std::unique_ptr<Command> make_inspect_command() { return std::make_unique<InspectCommand>(); }
+ExitStatus run_inspect(Job& job, CommandLine& flags) {
+  io::Path path;
+  bool json = false;
+  flags.operand(cli::path(path, "CHECKPOINT"));
+  flags.add("json", cli::on_off(json), "", "Print the description as JSON.");
+  flags.parse(
+      "lockstep inspect CHECKPOINT [--json]\n\nVerifies every checksum of a checkpoint, and "
+      "describes it.",
+      "  lockstep inspect runs/mlp/latest.h5 --json\n");
+
+  by_leader(job, [&] {
+    const io::Checkpoint checkpoint = io::open_checkpoint(path);
+    (json ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
+  });
+  return ExitStatus::kDone;
+}
 
 }  // namespace lockstep

@@ -1,129 +1,32 @@
-#include <cmath>
-
-#include "io/predictions.h"
 #include "src/commands/command.h"
 #include "src/infer/scoring.h"
-#include "src/job/together.h"
 
 namespace lockstep {
-namespace {
 
-// One logistic output for a column of two texts stands for both classes.
-bool is_two_classes(const Task& task) {
-  return task.loss == LossKind::kLogistic && task.outputs == 1 && task.schema &&
-         task.schema->targets[0].width() == 2;
+ExitStatus run_predict(Job& job, CommandLine& flags) {
+  ScoringSettings settings;
+  io::Path out;
+  flags.add("out", cli::path(out), "",
+            "A .csv, .tsv, .npy or .h5 file. Default: CSV on standard output.");
+  add_scoring_flags(flags, settings);
+  flags.parse(
+      "lockstep predict CHECKPOINT --data FILE [--out FILE] [FLAGS]\n\n"
+      "Gives each sample's class and probabilities, or its values, in the order of the "
+      "input.\nThe number of ranks changes no bit.",
+      "  lockstep predict runs/houses/best.h5 --data new.csv --out prices.csv\n"
+      "  mpirun -np 4 lockstep predict cnn-int8.h5 --data scans.h5:/images --out classes.h5\n");
+
+  by_leader(job, [&] {
+    if (settings.tables.missing == Missing::kDrop)
+      refuse("--missing drop would put predictions out of step with the rows. Use --missing fill.");
+    if (!out.empty()) check_output_path(out, {settings.checkpoint, settings.files.inputs});
+  });
+  const Scoring scoring(job, flags, settings, false);
+  predict(job, scoring, out);
+  if (!out.empty())
+    say(job,
+        fmt::format("wrote {} to {}", count_of(scoring.data->size(), "prediction"), out.string()));
+  return ExitStatus::kDone;
 }
-
-io::PredictionLayout layout_for(const Task& task, Index rows) {
-  const bool has_classes = task.loss == LossKind::kSoftmax || is_two_classes(task);
-  if (task.schema && has_classes)
-    return {rows, task.schema->targets[0].categories, task.schema->targets[0].name};
-  io::PredictionLayout layout{rows, {}, has_classes ? "class" : ""};
-  for (Index i = 0; i < task.outputs; ++i) {
-    const Column* target = task.schema ? &task.schema->targets[i] : nullptr;
-    layout.columns.push_back(
-        target == nullptr ? fmt::format("{}{}", has_classes ? "" : "output_", i)
-        : target->is_text ? fmt::format("{}_{}", target->name, target->categories.back())
-                          : target->name);
-  }
-  return layout;
-}
-
-// Turns a sample's outputs into probabilities, or into the user's units.
-void interpret(const Task& task, ConstFloats outputs, Floats out) {
-  if (task.loss == LossKind::kSoftmax) {
-    const double largest = std::ranges::max(outputs);
-    double total = 0;
-    for (const double logit : outputs) total += std::exp(logit - largest);
-    std::ranges::transform(outputs, out.begin(),
-                           [&](double logit) { return std::exp(logit - largest) / total; });
-    return;
-  }
-  const auto sigmoid = [](double logit) { return static_cast<float>(1 / (1 + std::exp(-logit))); };
-  if (is_two_classes(task))
-    return void(
-        std::ranges::copy(std::array{sigmoid(-outputs[0]), sigmoid(outputs[0])}, out.begin()));
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    out[i] = task.loss == LossKind::kLogistic ? sigmoid(outputs[i])
-             : !task.schema                   ? outputs[i]
-                            : static_cast<float>(outputs[i] * task.schema->targets[i].deviation +
-                                                 task.schema->targets[i].mean);
-  }
-}
-
-class PredictCommand : public Command {
- public:
-  void add_flags(cli::Flags& flags) override {
-    flags.add("out", cli::path(out_), "",
-              "A .csv, .tsv, .npy or .h5 file. Default: CSV on standard output.");
-    add_scoring_flags(flags, settings_);
-  }
-
-  std::string_view usage() const override {
-    return "lockstep predict CHECKPOINT --data FILE [--out FILE] [FLAGS]\n\n"
-           "Gives each sample's class and probabilities, or its values, in the order of the "
-           "input.\nThe number of ranks changes no bit.";
-  }
-
-  std::string_view examples() const override {
-    return "  lockstep predict runs/houses/best.h5 --data new.csv --out prices.csv\n"
-           "  mpirun -np 4 lockstep predict cnn-int8.h5 --data scans.h5:/images --out classes.h5\n";
-  }
-
-  ExitStatus run(Job& job, const cli::Flags& flags) override {
-    by_leader(job, [&] {
-      if (settings_.tables.missing == Missing::kDrop)
-        refuse(
-            "--missing drop would put predictions out of step with the rows. Use --missing fill.");
-      if (!out_.empty()) check_output_path(out_, {settings_.checkpoint, settings_.files.inputs});
-    });
-    const Scoring scoring(job, flags, settings_, false);
-    if (scoring.saved.task.vocabulary)
-      throw SharedError(ExitStatus::kBadInput, "this is a language model. Use generate or eval.");
-    const io::PredictionLayout layout = layout_for(scoring.saved.task, scoring.data->size());
-    std::unique_ptr<io::PredictionWriter> writer;
-    by_leader(job, [&] { writer = io::write_predictions(out_, layout); });
-    const Index block = scoring.saved.evaluation_block;
-    const Index width = std::ssize(layout.columns);
-    std::vector<float> mine(std::min(block, layout.rows) * width);
-    std::vector<float> all(mine.size() * job.size());
-    for (Index first = 0; first < layout.rows; first += block * job.size()) {
-      const Index begin = first + job.rank() * block;
-      together(job, [&] {
-        predict(scoring, {begin, std::min(begin + block, layout.rows)}, width, mine);
-      });
-      job.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
-      by_leader(job, [&] {
-        writer->add(
-            ConstFloats(all).first(std::min(block * job.size(), layout.rows - first) * width));
-      });
-    }
-    by_leader(job, [&] { writer->finish(); });
-    if (!out_.empty())
-      say(job, fmt::format("wrote {} to {}", count_of(layout.rows, "prediction"), out_.string()));
-    return ExitStatus::kDone;
-  }
-
- private:
-  static void predict(const Scoring& scoring, Range samples, Index width, Floats out) {
-    if (samples.empty()) return;
-    const Task& task = scoring.saved.task;
-    const std::vector<float> outputs =
-        read_back(*scoring.replica->stream, scoring.forward({scoring.data.get(), {}, samples}));
-    for (Index i = 0; i < samples.size(); ++i) {
-      const ConstFloats own = ConstFloats(outputs).subspan(i * task.outputs, task.outputs);
-      if (!std::ranges::all_of(own, [](float value) { return std::isfinite(value); }))
-        fail("the prediction for sample {} (counting from 0) is not finite.", samples.begin + i);
-      interpret(task, own, out.subspan(i * width, width));
-    }
-  }
-
-  ScoringSettings settings_;
-  io::Path out_;
-};
-
-}  // namespace
-
-std::unique_ptr<Command> make_predict_command() { return std::make_unique<PredictCommand>(); }
 
 }  // namespace lockstep

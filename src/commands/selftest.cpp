@@ -1,6 +1,5 @@
 #include "src/commands/command.h"
 #include "src/diagnose/selftest/checks.h"
-#include "src/job/together.h"
 
 namespace lockstep {
 namespace {
@@ -8,7 +7,7 @@ namespace {
 using selftest::Finding;
 
 // Prints the worst that any rank found, and returns the number of checks that failed.
-int report(const Job& job, std::string_view title, const std::vector<Finding>& findings) {
+int print_findings(const Job& job, std::string_view title, const std::vector<Finding>& findings) {
   if (findings.empty()) return 0;
   const bool timed = findings.front().bytes_per_second > 0;
   std::string table =
@@ -43,60 +42,50 @@ int report(const Job& job, std::string_view title, const std::vector<Finding>& f
   return failed;
 }
 
-class SelftestCommand : public Command {
- public:
-  void add_flags(cli::Flags& flags) override {
-    flags.add("timed-mib", cli::whole(timed_mib_, 0, 4096), "",
-              "The size of the arrays on which kernels are timed; 0 times none. Default: 256 on a "
-              "GPU, 32 on a CPU.");
-    flags.add("only", cli::list(only_, "NAMES"), "",
-              "Check only the kernels and library plans whose names start with one of these.");
-    add_hardware_flags(flags, settings_);
-  }
-
-  std::string_view usage() const override {
-    return "lockstep selftest [FLAGS]\n\n"
-           "Checks every kernel against the CPU's plainest one, every collective, and that a short "
-           "run\n"
-           "repeats. Run it first on a new cluster, with the ranks that you will train on.";
-  }
-
-  std::string_view examples() const override {
-    return "  mpirun -np 4 lockstep selftest\n  srun --mpi=pmix lockstep selftest --device cuda\n";
-  }
-
-  ExitStatus run(Job& job, const cli::Flags& /*flags*/) override {
-    const Hardware hardware = open_hardware(job, settings_);
-    print_ranks(job, hardware);
-    if (timed_mib_ < 0) timed_mib_ = hardware.device->is_host() ? 32 : 256;
-    // Unless it is told to be quick, long enough for several segments to be under way at once.
-    const Index longest = timed_mib_ == 0 ? 70001 : (timed_mib_ << 18) / 7 + 1;
-    return abort_on_lone_failure(job, [&] {
-      const auto kernels = selftest::check_kernels(*hardware.device, timed_mib_ << 18, only_);
-      int failed = report(job, "kernel", kernels);
-      const auto libraries = selftest::check_libraries(*hardware.device, only_);
-      failed += report(job, "library", libraries);
-      if (kernels.empty() && libraries.empty())
-        throw SharedError(ExitStatus::kBadInput, "--only: no check has such a name.");
-      if (only_.empty()) {
-        failed += report(job, "allreduce", selftest::check_collectives(job, hardware, longest));
-        failed += report(job, "training", selftest::check_training(job, hardware));
-      }
-      if (failed > 0)
-        throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");
-      if (job.is_leader()) fmt::print("\nAll checks hold.\n");
-      return ExitStatus::kDone;
-    });
-  }
-
- private:
-  HardwareSettings settings_;
-  Index timed_mib_ = -1;
-  selftest::Prefixes only_;
-};
-
 }  // namespace
 
-std::unique_ptr<Command> make_selftest_command() { return std::make_unique<SelftestCommand>(); }
+ExitStatus run_selftest(Job& job, CommandLine& flags) {
+  HardwareSettings settings;
+  Index timed_mib = -1;
+  selftest::Prefixes only;
+  flags.add("timed-mib", cli::whole(timed_mib, 0, 4096), "",
+            "The size of the arrays on which kernels are timed; 0 times none. Default: 256 on a "
+            "GPU, 32 on a CPU.");
+  flags.add("only", cli::list(only, "NAMES"), "",
+            "Check only the kernels and library plans whose names start with one of these. "
+            "The names allreduce and training choose those parts.");
+  add_hardware_flags(flags, settings);
+  flags.parse(
+      "lockstep selftest [FLAGS]\n\n"
+      "Checks every kernel against the CPU's plainest one, every collective, and that a short "
+      "run\n"
+      "repeats. Run it first on a new cluster, with the ranks that you will train on.",
+      "  mpirun -np 4 lockstep selftest\n  srun --mpi=pmix lockstep selftest --device cuda\n");
+
+  const Hardware hardware = open_hardware(job, settings);
+  print_ranks(job, hardware);
+  if (timed_mib < 0) timed_mib = hardware.device->is_host() ? 32 : 256;
+  // Unless it is told to be quick, long enough for several segments to be under way at once.
+  const Index longest = timed_mib == 0 ? 70001 : (timed_mib << 18) / 7 + 1;
+  return abort_on_lone_failure(job, [&] {
+    const auto kernels = selftest::check_kernels(*hardware.device, timed_mib << 18, only);
+    int failed = print_findings(job, "kernel", kernels);
+    const auto libraries = selftest::check_libraries(*hardware.device, only);
+    failed += print_findings(job, "library", libraries);
+    const auto wants = [&](const char* part) {
+      return only.empty() || std::ranges::count(only, part) > 0;
+    };
+    if (kernels.empty() && libraries.empty() && !wants("allreduce") && !wants("training"))
+      throw SharedError(ExitStatus::kBadInput, "--only: no check has such a name.");
+    if (wants("allreduce"))
+      failed +=
+          print_findings(job, "allreduce", selftest::check_collectives(job, hardware, longest));
+    if (wants("training"))
+      failed += print_findings(job, "training", selftest::check_training(job, hardware));
+    if (failed > 0) throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");
+    if (job.is_leader()) fmt::print("\nAll checks hold.\n");
+    return ExitStatus::kDone;
+  });
+}
 
 }  // namespace lockstep

@@ -1,40 +1,24 @@
 #include "src/train/train.h"
 #include "src/commands/command.h"
-#include "src/job/together.h"
 
 namespace lockstep {
-namespace {
 
-class TrainCommand : public Command {
- public:
-  void add_flags(cli::Flags& flags) override { add_train_flags(flags, settings_); }
-
-  std::string_view usage() const override {
-    return "lockstep train --train FILE --train-labels FILE --model LAYERS --out DIR [FLAGS]\n\n"
-           "Trains a model. Running the same command again resumes the run.";
-  }
-
-  std::string_view examples() const override {
-    return R"help(  mpirun -np 2 lockstep train --train images.gz --train-labels labels.gz --valid-split 0.1 \
+ExitStatus run_train(Job& job, CommandLine& flags) {
+  TrainSettings settings;
+  add_train_flags(flags, settings);
+  flags.parse(
+      "lockstep train --train FILE --train-labels FILE --model LAYERS --out DIR [FLAGS]\n\n"
+      "Trains a model. Running the same command again resumes the run.",
+      R"help(  mpirun -np 2 lockstep train --train images.gz --train-labels labels.gz --valid-split 0.1 \
     --model "flatten dense(1024) relu dense(outputs)" --lr 0.1 --momentum 0.9 \
     --schedule cosine --epochs 8 --codec 1bit --out runs/mlp
   lockstep train --train x.npy --train-labels y.npy --loss mse --optimizer adam \
     --model "dense(64) tanh dense(outputs)" --out runs/regression
   lockstep train --config examples/mlp.ini --shards 4 --out runs/same-on-1-to-4-ranks
-)help";
-  }
+)help");
 
-  ExitStatus run(Job& job, const cli::Flags& flags) override {
-    together(job, [&] { check_train_flags(flags, settings_); });
-    return train(job, flags, settings_);
-  }
-
- private:
-  TrainSettings settings_;
-};
-
-}  // namespace
-
-std::unique_ptr<Command> make_train_command() { return std::make_unique<TrainCommand>(); }
+  together(job, [&] { check_train_flags(flags, settings); });
+  return train(job, flags, settings);
+}
 
 }  // namespace lockstep

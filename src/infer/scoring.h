@@ -31,7 +31,10 @@ struct Scoring {
   std::unique_ptr<Replica> replica;
 };
 
-// From any kind of checkpoint.
+// Writes a prediction for each sample, in their order. With no path they go to standard output.
+void predict(const Job& job, const Scoring& scoring, const io::Path& out);
+
+// Loads the weights of any kind of checkpoint.
 void load_weights(const io::Checkpoint& checkpoint, Replica& replica);
 
 // Refuses an --out that cannot be written, or that is one of the inputs.

@@ -118,7 +118,7 @@ TEST(Communicators, AHandleIsNotDoneBeforeThePeerHasCalled) {
 TEST(Communicators, ThrowAndNameTheRankThatStaysAway) {
   std::latch all_gave_up(3);
   on_threads("aaa", [&](ProcessGroup group) {
-    Vector values(100);
+    Vector values(5000);
     std::array<char, 3> gathered{};
     group.barrier();
     group.set_timeout(2);

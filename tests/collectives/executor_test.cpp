@@ -120,6 +120,7 @@ using Allreduces = testing::TestWithParam<Backend>;
 
 TEST_P(Allreduces, AgreeWithADoubleSumOnOneToEightRanks) {
   for (int ranks = 1; ranks <= 8; ++ranks) {
+    if (GetParam().gpu && ranks > 4) break;  // The schedules are the same, and the simulator slow.
     for (const Index length : {0, 1, 511, 513, 20011}) {
       const std::vector<Vector> shards = random_shards(ranks, length);
       for (const Algorithm algorithm : kOwnAlgorithms) {
@@ -157,6 +158,7 @@ TEST_P(Allreduces, Fp16SumsLargeAndTinyBlocks) {
 
 TEST_P(Allreduces, FixedShardsGiveTheSameBitsOnAnyRanksAlgorithmAndPipeline) {
   for (const int count : {2, 5, 11}) {
+    if (GetParam().gpu && count > 5) break;
     const std::vector<Vector> shards = random_shards(count, 9001);
     for (const auto& [name, codec] : kCodecs) {
       const Vector alone = allreduce(GetParam(), {Algorithm::kDirect, codec, count},

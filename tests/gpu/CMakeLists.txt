@@ -4,7 +4,7 @@ add_executable(gpu_tests simulator_test.cpp)
 target_link_libraries(gpu_tests PRIVATE lockstep_collective_tests lockstep_unit_tests lockstep_test_support
                                         simulated_kernels planted_bugs)
 add_test(NAME unit_on_simulated_gpu COMMAND gpu_tests --gtest_brief=1 --gtest_filter=*Gpu*:*OfAllBackends*)
-set_tests_properties(unit_on_simulated_gpu PROPERTIES LABELS gpu TIMEOUT 900)
+set_tests_properties(unit_on_simulated_gpu PROPERTIES LABELS gpu TIMEOUT 900 COST 100)
 
 add_executable(lockstep_simulated $<TARGET_OBJECTS:lockstep_main>)
 target_link_libraries(lockstep_simulated PRIVATE lockstep_src simulated_kernels)

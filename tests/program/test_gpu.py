@@ -212,12 +212,17 @@ def test_the_simulator_catches_misuse_of_nccl(gpus, mistake, message):
     assert result.returncode != 0 and message in result.stderr, result.stderr
 
 
-def test_selftest_passes_on_gpus(gpus):
-    result = gpus.call("selftest", "--timed-mib", 0, ranks="ab")
+@pytest.mark.parametrize(
+    "ranks, only, shown",
+    [("a", [], "layer"), ("ab", ["--only", "allreduce,training"], "native bf16")],
+)
+def test_selftest_passes_on_gpus(gpus, ranks, only, shown):
+    result = gpus.call("selftest", "--timed-mib", 0, *only, ranks=ranks)
     assert result.returncode == 0 and "Simulated GPU" in result.stderr, (
         result.stdout + result.stderr
     )
-    assert "native bf16" in result.stdout and "All checks hold" in result.stdout
+    assert shown in result.stdout and "1bit run learns" in result.stdout
+    assert "All checks hold" in result.stdout
 
 
 def test_the_real_program_does_without_a_gpu(gpus):
