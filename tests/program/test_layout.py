@@ -54,7 +54,8 @@ def test_includes_run_one_way():
 
 def test_each_room_includes_only_those_below_it():
     floor = {room: number for number, rooms in enumerate(FLOORS) for room in rooms}
-    assert {path.name for path in (ROOT / "src").iterdir()} == {*floor, "CMakeLists.txt"}
+    rooms = {path.relative_to(ROOT).parts[1] for path in (ROOT / "src").rglob("*.*")}
+    assert rooms == {*floor, "CMakeLists.txt"}
     for file, name in matches(r'^#include "(src/.+)"', "src"):
         own, other = file.split("/")[1], name.split("/")[1]
         assert own == other or floor[other] < floor[own], f"{file} includes {name}"
