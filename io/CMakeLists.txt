@@ -1,7 +1,8 @@
 add_library(lockstep_io STATIC
-  array.cpp block_cache.cpp checkpoint.cpp csv_dialect.cpp csv_records.cpp digest.cpp encoding.cpp
-  file.cpp formats.cpp hdf5.cpp hdf5_array.cpp idx.cpp keras_file.cpp lease.cpp npy.cpp
-  predictions.cpp source.cpp table.cpp text_file.cpp zip_file.cpp)
+  array.cpp block_cache.cpp checkpoint.cpp csv_dialect.cpp csv_records.cpp dates.cpp digest.cpp
+  encoding.cpp file.cpp file_watch.cpp formats.cpp hdf5.cpp hdf5_array.cpp hdf5_conventions.cpp
+  idx.cpp keras_file.cpp lease.cpp misplaced.cpp npy.cpp output_guard.cpp predictions.cpp
+  source.cpp table.cpp text_file.cpp token_file.cpp zip_file.cpp)
 target_link_libraries(lockstep_io
   PUBLIC lockstep_ops PRIVATE HDF5::HDF5 PkgConfig::XxHash PkgConfig::Zip ZLIB::ZLIB Iconv::Iconv
   Boost::headers "${UNISTRING_LIBRARY}")

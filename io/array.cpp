@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "io/digest.h"
+#include "io/file_watch.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 #include "ops/half.h"
@@ -91,48 +92,108 @@ Index ArrayLayout::checked_bytes(const std::string& name) const {
   return bytes;
 }
 
-Array::Array(std::string name, ArrayLayout layout, Source::Body body)
+Array::Array(std::string name, ArrayLayout layout, Source::Body body,
+             std::unique_ptr<BlockCache> blocks)
     : name_(std::move(name)),
       layout_(std::move(layout)),
       sample_size_(layout_.checked_bytes(name_) / type().bytes / samples()),
-      body_(std::move(body)) {
+      body_(std::move(body)),
+      blocks_(std::move(blocks)) {
   if (layout_.fortran_order) fortran_offsets_ = fortran_offsets(layout_.shape);
-  check_finite(body_.bytes, 0);
+  if (const FileWatch* watch = body_.memory.watch()) stamp_ = watch->stamp();
+  digest_ = hash([this](ConstBytes values, Index first) { check_values(values, first); });
 }
 
-Array::Array(std::string name, ArrayLayout layout, std::unique_ptr<BlockCache> blocks)
-    : Array(std::move(name), std::move(layout), Source::Body()) {
-  blocks_ = std::move(blocks);
-  // The blocks decide the order of samples, so they are part of what the data is.
-  Digest digest = digest_of_layout().add(std::to_string(samples_in_block()));
-  for (Index first = 0; first < samples(); first += samples_in_block()) {
-    const ConstBytes values = blocks_->from(first);
-    check_finite(values, first);
-    digest.add(values);
+// Reads all values afresh, and shows each run of them to `visit`, with its first sample.
+std::string Array::hash(const std::function<void(ConstBytes, Index)>& visit) const {
+  const bool swapped = type().bytes > 1 && type().order == std::endian::big;
+  Digest digest;
+  digest.add(fmt::format("{} {} {} {}", type().name(), format_shape(layout_.shape), swapped,
+                         layout_.fortran_order));
+  if (layout_.is_packed()) digest.add(fmt::format(" * {} + {} ", layout_.scale, layout_.offset));
+  if (!blocks_) {
+    visit(body_.bytes, 0);
+    return digest.add(body_.bytes).hex();
   }
-  digest_ = digest.hex();
+  // The blocks decide the order of samples, so they are part of what the data is.
+  digest.add(std::to_string(samples_in_block()));
+  for (Index first = 0; first < samples(); first += samples_in_block()) {
+    const Mapping block = blocks_->read_block(first / samples_in_block());
+    visit(block.bytes(), first);
+    digest.add(block.bytes());
+  }
+  return digest.hex();
 }
 
-void Array::check_finite(ConstBytes values, Index first_sample) const {
-  if (type().kind != Kind::kFloat) return;
+void Array::check_values(ConstBytes values, Index first_sample) {
+  if (is_uint8() && layout_.missing.empty()) return;
   visit_type(layout_.type, [&, count = std::ssize(values) / type().bytes](auto stored) {
+    Spread spread = spread_;
     for (Index i = 0; i < count; ++i) {
-      const auto value = static_cast<double>(stored.load(values.data(), i));
-      if (std::abs(value) <= std::numeric_limits<float>::max()) continue;
+      const auto raw = static_cast<double>(stored.load(values.data(), i));
+      const double value = raw * layout_.scale + layout_.offset;
+      spread = {std::min(spread.least, value), std::max(spread.most, value),
+                spread.is_whole && value == std::floor(value)};
+      const bool is_missing = std::ranges::count(layout_.missing, raw) > 0;
+      if (std::abs(value) <= std::numeric_limits<float>::max() && !is_missing) continue;
       refuse("{}: sample {} (counting from 0) holds {}.", name_,
              layout_.fortran_order ? i % samples() : first_sample + i / sample_size_,
-             std::isnan(value)   ? "a NaN"
+             is_missing ? fmt::format("{}, which the file's _FillValue or missing_value marks as "
+                                      "missing or never written",
+                                      raw)
+             : std::isnan(value) ? "a NaN"
              : std::isinf(value) ? "an infinity"
                                  : fmt::format("{}, which is too large for fp32", value));
     }
+    spread_ = spread;
   });
+}
+
+std::string Array::describe() const {
+  std::string text = fmt::format("{}: {} of {}", name_, format_shape(layout_.shape), type().name());
+  if (layout_.is_packed())
+    text += fmt::format("; unpacked with scale_factor {} and add_offset {}", layout_.scale,
+                        layout_.offset);
+  for (const std::string& remark : layout_.remarks) text += "; " + remark;
+  return text;
+}
+
+bool Array::was_touched() const {
+  const FileWatch* watch = body_.memory.watch();
+  return watch != nullptr && (watch->stamp() != stamp_ || watch->was_cut());
+}
+
+// Clusters purge files that look unused, so people touch them. That must not end a run.
+void Array::check_unchanged() const {
+  if (!was_touched()) return;
+  const FileWatch& watch = *body_.memory.watch();
+  stamp_ = watch.stamp();
+  try {
+    if (!watch.was_cut() && hash([](ConstBytes, Index) {}) == digest_ && !watch.was_cut()) return;
+  } catch (const Error&) {  // A chunk that cannot be unpacked any more has changed too.
+  }
+  fail_as_changed();
+}
+
+void Array::fail_as_changed() const {
+  fail(
+      "{} was changed or cut short while it was being read. Nothing that came of it was saved. "
+      "Restore the file, and run the command again.",
+      name_);
 }
 
 template <class Out>
 void Array::convert(Index sample, std::span<Out> out, Out divisor) const {
   const ConstBytes all = blocks_ ? blocks_->from(std::exchange(sample, 0)) : body_.bytes;
   visit_type(layout_.type, [&, values = all.data(), size = sample_size_](auto stored) {
-    if (layout_.fortran_order) {
+    if (layout_.is_packed()) {
+      for (Index i = 0; i < size; ++i) {
+        out[i] = static_cast<Out>(static_cast<double>(stored.load(values, sample * size + i)) *
+                                      layout_.scale +
+                                  layout_.offset) /
+                 divisor;
+      }
+    } else if (layout_.fortran_order) {
       for (Index i = 0; i < size; ++i) {
         out[i] = static_cast<Out>(stored.load(values, sample + fortran_offsets_[i])) / divisor;
       }
@@ -153,16 +214,6 @@ void Array::read(Index sample, std::span<std::uint8_t> out) const {
     return void(std::memcpy(out.data(), &all[sample * sample_size_], sample_size_));
   for (Index i = 0; i < sample_size_; ++i)
     out[i] = std::to_integer<std::uint8_t>(all[sample + fortran_offsets_[i]]);
-}
-
-std::string Array::digest() const {
-  return blocks_ ? digest_ : digest_of_layout().add(body_.bytes).hex();
-}
-
-Digest Array::digest_of_layout() const {
-  const bool swapped = type().bytes > 1 && type().order == std::endian::big;
-  return Digest().add(fmt::format("{} {} {} {}", type().name(), format_shape(layout_.shape),
-                                  swapped, layout_.fortran_order));
 }
 
 }  // namespace lockstep::io

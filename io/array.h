@@ -24,6 +24,13 @@ struct ArrayLayout {
   ElementType type;
   std::vector<Index> shape;  // The first axis counts samples.
   bool fortran_order = false;
+  // By the conventions of netCDF, a value is stored * scale + offset, and these mark a missing one.
+  double scale = 1;
+  double offset = 0;
+  std::vector<double> missing;
+  std::vector<std::string> remarks;  // What else the file says about its values, for the user.
+
+  bool is_packed() const { return scale != 1 || offset != 0; }
 
   // Returns the size in bytes. Refuses a shape that is empty or overflows.
   Index checked_bytes(const std::string& name) const;
@@ -32,14 +39,27 @@ struct ArrayLayout {
 // The samples in a file. They stay as stored, and are converted when they are read.
 class Array {
  public:
-  // All constructors refuse values that are not finite in fp32. This one reads all of `source`.
+  // All constructors refuse values that are missing or not finite in fp32. This one reads all of
+  // `source`.
   Array(Source& source, const ArrayLayout& layout)
       : Array(source.name(), layout, source.read_body(layout.checked_bytes(source.name()))) {}
-  Array(std::string name, ArrayLayout layout, Source::Body body);
-  Array(std::string name, ArrayLayout layout, std::unique_ptr<BlockCache> blocks);
+  Array(std::string name, ArrayLayout layout, Source::Body body,
+        std::unique_ptr<BlockCache> blocks = {});
 
   const std::string& name() const { return name_; }
   const ElementType& type() const { return layout_.type; }
+  const ArrayLayout& layout() const { return layout_; }
+  bool is_uint8() const {
+    return type().kind == ElementType::Kind::kUnsigned && type().bytes == 1 && !layout_.is_packed();
+  }
+  // The range that holds zero and all values, and whether all are whole. Not measured for uint8.
+  struct Spread {
+    double least = 0;
+    double most = 0;
+    bool is_whole = true;
+  };
+  const Spread& spread() const { return spread_; }
+  std::string describe() const;  // Its name, shape and type, and how it is unpacked.
   Index axes() const { return std::ssize(layout_.shape); }
   Index samples() const { return layout_.shape.front(); }
   std::vector<Index> sample_shape() const {
@@ -59,25 +79,34 @@ class Array {
   void read(Index sample, std::span<std::uint8_t> out) const;  // The array must be uint8.
 
   // A hash of the type, shape, values and any block size. The file's name and gzip do not count.
-  std::string digest() const;
+  const std::string& digest() const { return digest_; }
+
+  // Whether the file's size or time differs from that of the last check. This is cheap.
+  bool was_touched() const;
+  // Fails if the values on disk are no longer those of the digest. After a touch it reads them all.
+  void check_unchanged() const;
+  [[noreturn]] void fail_as_changed() const;
 
  private:
   template <class Out>
   void convert(Index sample, std::span<Out> out, Out divisor) const;
-  void check_finite(ConstBytes values, Index first_sample) const;
-  Digest digest_of_layout() const;
+  void check_values(ConstBytes values, Index first_sample);
+  std::string hash(const std::function<void(ConstBytes, Index)>& visit) const;
 
   std::string name_;
   ArrayLayout layout_;
   Index sample_size_ = 1;
   Source::Body body_;
   std::unique_ptr<BlockCache> blocks_;
-  std::string digest_;  // Cached for a file in blocks, so that it is not unpacked again.
+  std::string digest_;
+  Spread spread_;
+  mutable std::pair<Index, Index> stamp_;
   std::vector<Index> fortran_offsets_;  // Each value's offset from the start of its sample.
 };
 
 // Reads IDX and .npy, gzipped or not, and FILE:NAME in HDF5 and .npz, whatever the extension.
-Array load_array(const Path& path);
+// With `as_stored`, an HDF5 file's attributes and unwritten chunks are not looked at.
+Array load_array(const Path& path, bool as_stored = false);
 
 // Guesses the file type from its first bytes, and says what to do about it. Empty if unknown.
 std::string_view advice_on(std::string_view start);
@@ -94,7 +123,11 @@ class Handle;
 
 // `contents` maps the file, so that a contiguous data set is read in place. It may be empty.
 Array hdf5_array(const hdf5::Handle& file, const std::string& path, const std::string& name,
-                 Mapping contents);
+                 Mapping contents, bool as_stored = true);
+
+// Reads the bare uint16 of nanoGPT, or the token file of llm.c.
+Array load_token_file(const Path& path);
+bool has_token_header(std::string_view start);
 
 Array read_array(Source& source);  // IDX or .npy.
 ArrayLayout read_idx_header(Source& source);

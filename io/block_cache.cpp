@@ -8,14 +8,16 @@ BlockCache::BlockCache(Index samples, Index sample_bytes, Index samples_in_block
       block_(samples_in_block),
       read_(std::move(read)) {}
 
+Mapping BlockCache::read_block(Index number) const {
+  const Range samples{number * block_, std::min(samples_, (number + 1) * block_)};
+  Mapping memory = Mapping::anonymous(samples.size() * sample_bytes_);
+  read_(samples, memory.bytes());
+  return memory;
+}
+
 // The first thread that waits for the block reads it.
 BlockCache::Block BlockCache::lazy_block(Index number) const {
-  return std::async(std::launch::deferred, [this, number] {
-    const Range samples{number * block_, std::min(samples_, (number + 1) * block_)};
-    Mapping memory = Mapping::anonymous(samples.size() * sample_bytes_);
-    read_(samples, memory.bytes());
-    return memory;
-  });
+  return std::async(std::launch::deferred, [this, number] { return read_block(number); });
 }
 
 void BlockCache::expect(const std::vector<Range>& samples) {

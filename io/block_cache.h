@@ -24,6 +24,9 @@ class BlockCache {
   // Returns the bytes from this sample to the end of its block, valid until the next call.
   ConstBytes from(Index sample);
 
+  // Reads a block from the file, past the cache. Any thread may call it.
+  Mapping read_block(Index number) const;
+
  private:
   using Block = std::shared_future<Mapping>;
 

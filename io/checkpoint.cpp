@@ -89,12 +89,12 @@ Checkpoint read_contents(const Path& path) {
       .name = path.string(),
       .file = std::make_shared<Descriptor>(open(path.c_str(), O_RDONLY | O_CLOEXEC))};
   checkpoint.format_version = hdf5::number_attribute(file, "format_version");
-  if (checkpoint.format_version > kFormatVersion) {
+  if (checkpoint.format_version > kNewestFormat) {
     throw NewerFormat(
         ExitStatus::kBadInput,
         fmt::format(
             "{} has format version {}, and this Lockstep reads up to {}. Use a newer Lockstep.",
-            path.string(), checkpoint.format_version, kFormatVersion));
+            path.string(), checkpoint.format_version, kNewestFormat));
   }
   if (checkpoint.format_version < 1) throw hdf5::Failure("its format version is not positive");
   checkpoint.kind = hdf5::text_attribute(file, "kind");
@@ -158,6 +158,17 @@ void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Chec
     fail("cannot write {}: {}. Earlier checkpoints are untouched.", path.string(), failure.what());
   }
   pending.commit(last_check);
+}
+
+std::string checkpoint_kind(const Path& path) {
+  const hdf5::Lock lock;
+  try {
+    const hdf5::Handle file = hdf5::open_file(path);
+    return hdf5::text_attribute(file, "format") == kFormatName ? hdf5::text_attribute(file, "kind")
+                                                               : "";
+  } catch (const hdf5::Failure&) {
+    return "";
+  }
 }
 
 Checkpoint open_checkpoint(const Path& path) {

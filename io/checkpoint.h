@@ -11,7 +11,7 @@
 // docs/checkpoints.md describes the file.
 namespace lockstep::io {
 
-constexpr Index kFormatVersion = 1;
+constexpr Index kNewestFormat = 2;
 
 // Arrays go through memory in pieces of this many values, so that none needs a second copy.
 constexpr Index kArrayPiece = Index{1} << 20;
@@ -35,8 +35,8 @@ struct Checkpoint {
   std::string kind = "training";
   std::map<std::string, std::string> texts;
   std::vector<NamedArray> arrays;
-  Index format_version = kFormatVersion;
-  std::string name;  // Of the file it was read from, for messages.
+  Index format_version = 1;  // The oldest that can hold its contents.
+  std::string name;          // Of the file it was read from, for messages.
   std::shared_ptr<Descriptor> file;
 
   const NamedArray* find(std::string_view path) const;
@@ -53,6 +53,9 @@ class NewerFormat : public Error {
 
 // The file appears whole or not at all.
 void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Check& last_check = {});
+
+// The kind of a checkpoint, which is not verified. Empty for any other file.
+std::string checkpoint_kind(const Path& path);
 
 // Verifies every checksum, and leaves the arrays' values in the file. Refuses a file that is
 // foreign, damaged or of a newer format.

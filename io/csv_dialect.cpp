@@ -1,6 +1,7 @@
 #include "io/csv_dialect.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 #include <utility>
@@ -30,8 +31,9 @@ bool is_dressed_number(std::string_view cell) {
 // The first rows, as one delimiter cuts them.
 struct Reading {
   Reading(const std::string& file, std::string_view start, bool is_whole, char chosen,
-          const CsvHints& hints)
+          const std::set<std::string>& expected)
       : delimiter(chosen) {
+    const std::string_view text = start;
     bool ran_out = false;
     CsvRecords records(file, delimiter, [&] {
       ran_out = start.empty();
@@ -42,7 +44,9 @@ struct Reading {
       for (Cells cells; (count < kEnoughCells || rows.size() < 4) && records.next(cells) &&
                         (is_whole || !ran_out);
            count += cells.size()) {
-        rows.emplace_back(cells.begin(), cells.end());
+        rows.emplace_back(
+            cells.begin() + (delimiter == ' ' && cells[0] == "#" && cells.size() > 1 ? 1 : 0),
+            cells.end());
         lines.push_back(records.line());
       }
     } catch (const Error& error) {
@@ -50,10 +54,22 @@ struct Reading {
     }
     find_width();
     for (size_t row = 0; row < std::min(rows.size(), kMostTitleRows) && !named_row; ++row) {
-      if (names_one_of(rows[row], hints.expected) && (rows[row].size() > 1 || width == 1) &&
+      if (names_one_of(rows[row], expected) && (rows[row].size() > 1 || width == 1) &&
           !is_title(rows[row]))
         named_row = row;
     }
+    if (named_row && has_row_names(*named_row, text))
+      rows[*named_row].insert(rows[*named_row].begin(), "");
+  }
+
+  // R's write.table quotes its header, and gives the column of row names no cell in it.
+  bool has_row_names(size_t header, std::string_view text) const {
+    if (rows[header].size() + 1 != width ||
+        text.find('"' + rows[header][0] + '"') == std::string_view::npos)
+      return false;
+    std::set<std::string_view> seen;
+    return std::all_of(rows.begin() + static_cast<Index>(header) + 1, rows.end(),
+                       [&](const Row& row) { return seen.insert(row[0]).second; });
   }
 
   void find_width() {
@@ -68,11 +84,11 @@ struct Reading {
     share_of_numbers = numbers / cells;
   }
 
-  static bool names_one_of(const Row& row, const std::vector<std::string>& expected) {
-    std::set<std::string> names;
-    for (const std::string& cell : row) names.insert(folded(as_utf8(cell)));
-    return std::ranges::any_of(expected, [&](const std::string& name) {
-      return !is_number(name) && names.contains(folded(name));
+  static bool names_one_of(const Row& row, const std::set<std::string>& expected) {
+    constexpr size_t kLongestName = 4096;  // With the wrong delimiter, a whole line is one cell.
+    return std::ranges::any_of(row, [&](const std::string& cell) {
+      return cell.size() <= kLongestName && !is_number(cell) &&
+             expected.contains(folded(as_utf8(uncommented(cell))));
     });
   }
 
@@ -99,10 +115,17 @@ struct Reading {
 
 Reading best_reading(const std::string& file, std::string_view start, bool is_whole,
                      const CsvHints& hints) {
+  std::set<std::string> expected;
+  for (const std::string& name : hints.expected) expected.insert(folded(uncommented(name)));
   std::vector<Reading> readings;
-  for (const char delimiter : {',', ';', '\t'}) {
-    if (hints.delimiter == 0 || hints.delimiter == delimiter)
-      readings.emplace_back(file, start, is_whole, delimiter, hints);
+  for (const char delimiter : hints.delimiter != 0 ? std::string{hints.delimiter} : ",;\t")
+    readings.emplace_back(file, start, is_whole, delimiter, expected);
+  // These two are common inside cells, so they count only if nothing else makes columns.
+  for (const char delimiter : hints.delimiter != 0 ? "" : std::string("| ")) {
+    if (std::ranges::none_of(readings, [](const Reading& reading) {
+          return reading.width > 1 || std::get<0>(reading.rank());
+        }))
+      readings.emplace_back(file, start, is_whole, delimiter, expected);
   }
   std::ranges::stable_sort(readings, std::greater<>(), &Reading::rank);
   Reading& best = readings.front();
@@ -155,14 +178,15 @@ char find_decimal(const std::string& file, const Reading& reading, size_t first_
 }
 
 // The majority of cells decides. A few words among numbers are typos, and are refused later.
-std::vector<bool> numeric_columns(const Reading& reading, size_t first_row) {
+std::vector<bool> numeric_columns(const Reading& reading, size_t first_row,
+                                  bool as_stored = false) {
   std::vector<Index> lead(reading.width);
   for (size_t row = first_row; row < reading.rows.size(); ++row) {
     for (size_t column = 0; column < std::min(reading.width, reading.rows[row].size()); ++column) {
       const std::string& cell = reading.rows[row][column];
       if (is_number(cell) || is_dressed_number(cell)) {
         ++lead[column];
-      } else if (!is_missing_number(cell)) {
+      } else if (!is_missing_number(cell) || (as_stored && is_rare_missing_mark(cell))) {
         --lead[column];
       }
     }
@@ -170,6 +194,55 @@ std::vector<bool> numeric_columns(const Reading& reading, size_t first_row) {
   std::vector<bool> numeric(lead.size());
   std::transform(lead.begin(), lead.end(), numeric.begin(), [](Index count) { return count >= 0; });
   return numeric;
+}
+
+// Nothing, unless nine in ten of the column's cells are dates.
+std::optional<NumberFormat> date_format(const std::vector<std::string_view>& cells,
+                                        DateOrder order) {
+  Index lead_of_day_first = 0;
+  size_t others = 0;
+  std::string_view first;
+  for (const std::string_view cell : cells) {
+    const bool by_day = date_in(cell, DateOrder::kDayFirst).has_value();
+    const bool by_month = date_in(cell, DateOrder::kMonthFirst).has_value();
+    if (!by_day && !by_month && ++others > cells.size() / 10) return {};
+    if ((by_day || by_month) && first.empty()) first = cell;
+    lead_of_day_first += Index{by_day} - Index{by_month};
+  }
+  if (first.empty()) return {};
+  if (order == DateOrder::kUnknown && lead_of_day_first != 0)
+    order = lead_of_day_first > 0 ? DateOrder::kDayFirst : DateOrder::kMonthFirst;
+  return NumberFormat{true, order, date_in(first, order).value_or(0)};
+}
+
+// A column gets an origin if fp32 would keep fewer than 12 bits of the range of its first values.
+double origin_of(const std::vector<std::string_view>& cells, char decimal) {
+  constexpr size_t kEnough = 256;
+  std::vector<double> values;
+  for (size_t i = 0; i < std::min(cells.size(), kEnough); ++i) {
+    if (const std::optional<double> value = number_in(cells[i], decimal)) values.push_back(*value);
+  }
+  if (values.empty()) return 0;
+  const auto [least, most] = std::ranges::minmax(values);
+  return std::abs(values[0]) > 4096 * (most > least ? most - least : 1) ? values[0] : 0;
+}
+
+void find_formats(const Reading& reading, size_t first_row, const CsvHints& hints,
+                  CsvDialect& dialect) {
+  dialect.formats.resize(reading.width);
+  for (size_t column = 0; column < reading.width && !hints.as_stored; ++column) {
+    std::vector<std::string_view> cells;
+    for (size_t row = first_row; row < reading.rows.size(); ++row) {
+      if (column < reading.rows[row].size() && !is_missing_number(reading.rows[row][column]))
+        cells.emplace_back(reading.rows[row][column]);
+    }
+    const bool has_numbers = cells.empty() || is_number(cells.front());
+    const std::optional<NumberFormat> dates =
+        has_numbers ? std::nullopt : date_format(cells, hints.dates);
+    dialect.formats[column] =
+        dates.value_or(NumberFormat{.origin = origin_of(cells, dialect.decimal)});
+    if (dates) dialect.is_numeric[column] = true;
+  }
 }
 
 bool is_header(const std::string& file, const Reading& reading, size_t first) {
@@ -216,7 +289,8 @@ CsvDialect find_dialect(const std::string& file, std::string_view start, bool is
     dialect.names.push_back(dialect.has_header ? as_utf8(top[column]) : std::to_string(column + 1));
   if (dialect.has_header) ++first;
   dialect.decimal = hints.decimal != 0 ? hints.decimal : find_decimal(file, reading, first);
-  dialect.is_numeric = numeric_columns(reading, first);
+  dialect.is_numeric = numeric_columns(reading, first, hints.as_stored);
+  find_formats(reading, first, hints, dialect);
   return dialect;
 }
 

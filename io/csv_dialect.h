@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "io/dates.h"
 #include "ops/base/types.h"
 
 namespace lockstep::io {
@@ -14,6 +15,15 @@ struct CsvHints {
   char decimal = 0;
   std::optional<bool> header;
   std::vector<std::string> expected;  // Names that its header should have.
+  DateOrder dates = DateOrder::kUnknown;
+  bool as_stored = false;  // Look for no dates and no large numbers.
+};
+
+// How the cells of a column of numbers become fp32.
+struct NumberFormat {
+  bool is_date = false;
+  DateOrder order = DateOrder::kUnknown;
+  double origin = 0;  // Is subtracted first, where the differences between values would be lost.
 };
 
 struct CsvDialect {
@@ -22,8 +32,14 @@ struct CsvDialect {
   Index title_rows = 0;
   bool has_header = false;
   std::vector<std::string> names;  // Without a header: 1, 2 and so on.
-  std::vector<bool> is_numeric;
+  std::vector<bool> is_numeric;    // Dates count as numbers.
+  std::vector<NumberFormat> formats;
 };
+
+// A column's name without the "# " that numpy.savetxt puts before a header.
+inline std::string_view uncommented(std::string_view name) {
+  return name.substr(name.starts_with("# ") ? 2 : 0);
+}
 
 // Detects the dialect from a file's start, cut anywhere unless `is_whole`. Refuses ambiguity.
 CsvDialect find_dialect(const std::string& file, std::string_view start, bool is_whole,

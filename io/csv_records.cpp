@@ -16,6 +16,12 @@ namespace {
 constexpr size_t kLongestRow = size_t{16} << 20;
 constexpr size_t kMostColumns = size_t{1} << 18;
 
+bool is_one_of(std::initializer_list<std::string_view> words, std::string_view cell) {
+  return std::ranges::any_of(words, [&](std::string_view word) {
+    return word.size() == cell.size() && boost::iequals(word, cell, std::locale::classic());
+  });
+}
+
 }  // namespace
 
 CsvRecords::CsvRecords(std::string name, char delimiter, std::function<std::string()> more)
@@ -61,13 +67,20 @@ bool CsvRecords::parse_row(Cells& cells) {
     } else {
       const char* begin = at;
       while (*at != delimiter &&
-             (static_cast<unsigned char>(*at) > '\r' || (*at != '\n' && *at != '\r' && *at != 0)))
+             (static_cast<unsigned char>(*at) > '\r' ||
+              (*at != '\n' && *at != '\r' && *at != 0 && (*at != '\t' || delimiter != ' '))))
         ++at;
       const char* end = at;
       while (end > begin && (end[-1] == ' ' || end[-1] == '\t')) --end;
       cells.emplace_back(begin, end - begin);
     }
-    if (*at != delimiter) break;
+    if (delimiter == ' ') {  // Any run of spaces and tabs parts two cells.
+      at = skip_spaces(at);
+      if (*at == '\n' || *at == '\r' || *at == 0) break;
+      --at;
+    } else if (*at != delimiter) {
+      break;
+    }
     if (cells.size() == kMostColumns)
       refuse("{} line {} has more than the limit of {} columns.", name_, line_,
              with_commas(kMostColumns));
@@ -98,7 +111,8 @@ const char* CsvRecords::parse_quoted(const char* at, Cells& cells, Index& breaks
   }
   cells.push_back(trim(cell));
   at = skip_spaces(at + 1);
-  if (*at != delimiter_ && *at != '\n' && *at != '\r' && *at != 0) {
+  const bool is_parted = delimiter_ == ' ' ? at[-1] != '"' : *at == delimiter_;
+  if (!is_parted && *at != '\n' && *at != '\r' && *at != 0) {
     refuse(
         "{} line {}, column {}: text follows a closing quote. Inside quotes, a quote is written "
         "twice.",
@@ -125,11 +139,17 @@ std::optional<double> number_in(std::string_view cell, char decimal) {
 }
 
 bool is_missing_number(std::string_view cell) {
-  constexpr std::array<std::string_view, 8> kWords{"",     "na",   "n/a",  "nan",
-                                                   "null", "none", "#n/a", "?"};
-  return cell.size() <= 4 && std::ranges::any_of(kWords, [&](std::string_view word) {
-           return boost::iequals(word, cell);
-         });
+  return is_one_of({"", "na", "n/a", "nan", "null", "none", "#n/a", "?"}, cell) ||
+         is_rare_missing_mark(cell);
+}
+
+bool is_rare_missing_mark(std::string_view cell) {
+  return is_one_of({"<na>", "nat", "-nan", "\\n", "#div/0!", "#value!", "#num!", "#null!", "#ref!"},
+                   cell);
+}
+
+bool is_missing_class(std::string_view cell) {
+  return is_missing_number(cell) && !is_one_of({"none"}, cell);
 }
 
 }  // namespace lockstep::io

@@ -5,6 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <fstream>
+
+#include "io/file_watch.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 
@@ -28,7 +31,9 @@ Mapping Mapping::of_file(const Path& path) {
   if (status.st_size == 0) refuse("{} is empty.", path.string());
   void* pages = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (pages == MAP_FAILED) refuse("cannot map {}: {}.", path.string(), last_system_error());
-  return {pages, static_cast<size_t>(status.st_size)};
+  Mapping mapping(pages, static_cast<size_t>(status.st_size));
+  mapping.watch_ = std::make_shared<FileWatch>(file, mapping.bytes());
+  return mapping;
 }
 
 void Mapping::forget(Range bytes) const {
@@ -50,7 +55,7 @@ PendingFile::PendingFile(Path destination)
     : destination_(std::move(destination)),
       temporary_(destination_.parent_path() /
                  fmt::format(".{}.{}.tmp", destination_.filename().string(), getpid())) {
-  unlink(temporary_.c_str());  // A stale one may be a hard link to a good file.
+  unlink(temporary_.c_str());  // A killed process with the same id may have left one.
 }
 
 PendingFile::~PendingFile() { unlink(temporary_.c_str()); }
@@ -66,6 +71,13 @@ void PendingFile::commit(const Check& last_check) {
   const Path parent = destination_.has_parent_path() ? destination_.parent_path() : ".";
   const Descriptor folder(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (folder.get() >= 0) fsync(folder.get());
+}
+
+std::string start_of(const Path& path, Index count) {
+  std::string start(count, '\0');
+  std::ifstream file(path, std::ios::binary);
+  start.resize(file.read(start.data(), count).gcount());
+  return start;
 }
 
 bool can_write_in(const Path& folder) {
@@ -92,11 +104,10 @@ void replace_file(const Path& path, std::string_view text, const Check& last_che
   pending.commit(last_check);
 }
 
-void replace_with_link(const Path& path, const Path& existing, const Check& last_check) {
+void replace_with_copy(const Path& path, const Path& existing, const Check& last_check) {
   PendingFile pending(path);
   std::error_code error;
-  std::filesystem::create_hard_link(existing, pending.temporary(), error);
-  if (error) std::filesystem::copy_file(existing, pending.temporary(), error);
+  std::filesystem::copy_file(existing, pending.temporary(), error);
   if (error) fail("cannot write {}: {}.", path.string(), error.message());
   pending.commit(last_check);
 }

@@ -14,6 +14,8 @@ using Path = std::filesystem::path;
 
 using Check = std::function<void()>;
 
+class FileWatch;
+
 // Closes a file descriptor.
 class Descriptor {
  public:
@@ -39,6 +41,7 @@ class Mapping {
   // pages are read again if they are touched; anonymous ones turn to zeros.
   void forget(Range bytes) const;
 
+  const FileWatch* watch() const { return watch_.get(); }  // Null unless it maps a file.
   Bytes bytes() const { return {pages_.get(), pages_ ? pages_.get_deleter().size : 0}; }
   std::string_view text() const {
     return {reinterpret_cast<const char*>(pages_.get()), bytes().size()};
@@ -53,6 +56,7 @@ class Mapping {
   Mapping(void* pages, size_t size) : pages_(static_cast<std::byte*>(pages), Unmap{size}) {}
 
   std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
+  std::shared_ptr<FileWatch> watch_;
 };
 
 // An atomic write: fill `temporary()`, then `commit` syncs it and renames it to the destination.
@@ -75,10 +79,13 @@ class PendingFile {
 // Finds out by writing a temporary file. On failure errno has the cause.
 bool can_write_in(const Path& folder);
 
+// Up to `count` bytes from the start of a file, or none if it cannot be read.
+std::string start_of(const Path& path, Index count);
+
 void write_all(const Descriptor& file, std::string_view text, const Path& name);
 void replace_file(const Path& path, std::string_view text, const Check& last_check = {});
 
-// Gives a file a second name, by a hard link or else by a copy.
-void replace_with_link(const Path& path, const Path& existing, const Check& last_check = {});
+// A hard link would save the copy, but writing to either name would then destroy both.
+void replace_with_copy(const Path& path, const Path& existing, const Check& last_check = {});
 
 }  // namespace lockstep::io

@@ -33,6 +33,8 @@ constexpr std::array kStrangers{
     Stranger{"\x89HDF"sv, "It is an HDF5 file."},
     Stranger{"\x1f\x8b"sv, "It was gzipped twice: unpack it once."},
     Stranger{"\xd0\xcf\x11\xe0"sv, "It is an Excel workbook: save the sheet as CSV."},
+    Stranger{"CDF"sv, "It is a classic netCDF file: convert it with nccopy -k nc4."},
+    Stranger{"MATLAB 5"sv, "It is an older MATLAB file: save it with -v7.3."},
     Stranger{"PAR1"sv, "It is a Parquet file: save it as CSV or HDF5."},
     Stranger{"\x93NUMPY"sv, "It is a .npy file."},
     Stranger{"BZh"sv, "It is packed with bzip2: unpack it first."},
@@ -86,16 +88,16 @@ Array load_from_npz(const Address& address) {
   return read_array(source);
 }
 
-Array load_from_hdf5(const Address& address, Mapping contents) {
+Array load_from_hdf5(const Address& address, Mapping contents, bool as_stored) {
   std::string name = address.file.string();
   const hdf5::Lock lock;
   try {
     const hdf5::Handle file = hdf5::open_file(address.file);
-    const std::string path = hdf5::has_link(file, address.member)
-                                 ? address.member
-                                 : choose(address, hdf5::datasets_in(file));
+    const std::string linked = hdf5::follow_soft_links(file, address.member);
+    const std::string path =
+        hdf5::has_link(file, linked) ? linked : choose(address, hdf5::datasets_in(file));
     name += ":/" + printable(path);
-    return hdf5_array(file, path, name, std::move(contents));
+    return hdf5_array(file, path, name, std::move(contents), as_stored);
   } catch (const hdf5::Failure& failure) {
     refuse("cannot read {}: {}.", name, failure.what());
   }
@@ -126,12 +128,12 @@ bool holds_arrays(const Path& path) {
                              [&](const Format& format) { return start.starts_with(format.magic); });
 }
 
-Array load_array(const Path& path) {
+Array load_array(const Path& path, bool as_stored) {
   const Address address = address_of(path);
   Mapping contents = Mapping::of_file(address.file);
   if (contents.text().starts_with("PK")) return load_from_npz(address);
   if (hdf5::is_hdf5(contents.text().substr(0, 4096)))
-    return load_from_hdf5(address, std::move(contents));
+    return load_from_hdf5(address, std::move(contents), as_stored);
   if (!address.member.empty())
     refuse("{} is neither an HDF5 nor a .npz file, so it has no {}.", address.file.string(),
            printable(address.member));

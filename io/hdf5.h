@@ -59,6 +59,8 @@ bool is_hdf5(std::string_view contents);
 Handle open_file(const Path& path);
 Handle open_image(ConstBytes contents);
 Handle open_object(const Handle& file, const std::string& path);  // By hard links alone.
+// The same object's path by hard links. A soft link cannot leave the file, unlike an external one.
+std::string follow_soft_links(const Handle& file, const std::string& path);
 bool has_link(const Handle& file, const std::string& path);
 std::vector<std::string> datasets_in(const Handle& file);
 bool has_attribute(const Handle& object, const char* name);

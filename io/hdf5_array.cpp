@@ -127,19 +127,19 @@ Index samples_in_block(const Handle& creation, const ArrayLayout& layout, Index 
 }  // namespace
 
 Array hdf5_array(const Handle& file, const std::string& path, const std::string& name,
-                 Mapping contents) {
+                 Mapping contents, bool as_stored) {
   const hdf5::Lock lock;
   Handle dataset = hdf5::open_own_dataset(file, path);
   const Handle creation(H5Dget_create_plist(dataset.id()));
   check_filters(creation);
   Handle type(H5Dget_type(dataset.id()));
   const std::optional<ElementType> plain = plain_type(type);
-  const ArrayLayout layout{
-      plain.value_or(ElementType{ElementType::Kind::kFloat, 8, std::endian::native}),
-      hdf5::shape_of(dataset)};
+  ArrayLayout layout{plain.value_or(ElementType{ElementType::Kind::kFloat, 8, std::endian::native}),
+                     hdf5::shape_of(dataset)};
   const Index bytes = layout.checked_bytes(name);
   const auto stored = static_cast<Index>(H5Dget_storage_size(dataset.id()));
   require(stored > 0, "no values were ever written to it");
+  if (!as_stored) hdf5::apply_conventions(file, dataset, layout);
   hsize_t file_bytes = 0;
   checked(H5Fget_filesize(file.id(), &file_bytes));
   check_expansion(name, std::min(stored, static_cast<Index>(file_bytes)), bytes);
@@ -156,7 +156,7 @@ Array hdf5_array(const Handle& file, const std::string& path, const std::string&
       name, std::move(dataset), plain ? std::move(type) : Handle(H5Tcopy(H5T_NATIVE_DOUBLE)));
   if (bytes > kLargestLoaded) {
     return {
-        name, layout,
+        name, layout, Source::Body{std::move(contents)},  // Kept for its watch.
         std::make_unique<BlockCache>(samples, bytes / samples, block,
                                      [reader](Range some, Bytes out) { reader->read(some, out); })};
   }

@@ -16,7 +16,13 @@
 namespace lockstep::io {
 namespace {
 
-Index likeliest(ConstFloats row) { return std::ranges::max_element(row) - row.begin(); }
+using Doubles = std::span<const double>;
+
+// NumPy reads its header as Python, where this is a comment.
+constexpr std::string_view kNpyMark = " # Lockstep predictions";
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
+Index likeliest(Doubles row) { return std::ranges::max_element(row) - row.begin(); }
 
 class StreamWriter : public PredictionWriter {
  public:
@@ -44,7 +50,11 @@ class StreamWriter : public PredictionWriter {
 class CsvWriter : public StreamWriter {
  public:
   CsvWriter(const Path& path, const PredictionLayout& layout, char delimiter)
-      : StreamWriter(path), delimiter_(delimiter), has_classes_(!layout.class_column.empty()) {
+      : StreamWriter(path),
+        delimiter_(delimiter),
+        has_classes_(!layout.class_column.empty()),
+        needs_double_(layout.needs_double) {
+    needs_double_.resize(layout.columns.size());
     std::vector<std::string> header;
     if (has_classes_) header.push_back(cell(layout.class_column));
     for (const std::string& name : layout.columns) {
@@ -54,17 +64,20 @@ class CsvWriter : public StreamWriter {
     const std::string line = join(header, {&delimiter_, 1}) + "\n";
     // Without a byte order mark, Excel reads UTF-8 in the local code page.
     if (!path.empty() && std::ranges::any_of(line, [](unsigned char byte) { return byte >= 0x80; }))
-      write("\xef\xbb\xbf");
+      write(kByteOrderMark);
     write(line);
   }
 
-  void add(ConstFloats rows) override {
+  void add(Doubles rows) override {
     std::string text;
     for (size_t start = 0; start < rows.size(); start += names_.size()) {
-      const ConstFloats row = rows.subspan(start, names_.size());
+      const Doubles row = rows.subspan(start, names_.size());
       if (has_classes_) text.append(names_[likeliest(row)]) += delimiter_;
-      for (const float value : row)
-        fmt::format_to(std::back_inserter(text), "{}{}", value, delimiter_);
+      for (size_t i = 0; i < row.size(); ++i) {
+        text += needs_double_[i] ? fmt::format("{:.15g}", row[i])
+                                 : fmt::to_string(static_cast<float>(row[i]));
+        text += delimiter_;
+      }
       text.back() = '\n';
     }
     write(text);
@@ -82,6 +95,7 @@ class CsvWriter : public StreamWriter {
 
   char delimiter_;
   bool has_classes_;
+  std::vector<bool> needs_double_;
   std::vector<std::string> names_;
 };
 
@@ -89,16 +103,17 @@ class NpyWriter : public StreamWriter {
  public:
   NpyWriter(const Path& path, const PredictionLayout& layout) : StreamWriter(path) {
     // With its ten bytes of preamble, the header takes 128.
-    write(
-        std::string("\x93NUMPY\1\0\x76\0", 10) +
-        fmt::format("{:<117}\n",
-                    fmt::format("{{'descr': '{}f4', 'fortran_order': False, 'shape': ({}, {}), }}",
-                                std::endian::native == std::endian::little ? '<' : '>', layout.rows,
-                                layout.columns.size())));
+    write(std::string("\x93NUMPY\1\0\x76\0", 10) +
+          fmt::format(
+              "{:<117}\n",
+              fmt::format("{{'descr': '{}f4', 'fortran_order': False, 'shape': ({}, {}), }}{}",
+                          std::endian::native == std::endian::little ? '<' : '>', layout.rows,
+                          layout.columns.size(), kNpyMark)));
   }
 
-  void add(ConstFloats rows) override {
-    write({reinterpret_cast<const char*>(rows.data()), rows.size_bytes()});
+  void add(Doubles rows) override {
+    const std::vector<float> values(rows.begin(), rows.end());
+    write({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
   }
 };
 
@@ -106,7 +121,12 @@ class Hdf5Writer : public PredictionWriter {
  public:
   Hdf5Writer(const Path& path, PredictionLayout layout) : path_(path), layout_(std::move(layout)) {}
 
-  void add(ConstFloats rows) override { values_.insert(values_.end(), rows.begin(), rows.end()); }
+  void add(Doubles rows) override {
+    values_.insert(values_.end(), rows.begin(), rows.end());
+    const size_t width = layout_.columns.size();
+    for (size_t start = 0; start < rows.size(); start += width)
+      classes_.push_back(static_cast<float>(likeliest(rows.subspan(start, width))));
+  }
 
   void finish() override {
     PendingFile pending(path_);
@@ -120,11 +140,7 @@ class Hdf5Writer : public PredictionWriter {
           .close();
       hdf5::write_texts(file, "names", layout_.columns).close();
       if (has_classes) {
-        std::vector<float> classes(layout_.rows);
-        for (Index row = 0; row < layout_.rows; ++row)
-          classes[row] =
-              static_cast<float>(likeliest(ConstFloats(values_).subspan(row * width, width)));
-        hdf5::write_numbers(file, "class", std::array{layout_.rows}, classes, hdf5::Stored::kInt32)
+        hdf5::write_numbers(file, "class", std::array{layout_.rows}, classes_, hdf5::Stored::kInt32)
             .close();
       }
       file.close();
@@ -138,9 +154,49 @@ class Hdf5Writer : public PredictionWriter {
   Path path_;
   PredictionLayout layout_;
   std::vector<float> values_;
+  std::vector<float> classes_;
 };
 
+bool holds_only_predictions(const Path& path) {
+  const hdf5::Lock lock;
+  try {
+    const std::string names = join(hdf5::datasets_in(hdf5::open_file(path)), " ");
+    return names == "names values" || names == "class names probabilities";
+  } catch (const hdf5::Failure&) {
+    return false;
+  }
+}
+
+// The header of any classifier will do, but that of a regression must be this one's.
+bool has_header_of(const PredictionLayout& layout, std::string start, char delimiter) {
+  if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
+  CsvRecords records("", delimiter, [&] { return std::exchange(start, {}); });
+  Cells cells;
+  try {
+    if (!records.next(cells)) return false;
+  } catch (const Error&) {
+    return false;
+  }
+  const auto is_probability = [](std::string_view name) { return name.starts_with("p_"); };
+  const auto is_spelled = [](std::string_view cell, const std::string& name) {
+    return cell == name || cell == "'" + name;
+  };
+  return (cells.size() > 2 && !is_probability(cells[0]) &&
+          std::all_of(cells.begin() + 1, cells.end(), is_probability)) ||
+         std::ranges::equal(cells, layout.columns, is_spelled);
+}
+
 }  // namespace
+
+OutputKind predictions_kind(const PredictionLayout& layout) {
+  return {"a file of such predictions", [layout](const Path& path) {
+            const std::string start = start_of(path, Index{8} << 20);
+            if (hdf5::is_hdf5(start)) return holds_only_predictions(path);
+            if (start.starts_with("\x93NUMPY"))
+              return start.substr(0, 128).find(kNpyMark) != std::string::npos;
+            return has_header_of(layout, start, ',') || has_header_of(layout, start, '\t');
+          }};
+}
 
 std::unique_ptr<PredictionWriter> write_predictions(const Path& path, PredictionLayout layout) {
   const std::string extension = folded(path.extension().string());

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "io/file.h"
+#include "io/output_guard.h"
 
 namespace lockstep::io {
 
@@ -10,15 +10,19 @@ struct PredictionLayout {
   Index rows = 0;
   std::vector<std::string> columns;  // The names of the classes, or of the targets.
   std::string class_column;          // Not empty if a row holds the probability of each class.
+  std::vector<bool> needs_double;    // By column, if not empty: fp32 would lose its digits in text.
 };
 
 // Takes rows in order. The file appears whole, at `finish`, or not at all.
 class PredictionWriter {
  public:
   virtual ~PredictionWriter() = default;
-  virtual void add(ConstFloats rows) = 0;
+  virtual void add(std::span<const double> rows) = 0;
   virtual void finish() = 0;
 };
+
+// Recognises earlier predictions by their names of columns or of arrays, or by a mark in a header.
+OutputKind predictions_kind(const PredictionLayout& layout);
 
 // The path's extension picks the format. With no path, the writer prints CSV.
 std::unique_ptr<PredictionWriter> write_predictions(const Path& path, PredictionLayout layout);

@@ -21,6 +21,11 @@ constexpr Index kPageCells = Index{1} << 20;
 constexpr size_t kLongestText = 1000;
 constexpr float kEmpty = std::numeric_limits<float>::quiet_NaN();
 
+bool is_missing(const ColumnRequest& column, std::string_view cell) {
+  if (!column.is_text) return is_missing_number(cell);
+  return column.has_missing_marks ? is_missing_class(cell) : cell.empty();
+}
+
 // Turns the cells of one column into four bytes each.
 class ColumnReader {
  public:
@@ -33,13 +38,24 @@ class ColumnReader {
         decimal_(file.dialect().decimal) {}
 
   float read(const Cells& cells) {
-    const std::string_view cell = cells[request_.place];
-    if (request_.is_text) return cell.empty() ? empty(cell) : text(cell);
-    const std::optional<double> number = number_in(cell, decimal_);
-    if (number && std::abs(*number) <= std::numeric_limits<float>::max())
-      return static_cast<float>(*number);
+    const std::string_view cell = cells[request_.index];
+    if (request_.is_text) return is_missing(request_, cell) ? empty(cell) : text(cell);
+    const NumberFormat& format = request_.format;
+    const std::optional<double> number =
+        format.is_date ? date_in(cell, format.order) : number_in(cell, decimal_);
+    if (number && std::abs(*number) + std::abs(format.origin) <= std::numeric_limits<float>::max())
+      return static_cast<float>(*number - format.origin);
     if (number) complain(cell, "is too large for fp32.");
     if (is_missing_number(cell)) return empty(cell);
+    if (format.is_date && format.order == DateOrder::kUnknown &&
+        date_in(cell, DateOrder::kDayFirst))
+      complain(cell,
+               "is ambiguous: its day or its month may come first. Give --dates day-first or "
+               "--dates month-first.");
+    if (format.is_date)
+      complain(cell,
+               "is not a date like the others. Mend it, give --dates, or name the column in "
+               "--categorical or --ignore.");
     if (number_in(cell, decimal_ == '.' ? ',' : '.'))
       complain(cell,
                fmt::format(
@@ -59,8 +75,11 @@ class ColumnReader {
   float empty(std::string_view cell) const {
     if (request_.on_empty != OnEmpty::kRefuse) return kEmpty;
     complain(cell, fmt::format("{}. --missing drop leaves such rows out of training, and --missing "
-                               "fill puts in a feature's mean.",
-                               cell.empty() ? "is empty" : "marks a missing value"));
+                               "fill puts in a feature's mean.{}",
+                               cell.empty() ? "is empty" : "marks a missing value",
+                               request_.is_text && !cell.empty()
+                                   ? " If it is a class, name the column in --categorical."
+                                   : ""));
   }
 
   float text(std::string_view cell) {
@@ -86,7 +105,7 @@ class ColumnReader {
 
   [[noreturn]] void complain(std::string_view cell, const std::string& complaint) const {
     refuse(R"({} line {}, column "{}": {} {})", file_.name(), records_.line(),
-           printable(file_.dialect().names[request_.place]),
+           printable(file_.dialect().names[request_.index]),
            cell.empty() ? "the cell" : '"' + printable(as_utf8(cell.substr(0, kLongestText))) + '"',
            complaint);
   }
@@ -123,6 +142,9 @@ std::string Table::digest() const {
     for (const Text& text : column) digest.add(text.spelled).add("\t");
     digest.add("\n");
   }
+  for (size_t i = 0; i < origins.size(); ++i) {
+    if (origins[i] != 0) digest.add(fmt::format("{} {}\n", i, origins[i]));
+  }
   for (const Page& page : pages_) digest.add(std::as_bytes(std::span(page.cells)));
   return digest.hex();
 }
@@ -143,8 +165,10 @@ CsvFile::CsvFile(Source source, const CsvHints& hints)
            std::ranges::count_if(start_, [](char c) { return c == '\n' || c == '\r'; }) < 16);
   if (start_.starts_with("\xef\xbb\xbf")) start_.erase(0, 3);
   dialect_ = find_dialect(name(), start_, source_.peek(1).empty(), hints);
-  for (Index place = 0; place < std::ssize(dialect_.names); ++place)
-    places_.emplace(folded(dialect_.names[place]), place);
+  for (Index index = 0; index < std::ssize(dialect_.names); ++index)
+    indices_.emplace(folded(dialect_.names[index]), index);
+  const std::string bare = folded(uncommented(dialect_.names.front()));
+  if (!indices_.contains(bare)) indices_.emplace(bare, 0);
 }
 
 std::string CsvFile::next_piece() {
@@ -161,16 +185,19 @@ std::string CsvFile::describe() const {
       "{}{}, decimal {}, {}{}", encoding_.empty() ? "" : encoding_ + ", ",
       dialect_.delimiter == ','   ? "commas"
       : dialect_.delimiter == ';' ? "semicolons"
+      : dialect_.delimiter == ' ' ? "spaces"
+      : dialect_.delimiter == '|' ? "bars"
                                   : "tabs",
       dialect_.decimal == '.' ? "point" : "comma", dialect_.has_header ? "a header" : "no header",
       dialect_.title_rows > 0 ? " below " + count_of(dialect_.title_rows, "title row") : "");
 }
 
 std::optional<Index> CsvFile::find(const std::string& column) const {
-  const std::string key = folded(trim(column));
-  if (places_.count(key) > 1)
+  std::string key = folded(trim(column));
+  if (!indices_.contains(key)) key = folded(uncommented(trim(column)));
+  if (indices_.count(key) > 1)
     refuse(R"({} is ambiguous: more than one column is named "{}".)", name(), printable(column));
-  if (const auto found = places_.find(key); found != places_.end()) return found->second;
+  if (const auto found = indices_.find(key); found != indices_.end()) return found->second;
   return {};
 }
 
@@ -180,8 +207,10 @@ Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
   Table table(std::ssize(columns));
   std::vector<ColumnReader> readers;
   readers.reserve(columns.size());
-  for (size_t i = 0; i < columns.size(); ++i)
+  for (size_t i = 0; i < columns.size(); ++i) {
     readers.emplace_back(*this, records, columns[i], table.texts[i]);
+    table.origins.push_back(columns[i].format.origin);
+  }
   Cells cells;
   for (Index skipped = dialect_.has_header ? -1 : 0; skipped < dialect_.title_rows; ++skipped)
     records.next(cells);
@@ -191,9 +220,7 @@ Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
       refuse("{} line {} has {}, and the table has {}.", name(), records.line(),
              count_of(std::ssize(cells), "cell"), count_of(std::ssize(dialect_.names), "column"));
     const auto drops = [&](const ColumnRequest& column) {
-      return column.on_empty == OnEmpty::kDropRow &&
-             (column.is_text ? cells[column.place].empty()
-                             : is_missing_number(cells[column.place]));
+      return column.on_empty == OnEmpty::kDropRow && is_missing(column, cells[column.index]);
     };
     if (columns.front().on_empty == OnEmpty::kDropRow && std::ranges::any_of(columns, drops)) {
       ++table.dropped_rows;

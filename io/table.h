@@ -11,10 +11,12 @@ namespace lockstep::io {
 enum class OnEmpty { kRefuse, kKeep, kDropRow };
 
 struct ColumnRequest {
-  Index place = 0;
+  Index index = 0;
   bool is_text = false;
   OnEmpty on_empty = OnEmpty::kRefuse;
-  Index most_texts = 0;  // Different ones.
+  Index most_texts = 0;  // How many different texts it may have.
+  NumberFormat format;
+  bool has_missing_marks = false;  // Among texts too, words such as NA stand for an empty cell.
 };
 
 // Some columns of a file, at four bytes a cell. An empty cell is a NaN, and a text is its number.
@@ -37,6 +39,7 @@ class Table {
   std::string digest() const;
 
   std::vector<std::vector<Text>> texts;  // Of each column, as they first appear.
+  std::vector<double> origins;           // Of each column.
   Index dropped_rows = 0;
   Index empty_cells = 0;
 
@@ -77,7 +80,7 @@ class CsvFile {
   std::optional<Decoder> decoder_;
   std::string start_;
   CsvDialect dialect_;
-  std::multimap<std::string, Index> places_;
+  std::multimap<std::string, Index> indices_;
 };
 
 }  // namespace lockstep::io

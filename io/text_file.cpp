@@ -14,8 +14,10 @@ namespace {
 
 void check_start(const std::string& name, std::string_view start) {
   if (const std::string_view wide = wide_encoding(start); !wide.empty())
-    refuse("{} is text in {}, not UTF-8. Convert it: iconv -f {} -t UTF-8.", name,
-           wide.substr(0, 6), wide);
+    refuse(
+        "{} is text in {}, not UTF-8. Convert it: iconv -f {} -t UTF-8. If it holds token ids, "
+        "give --tokens ids.",
+        name, wide.substr(0, 6), wide);
   check_not_binary(name, start, "text");
 }
 
@@ -55,7 +57,10 @@ void read_text(const Path& path, const std::function<void(std::string_view)>& ta
     size_t kept = 0;
     for (const char byte : std::string_view(piece).substr(0, valid)) {
       if (byte == 0)
-        refuse("{} is a binary file, not text: line {} holds a zero byte.", source.name(), line);
+        refuse(
+            "{} is a binary file, not text: line {} holds a zero byte. For a file of token ids, "
+            "give --tokens ids.",
+            source.name(), line);
       if (std::exchange(previous, byte) == '\r' && byte == '\n') continue;
       piece[kept++] = byte == '\r' ? '\n' : byte;
       if (piece[kept - 1] == '\n') ++line;
@@ -63,7 +68,7 @@ void read_text(const Path& path, const std::function<void(std::string_view)>& ta
     if (unfinished.size() > 3 || std::ranges::any_of(unfinished, isascii)) {
       refuse(
           "{} is not UTF-8: see line {}. If it is Latin-1 or Windows-1252, convert it: iconv -f "
-          "WINDOWS-1252 -t UTF-8.",
+          "WINDOWS-1252 -t UTF-8. If it holds token ids, give --tokens ids.",
           source.name(), line);
     }
     take(std::string_view(piece).substr(0, kept));

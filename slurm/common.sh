@@ -53,11 +53,13 @@ launch() {
 # Trains, and requeues the job if it stopped with a checkpoint. Slurm does not count a job that was
 # cancelled as running.
 train() {
-  local status=0
+  # One task of an array has the array's own job id, which scontrol takes for all of its tasks.
+  local status=0 job=$SLURM_JOB_ID
+  [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
   launch train "$@" || status=$?
-  if ((status == 75)) && [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING* ]]; then
-    echo "Requeueing job $SLURM_JOB_ID." >&2
-    scontrol requeue "$SLURM_JOB_ID"
+  if ((status == 75)) && [[ $(scontrol show job "$job") == *JobState=RUNNING* ]]; then
+    echo "Requeueing job $job." >&2
+    scontrol requeue "$job"
   fi
   return "$status"
 }

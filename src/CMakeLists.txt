@@ -5,9 +5,9 @@ add_library(lockstep_src STATIC
   commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
   commands/report.cpp commands/selftest.cpp commands/train.cpp
   convert/keras/description.cpp convert/keras/import.cpp convert/keras/weights.cpp
-  data/array_dataset.cpp data/corpus.cpp data/images.cpp data/loader.cpp data/new_data.cpp
-  data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp data/task.cpp
-  data/text_dataset.cpp data/vocabulary.cpp
+  data/array_dataset.cpp data/corpus.cpp data/documents.cpp data/images.cpp data/loader.cpp
+  data/new_data.cpp data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp
+  data/task.cpp data/text_dataset.cpp data/vocabulary.cpp
   diagnose/known_sum.cpp
   diagnose/bench/advice.cpp diagnose/bench/measure.cpp
   diagnose/selftest/collectives.cpp diagnose/selftest/kernels.cpp

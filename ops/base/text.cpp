@@ -14,23 +14,6 @@
 #include "ops/base/error.h"
 
 namespace lockstep {
-namespace {
-
-size_t edit_distance(std::string_view from, std::string_view to) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
-  std::vector<size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (lower(letter) == lower(to[j - 1]) ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
-}  // namespace
 
 std::string with_commas(Index number) {
   return fmt::format("{}{}", number < 0 ? "-" : "", fmt::group_digits(std::abs(number)));
@@ -89,6 +72,20 @@ std::string printable(std::string_view text) {
 }
 
 std::string last_system_error() { return std::generic_category().message(errno); }
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      const size_t replaced = diagonal + (lower(letter) == lower(to[j - 1]) ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
 
 std::string nearest_name(std::string_view word, std::span<const std::string> names) {
   word = word.substr(0, 64);

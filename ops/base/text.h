@@ -26,6 +26,7 @@ std::string printable(std::string_view text);
 // The text of the C library's last error.
 std::string last_system_error();
 
+size_t edit_distance(std::string_view from, std::string_view to);  // Whatever their case.
 std::string nearest_name(std::string_view word, std::span<const std::string> names);
 
 template <class T>

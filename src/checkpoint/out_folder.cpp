@@ -2,6 +2,8 @@
 
 #include <charconv>
 
+#include "io/output_guard.h"
+
 namespace lockstep {
 namespace {
 
@@ -21,6 +23,21 @@ bool is_there(const io::Path& path) {
 bool same_file(const io::Path& one, const io::Path& other) {
   std::error_code ignored;
   return fs::equivalent(one, other, ignored);
+}
+
+std::string abandoned_name() {
+  const char* job = std::getenv("SLURM_JOB_ID");
+  return job == nullptr ? "abandoned"
+                        : fmt::format("abandoned-by-job-{}", std::strtoll(job, nullptr, 10));
+}
+
+// Nothing, if it is damaged.
+std::optional<Index> step_of(const io::Path& checkpoint) {
+  try {
+    return SavedRun::read_from(io::open_checkpoint(checkpoint)).state.step;
+  } catch (const Error&) {
+    return {};
+  }
 }
 
 }  // namespace
@@ -63,7 +80,7 @@ std::map<Index, io::Path> OutFolder::numbered() const {
 }
 
 std::optional<io::Checkpoint> OutFolder::newest(std::vector<std::string>& notes) const {
-  // latest.h5 goes first, so that a user can go back by copying an older checkpoint over it.
+  // latest.h5 goes first, since a user may have copied an older checkpoint over it.
   std::vector<io::Path> candidates;
   if (is_there(*this / kLatest)) candidates.push_back(*this / kLatest);
   const std::map<Index, io::Path> all = numbered();
@@ -80,7 +97,7 @@ std::optional<io::Checkpoint> OutFolder::newest(std::vector<std::string>& notes)
       SavedRun::read_from(checkpoint);
       for (const auto& [file, complaint] : damaged) {
         // The run will come to write these names again.
-        io::replace_with_link(file.string() + ".damaged", file);
+        io::replace_with_copy(file.string() + ".damaged", file);
         notes.push_back(
             fmt::format("{} It is kept as {}.damaged.", complaint, file.filename().string()));
       }
@@ -91,28 +108,79 @@ std::optional<io::Checkpoint> OutFolder::newest(std::vector<std::string>& notes)
       damaged.emplace_back(path, error.what());
     }
   }
-  if (damaged.empty()) return std::nullopt;
+  if (damaged.empty()) {  // A new run must not take over files that merely have our names.
+    io::check_replaceable("--out", *this / "summary.json",
+                          io::OutputKind::starting_with("a summary", "{\n  \"status\": "));
+    io::check_replaceable(
+        "--out", *this / "starts.json",
+        io::OutputKind::starting_with("a list of starts", "[\n {\n  \"first_step\": "));
+    return std::nullopt;
+  }
   refuse("{} There is no whole checkpoint to resume from. To start anew, choose another --out.",
          damaged.front().second);
 }
 
 void OutFolder::save(const io::Checkpoint& checkpoint, Index step, bool is_best) const {
   const io::Path path = *this / numbered_name(step);
+  // One from before the run went back is ours to replace. Anything else is kept.
+  if (is_there(path) && io::checkpoint_kind(path) != "training")
+    io::replace_with_copy(path.string() + ".damaged", path);
   io::write_checkpoint(path, checkpoint, holds_lease_);
-  restore_links(path, is_best);
+  publish(path, is_best);
   std::map<Index, io::Path> older = numbered();
   older.erase(older.lower_bound(step), older.end());
   for (; std::ssize(older) >= keep_; older.erase(older.begin())) {
     std::error_code ignored;  // A file too many harms nothing.
-    fs::remove(older.begin()->second, ignored);
+    if (io::checkpoint_kind(older.begin()->second) == "training")
+      fs::remove(older.begin()->second, ignored);
   }
 }
 
-void OutFolder::restore_links(const io::Path& checkpoint, bool is_best) const {
-  if (is_best && !same_file(checkpoint, *this / kBest))
-    io::replace_with_link(*this / kBest, checkpoint, holds_lease_);
-  if (!same_file(checkpoint, *this / kLatest))
-    io::replace_with_link(*this / kLatest, checkpoint, holds_lease_);
+void OutFolder::publish(const io::Path& checkpoint, bool is_best) const {
+  for (const char* name : {kBest, kLatest}) {
+    const io::Path path = *this / name;
+    const bool is_stale = (name == kLatest || is_best) && !same_file(checkpoint, path);
+    // Older folders may have hard links, which a copy over one name would all destroy.
+    std::error_code error;
+    const bool is_linked = fs::hard_link_count(path, error) > 1 && !error;
+    if (is_stale || is_linked)
+      io::replace_with_copy(path, is_stale ? checkpoint : path, holds_lease_);
+  }
+}
+
+bool OutFolder::has_gone_back() const {
+  return std::getenv("SLURM_RESTART_COUNT") != nullptr && is_there(*this / abandoned_name());
+}
+
+std::vector<std::string> OutFolder::go_back_to(const io::Path& checkpoint,
+                                               const TrainState& state) const {
+  io::Path attic = *this / abandoned_name();
+  for (int number = 2; !fs::create_directory(attic); ++number)
+    attic = *this / fmt::format("{}-{}", abandoned_name(), number);
+  for (const char* name : {"metrics.jsonl", "starts.json", "summary.json", kLatest}) {
+    if (is_there(*this / name)) io::replace_with_copy(attic / name, *this / name);
+  }
+  publish(checkpoint, false);  // From here on, a kill leaves a run that has gone back.
+  fs::remove(*this / "summary.json");
+  for (const auto& [step, path] : numbered()) {
+    if (step > state.step) fs::rename(path, attic / path.filename());
+  }
+  std::vector<std::string> notes{fmt::format("going back to step {}.", state.step)};
+  if (is_there(*this / kBest) && step_of(*this / kBest) != state.best_step)
+    fs::rename(*this / kBest, attic / kBest);
+  if (!fs::is_empty(attic))
+    notes.front() += fmt::format(" What came later is kept in {}.", attic.string());
+  if (state.best_step == 0 || is_there(*this / kBest)) return notes;
+  const io::Path best = *this / (state.is_best() ? kLatest : numbered_name(state.best_step));
+  if (is_there(best)) {
+    io::replace_with_copy(*this / kBest, best, holds_lease_);
+  } else {
+    notes.push_back(
+        fmt::format("the checkpoint of step {}, the best until then, was not kept. {} comes back "
+                    "with the next better validation.",
+                    state.best_step, kBest));
+  }
+  return notes;
 }
 
 }  // namespace lockstep

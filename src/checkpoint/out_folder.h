@@ -25,8 +25,15 @@ class OutFolder {
   // Writes checkpoint-STEP.h5, makes it the latest and perhaps the best, and drops old ones.
   void save(const io::Checkpoint& checkpoint, Index step, bool is_best) const;
 
-  // Completes a save that was cut off after its first file.
-  void restore_links(const io::Path& checkpoint, bool is_best) const;
+  // Makes an earlier checkpoint the latest. What came after it moves to a subfolder, and best.h5
+  // becomes what it was then. Returns notes for the user.
+  std::vector<std::string> go_back_to(const io::Path& checkpoint, const TrainState& state) const;
+  // Whether this is a Slurm job that did so before it was requeued, and must not do it again.
+  bool has_gone_back() const;
+
+  // Copies a checkpoint to latest.h5 and perhaps best.h5. That also completes a save that was cut
+  // off.
+  void publish(const io::Path& checkpoint, bool is_best) const;
 
  private:
   std::map<Index, io::Path> numbered() const;

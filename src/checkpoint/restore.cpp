@@ -59,6 +59,7 @@ void read_mean(const io::Checkpoint& checkpoint, const Arrays& sources, Index fi
 void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
   group.broadcast(checkpoint.kind);
   group.broadcast(checkpoint.name);
+  group.broadcast(checkpoint.format_version);
   std::vector<std::pair<std::string, std::string>> texts(checkpoint.texts.begin(),
                                                          checkpoint.texts.end());
   share_length(group, texts);

@@ -1,9 +1,14 @@
 #include "src/checkpoint/saved_model.h"
 
 #include "src/checkpoint/saved_json.h"
+#include "src/data/table_settings.h"
 
 namespace lockstep {
 namespace {
+
+constexpr std::array<Named<ByteScale>, 3> kByteScales{{{"none", ByteScale::kNone},
+                                                       {"divided", ByteScale::kDivided},
+                                                       {"as stored", ByteScale::kAsStored}}};
 
 Json columns_json(const std::vector<Column>& columns) {
   Json all = Json::array();
@@ -12,6 +17,8 @@ Json columns_json(const std::vector<Column>& columns) {
         column.is_text
             ? Json{{"name", column.name}, {"categories", column.categories}}
             : Json{{"name", column.name}, {"mean", column.mean}, {"deviation", column.deviation}});
+    if (column.format.origin != 0) all.back()["origin"] = column.format.origin;
+    if (column.format.is_date) all.back()["dates"] = name_in(kDateOrders, column.format.order);
   }
   return all;
 }
@@ -19,9 +26,13 @@ Json columns_json(const std::vector<Column>& columns) {
 std::vector<Column> columns_in(const Json& all) {
   std::vector<Column> columns;
   for (const Json& json : all) {
-    columns.push_back({json.at("name"), json.contains("categories"),
+    columns.push_back({json.at("name"),
+                       json.contains("categories"),
                        json.value("categories", std::vector<std::string>()),
-                       json.value("mean", 0.0), json.value("deviation", 1.0)});
+                       json.value("mean", 0.0),
+                       json.value("deviation", 1.0),
+                       {json.contains("dates"), value_in(kDateOrders, json.value("dates", "auto")),
+                        json.value("origin", 0.0)}});
   }
   return columns;
 }
@@ -47,6 +58,10 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
   for (const Json& extent : data.at("input_shape")) task.input.push_back(count_in(extent, 1));
   if (task.input.empty()) refuse("its input has no shape.");
   task.crops = data.value("crops", false);
+  task.byte_scale = value_in(kByteScales, data.value("bytes", "none"));
+  task.channels_first = data.value("channels_first", false);
+  task.as_stored = data.value("as_stored", checkpoint.kind != "weights");
+  task.converts = checkpoint.format_version > 1;
   if (data.contains("mean")) task.normalization = {data.at("mean"), data.at("deviation")};
   if (task.normalization.mean.size() != task.normalization.deviation.size())
     refuse("its normalisation does not fit its data.");
@@ -69,13 +84,23 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
+// The parser's own callback could count the levels, but it makes an array of objects quadratic.
 Json parse_json(std::string_view text) {
-  static constexpr int kDeepestJson = 64;
-  return Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
+  constexpr int kDeepestJson = 64;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\\') {
+      ++i;
+    } else if (text[i] == '"') {
+      in_string = !in_string;
+    } else if (!in_string) {
+      depth += text[i] == '[' || text[i] == '{' ? 1 : text[i] == ']' || text[i] == '}' ? -1 : 0;
+    }
     if (depth > kDeepestJson)
       refuse("its JSON is nested beyond the limit of {} levels.", kDeepestJson);
-    return true;
-  });
+  }
+  return Json::parse(text);
 }
 
 Json json_in(const io::Checkpoint& checkpoint, const std::string& name) {
@@ -100,6 +125,9 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
             {"outputs", task.outputs},
             {"evaluation_block", evaluation_block}};
   if (task.crops) data["crops"] = true;
+  if (task.channels_first) data["channels_first"] = true;
+  data.update({{"bytes", name_in(kByteScales, task.byte_scale)}, {"as_stored", task.as_stored}});
+  checkpoint.format_version = task.converts ? 2 : 1;
   if (!task.normalization.mean.empty())
     data.update({{"mean", task.normalization.mean}, {"deviation", task.normalization.deviation}});
   put_json(checkpoint, "data", data);

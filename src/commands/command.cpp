@@ -1,5 +1,6 @@
 #include "src/commands/command.h"
 
+#include "io/misplaced.h"
 #include "src/job/version.h"
 
 namespace lockstep {
@@ -49,6 +50,11 @@ bool asks_for_help(const std::string& argument) {
   return argument == "--help" || argument == "-h" || argument == "help";
 }
 
+void check_not_misplaced(std::string_view flag, const io::Path& path) {
+  if (const std::string what = io::describe_misplaced(path); !what.empty())
+    refuse("{}{}", flag, what);
+}
+
 ExitStatus answer(const Job& job, const std::string& text) {
   if (job.is_leader()) fmt::print("{}", text);
   return ExitStatus::kDone;
@@ -77,7 +83,16 @@ void CommandLine::parse(std::string_view usage, std::string_view examples) {
   if (std::ranges::any_of(arguments_,
                           [](const std::string& word) { return word == "--help" || word == "-h"; }))
     throw HelpText{fmt::format("Usage: {}\n{}\nExamples:\n{}", usage, help(), examples)};
-  together(job_, [&] { Flags::parse(arguments_.subspan(1)); });
+  together(job_, [&] {
+    Flags::parse(arguments_.subspan(1));
+    if (operand() && operand()->is_path) check_not_misplaced("", operand()->show());
+    for (const cli::Flag& flag : all()) {
+      const bool is_input = flag.value.is_path && flag.name != "out" && flag.name != "trace";
+      if (flag.given &&
+          (is_input || (flag.name == "model" && flag.value.show().find('(') == std::string::npos)))
+        check_not_misplaced(fmt::format("--{}: ", flag.name), flag.value.show());
+    }
+  });
   std::map<std::string, std::string> shared{{"the build", build_digest()},
                                             {"the command", arguments_.front()}};
   for (const cli::Flag& flag : all()) {

@@ -21,6 +21,7 @@ ExitStatus run_eval(Job& job, CommandLine& flags) {
   const Scoring scoring(job, flags, settings, true);
   const Scores scores =
       evaluate(job, *scoring.replica, *scoring.data, scoring.saved.evaluation_block);
+  scoring.check_unchanged(job);
   if (job.is_leader()) {
     fmt::print("{}\n", json ? scores.to_json().dump()
                             : fmt::format("{}  on {}", scores.describe(),

@@ -1,6 +1,6 @@
 #include "src/convert/keras/import.h"
+#include "io/output_guard.h"
 #include "src/commands/command.h"
-#include "src/infer/scoring.h"
 
 namespace lockstep {
 
@@ -25,7 +25,8 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
 
   settings.loss_is_given = flags.given("loss");
   by_leader(job, [&] {
-    check_output_path(out, {path});
+    io::check_output("--out", out, io::OutputKind::checkpoint("an imported checkpoint", "weights"),
+                     {path});
     import_keras(job, path, settings, out);
   });
   return ExitStatus::kDone;

@@ -7,7 +7,8 @@ ExitStatus run_predict(Job& job, CommandLine& flags) {
   ScoringSettings settings;
   io::Path out;
   flags.add("out", cli::path(out), "",
-            "A .csv, .tsv, .npy or .h5 file. Default: CSV on standard output.");
+            "A .csv, .tsv, .npy or .h5 file. Default: CSV on standard output, where mpirun hides a "
+            "full disk.");
   add_scoring_flags(flags, settings);
   flags.parse(
       "lockstep predict CHECKPOINT --data FILE [--out FILE] [FLAGS]\n\n"
@@ -19,10 +20,9 @@ ExitStatus run_predict(Job& job, CommandLine& flags) {
   by_leader(job, [&] {
     if (settings.tables.missing == Missing::kDrop)
       refuse("--missing drop would put predictions out of step with the rows. Use --missing fill.");
-    if (!out.empty()) check_output_path(out, {settings.checkpoint, settings.files.inputs});
   });
   const Scoring scoring(job, flags, settings, false);
-  predict(job, scoring, out);
+  predict(job, scoring, out, {settings.checkpoint, settings.files.inputs});
   if (!out.empty())
     say(job,
         fmt::format("wrote {} to {}", count_of(scoring.data->size(), "prediction"), out.string()));

@@ -1,4 +1,5 @@
 #include "src/infer/int8/quantize.h"
+#include "io/output_guard.h"
 #include "src/commands/command.h"
 
 namespace lockstep {
@@ -20,7 +21,10 @@ ExitStatus run_quantize(Job& job, CommandLine& flags) {
       "samples\nneed no labels.",
       "  lockstep quantize runs/cnn/best.h5 --data images.npy --out cnn-int8.h5\n");
 
-  by_leader(job, [&] { check_output_path(out, {settings.checkpoint, settings.files.inputs}); });
+  by_leader(job, [&] {
+    io::check_output("--out", out, io::OutputKind::checkpoint("an int8 checkpoint", "int8"),
+                     {settings.checkpoint, settings.files.inputs});
+  });
   const Scoring scoring(job, flags, settings, false);
   by_leader(job, [&] { quantize(scoring, samples, by_entropy, out); });
   return ExitStatus::kDone;

@@ -1,5 +1,5 @@
+#include "io/output_guard.h"
 #include "src/commands/command.h"
-#include "src/infer/scoring.h"
 #include "src/monitor/report/page.h"
 
 namespace lockstep {
@@ -17,7 +17,7 @@ ExitStatus run_report(Job& job, CommandLine& flags) {
       "  lockstep report runs/fp16 runs/1bit --out codecs.html\n");
 
   by_leader(job, [&] {
-    check_output_path(out, {});
+    io::check_output("--out", out, io::OutputKind::starting_with("a report", report::kPageStart));
     if (out.extension() != ".html" && out.extension() != ".htm")
       refuse("--out: {} must end in .html.", out.string());
     std::vector<report::History> runs;

@@ -8,7 +8,7 @@ ExitStatus run_train(Job& job, CommandLine& flags) {
   add_train_flags(flags, settings);
   flags.parse(
       "lockstep train --train FILE --train-labels FILE --model LAYERS --out DIR [FLAGS]\n\n"
-      "Trains a model. Running the same command again resumes the run.",
+      "Trains a model. The same command again resumes the run, and so does --out DIR alone.",
       R"help(  mpirun -np 2 lockstep train --train images.gz --train-labels labels.gz --valid-split 0.1 \
     --model "flatten dense(1024) relu dense(outputs)" --lr 0.1 --momentum 0.9 \
     --schedule cosine --epochs 8 --codec 1bit --out runs/mlp
@@ -17,6 +17,7 @@ ExitStatus run_train(Job& job, CommandLine& flags) {
   lockstep train --config examples/mlp.ini --shards 4 --out runs/same-on-1-to-4-ranks
 )help");
 
+  recall_local_flags(job, flags, settings);
   together(job, [&] { check_train_flags(flags, settings); });
   return train(job, flags, settings);
 }

@@ -10,15 +10,17 @@ namespace {
 constexpr Index kMostClasses = Index{1} << 24;
 constexpr Index kWindowBytes = Index{64} << 20;
 
-float byte_divisor(const io::Array& array) {
-  const io::ElementType& type = array.type();
-  return type.kind == io::ElementType::Kind::kUnsigned && type.bytes == 1 ? 255 : 1;
+bool holds_bytes(const io::Array& array) {
+  const io::Array::Spread& spread = array.spread();
+  return spread.is_whole && spread.least >= 0 && spread.most <= 255 &&
+         !array.layout().is_packed() && array.type().kind != io::ElementType::Kind::kBool;
 }
 
-void read_scaled(const io::Array& array, Index sample, Floats out) {
-  array.read(sample, out, byte_divisor(array));
+void read_scaled(const io::Array& array, Index sample, Floats out, float divisor) {
+  array.read(sample, out, divisor);
 }
-void read_scaled(const io::Array& array, Index sample, std::span<std::uint8_t> out) {
+void read_scaled(const io::Array& array, Index sample, std::span<std::uint8_t> out,
+                 float /*divisor*/) {
   array.read(sample, out);  // ops::ScaleBytes does the rest.
 }
 
@@ -35,18 +37,27 @@ bool can_crop(const Shape& image, const Shape& to) {
 
 }  // namespace
 
+ByteScale byte_scale_of(const io::Array& array) {
+  if (array.is_uint8()) return ByteScale::kDivided;
+  return holds_bytes(array) && array.spread().most > 1 ? ByteScale::kAsStored : ByteScale::kNone;
+}
+
 bool is_alike(Shape one, Shape other) {
   std::erase(one, 1);
   std::erase(other, 1);
   return one == other;
 }
 
-ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss)
+ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss,
+                           bool as_stored)
     : files_(std::make_shared<Files>(
-          Files{io::load_array(inputs_path),
-                labels_path.empty() ? std::nullopt : std::optional(io::load_array(labels_path))})),
+          Files{io::load_array(inputs_path, as_stored),
+                labels_path.empty() ? std::nullopt
+                                    : std::optional(io::load_array(labels_path, as_stored))})),
       least_{loss, inputs().axes() > 1 ? inputs().sample_shape() : Shape{1}},
       task_(least_),
+      image_(least_.input),
+      divisor_(inputs().is_uint8() ? 255 : 1),
       subset(all_samples()) {
   if (!files_->labels) return;
   if (labels().samples() != size()) {
@@ -56,13 +67,7 @@ ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_p
   least_.outputs = labels().sample_size();
   if (loss == LossKind::kLogistic) check_probabilities();
   if (loss != LossKind::kSoftmax) return;
-  if (labels().sample_size() != 1) {
-    refuse(
-        "{} has values of shape {} for each sample, but --loss softmax needs one class number. For "
-        "rows of targets use --loss mse, mae or logistic.",
-        labels().name(), format_shape(labels().sample_shape()));
-  }
-  least_.outputs = count_classes(kMostClasses);
+  least_.outputs = std::max(least_.outputs, count_classes(kMostClasses));
 }
 
 Subset ArrayDataset::all_samples() const {
@@ -77,7 +82,14 @@ Subset ArrayDataset::all_samples() const {
   return Subset(inputs().samples(), block, std::max<Index>(2, kWindowBytes / largest));
 }
 
-bool ArrayDataset::has_bytes() const { return task_.ids == 0 && byte_divisor(inputs()) != 1; }
+bool ArrayDataset::has_bytes() const {
+  return task_.ids == 0 && inputs().is_uint8() && divisor_ != 1;
+}
+
+std::vector<const io::Array*> ArrayDataset::arrays() const {
+  if (!files_->labels) return {&inputs()};
+  return {&inputs(), &labels()};
+}
 
 bool ArrayDataset::is_read_in_order() const {
   return inputs().samples_in_block() > 0 || (files_->labels && labels().samples_in_block() > 0);
@@ -94,10 +106,30 @@ void ArrayDataset::expect(std::optional<Key> key, Index position) const {
   if (files_->labels) labels().expect(ahead);
 }
 
-Index ArrayDataset::count_classes(Index most) const {
-  Index classes = 0;
+// Returns -1 for a row that is not one-hot.
+Index ArrayDataset::class_of(Index sample) const {
+  if (labels().sample_size() == 1) return static_cast<Index>(single_value(labels(), sample));
+  thread_local std::vector<double> row;
+  row.resize(labels().sample_size());
+  labels().read(sample, row);
+  const auto one = std::ranges::find(row, 1);
+  return one != row.end() && std::ranges::count(row, 0) + 1 == std::ssize(row) ? one - row.begin()
+                                                                               : -1;
+}
+
+Index ArrayDataset::count_classes(Index most) {
+  std::vector<bool> seen;
   for (Index sample = 0; sample < labels().samples(); ++sample) {
-    const double value = single_value(labels(), sample);
+    const bool is_row = labels().sample_size() > 1;
+    if (is_row && (labels().axes() > 2 || class_of(sample) < 0)) {
+      refuse(
+          "{} has values of shape {} for each sample, but --loss softmax needs one class number or "
+          "a one-hot row, and label {} (counting from 0) is neither. For rows of targets use "
+          "--loss mse, mae or logistic.",
+          labels().name(), format_shape(labels().sample_shape()), sample);
+    }
+    const double value =
+        is_row ? static_cast<double>(class_of(sample)) : single_value(labels(), sample);
     if (value != std::floor(value)) {
       refuse(
           "{}: label {} (counting from 0) is {:.7g}, not a class number. For regression use --loss "
@@ -109,9 +141,11 @@ Index ArrayDataset::count_classes(Index most) const {
           "{}: label {} (counting from 0) is {}, which is out of range: classes run from 0 to {}.",
           labels().name(), sample, value, with_commas(most - 1));
     }
-    classes = std::max(classes, static_cast<Index>(value) + 1);
+    seen.resize(std::max(seen.size(), static_cast<size_t>(value) + 1));
+    seen[static_cast<size_t>(value)] = true;
   }
-  return classes;
+  classes_seen_ = std::ranges::count(seen, true);
+  return std::ssize(seen);
 }
 
 void ArrayDataset::check_probabilities() const {
@@ -140,13 +174,56 @@ void ArrayDataset::check_ids(Index limit) const {
   }
 }
 
+void ArrayDataset::choose_divisor(const Task& task) {
+  const io::Array::Spread& spread = inputs().spread();
+  // Whole numbers are pixels, unless they are floats that hold only 0 and 1, which are scaled ones.
+  const bool are_pixels =
+      holds_bytes(inputs()) &&
+      (spread.most > 1 || inputs().type().kind != io::ElementType::Kind::kFloat);
+  const bool divides = inputs().is_uint8() ? task.byte_scale != ByteScale::kAsStored
+                                           : are_pixels && task.byte_scale == ByteScale::kDivided;
+  divisor_ = divides && task.ids == 0 ? 255 : 1;
+}
+
+void ArrayDataset::describe() {
+  findings = {inputs().describe()};
+  std::string& text = findings.front();
+  if (transposes_) text += "; channels first, moved last";
+  if (divisor_ != 1) text += "; divided by 255";
+  const io::Array::Spread& spread = inputs().spread();
+  if (divisor_ == 1 && task_.ids == 0 && task_.byte_scale == ByteScale::kDivided &&
+      std::max(spread.most, -spread.least) > 2)
+    text += fmt::format(
+        "; taken as they are, from {:.4g} to {:.4g}, although the model was trained on unsigned "
+        "bytes divided by 255",
+        spread.least, spread.most);
+  if (!files_->labels) return;
+  findings.push_back(labels().describe());
+  if (task_.loss != LossKind::kSoftmax) return;
+  findings.back() +=
+      fmt::format("; {}classes from 0 to {}", labels().sample_size() > 1 ? "one-hot rows of " : "",
+                  with_commas(least_.outputs - 1));
+  if (classes_seen_ > kFewClasses && 10 * classes_seen_ < 9 * least_.outputs)
+    findings.back() += fmt::format(", of which only {} occur. If they are amounts, use --loss mse",
+                                   with_commas(classes_seen_));
+}
+
 void ArrayDataset::serve(const Task& task) {
-  if (!is_alike(least_.input, task.input) && !(task.crops && can_crop(least_.input, task.input))) {
+  const auto fits = [&](const Shape& shape) {
+    return is_alike(shape, task.input) || (task.crops && can_crop(shape, task.input));
+  };
+  const Shape& stored = least_.input;
+  transposes_ = stored.size() == 3 && fits(with_channels_last(stored)) &&
+                (task.channels_first || !fits(stored));
+  image_ = transposes_ ? with_channels_last(stored) : stored;
+  if (!fits(image_)) {
     refuse("{} has samples of shape {}, but the model takes {}.", inputs().name(),
-           format_shape(least_.input), format_shape(task.input));
+           format_shape(stored), format_shape(task.input));
   }
   if (task.ids > 0) check_ids(task.ids);
   task_ = task;
+  choose_divisor(task);
+  describe();
   if (!files_->labels) return;
   if (task.loss == LossKind::kSoftmax) {
     if (least_.outputs > task.outputs) count_classes(task.outputs);
@@ -163,6 +240,9 @@ void ArrayDataset::read(Index sample, const SampleBuffers& room, Index row) cons
     thread_local std::vector<double> ids;
     ids.resize(size);
     inputs().read(stored, ids);
+    if (!std::ranges::all_of(
+            ids, [&](double id) { return id >= 0 && id < static_cast<double>(task_.ids); }))
+      inputs().fail_as_changed();
     std::ranges::copy(ids, room.ids.begin() + row * size);
   } else if (!room.bytes.empty()) {
     read_inputs(stored, room.variation, room.bytes.subspan(row * size, size));
@@ -171,9 +251,12 @@ void ArrayDataset::read(Index sample, const SampleBuffers& room, Index row) cons
     read_inputs(stored, room.variation, values);
     normalize(task_.normalization, values);
   }
-  if (!room.labels.empty())
-    room.labels[row] =
-        files_->labels ? static_cast<Index>(single_value(labels(), stored)) : ops::kNoLabel;
+  if (!room.labels.empty()) {
+    room.labels[row] = files_->labels ? class_of(stored) : ops::kNoLabel;
+    // All were in range at the start, and kernels rely on that.
+    if (files_->labels && !Range{0, least_.outputs}.contains(room.labels[row]))
+      labels().fail_as_changed();
+  }
   if (!room.targets.empty() && files_->labels)
     read_targets(stored, room.targets.subspan(row * task_.outputs, task_.outputs));
 }
@@ -181,17 +264,19 @@ void ArrayDataset::read(Index sample, const SampleBuffers& room, Index row) cons
 template <class T>
 void ArrayDataset::read_inputs(Index sample, std::optional<Key> variation, std::span<T> out) const {
   const bool varies = variation && (augmentation.pad > 0 || augmentation.flip);
-  if (std::ssize(out) == inputs().sample_size() && !varies)
-    return read_scaled(inputs(), sample, out);
-  thread_local std::vector<T> image;
-  image.resize(inputs().sample_size());
-  read_scaled(inputs(), sample, image);
-  crop_image<T>(image, least_.input, augmentation, variation, out, task_.input);
+  const bool crops = varies || std::ssize(out) != inputs().sample_size();
+  thread_local std::vector<T> whole;
+  if (crops) whole.resize(inputs().sample_size());
+  const std::span<T> image = crops ? whole : out;
+  read_scaled(inputs(), sample, image, divisor_);
+  if (transposes_) move_channels_last(image, image_.back());
+  if (crops) crop_image<T>(image, image_, augmentation, variation, out, task_.input);
 }
 
 // uint8 targets are divided by 255 only if they form an image, as an autoencoder's do.
 void ArrayDataset::read_targets(Index sample, Floats out) const {
-  labels().read(sample, out, labels().axes() > 2 ? byte_divisor(labels()) : 1);
+  labels().read(sample, out, labels().axes() > 2 && labels().is_uint8() ? 255 : 1);
+  if (transposes_ && labels().axes() == 4) move_channels_last(out, labels().layout().shape[1]);
 }
 
 }  // namespace lockstep

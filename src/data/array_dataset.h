@@ -10,7 +10,8 @@ namespace lockstep {
 class ArrayDataset : public Dataset {
  public:
   // Refuses labels that do not match the samples or do not suit the loss. `labels` may be empty.
-  ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss);
+  ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss,
+               bool as_stored = false);
 
   Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& room, Index row) const override;
@@ -18,6 +19,8 @@ class ArrayDataset : public Dataset {
   bool is_read_in_order() const override;
   Index shuffled(Key key, Index position) const override { return subset.shuffled(key, position); }
   void expect(std::optional<Key> key, Index position) const override;
+
+  std::vector<const io::Array*> arrays() const override;
 
   const io::Array& inputs() const { return files_->inputs; }
   const io::Array& labels() const { return files_->labels.value(); }
@@ -40,17 +43,27 @@ class ArrayDataset : public Dataset {
   template <class T>
   void read_inputs(Index sample, std::optional<Key> variation, std::span<T> out) const;
   void read_targets(Index sample, Floats out) const;
-  Index count_classes(Index most) const;
+  Index class_of(Index sample) const;
+  Index count_classes(Index most);
+  void choose_divisor(const Task& task);
+  void describe();
   void check_probabilities() const;
   void check_ids(Index limit) const;
 
   std::shared_ptr<Files> files_;
   Task least_;
   Task task_;
+  Shape image_;              // Of a sample before it is cropped, with the channels last.
+  bool transposes_ = false;  // The file has the channels first.
+  float divisor_ = 1;
+  Index classes_seen_ = 0;
 
  public:
   Subset subset;
 };
+
+// How a model that is trained on this array gets its values from 0 to 255.
+ByteScale byte_scale_of(const io::Array& array);
 
 // Whether two shapes differ only in axes of length one.
 bool is_alike(Shape one, Shape other);

@@ -5,6 +5,7 @@
 #include "io/digest.h"
 #include "io/text_file.h"
 #include "ops/base/error.h"
+#include "src/data/documents.h"
 #include "src/job/flag_value.h"
 
 namespace lockstep {
@@ -52,18 +53,22 @@ class WordSplitter {
 
 Corpus::Corpus(const io::Path& path, const TextSettings& settings,
                std::shared_ptr<const Vocabulary> vocabulary)
-    : name_(path.string()), vocabulary_(std::move(vocabulary)) {
+    : name_(path.string()),
+      field_(settings.as_stored ? kWholeLines : settings.field),
+      vocabulary_(std::move(vocabulary)) {
   const std::vector<io::Path> files = io::files_named_by(path);
-  const bool has_ids = io::Source(files.front()).peek(6) == "\x93NUMPY";
+  const std::string start = io::Source(files.front()).peek(6);
+  const bool is_npy = start == "\x93NUMPY";
+  const bool has_ids = is_npy || io::has_token_header(start);
   const TokenKind kind = vocabulary_ ? vocabulary_->kind()
                          : has_ids   ? TokenKind::kIds
                                      : settings.tokens;
   if (kind == TokenKind::kIds) {
-    if (!has_ids || files.size() > 1)
-      refuse("{} is not one .npy file, and the model takes token ids.", name_);
-    read_ids(files.front(), vocabulary_ ? vocabulary_->size() : settings.largest_vocabulary);
+    if (files.size() > 1) refuse("{} is several files, and token ids must be in one.", name_);
+    mapped_.emplace(is_npy ? io::load_array(files.front()) : io::load_token_file(files.front()));
+    read_ids(vocabulary_ ? vocabulary_->size() : settings.largest_vocabulary);
   } else if (has_ids) {
-    refuse("{} is a .npy file, and the model takes text.", name_);
+    refuse("{} holds token ids, and the model takes text.", name_);
   } else if (kind == TokenKind::kBytes) {
     read_bytes(files);
   } else {
@@ -76,11 +81,23 @@ Index Corpus::operator[](Index position) const {
   if (!mapped_) return tokens_[position];
   double id = 0;
   mapped_->read(position, std::span(&id, 1));
+  // All were in range at the start, and kernels rely on that.
+  if (id < 0 || id >= static_cast<double>(vocabulary_->size())) mapped_->fail_as_changed();
   return static_cast<Index>(id);
 }
 
-void Corpus::read_ids(const io::Path& path, Index limit) {
-  mapped_.emplace(io::load_array(path));
+void Corpus::read_file(const io::Path& file, const std::function<void(std::string_view)>& take) {
+  had_json_lines_ |= read_documents(file, field_, take);
+}
+
+std::string Corpus::describe() const {
+  if (mapped_) return mapped_->describe();
+  return fmt::format(
+      "{}: {}{}", name_, count_of(size(), "token"),
+      had_json_lines_ ? fmt::format(R"(; JSON Lines, field "{}")", printable(field_)) : "");
+}
+
+void Corpus::read_ids(Index limit) {
   if (mapped_->sample_size() != 1 || mapped_->type().kind == io::ElementType::Kind::kFloat) {
     refuse("{} holds {} of shape {}, not one row of token ids. Other samples need labels.", name_,
            mapped_->type().name(), format_shape(mapped_->sample_shape()));
@@ -104,7 +121,7 @@ void Corpus::read_ids(const io::Path& path, Index limit) {
 void Corpus::read_bytes(const std::vector<io::Path>& files) {
   std::vector<Index> counts(256);
   for (const io::Path& file : files) {
-    io::read_text(file, [&](std::string_view text) {
+    read_file(file, [&](std::string_view text) {
       for (const unsigned char byte : text) ++counts[tokens_.emplace_back(byte)];
     });
   }
@@ -128,7 +145,7 @@ void Corpus::read_words(const std::vector<io::Path>& files, const TextSettings& 
   };
   for (const io::Path& file : files) {
     WordSplitter splitter(file.string(), take);
-    io::read_text(file, [&](std::string_view text) { splitter.add(text); });
+    read_file(file, [&](std::string_view text) { splitter.add(text); });
     splitter.add("\n");
   }
   if (tokens_.empty()) return;

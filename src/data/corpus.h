@@ -13,9 +13,11 @@ struct TextSettings {
   Index context = 0;
   Index min_count = 0;
   Index largest_vocabulary = 0;  // 0: no limit.
+  std::string field = "text";    // Of JSON Lines.
+  bool as_stored = false;        // As in Task.
 };
 
-// A text as a row of token ids. A .npy file of ids stays mapped.
+// A text as a row of token ids. A file of ids stays mapped.
 class Corpus {
  public:
   // With no vocabulary, it makes one from this text.
@@ -28,13 +30,19 @@ class Corpus {
   const std::shared_ptr<const Vocabulary>& vocabulary() const { return vocabulary_; }
   // A hash of the tokens, so gzip, line ends and the split into files make no difference.
   std::string digest() const;
+  const io::Array* mapped() const { return mapped_ ? &*mapped_ : nullptr; }
+  bool had_json_lines() const { return had_json_lines_; }
+  std::string describe() const;
 
  private:
-  void read_ids(const io::Path& path, Index limit);
+  void read_ids(Index limit);
+  void read_file(const io::Path& file, const std::function<void(std::string_view)>& take);
   void read_bytes(const std::vector<io::Path>& files);
   void read_words(const std::vector<io::Path>& files, const TextSettings& settings);
 
   std::string name_;
+  std::string field_;
+  bool had_json_lines_ = false;
   std::shared_ptr<const Vocabulary> vocabulary_;
   std::vector<std::uint32_t> tokens_;
   std::optional<io::Array> mapped_;

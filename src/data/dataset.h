@@ -9,6 +9,9 @@
 
 namespace lockstep {
 
+// Whole numbers that make more classes than this may well be amounts.
+constexpr Index kFewClasses = 20;
+
 // The host buffers of a batch, filled sample after sample. Those that are not needed are empty.
 struct SampleBuffers {
   Floats inputs;
@@ -37,6 +40,9 @@ class Dataset {
   }
   // A prefetch hint: reading continues from this position of that order (no key: file order).
   virtual void expect(std::optional<Key> /*key*/, Index /*position*/) const {}
+
+  // The arrays that go on being read from their files, which another program could change.
+  virtual std::vector<const io::Array*> arrays() const { return {}; }
 
   std::vector<std::string> findings;  // What was inferred about its file, for the user.
 };

@@ -34,6 +34,25 @@ void crop_image(std::span<const T> image, const Shape& shape, const Augmentation
   }
 }
 
+// Whether the shape is more likely (C, H, W), as PyTorch has it, than (H, W, C).
+inline bool looks_channels_first(const Shape& shape) {
+  return shape.size() == 3 && shape[0] <= 4 && std::min(shape[1], shape[2]) > 4 &&
+         (shape[0] > 1 || shape[1] == shape[2]);
+}
+
+inline Shape with_channels_last(const Shape& shape) { return {shape[1], shape[2], shape[0]}; }
+
+template <class T>
+void move_channels_last(std::span<T> image, Index channels) {
+  thread_local std::vector<T> planes;
+  planes.assign(image.begin(), image.end());
+  const Index pixels = std::ssize(image) / channels;
+  for (Index channel = 0; channel < channels; ++channel) {
+    for (Index pixel = 0; pixel < pixels; ++pixel)
+      image[pixel * channels + channel] = planes[channel * pixels + pixel];
+  }
+}
+
 // Measures each channel's mean and deviation. Channels come last; a 2-D sample has just one.
 Normalization measure_channels(const Dataset& data, const Shape& shape);
 

@@ -24,11 +24,15 @@ std::unique_ptr<Dataset> read_new_table(const io::Path& path, const TableSetting
 
 }  // namespace
 
-std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettings& tables,
-                                       const Task& task, bool scored) {
+std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tables,
+                                       const std::string& text_field, const Task& task,
+                                       bool scored) {
+  tables.as_stored = task.as_stored;
   if (task.vocabulary) {
     if (!files.labels.empty()) refuse("--labels is not for a language model.");
-    const auto text = std::make_shared<Corpus>(files.inputs, TextSettings(), task.vocabulary);
+    const auto text = std::make_shared<Corpus>(
+        files.inputs, TextSettings{.field = text_field, .as_stored = task.as_stored},
+        task.vocabulary);
     return std::make_unique<TextDataset>(text, Range{0, text->size()}, task);
   }
   if (task.schema && !files.labels.empty())
@@ -36,7 +40,8 @@ std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettin
   if (task.schema || (files.labels.empty() && !io::holds_arrays(files.inputs)))
     return read_new_table(files.inputs, tables, task, scored);
   if (scored && files.labels.empty()) refuse("--labels is needed.");
-  auto samples = std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss);
+  auto samples =
+      std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss, task.as_stored);
   samples->serve(task);
   return samples;
 }

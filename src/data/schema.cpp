@@ -22,17 +22,25 @@ namespace {
 std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::string>& names,
                               std::string_view flag) {
   std::vector<Index> indices;
+  std::set<Index> seen;
   for (const std::string& name : names) {
     std::optional<Index> index = file.find(name);
-    for (Index i = 0; !index && i < std::ssize(file.dialect().names); ++i) {
-      if (name == std::to_string(i + 1)) index = i;
-    }
+    const Index number = std::strtoll(name.c_str(), nullptr, 10);
+    if (!index && name == std::to_string(number) &&
+        Range{1, std::ssize(file.dialect().names) + 1}.contains(number))
+      index = number - 1;
     if (!index) refuse_column(file, name, fmt::format("--{} names", flag));
-    if (std::ranges::count(indices, *index) > 0)
-      refuse(R"(--{} names "{}" twice.)", flag, printable(name));
+    if (!seen.insert(*index).second) refuse(R"(--{} names "{}" twice.)", flag, printable(name));
     indices.push_back(*index);
   }
   return indices;
+}
+
+// What pandas and readr call a column of row numbers, once it has been read and saved again.
+bool is_made_up_name(std::string_view name) {
+  const size_t digits = name.find_last_not_of("0123456789") + 1;
+  return digits < name.size() &&
+         (name.substr(0, digits) == "Unnamed: " || name.substr(0, digits) == "...");
 }
 
 }  // namespace
@@ -53,7 +61,9 @@ Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, Lo
     if (!unused.insert(index).second)
       refuse(R"(--target and --ignore both name "{}".)", printable(dialect.names[index]));
   }
-  const std::vector<Index> categorical = indices_of(file, settings.categorical, "categorical");
+  std::vector<bool> is_categorical(dialect.names.size());
+  for (const Index index : indices_of(file, settings.categorical, "categorical"))
+    is_categorical[index] = true;
   if (loss == LossKind::kSoftmax && targets.size() > 1)
     refuse(
         "--loss softmax takes one column of classes. For several targets use --loss mse, mae or "
@@ -63,13 +73,16 @@ Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, Lo
     const bool is_text =
         loss == LossKind::kSoftmax || (loss == LossKind::kLogistic && !dialect.is_numeric[index]);
     schema.targets.push_back({dialect.names[index], is_text});
+    if (is_regression(loss)) schema.targets.back().format = dialect.formats[index];
+    schema.targets.back().takes_any_text = is_categorical[index];
   }
   for (Index index = 0; index < std::ssize(dialect.names); ++index) {
     // pandas and R write their row numbers under an empty name.
-    if (unused.contains(index) || dialect.names[index].empty()) continue;
-    schema.features.push_back(
-        {dialect.names[index],
-         !dialect.is_numeric[index] || std::ranges::count(categorical, index) > 0});
+    const std::string& name = dialect.names[index];
+    if (unused.contains(index) || name.empty() || (is_made_up_name(name) && !settings.as_stored))
+      continue;
+    schema.features.push_back({name, !dialect.is_numeric[index] || is_categorical[index]});
+    if (!schema.features.back().is_text) schema.features.back().format = dialect.formats[index];
   }
   if (schema.features.empty())
     refuse("{} has no columns left to predict from: it was read with {}.", file.name(),

@@ -1,6 +1,7 @@
 #include "src/data/table_dataset.h"
 
 #include <cmath>
+#include <set>
 
 #include "io/csv_records.h"
 #include "io/encoding.h"
@@ -23,9 +24,17 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
                                  : settings.missing == Missing::kFill && !is_target
                                      ? io::OnEmpty::kKeep
                                      : io::OnEmpty::kRefuse;
+    // A later file may write its dates in another order, and then shows it or has --dates.
+    io::NumberFormat format = column.format;
+    if (const io::DateOrder own = file.dialect().formats[index].order;
+        own != io::DateOrder::kUnknown)
+      format.order = own;
+    const bool has_marks = is_target && !settings.as_stored && !column.takes_any_text &&
+                           std::ranges::none_of(column.categories, io::is_missing_class);
     requests.push_back(
         {index, column.is_text, on_empty,
-         is_target || !column.categories.empty() ? kMostTableClasses : kMostCategories});
+         is_target || !column.categories.empty() ? kMostTableClasses : kMostCategories, format,
+         has_marks});
   }
   return file.read(requests);
 }
@@ -53,6 +62,26 @@ std::string lookalikes(const Column& column) {
       return fmt::format(R"("{}" and "{}")", printable(first->second), printable(category));
   }
   return "";
+}
+
+// It counts the rows, or it has the name of an id and whole numbers that all differ.
+bool looks_like_id(const io::Table& table, size_t index, const Column& column) {
+  if (column.is_text || column.format.is_date || table.rows() <= kFewRows) return false;
+  Index counted = 1;
+  while (counted < table.rows() && table.row(counted)[index] == table.row(counted - 1)[index] + 1)
+    ++counted;
+  if (counted == table.rows()) return true;
+  const std::string name = io::folded(column.name);
+  const bool is_named_so = name == "id" || name == "index" || name == "level_0" ||
+                           name.ends_with("_id") || name.ends_with(" id") ||
+                           name.ends_with(".id") || column.name.ends_with("Id") ||
+                           column.name.ends_with("ID");
+  std::set<float> seen;
+  for (Index row = 0; is_named_so && row < std::min<Index>(table.rows(), 1000); ++row) {
+    const float value = table.row(row)[index];
+    if (value != std::floor(value) || !seen.insert(value).second) return false;
+  }
+  return is_named_so;
 }
 
 }  // namespace
@@ -108,13 +137,22 @@ void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales)
     if (column.is_text || !scales) continue;
     const double shift = all[i].values / all[i].count;
     const double variance = all[i].squares / all[i].count - shift * shift;
-    column.mean = all[i].origin + shift;
+    column.mean = column.format.origin + (all[i].origin + shift);
     column.deviation = variance > 0 ? std::sqrt(variance) : 1;
   }
 }
 
 void TableDataset::learn_features() {
   learn(schema_.features, 0, true);
+  std::vector<std::string> ids;
+  for (size_t i = 0; i < schema_.features.size(); ++i) {
+    if (looks_like_id(*table_, i, schema_.features[i])) ids.push_back(schema_.features[i].name);
+  }
+  if (!ids.empty())
+    findings.push_back(
+        fmt::format("  like row numbers or ids, from which a model should not learn: {}. Leave "
+                    "such columns out with --ignore",
+                    list_of(ids)));
   for (const Column& column : schema_.features) {
     if (table_->rows() > kFewRows && column.width() == table_->rows())
       refuse(
@@ -142,6 +180,14 @@ void TableDataset::learn_targets() {
       refuse(
           "{} {} different values, which do not look like classes. For regression use --loss mse.",
           start, with_commas(column.width()));
+    const auto is_number = [](const std::string& text) {
+      return io::number_in(text, '.').has_value();
+    };
+    if (column.width() > kFewClasses && !column.takes_any_text &&
+        std::ranges::all_of(column.categories, is_number))
+      findings.push_back(fmt::format(
+          R"(  "{}" has {} different whole numbers, each of which counts as a class. If they are amounts, use --loss mse)",
+          printable(column.name), with_commas(column.width())));
   }
 }
 
@@ -189,19 +235,26 @@ void TableDataset::check_targets() const {
 }
 
 Task TableDataset::task() const {
-  return {loss_,
-          {schema_.inputs()},
-          schema_.outputs(loss_),
-          nullptr,
-          std::make_shared<Schema>(schema_)};
+  Task task{loss_,
+            {schema_.inputs()},
+            schema_.outputs(loss_),
+            nullptr,
+            std::make_shared<Schema>(schema_)};
+  const auto is_date = [](const Column& column) { return column.format.is_date; };
+  task.converts = std::ranges::any_of(schema_.features, is_date) ||
+                  std::ranges::any_of(schema_.targets, is_date);
+  return task;
 }
 
 std::string TableDataset::describe_columns() const {
   std::vector<std::string> numbers;
   std::vector<std::string> texts;
   std::vector<std::string> targets;
+  std::vector<std::string> dates;
   for (const Column& column : schema_.features)
-    (column.is_text ? texts : numbers)
+    (column.is_text          ? texts
+     : column.format.is_date ? dates
+                             : numbers)
         .push_back(column.is_text ? fmt::format("{} ({})", column.name, column.width())
                                   : column.name);
   for (const Column& column : schema_.targets)
@@ -210,6 +263,7 @@ std::string TableDataset::describe_columns() const {
                           : column.name);
   std::string text;
   if (!numbers.empty()) text += fmt::format("  numbers: {}\n", list_of(numbers));
+  if (!dates.empty()) text += fmt::format("  dates, as points in time: {}\n", list_of(dates));
   if (!texts.empty()) text += fmt::format("  one-hot: {}\n", list_of(texts));
   return text + "  to predict: " + list_of(targets);
 }
@@ -221,8 +275,10 @@ void TableDataset::read(Index sample, const SampleBuffers& room, Index row) cons
     return std::isnan(cells[at]) ? -1 : category_of_[at][static_cast<size_t>(cells[at])];
   };
   const auto scaled = [&](const Column& column) {
-    return std::isnan(cells[at]) ? 0
-                                 : static_cast<float>((cells[at] - column.mean) / column.deviation);
+    return std::isnan(cells[at])
+               ? 0
+               : static_cast<float>((cells[at] - (column.mean - column.format.origin)) /
+                                    column.deviation);
   };
   float* out = &room.inputs[row * width_];
   for (const Column& column : schema_.features) {

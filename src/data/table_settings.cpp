@@ -7,8 +7,8 @@ namespace {
 
 constexpr std::array<Named<Missing>, 3> kMissing{
     {{"error", Missing::kError}, {"fill", Missing::kFill}, {"drop", Missing::kDrop}}};
-constexpr std::array<Named<char>, 4> kDelimiters{
-    {{"auto", 0}, {"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}}};
+constexpr std::array<Named<char>, 6> kDelimiters{
+    {{"auto", 0}, {"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"bar", '|'}, {"space", ' '}}};
 constexpr std::array<Named<char>, 3> kDecimals{{{"auto", 0}, {"point", '.'}, {"comma", ','}}};
 constexpr std::array<Named<std::optional<bool>>, 3> kHeaders{
     {{"auto", std::nullopt}, {"yes", true}, {"no", false}}};
@@ -23,7 +23,8 @@ void add_table_flags(cli::Flags& flags, TableSettings& settings, bool trains) {
   flags.add("ignore", cli::list(settings.ignored, "COLUMNS"), "", "Columns to leave out.");
   if (trains)
     flags.add("categorical", cli::list(settings.categorical, "COLUMNS"), "",
-              "Columns whose numbers are names of categories.");
+              "Columns whose numbers or dates are names of categories, or a target in which NA is "
+              "a class.");
   flags.add("missing", cli::choice(settings.missing, kMissing), "error",
             "For an empty cell: refuse the file, take the feature's mean, or leave the row out.");
   flags.topic("Tables");
@@ -31,6 +32,8 @@ void add_table_flags(cli::Flags& flags, TableSettings& settings, bool trains) {
   flags.add("decimal", cli::choice(settings.decimal, kDecimals), "auto", "The decimal mark.");
   flags.add("header", cli::choice(settings.header, kHeaders), "auto",
             "Whether the first row names the columns.");
+  flags.add("dates", cli::choice(settings.dates, kDateOrders), "auto",
+            "How to read a date such as 01/02/2024.");
 }
 
 }  // namespace lockstep

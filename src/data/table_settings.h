@@ -7,6 +7,11 @@ namespace lockstep {
 
 enum class Missing { kError, kFill, kDrop };
 
+inline constexpr std::array<Named<io::DateOrder>, 3> kDateOrders{
+    {{"auto", io::DateOrder::kUnknown},
+     {"day-first", io::DateOrder::kDayFirst},
+     {"month-first", io::DateOrder::kMonthFirst}}};
+
 struct TableSettings {
   std::vector<std::string> targets;
   std::vector<std::string> ignored;
@@ -15,8 +20,10 @@ struct TableSettings {
   char delimiter = 0;
   char decimal = 0;
   std::optional<bool> header;
+  io::DateOrder dates = io::DateOrder::kUnknown;
+  bool as_stored = false;  // As in Task.
 
-  io::CsvHints hints() const { return {delimiter, decimal, header, targets}; }
+  io::CsvHints hints() const { return {delimiter, decimal, header, targets, dates, as_stored}; }
 };
 
 // Only training chooses how columns are encoded.

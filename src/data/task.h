@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "io/csv_dialect.h"
 #include "src/data/vocabulary.h"
 #include "src/model/model.h"
 
@@ -13,6 +14,8 @@ struct Column {
   std::vector<std::string> categories;  // Only a text column has any.
   double mean = 0;                      // The model sees (number - mean) / deviation.
   double deviation = 1;
+  io::NumberFormat format;
+  bool takes_any_text = false;  // In this target, a word such as NA is a class.
 
   Index width() const { return is_text ? std::ssize(categories) : 1; }
 };
@@ -32,6 +35,9 @@ struct Normalization {
   std::vector<float> deviation;
 };
 
+// How the values from 0 to 255 in its training array reached a model. Later arrays must match.
+enum class ByteScale { kNone, kDivided, kAsStored };
+
 // Describes a model's inputs and outputs. A checkpoint stores it, to read new data the same way.
 struct Task {
   LossKind loss = LossKind::kSoftmax;
@@ -41,6 +47,12 @@ struct Task {
   std::shared_ptr<const Schema> schema;          // Null unless they are rows of a table.
   Normalization normalization;
   bool crops = false;  // Larger images are cut to the input's size.
+  ByteScale byte_scale = ByteScale::kNone;
+  bool channels_first = false;  // In the training file. The model gets them last.
+  // The model was trained by a Lockstep that knew no dates, JSON Lines, large numbers, index
+  // columns, missing classes or HDF5 attributes. Its data must go on being read without those.
+  bool as_stored = false;
+  bool converts = false;  // Such a Lockstep would misread its data.
 
   // build_model sets the rest.
   Index ids = 0;                // The embedding's number of ids, or 0 if the inputs are values.

@@ -9,6 +9,7 @@ TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const
       part_(part),
       context_(task.input.front()),
       labels_(task.labels_in_sample()) {
+  findings = {corpus_->describe()};
   if (part.size() > context_) return;
   refuse("{}{} is too short: it has {}, and the context alone is {}.",
          part.size() < corpus_->size() ? "a part of " : "", corpus_->name(),

@@ -15,6 +15,10 @@ class TextDataset : public Dataset {
   Index weight(Index sample) const override {
     return std::min(labels_, part_.size() - sample * labels_);
   }
+  std::vector<const io::Array*> arrays() const override {
+    if (corpus_->mapped() == nullptr) return {};
+    return {corpus_->mapped()};
+  }
 
  private:
   std::shared_ptr<const Corpus> corpus_;

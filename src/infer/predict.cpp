@@ -24,18 +24,20 @@ io::PredictionLayout layout_for(const Task& task, Index rows) {
         target == nullptr ? fmt::format("{}{}", has_classes ? "" : "output_", i)
         : target->is_text ? fmt::format("{}_{}", target->name, target->categories.back())
                           : target->name);
+    layout.needs_double.push_back(target != nullptr && target->format.origin != 0);
   }
   return layout;
 }
 
 // Turns a sample's outputs into probabilities, or into the user's units.
-void interpret(const Task& task, ConstFloats outputs, Floats out) {
+void interpret(const Task& task, ConstFloats outputs, std::span<double> out) {
   if (task.loss == LossKind::kSoftmax) {
     const double largest = std::ranges::max(outputs);
     double total = 0;
     for (const double logit : outputs) total += std::exp(logit - largest);
-    std::ranges::transform(outputs, out.begin(),
-                           [&](double logit) { return std::exp(logit - largest) / total; });
+    std::ranges::transform(outputs, out.begin(), [&](double logit) {
+      return static_cast<float>(std::exp(logit - largest) / total);
+    });
     return;
   }
   const auto sigmoid = [](double logit) { return static_cast<float>(1 / (1 + std::exp(-logit))); };
@@ -44,13 +46,13 @@ void interpret(const Task& task, ConstFloats outputs, Floats out) {
         std::ranges::copy(std::array{sigmoid(-outputs[0]), sigmoid(outputs[0])}, out.begin()));
   for (size_t i = 0; i < outputs.size(); ++i) {
     out[i] = task.loss == LossKind::kLogistic ? sigmoid(outputs[i])
-             : !task.schema                   ? outputs[i]
-                            : static_cast<float>(outputs[i] * task.schema->targets[i].deviation +
-                                                 task.schema->targets[i].mean);
+             : !task.schema
+                 ? outputs[i]
+                 : outputs[i] * task.schema->targets[i].deviation + task.schema->targets[i].mean;
   }
 }
 
-void predict_block(const Scoring& scoring, Range samples, Index width, Floats out) {
+void predict_block(const Scoring& scoring, Range samples, Index width, std::span<double> out) {
   if (samples.empty()) return;
   const Task& task = scoring.saved.task;
   const std::vector<float> outputs =
@@ -65,16 +67,20 @@ void predict_block(const Scoring& scoring, Range samples, Index width, Floats ou
 
 }  // namespace
 
-void predict(const Job& job, const Scoring& scoring, const io::Path& out) {
+void predict(const Job& job, const Scoring& scoring, const io::Path& out,
+             const std::vector<io::Path>& inputs) {
   if (scoring.saved.task.vocabulary)
     throw SharedError(ExitStatus::kBadInput, "this is a language model. Use generate or eval.");
   const io::PredictionLayout layout = layout_for(scoring.saved.task, scoring.data->size());
   std::unique_ptr<io::PredictionWriter> writer;
-  by_leader(job, [&] { writer = io::write_predictions(out, layout); });
+  by_leader(job, [&] {
+    if (!out.empty()) io::check_output("--out", out, io::predictions_kind(layout), inputs);
+    writer = io::write_predictions(out, layout);
+  });
   const Index block = scoring.saved.evaluation_block;
   const Index width = std::ssize(layout.columns);
-  std::vector<float> mine(std::min(block, layout.rows) * width);
-  std::vector<float> all(mine.size() * job.size());
+  std::vector<double> mine(std::min(block, layout.rows) * width);
+  std::vector<double> all(mine.size() * job.size());
   for (Index first = 0; first < layout.rows; first += block * job.size()) {
     const Index begin = first + job.rank() * block;
     together(job, [&] {
@@ -82,10 +88,10 @@ void predict(const Job& job, const Scoring& scoring, const io::Path& out) {
     });
     job.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
     by_leader(job, [&] {
-      writer->add(
-          ConstFloats(all).first(std::min(block * job.size(), layout.rows - first) * width));
+      writer->add(std::span(all).first(std::min(block * job.size(), layout.rows - first) * width));
     });
   }
+  scoring.check_unchanged(job);
   by_leader(job, [&] { writer->finish(); });
 }
 

@@ -12,6 +12,8 @@ void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
   flags.operand(cli::path(settings.checkpoint, "CHECKPOINT"));
   flags.add("data", cli::path(settings.files.inputs), "",
             "Samples, in any format that train reads.");
+  flags.add("text-field", cli::text(settings.text_field, "NAME"), "",
+            "The field of JSON Lines that holds the text. Default: that of training.");
   add_table_flags(flags, settings.tables, false);
   add_hardware_flags(flags, settings.hardware);
 }
@@ -26,7 +28,11 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
     saved = SavedModel::read_from(checkpoint);
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
       settings.tables.missing = Missing::kFill;
-    data = read_new_data(settings.files, settings.tables, saved.task, needs_labels);
+    if (!flags.given("text-field"))
+      settings.text_field =
+          saved.settings.contains("text-field") ? saved.settings["text-field"] : "text";
+    data = read_new_data(settings.files, settings.tables, settings.text_field, saved.task,
+                         needs_labels);
     Model model = saved.model();
     notes = saved.task.check_causality(model, true);
     const Index block = std::min(saved.evaluation_block, data->size());
@@ -62,18 +68,10 @@ void load_weights(const io::Checkpoint& checkpoint, Replica& replica) {
   }
 }
 
-void check_output_path(const io::Path& out, const std::vector<io::Path>& inputs) {
-  if (out.empty()) refuse("--out is needed.");
-  std::error_code ignored;
-  for (const io::Path& input : inputs) {
-    if (std::filesystem::equivalent(out, input, ignored) ||
-        input.string().starts_with(out.string() + ":"))
-      refuse("--out would overwrite the input {}. Choose another name.", input.string());
-  }
-  if (std::filesystem::exists(out, ignored) && !std::filesystem::is_regular_file(out, ignored))
-    refuse("--out: {} is not a plain file.", out.string());
-  if (!io::can_write_in(std::filesystem::absolute(out).parent_path()))
-    refuse("--out: cannot write {}: {}.", out.string(), last_system_error());
+void Scoring::check_unchanged(const Job& job) const {
+  together(job, [&] {
+    for (const io::Array* array : data->arrays()) array->check_unchanged();
+  });
 }
 
 }  // namespace lockstep

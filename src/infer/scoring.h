@@ -12,6 +12,7 @@ struct ScoringSettings {
   io::Path checkpoint;
   DataFiles files;
   TableSettings tables;
+  std::string text_field;
   HardwareSettings hardware;
 };
 
@@ -24,6 +25,9 @@ struct Scoring {
   // Takes at most saved.evaluation_block samples.
   ConstTensor forward(const Selection& selection, const Pass::Watcher& watch_input = {}) const;
 
+  // Every rank calls it before results are given out. It fails if the data's file has changed.
+  void check_unchanged(const Job& job) const;
+
   std::unique_ptr<Device> device;
   io::Checkpoint checkpoint;
   SavedModel saved;
@@ -32,12 +36,10 @@ struct Scoring {
 };
 
 // Writes a prediction for each sample, in their order. With no path they go to standard output.
-void predict(const Job& job, const Scoring& scoring, const io::Path& out);
+void predict(const Job& job, const Scoring& scoring, const io::Path& out,
+             const std::vector<io::Path>& inputs);
 
 // Loads the weights of any kind of checkpoint.
 void load_weights(const io::Checkpoint& checkpoint, Replica& replica);
-
-// Refuses an --out that cannot be written, or that is one of the inputs.
-void check_output_path(const io::Path& out, const std::vector<io::Path>& inputs);
 
 }  // namespace lockstep

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <boost/program_options.hpp>
-#include <set>
 #include <sstream>
 
 #include "ops/base/error.h"
+#include "src/job/flag_aliases.h"
 
 namespace lockstep::cli {
 namespace {
@@ -104,13 +104,33 @@ void Flags::add(std::string name, Value value, std::string fallback, std::string
 
 void Flags::operand(Value value) { operand_ = std::move(value); }
 
+void Flags::rivals(const std::string& one, const std::string& other) {
+  rivals_.insert({{one, other}, {other, one}});
+}
+
+void Flags::assume(const std::string& name, const std::string& text) {
+  Flag& flag = find(name, "");
+  if (!std::exchange(flag.given, true)) flag.set(text);
+}
+
 Flag& Flags::find(const std::string& name, const std::string& complaint) {
   std::vector<std::string> names{"config", "help"};
   for (Flag& flag : flags_) {
     if (flag.name == name) return flag;
     names.push_back(flag.name);
   }
-  refuse("{}{}?", complaint, nearest_name(name, names));
+  std::string dashed = name;
+  std::ranges::replace(dashed, '_', '-');
+  for (const auto& [ours, theirs] : kOtherNames) {
+    if (std::ranges::count(names, ours) > 0 && std::ranges::count(split(theirs, ' '), dashed) > 0)
+      refuse("{}{}?", complaint, ours);
+  }
+  const std::string nearest = nearest_name(dashed, names);
+  // A name that shares little with the word would only mislead.
+  const bool is_near = nearest.starts_with(dashed) ||
+                       2 * edit_distance(dashed.substr(0, 64), nearest) <= nearest.size();
+  refuse("{}{}", is_near ? complaint : complaint.substr(0, complaint.rfind("Did you mean")),
+         is_near ? nearest + "?" : "See --help.");
 }
 
 bool Flags::given(std::string_view name) const {
@@ -120,8 +140,13 @@ bool Flags::given(std::string_view name) const {
 
 void Flags::parse(Arguments arguments) {
   const std::vector<po::option> options = split_command_line(flags_, arguments);
+  std::set<std::string> set_aside;
   for (const po::option& option : options) {
-    if (option.string_key == "config") read_config(option.value.front());
+    for (auto [rival, end] = rivals_.equal_range(option.string_key); rival != end; ++rival)
+      set_aside.insert(rival->second);
+  }
+  for (const po::option& option : options) {
+    if (option.string_key == "config") read_config(option.value.front(), set_aside);
   }
   bool has_operand = false;
   for (const po::option& option : options) {
@@ -146,7 +171,7 @@ void Flags::parse(Arguments arguments) {
   if (operand_ && !has_operand) refuse("a {} is needed. See --help.", operand_->placeholder);
 }
 
-void Flags::read_config(const io::Path& path) {
+void Flags::read_config(const io::Path& path, const std::set<std::string>& set_aside) {
   std::set<std::string> seen;
   for (const po::option& option : split_config(path)) {
     const std::string& key = option.string_key;
@@ -156,6 +181,7 @@ void Flags::read_config(const io::Path& path) {
         key, fmt::format(R"({}: unknown key "{}". Did you mean )", path.string(), printable(key)));
     if (!seen.insert(key).second && !flag.value.repeats)
       refuse("{}: {} is set twice.", path.string(), key);
+    if (set_aside.contains(key)) continue;
     std::string text = unquoted(option.value.front());
     if (flag.value.is_path && !text.empty()) text = path.parent_path() / text;
     flag.set(text, fmt::format("{}: {}", path.string(), key));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,18 +38,25 @@ class Flags {
   // The argument that stands without a flag: one, unless it repeats.
   void operand(Value value);
 
+  // These two exclude each other, so either one on the command line sets aside the other in a file.
+  void rivals(const std::string& one, const std::string& other);
+
   // Flags win over the config file, and a later flag over an earlier one.
   void parse(Arguments arguments);
+  // Sets a flag as if it had been given, unless it was.
+  void assume(const std::string& name, const std::string& text);
 
   const std::vector<Flag>& all() const { return flags_; }
+  const std::optional<Value>& operand() const { return operand_; }
   bool given(std::string_view name) const;
   std::string help() const;
 
  private:
   Flag& find(const std::string& name, const std::string& complaint);
-  void read_config(const io::Path& path);
+  void read_config(const io::Path& path, const std::set<std::string>& set_aside);
 
   std::vector<Flag> flags_;
+  std::multimap<std::string, std::string> rivals_;
   std::optional<Value> operand_;
   std::string topic_ = "Flags";
   Role role_ = Role::kLocal;

@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array<Named<LayerFactory>, 22> kLayers{{
+constexpr auto kLayers = std::to_array<Named<LayerFactory>>({
     {"attention", make_attention},
     {"avgpool", make_avgpool},
     {"batchnorm", make_batchnorm},
@@ -32,7 +32,7 @@ constexpr std::array<Named<LayerFactory>, 22> kLayers{{
     {"softmax_forest", make_softmax_forest},
     {"softmax_tree", make_softmax_tree},
     {"tanh", make_tanh},
-}};
+});
 
 constexpr Index kMostNodes = 4096;
 

@@ -7,7 +7,7 @@
 namespace lockstep {
 
 StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts,
-                     double bytes_saved)
+                     double bytes_saved, const Flags& local)
     : path_(std::move(path)) {
   Json starts = Json::array();
   for (const Json& start : Json::parse(std::ifstream(path_), nullptr, false)) {
@@ -20,8 +20,18 @@ StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string
                     {"hosts", std::move(hosts)},
                     {"allreduce", name_in(kAlgorithms, run.plan.coded.algorithm)},
                     {"bytes_saved_per_step", bytes_saved},
-                    {"settings", run.settings}});
+                    {"settings", run.settings},
+                    {"flags", local}});
   starts_ = starts.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+StartsLog::Flags StartsLog::last_local_flags(const io::Path& path) {
+  try {
+    const Json starts = parse_json(io::Mapping::of_file(path).text());
+    return starts.at(starts.size() - 1).at("flags").get<Flags>();
+  } catch (const std::exception&) {
+    return {};
+  }
 }
 
 void StartsLog::write(Index last_step, const std::vector<StepTimes>& times,

@@ -8,8 +8,14 @@ namespace lockstep {
 // starts.json: what each start of a run was given, and where its time went.
 class StartsLog {
  public:
+  using Flags = std::map<std::string, std::string>;
+
   // Forgets starts after the step that this one begins from.
-  StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts, double bytes_saved);
+  StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts, double bytes_saved,
+            const Flags& local);
+
+  // The local flags of the last start in this file, if it names any.
+  static Flags last_local_flags(const io::Path& path);
 
   // Replaces the file. `times` has each rank's.
   void write(Index last_step, const std::vector<StepTimes>& times,

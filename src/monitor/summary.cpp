@@ -34,6 +34,8 @@ void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun&
     };
     if (agrees("weights_digest") && agrees("steps") && agrees("status")) summary.update(earlier);
   }
+  if (!outcome.error.empty())
+    summary.update({{"weights_digest", nullptr}, {"error", outcome.error}});
   if (outcome.test) summary["test"] = outcome.test->to_json();
   io::replace_file(path, summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }

@@ -89,6 +89,8 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
   update.first_correction = bias_correction(update.beta1, updates);
   update.second_correction = bias_correction(update.beta2, updates);
   update.clip.limit = single(settings_.clip_norm);
+  if (update.clip.limit > 0 && update.clip.squares == nullptr)
+    fail("clipping needs the gradient's norm, and the sync gave none.");
   const TraceSpan span(stream_, Activity::kCompute, "optimizer");
 
   const auto apply = [&](Range range, Range of_gradient, float decay) {

@@ -23,7 +23,8 @@ Method ExchangePlan::for_tables() const {
 }
 
 Method ExchangePlan::for_sensitive() const {
-  const bool is_coarse = coded.codec == Codec::kOneBit || coded.codec == Codec::kTwoBit;
+  const bool is_coarse =
+      block_bytes(coded.codec) < block_bytes(Codec::kFourBit) && coded.codec != Codec::kVote;
   return {coded.algorithm, is_coarse ? Codec::kFourBit : coded.codec, coded.fixed_shards};
 }
 

@@ -6,7 +6,12 @@
 namespace lockstep {
 
 // Any rank can ask all ranks to act after the same step.
-enum Request : unsigned { kNoRequest = 0, kSaveRequest = 1, kStopRequest = 2 };
+enum Request : unsigned {
+  kNoRequest = 0,
+  kSaveRequest = 1,
+  kStopRequest = 2,
+  kCheckDataRequest = 4
+};
 
 // What all ranks know about a step once they have merged its records.
 struct Agreement {

@@ -1,8 +1,10 @@
 #include "src/train/definition.h"
 
+#include "io/output_guard.h"
 #include "src/checkpoint/restore.h"
 #include "src/job/together.h"
 #include "src/job/version.h"
+#include "src/monitor/trace_report.h"
 #include "src/train/initial_model.h"
 #include "src/train/resume.h"
 
@@ -49,12 +51,22 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
   bool resumes = false;
   by_leader(job, [&] {
     start.folder = std::make_unique<OutFolder>(settings.output.folder, settings.output.keep);
-    const io::Path& trace = settings.output.trace;
-    if (!trace.empty() && (std::filesystem::is_directory(trace) ||
-                           !io::can_write_in(std::filesystem::absolute(trace).parent_path()))) {
-      refuse("--trace: cannot write {}.", trace.string());
+    if (const io::Path& trace = settings.output.trace; !trace.empty())
+      io::check_output("--trace", trace, io::OutputKind::starting_with("a trace", kTraceStart));
+    std::optional<io::Checkpoint> newest = start.folder->newest(notes);
+    start.goes_back = !settings.from.empty() && !start.folder->has_gone_back();
+    if (start.goes_back) {
+      const io::Checkpoint from = io::open_checkpoint(settings.from);
+      const SavedRun earlier = SavedRun::read_from(from);
+      if (newest && !unchanged(earlier, SavedRun::read_from(*newest), {"model", "seed"}))
+        refuse("--from: {} is not a checkpoint of the run in {}. Choose another --out.", from.name,
+               settings.output.folder.string());
+      newest = from;
+    } else if (!settings.from.empty()) {
+      notes.emplace_back(
+          "this job went back to --from before it was requeued, and now goes on from where it "
+          "was.");
     }
-    const std::optional<io::Checkpoint> newest = start.folder->newest(notes);
     resumes = newest.has_value();
     if (resumes) start.checkpoint = *newest;
   });
@@ -76,6 +88,8 @@ RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
   if (saved) notes.add(inherit_settings(*saved, flags));
   const std::optional<InheritedTask> inherited = find_inherited_task(start, flags, settings);
   notes.add(resolve_settings(flags, settings));
+  settings.data.tables.as_stored = settings.data.text.as_stored =
+      saved ? saved->task.as_stored : inherited && inherited->task.as_stored;
   TrainData data;
   Model model = read_data(settings, inherited, data);
   if (inherited)

@@ -8,9 +8,10 @@ namespace lockstep {
 // The files that a run starts from.
 struct StartingPoint {
   std::unique_ptr<OutFolder> folder;      // Only the leader has one.
-  io::Checkpoint checkpoint;              // The newest in --out, with its values still on disk.
+  io::Checkpoint checkpoint;              // --from, or the newest in --out. Its values are on disk.
   std::optional<SavedRun> saved;          // What that says, if there is one.
   std::optional<io::Checkpoint> initial;  // The model of --init.
+  bool goes_back = false;                 // Only the leader knows.
 };
 
 // Every rank calls it. Both functions add notes for the user.

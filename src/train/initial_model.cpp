@@ -5,7 +5,27 @@
 namespace lockstep {
 namespace {
 
-std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
+// The start of the paths of the output layer's arrays. Only layers without weights may follow it.
+std::string output_layer_of(const io::Checkpoint& initial) {
+  const Model model = SavedModel::read_from(initial).model();
+  const auto last =
+      std::find_if(model.nodes().rbegin(), model.nodes().rend(), [](const Node& node) {
+        return node.is(LayerKind::kProduct) || !node.layer->parameters().empty();
+      });
+  if (last == model.nodes().rend()) refuse("--replace-last: the model of --init has no weights.");
+  if (last->spelled.find("tied=true") != std::string::npos)
+    refuse(
+        "--replace-last: the output layer {} shares its weights with the embedding, so it cannot "
+        "start afresh alone.",
+        last->name);
+  if (last->name.find('/') != std::string::npos ||
+      !(last->is(LayerKind::kProduct) || last->word().starts_with("softmax_")))
+    refuse(
+        "--replace-last: the last weights of the model of --init are those of {}, which is no "
+        "output layer of its own.",
+        last->name);
+  return "model/" + last->name + "/";
+}
 
 }  // namespace
 
@@ -28,15 +48,12 @@ void inherit_model(const SavedModel& initial, const cli::Flags& flags, TrainSett
 
 std::vector<std::string> load_initial_weights(io::Checkpoint initial, bool replace_last,
                                               Replica& replica) {
+  const std::string replaced = replace_last ? output_layer_of(initial) : "";
   dequantize(initial);
   std::vector<io::NamedArray>& arrays = initial.arrays;
-  std::erase_if(arrays,
-                [](const io::NamedArray& array) { return !array.path.starts_with("model/"); });
-  if (replace_last && !arrays.empty()) {
-    std::erase_if(arrays, [last = folder_of(arrays.back().path)](const io::NamedArray& array) {
-      return array.path.starts_with(last);
-    });
-  }
+  if (replace_last)
+    std::erase_if(arrays,
+                  [&](const io::NamedArray& array) { return array.path.starts_with(replaced); });
   std::vector<std::string> fresh;
   Parameters& parameters = replica.model.parameters();
   for (const Parameter* parameter : parameters.all()) {

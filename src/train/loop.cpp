@@ -33,7 +33,7 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
     metrics_ = std::make_unique<MetricsLog>(*folder / "metrics.jsonl", state_.step);
     progress_ = std::make_unique<Progress>(state_.step, total_steps_);
     starts_ = std::make_unique<StartsLog>(*folder / "starts.json", run, job.hosts(),
-                                          static_cast<double>(bytes_saved));
+                                          static_cast<double>(bytes_saved), settings.local_flags);
   });
 }
 
@@ -63,9 +63,20 @@ ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
                     folder));
   } else if (resumes) {
     say(job_, fmt::format("resuming the run in {} from step {}.", folder, first_step));
-  } else if (paused()) {
-    save();
   }
+  try {
+    if (!resumes && paused()) save();
+    take_steps(stop);
+    saver_.wait();
+    conclude(state_.step > first_step);
+  } catch (const std::exception&) {
+    if (job_.is_leader()) record_failure(current_error());
+    throw;
+  }
+  return stopped_ ? ExitStatus::kStopped : ExitStatus::kDone;
+}
+
+void TrainLoop::take_steps(StopConditions& stop) {
   while (!finished() && !paused() && !stopped_) {
     const Index step = state_.step + 1;
     try {
@@ -74,16 +85,35 @@ ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
       throw TimedOut(fmt::format("at step {} {}", step, error.what()));
     }
   }
-  saver_.wait();
-  conclude(state_.step > first_step);
-  return stopped_ ? ExitStatus::kStopped : ExitStatus::kDone;
+}
+
+void TrainLoop::record_failure(const Error& error) const {
+  try {
+    folder_->lease().check();
+    metrics_->flush();
+    write_summary(*folder_ / "summary.json",
+                  {.status = "failed", .flops_per_step = flops_of_step(0), .error = error.what()},
+                  run_, *metrics_, true);
+  } catch (
+      const Error&) {  // The disk may be full, or the folder taken. The first error matters more.
+  }
+}
+
+void TrainLoop::check_data() const {
+  together(job_, [&] {
+    for (const io::Array* array : data_.arrays()) array->check_unchanged();
+  });
 }
 
 unsigned TrainLoop::requests(StopConditions& stop) {
   if (job_.is_leader()) saver_.check();
   const bool overdue =
       job_.is_leader() && saver_.seconds_since_save() > settings_.output.checkpoint_interval;
-  return (overdue ? kSaveRequest : kNoRequest) |
+  // On a network file system, asking for a file's time is too slow for every step.
+  const bool looks = now() - data_checked_at_ > 1;
+  if (looks) data_checked_at_ = now();
+  const bool touched = looks && std::ranges::any_of(data_.arrays(), &io::Array::was_touched);
+  return (overdue ? kSaveRequest : kNoRequest) | (touched ? kCheckDataRequest : kNoRequest) |
          (stop.must_stop(saver_.longest_save()) ? kStopRequest : kNoRequest);
 }
 
@@ -99,7 +129,9 @@ void TrainLoop::take_step(unsigned requests) {
   report.bytes_sent = result.bytes_sent;
   report.skipped = result.bad_shard >= 0;
   report.train = Scores::of(data_.task, result.totals, result.predictions);
-  if (report.skipped && !result.rescaled) handle_skipped_step(result);
+  const bool is_bad = report.skipped && !result.rescaled;
+  if (is_bad || (result.requests & kCheckDataRequest) != 0) check_data();
+  if (is_bad) handle_skipped_step(result, report);
 
   current_valid_.reset();
   if (data_.valid && (is_due(settings_.valid_every) || finished())) current_valid_ = validate();
@@ -119,7 +151,7 @@ bool TrainLoop::is_due(Index every) const {
   return every > 0 ? state_.step % every == 0 : state_.offset == 0;
 }
 
-void TrainLoop::handle_skipped_step(const StepResult& result) {
+void TrainLoop::handle_skipped_step(const StepResult& result, const StepReport& report) {
   if (job_.is_leader()) progress_->erase_bar();
   const std::string fault =
       fmt::format("at step {}, {} on {} is not finite", state_.step, result.bad_tensor,
@@ -127,6 +159,7 @@ void TrainLoop::handle_skipped_step(const StepResult& result) {
   if (state_.skipped_in_a_row == 1 || first_fault_.empty()) first_fault_ = fault;
   if (state_.skipped_in_a_row < kMostSkippedInARow && !finished())
     return note(job_, fault + ". The step was skipped.");
+  if (job_.is_leader()) metrics_->add(report);
   saver_.wait();
   throw SharedError(ExitStatus::kFailed,
                     fmt::format("training diverged: {}, and no step has stood since. Lower --lr, "
@@ -157,6 +190,7 @@ Scores TrainLoop::validate() {
 }
 
 void TrainLoop::save() {
+  check_data();
   const std::vector<StepTimes> times = job_.gather(stepper_.times());
   by_leader(job_, [&] { metrics_->flush(); });
   saver_.save(
@@ -175,6 +209,7 @@ void TrainLoop::conclude(bool took_steps) {
                   .valid = current_valid_};
   if (data_.valid && !outcome.valid && !stopped_) outcome.valid = score(*data_.valid);
   if (data_.test && finished()) outcome.test = score(*data_.test);
+  check_data();
   outcome.weights_digest =
       weights_digest(replica_.model.parameters().state_dict(), *replica_.stream);
   const std::vector<std::string> digests = job_.gather(outcome.weights_digest);

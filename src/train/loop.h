@@ -25,13 +25,16 @@ class TrainLoop {
   bool is_due(Index every) const;
   double flops_of_step(Index offset) const;  // For a batch that starts at this offset in its epoch.
 
+  void take_steps(StopConditions& stop);
   unsigned requests(StopConditions& stop);
   void take_step(unsigned requests);
-  void handle_skipped_step(const StepResult& result);
+  void handle_skipped_step(const StepResult& result, const StepReport& report);
   Scores validate();
   Scores score(const Dataset& data);
+  void check_data() const;
   void save();
   void conclude(bool took_steps);
+  void record_failure(const Error& error) const;
 
   const Job& job_;
   const TrainSettings& settings_;
@@ -42,6 +45,7 @@ class TrainLoop {
   Stepper& stepper_;
   Index total_steps_;
   bool stopped_ = false;
+  double data_checked_at_ = 0;
   std::string first_fault_;              // Among the steps that were skipped in a row.
   std::optional<Scores> current_valid_;  // The scores of the weights as they are now.
   // Only the leader has these four.

@@ -54,6 +54,9 @@ void check_length(const SavedRun& saved, const SavedRun& now, const TrainSetting
     return total_steps(count_of_flag(run, "epochs"), count_of_flag(run, "steps"), settings.batch,
                        now.train_samples, now.state);
   };
+  const Index planned = total_steps(count_of_flag(saved, "epochs"), count_of_flag(saved, "steps"),
+                                    std::max<Index>(1, count_of_flag(saved, "batch")),
+                                    saved.train_samples, saved.state);
   const Index before = length(saved);
   const Index after = length(now);
   const std::string flag = settings.steps > 0 ? "steps" : "epochs";
@@ -62,6 +65,22 @@ void check_length(const SavedRun& saved, const SavedRun& now, const TrainSetting
         "{} holds a run of {}, and --{} cuts it to {}. Use --stop-after to pause it, or add "
         "--allow-change {}.",
         settings.output.folder.string(), count_of(before, "step"), flag, with_commas(after), flag);
+  }
+  if (before != planned) {
+    notes.push_back(fmt::format(
+        "with {}, the run's epochs end at step {}, not {}.",
+        unchanged(saved, now, {"batch"}) ? "the new number of samples" : "the new --batch",
+        with_commas(before), with_commas(planned)));
+  }
+  if (after != planned && settings.schedule.cosine && now.state.step < std::min(after, planned)) {
+    const auto rate = [&](Index total) {
+      return settings.schedule.rate(settings.optimizer.rate.value_or(0), now.state.step, total,
+                                    now.state.epochs_done + 1);
+    };
+    notes.push_back(
+        fmt::format("the cosine schedule moves with the end of the run: the next step has a "
+                    "learning rate of {:.3g}, in place of {:.3g}.",
+                    rate(after), rate(planned)));
   }
   if (after != before && settings.schedule.cosine) {
     notes.push_back(

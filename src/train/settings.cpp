@@ -1,5 +1,7 @@
 #include "src/train/settings.h"
 
+#include "src/job/together.h"
+#include "src/monitor/starts.h"
 #include "src/sync/sync.h"
 
 namespace lockstep {
@@ -7,12 +9,17 @@ namespace {
 
 using cli::Role;
 
+constexpr std::array<Named<std::optional<bool>>, 3> kChannelOrders{
+    {{"auto", std::nullopt}, {"first", true}, {"last", false}}};
+
 void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
   DataSettings& data = settings.data;
   flags.topic("Data");
   flags.add("train", cli::path(data.train.inputs), "",
             "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME. With --target: a CSV or "
-            "TSV file. With neither that nor labels: token ids in a .npy file, or text in a file, "
+            "TSV file. With neither that nor labels: token ids in a .npy or .bin file, or text or "
+            "JSON Lines in a file, "
+            ""
             "a folder or files that match a pattern.");
   flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
   flags.add("valid", cli::path(data.valid.inputs), "", "Validation samples.");
@@ -40,9 +47,14 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
             "In training, mirror half of the images, at random.");
   flags.add("normalize", cli::on_off(data.images.normalize), "",
             "Give each channel a mean of 0 and a deviation of 1.");
+  flags.add("channels", cli::choice(data.images.channels_first, kChannelOrders), "auto",
+            "Where an image has its channels. auto takes a first axis of up to 4 for them.");
   flags.topic("Text", Role::kDefines);
+  flags.add(
+      "text-field", cli::text(data.text.field, "NAME"), "text",
+      "The field of JSON Lines that holds the text. With *, such a file counts as plain text.");
   flags.add("tokens", cli::choice(data.text.tokens, kTokenKinds), "words",
-            "What a text is made of. A .npy file always holds ids.");
+            "What a text is made of. A .npy file always holds ids. Give ids for nanoGPT's .bin.");
   flags.add("context", cli::whole(data.text.context, 1, Index{1} << 20), "5",
             "The tokens in a sample.");
   flags.add("min-count", cli::whole(data.text.min_count, 1), "1", "Rarer words become <unk>.");
@@ -141,6 +153,9 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Output");
   flags.add("out", cli::path(output.folder, "DIR"), "",
             "The folder for checkpoints and metrics. If it holds a run, that run is resumed.");
+  flags.add("from", cli::path(settings.from, "CHECKPOINT"), "",
+            "Go back to this checkpoint of the run, and go on from there. Its folder is the "
+            "default for --out.");
   flags.add("checkpoint-every", cli::steps(output.checkpoint_every, 1), "",
             "How often to save. Default: after each epoch.");
   flags.add("checkpoint-interval", cli::duration(output.checkpoint_interval), "15m",
@@ -195,16 +210,64 @@ void add_train_flags(cli::Flags& flags, TrainSettings& settings) {
   add_exchange_flags(flags, settings.exchange);
   add_hardware_flags(flags, settings.hardware);
   add_output_flags(flags, settings);
+  flags.rivals("steps", "epochs");
+  flags.rivals("valid-split", "valid");
+  flags.rivals("valid-split", "valid-labels");
+  for (const char* labels : {"train-labels", "valid-labels", "test-labels"})
+    flags.rivals("target", labels);
+}
+
+void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settings) {
+  constexpr std::array kRecalled{"train",
+                                 "train-labels",
+                                 "valid",
+                                 "valid-labels",
+                                 "test",
+                                 "test-labels",
+                                 "delimiter",
+                                 "decimal",
+                                 "header",
+                                 "dates",
+                                 "checkpoint-every",
+                                 "checkpoint-interval",
+                                 "keep",
+                                 "device"};
+  if (flags.given("from"))
+    flags.assume("out", settings.from.has_parent_path() ? settings.from.parent_path() : ".");
+  StartsLog::Flags last;
+  by_leader(job, [&] {
+    if (flags.given("train") || !flags.given("out")) return;
+    last = StartsLog::last_local_flags(
+        (flags.given("from") && !exists(settings.output.folder / "starts.json")
+             ? settings.from.parent_path()
+             : settings.output.folder) /
+        "starts.json");
+  });
+  for (const char* name : flags.given("train") ? std::span<const char* const>() : kRecalled) {
+    job.broadcast(last[name]);
+    together(job, [&] {
+      if (!last[name].empty()) flags.assume(name, last[name]);
+    });
+  }
+  for (const cli::Flag& flag : flags.all()) {
+    if (!flag.given || std::ranges::count(kRecalled, flag.name) == 0) continue;
+    settings.local_flags[flag.name] = flag.value.is_path
+                                          ? std::filesystem::absolute(flag.value.show()).string()
+                                          : flag.value.show();
+  }
 }
 
 void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
+  if (!flags.given("train") && flags.given("out") && exists(settings.output.folder / "latest.h5"))
+    refuse("--train is needed: the run in {} does not say where its data lies.",
+           settings.output.folder.string());
   for (const char* name : {"train", "out"}) {
     if (!flags.given(name)) refuse("--{} is needed. See lockstep train --help.", name);
   }
   const DataSettings& data = settings.data;
   if (data.is_table() && flags.given("train-labels"))
     refuse("give --target or --train-labels, not both.");
-  for (const char* name : {"crop", "crop-pad", "flip", "normalize"}) {
+  for (const char* name : {"crop", "crop-pad", "flip", "normalize", "channels"}) {
     if (flags.given(name) && data.train.labels.empty())
       refuse("--{} is for arrays, with --train-labels.", name);
   }

@@ -19,6 +19,7 @@ struct ImageSettings {
   std::string crop;
   Augmentation augmentation;
   bool normalize = false;
+  std::optional<bool> channels_first;
 };
 
 struct DataSettings {
@@ -50,6 +51,7 @@ struct TrainSettings {
   Index valid_every = 0;
   std::string model;
   io::Path init;
+  io::Path from;
   bool replace_last = false;
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
@@ -69,11 +71,17 @@ struct TrainSettings {
   HardwareSettings hardware;
   OutputSettings output;
   std::vector<std::string> allow_change;
+  // The flags that a checkpoint does not keep, but that `train --out RUN` alone needs again.
+  std::map<std::string, std::string> local_flags;
 
   Key key(Purpose purpose) const { return key_for(seed, purpose); }
 };
 
 void add_train_flags(cli::Flags& flags, TrainSettings& settings);
+
+// Without --train, takes the files and other local flags of the last start. Then notes this
+// start's.
+void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settings);
 
 // Refuses flags that are missing or contradict each other. Needs no checkpoint.
 void check_train_flags(const cli::Flags& flags, const TrainSettings& settings);

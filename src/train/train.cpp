@@ -100,7 +100,11 @@ void load_state(const Job& job, const StartingPoint& start, const Stepper& stepp
   together(job, [&] { check_holds(start.checkpoint, state); });
   restore(job, start.checkpoint, state, *replica.stream);
   replica.model.parameters().refresh_working_copy(*replica.stream);
-  by_leader(job, [&] { start.folder->restore_links(start.checkpoint.name, run.state.is_best()); });
+  by_leader(job, [&] {
+    if (start.goes_back)
+      return notes.add(start.folder->go_back_to(start.checkpoint.name, run.state));
+    start.folder->publish(start.checkpoint.name, run.state.is_best());
+  });
   if (with_sync) return;
   run.state.updates = 0;
   notes.emplace_back("the optimizer's state starts from zero.");

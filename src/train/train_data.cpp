@@ -64,10 +64,38 @@ std::string_view advice_on_outputs(const std::optional<InheritedTask>& inherited
              : "End the model with dense(outputs).";
 }
 
+// A model that starts by flattening or reshaping takes the axes as they are, whatever they mean.
+bool moves_channels(const TrainSettings& settings, const Shape& shape) {
+  const ImageSettings& images = settings.data.images;
+  if (images.channels_first.value_or(false) && shape.size() != 3)
+    refuse("--channels first needs samples with three axes, and these have the shape {}.",
+           format_shape(shape));
+  const std::string first = parse_model(settings.model).front().kind;
+  const bool sees_pixels =
+      !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip ||
+      images.normalize ||
+      (first != "flatten" && first != "reshape" && first != "dense" && first != "embedding");
+  return images.channels_first.value_or(sees_pixels && looks_channels_first(shape) &&
+                                        !settings.data.tables.as_stored);
+}
+
 // The shape and the scale in which the model gets its samples.
-Task prepare_images(const ImageSettings& images, const std::optional<InheritedTask>& inherited,
+Task prepare_images(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
                     ArrayDataset& train) {
+  const ImageSettings& images = settings.data.images;
   Task task = train.least_task();
+  task.channels_first =
+      moves_channels(settings, task.input) &&
+      !(inherited && task.input == inherited->task.input && !inherited->task.channels_first);
+  if (task.channels_first) task.input = with_channels_last(task.input);
+  task.converts =
+      task.channels_first || std::ranges::any_of(train.arrays(), [](const io::Array* array) {
+        return array->layout().is_packed();
+      });
+  if (!settings.data.tables.as_stored) task.byte_scale = byte_scale_of(train.inputs());
+  if (inherited && inherited->task.byte_scale != ByteScale::kNone &&
+      task.byte_scale != ByteScale::kNone)
+    task.byte_scale = inherited->task.byte_scale;
   const bool varies =
       !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip;
   if (varies && task.input.size() != 2 && task.input.size() != 3)
@@ -95,10 +123,10 @@ Task prepare_images(const ImageSettings& images, const std::optional<InheritedTa
 Model read_arrays(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
                   TrainData& data) {
   const DataSettings& files = settings.data;
-  ArrayDataset train(files.train.inputs, files.train.labels, settings.loss);
+  ArrayDataset train(files.train.inputs, files.train.labels, settings.loss, files.tables.as_stored);
   data.digests = {{"train", train.inputs().digest()}, {"train-labels", train.labels().digest()}};
   std::optional<ArrayDataset> valid = hold_out(settings, train, train.inputs().name());
-  Task& task = data.task = prepare_images(files.images, inherited, train);
+  Task& task = data.task = prepare_images(settings, inherited, train);
   if (inherited && inherited->keeps_outputs) task.outputs = inherited->task.outputs;
   Model model = task.build_model(settings.model);
   task.outputs = check_output(model, task, train.labels().name());
@@ -112,12 +140,15 @@ Model read_arrays(const TrainSettings& settings, const std::optional<InheritedTa
                                                                       : "");
   }
   if (!files.valid.inputs.empty()) {
-    valid.emplace(files.valid.inputs, files.valid.labels, settings.loss);
+    valid.emplace(files.valid.inputs, files.valid.labels, settings.loss, files.tables.as_stored);
     data.digests["valid"] = valid->inputs().digest();
     data.digests["valid-labels"] = valid->labels().digest();
   }
+  data.findings = train.findings;
   if (valid) {
     valid->serve(task);
+    if (!files.valid.inputs.empty())
+      std::ranges::copy(valid->findings, std::back_inserter(data.findings));
     validate_on(settings, *valid, data);
   }
   data.train = std::make_unique<ArrayDataset>(train);
@@ -184,6 +215,8 @@ Model read_texts(const TrainSettings& settings, const std::optional<InheritedTas
   Task& task = data.task = {
       settings.loss, {files.text.context}, train->vocabulary()->size(), train->vocabulary()};
   data.digests = {{"train", train->digest()}};
+  data.findings = {train->describe()};
+  task.converts = train->had_json_lines();
   Model model = task.build_model(settings.model);
   const Shape& output = model.output_shape();
 
@@ -202,6 +235,7 @@ Model read_texts(const TrainSettings& settings, const std::optional<InheritedTas
   if (!files.valid.inputs.empty()) {
     const auto valid = std::make_shared<Corpus>(files.valid.inputs, files.text, task.vocabulary);
     data.digests["valid"] = valid->digest();
+    data.findings.push_back(valid->describe());
     data.valid = std::make_unique<TextDataset>(valid, Range{0, capped(files, valid->size())}, task);
   } else if (kept < train->size()) {
     data.valid = std::make_unique<TextDataset>(
@@ -211,6 +245,14 @@ Model read_texts(const TrainSettings& settings, const std::optional<InheritedTas
 }
 
 }  // namespace
+
+std::vector<const io::Array*> TrainData::arrays() const {
+  std::vector<const io::Array*> all;
+  for (const Dataset* data : {train.get(), valid.get(), test.get()}) {
+    if (data != nullptr) std::ranges::copy(data->arrays(), std::back_inserter(all));
+  }
+  return all;
+}
 
 Model read_data(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
                 TrainData& data) {
@@ -222,8 +264,9 @@ Model read_data(const TrainSettings& settings, const std::optional<InheritedTask
   Model model = (files.is_table()  ? read_tables
                  : files.is_text() ? read_texts
                                    : read_arrays)(settings, inherited, data);
+  data.task.as_stored = files.tables.as_stored;
   if (!files.test.inputs.empty()) {
-    data.test = read_new_data(files.test, files.tables, data.task, true);
+    data.test = read_new_data(files.test, files.tables, files.text.field, data.task, true);
     std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
   }
   return model;

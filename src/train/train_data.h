@@ -14,6 +14,8 @@ struct TrainData {
   Task task;
   std::map<std::string, std::string> digests;  // By flag, of the files that shape the run.
   std::vector<std::string> findings;
+
+  std::vector<const io::Array*> arrays() const;  // As in Dataset, of all three.
 };
 
 // The task of the model that a run starts from. Data must reach its weights in the same form.

@@ -146,3 +146,29 @@ def test_the_check_runs_selftest_and_bench(slurm):
     slurm.submit("check", "--device", "cpu")
     outcome, log = slurm.outcome()
     assert outcome == "COMPLETED" and "All checks hold" in log and "Recommended" in log, log
+
+
+def test_one_task_of_an_array_is_signalled_or_cancelled_alone(project, slurm):
+    slurm.train("seeds", options=["--array", "1-2"], out="sweep", epochs=10**5)
+
+    def states():
+        lines = slurm.run("squeue", "-h", "-r", "-t", "all", "-j", slurm.job, "-o", "%K %T")
+        return dict(line.split() for line in lines.splitlines())
+
+    def requeued():
+        return [line for line in (project.folder / "log").open() if "Requeueing" in line]
+
+    for seed in (1, 2):
+        wait_until((project.folder / f"sweep/seed-{seed}/latest.h5").exists)
+    # The last task to start has the array's own job id.
+    slurm.run("scancel", "--batch", "--signal", "USR1", f"{slurm.job}_2")
+    wait_until(lambda: states()["2"] == "PENDING")
+    assert states()["1"] == "RUNNING" and requeued() == [f"Requeueing job {slurm.job}_2.\n"]
+    time.sleep(3)
+    slurm.run("scontrol", "update", f"job={slurm.job}_2", "StartTime=now")
+    wait_until(lambda: "resuming the run" in (project.folder / "log").read_text())
+    slurm.run("scancel", f"{slurm.job}_2")
+    wait_until(lambda: states()["2"] == "CANCELLED")
+    assert states()["1"] == "RUNNING" and len(requeued()) == 1
+    slurm.run("scancel", slurm.job)
+    assert slurm.outcome()[0] == "CANCELLED"

@@ -69,7 +69,7 @@ def test_libraries_stay_inside_their_wrappers():
 
 def test_only_the_program_ends_the_process_prints_or_owns_mpi():
     pattern = r"\b(?:_?[eE]xit|abort|terminate|MPI_Abort|MPI_Init\w*|MPI_Finalize|print|f?puts)\("
-    assert matches(pattern, "src") and not matches(pattern, "collectives", "ops")
+    assert matches(pattern, "src") and not matches(pattern, "collectives", "io", "ops")
 
 
 def test_the_collectives_name_no_flag():

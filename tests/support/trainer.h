@@ -76,8 +76,10 @@ struct Trainer {
 inline std::vector<TrainSettings> every_sync() {
   std::vector all{settings_for(Codec::kOneBit, ops::UpdateRule::kAdamW, 3),
                   settings_for(Codec::kVote, ops::UpdateRule::kSignum, 3)};
-  for (TrainSettings& settings : all)
+  for (TrainSettings& settings : all) {
     settings.model = "dense(16) batchnorm relu dropout(0.1) dense(outputs)";
+    settings.optimizer.clip_norm = 1;
+  }
   return all;
 }
 

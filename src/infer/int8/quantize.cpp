@@ -5,9 +5,9 @@
 namespace lockstep {
 namespace {
 
-using Layers = std::map<std::string, Calibration>;
+using Calibrations = std::map<std::string, Calibration>;
 
-void show_samples(const Scoring& scoring, Index samples, Layers& layers,
+void show_samples(const Scoring& scoring, Index samples, Calibrations& layers,
                   void (Calibration::*take)(ConstFloats)) {
   const Index count = std::min(samples, scoring.data->size());
   for (Index first = 0; first < count; first += scoring.saved.evaluation_block) {
@@ -25,7 +25,7 @@ void show_samples(const Scoring& scoring, Index samples, Layers& layers,
 
 void quantize(const Scoring& scoring, Index samples, bool by_entropy, const io::Path& out) {
   if (scoring.checkpoint.kind == "int8") refuse("{} is int8 already.", scoring.checkpoint.name);
-  Layers layers;
+  Calibrations layers;
   for (const Node& node : scoring.replica->model.nodes()) {
     if (is_quantizable(node)) layers[node.name] = {};
   }
@@ -42,6 +42,7 @@ void quantize(const Scoring& scoring, Index samples, bool by_entropy, const io::
     fmt::print(stderr, "{} takes inputs from {:.4g} to {:.4g}\n", name, range.low, range.high);
     quantize_layer(small, name, range);
   }
+  for (const io::Array* array : scoring.data->arrays()) array->check_unchanged();
   io::write_checkpoint(out, small);
   fmt::print("wrote {}: {} in int8, {} against {} of fp32 weights\n", out.string(),
              count_of(std::ssize(layers), "layer"),

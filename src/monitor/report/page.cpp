@@ -13,8 +13,7 @@ namespace {
 using Runs = std::vector<History>;
 using Cells = std::vector<std::string>;  // Each cell is HTML.
 
-constexpr std::string_view kHead = R"(<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><title>Lockstep report</title>
+constexpr std::string_view kHead = R"(
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
@@ -191,8 +190,8 @@ std::string settings(const Runs& runs) {
 }  // namespace
 
 std::string page_of(const Runs& runs) {
-  return std::string(kHead) + overview(runs) + all_curves(runs) + step_split(runs) +
-         restarts(runs) + settings(runs) + "</body></html>\n";
+  return std::string(kPageStart).append(kHead) + overview(runs) + all_curves(runs) +
+         step_split(runs) + restarts(runs) + settings(runs) + "</body></html>\n";
 }
 
 }  // namespace lockstep::report

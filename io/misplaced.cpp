@@ -1,0 +1,71 @@
+#include "io/misplaced.h"
+
+#include <algorithm>
+#include <array>
+
+namespace lockstep::io {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::string_view kOnPictures =
+    "Lockstep reads pictures from an array, which scripts/pack_images.py makes from a folder.";
+constexpr std::string_view kOnModels =
+    "Lockstep takes only its own checkpoints, and Keras models through lockstep import.";
+
+bool is_picture(std::string_view start) {
+  constexpr std::array kMagic{"\x89PNG\r\n"sv, "\xff\xd8\xff"sv, "GIF87a"sv,
+                              "GIF89a"sv,      "II*\0"sv,        "MM\0*"sv};
+  return std::ranges::any_of(kMagic,
+                             [&](std::string_view magic) { return start.starts_with(magic); }) ||
+         (start.starts_with("RIFF") && start.find("WEBP") == 8) ||
+         (start.starts_with("BM") && start.find("\0\0\0\0"sv, 6) == 6);
+}
+
+std::string_view model_format(std::string_view start) {
+  if (start.size() > 10 && start.substr(4, 6) == "\0\0\0\0{\""sv) return "a safetensors file";
+  if (start.starts_with("GGUF") && start.find("\0\0\0"sv) == 5) return "a GGUF model";
+  if (start.starts_with("PK\3\4") && start.find("/data.pkl") != std::string_view::npos)
+    return "a file from torch.save";
+  return "";
+}
+
+// It looks at only a few files, since a folder of pictures may hold millions.
+bool holds_pictures(const Path& folder) {
+  int pictures = 0;
+  int others = 0;
+  std::error_code error;
+  std::filesystem::recursive_directory_iterator entry(folder, error);
+  for (int seen = 0; entry != end(entry) && seen < 50; entry.increment(error), ++seen) {
+    if (entry->is_regular_file(error))
+      ++(is_picture(start_of(entry->path(), 16)) ? pictures : others);
+  }
+  return pictures > others;
+}
+
+}  // namespace
+
+std::string describe_misplaced(const Path& path) {
+  std::error_code ignored;
+  const auto verdict = [&](std::string_view what, std::string_view advice) {
+    return path.string().append(" is ").append(what).append(". ").append(advice);
+  };
+  if (is_regular_file(path, ignored)) {
+    const std::string start = start_of(path, 256);
+    if (is_picture(start)) return verdict("a picture", kOnPictures);
+    return model_format(start).empty() ? "" : verdict(model_format(start), kOnModels);
+  }
+  if (!is_directory(path, ignored)) return "";
+  const auto has = [&](const char* name) { return exists(path / name, ignored); };
+  if (has("latest.h5"))
+    return verdict("the folder of a run", "For a checkpoint, name latest.h5 or best.h5 in it.");
+  if (has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json") ||
+                             has("pytorch_model.bin") || has("tokenizer.json")))
+    return verdict("the folder of a Hugging Face model", kOnModels);
+  if (has("saved_model.pb"))
+    return verdict("the folder of a TensorFlow SavedModel",
+                   "Save it as .keras, and use lockstep import.");
+  return holds_pictures(path) ? verdict("a folder of pictures", kOnPictures) : "";
+}
+
+}  // namespace lockstep::io

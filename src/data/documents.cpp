@@ -1,0 +1,78 @@
+#include "src/data/documents.h"
+
+#include <boost/algorithm/string/replace.hpp>
+#include <nlohmann/json.hpp>
+
+#include "io/source.h"
+#include "io/text_file.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kLongestDocument = size_t{64} << 20;
+
+// A first line that is longer than what is looked at must at least start as an object does.
+bool holds_json_lines(const io::Path& path) {
+  constexpr Index kLookedAt = Index{1} << 16;
+  const std::string start = io::Source(path).peek(kLookedAt);
+  std::string_view text = start;
+  text = trim(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
+  if (text.starts_with('[') && trim(text.substr(1)).starts_with('{') && path.extension() == ".json")
+    refuse("{} holds one JSON array. Save it as JSON Lines, with one object on each line.",
+           path.string());
+  if (!text.starts_with('{')) return false;
+  const size_t end = text.find_first_of("\r\n");
+  const bool is_cut = end == std::string_view::npos && std::ssize(start) == kLookedAt;
+  return is_cut ? trim(text.substr(1)).starts_with('"')
+                : path.extension() == ".jsonl" || nlohmann::json::accept(text.substr(0, end));
+}
+
+std::string document_in(const std::string& line, const std::string& field, const io::Path& path,
+                        Index number) {
+  const nlohmann::json object = nlohmann::json::parse(line, nullptr, false);
+  if (!object.is_object()) refuse("{} line {} is not a whole JSON object.", path.string(), number);
+  const auto found = object.find(field);
+  if (found == object.end() || !found->is_string()) {
+    std::vector<std::string> texts;
+    for (const auto& [name, value] : object.items()) {
+      if (value.is_string()) texts.push_back(name);
+    }
+    refuse(
+        R"({} line {} has no text in the field "{}". Name the right one with --text-field. That line has text in {}.)",
+        path.string(), number, printable(field),
+        texts.empty() ? "none" : printable(join(texts, ", ")));
+  }
+  std::string text = boost::replace_all_copy(found->get<std::string>(), "\r\n", "\n");
+  std::ranges::replace(text, '\r', '\n');
+  if (!text.ends_with('\n')) text += '\n';
+  return text;
+}
+
+}  // namespace
+
+bool read_documents(const io::Path& path, std::string_view field,
+                    const std::function<void(std::string_view)>& take) {
+  if (field == kWholeLines || !holds_json_lines(path)) {
+    io::read_text(path, take);
+    return false;
+  }
+  std::string line;
+  Index number = 1;
+  const auto end_line = [&] {
+    if (!trim(line).empty()) take(document_in(line, std::string(field), path, number));
+    line.clear();
+    ++number;
+  };
+  io::read_text(path, [&](std::string_view piece) {
+    for (const char byte : piece) byte == '\n' ? end_line() : line.push_back(byte);
+    if (line.size() > kLongestDocument)
+      refuse("{} line {} is longer than the limit of {}.", path.string(), number,
+             format_bytes(kLongestDocument));
+  });
+  end_line();
+  return true;
+}
+
+}  // namespace lockstep
