@@ -138,7 +138,7 @@ class Stage:
             words = [BUNDLE / "bin/mpirun", "--oversubscribe", "--bind-to", "none", *each[1:]]
         log = self.run(*words)
         self.findings += [
-            line for line in log.splitlines() if "plain" in line and line not in self.findings
+            line for line in log.splitlines() if "fallback" in line and line not in self.findings
         ]
         metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         return Trained(log, json.loads((out / "summary.json").read_text()), metrics)

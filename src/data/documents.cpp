@@ -19,14 +19,14 @@ bool holds_json_lines(const io::Path& path) {
   const std::string start = io::Source(path).peek(kLookedAt);
   std::string_view text = start;
   text = trim(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
-  if (text.starts_with('[') && trim(text.substr(1)).starts_with('{') && path.extension() == ".json")
-    refuse("{} holds one JSON array. Save it as JSON Lines, with one object on each line.",
-           path.string());
-  if (!text.starts_with('{')) return false;
+  const std::string name = path.filename();
+  const bool is_named_so = name.find(".json") != std::string::npos || name.find(".ndjson") != std::string::npos;
+  if (is_named_so && text.starts_with('['))
+    refuse("{} holds one JSON array. Save it as JSON Lines, with one object on each line.", path.string());
+  if (is_named_so || !text.starts_with('{')) return is_named_so;
   const size_t end = text.find_first_of("\r\n");
   const bool is_cut = end == std::string_view::npos && std::ssize(start) == kLookedAt;
-  return is_cut ? trim(text.substr(1)).starts_with('"')
-                : path.extension() == ".jsonl" || nlohmann::json::accept(text.substr(0, end));
+  return is_cut ? trim(text.substr(1)).starts_with('"') : nlohmann::json::accept(text.substr(0, end));
 }
 
 std::string document_in(const std::string& line, const std::string& field, const io::Path& path,

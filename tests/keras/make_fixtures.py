@@ -8,10 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tf_keras
-
-import keras
 
 
 def models(k: Any) -> dict[str, tuple[tuple[int, ...], list[Any]]]:

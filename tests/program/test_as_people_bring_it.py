@@ -131,7 +131,10 @@ def test_whole_amounts_as_classes_get_a_word(plain):
 @pytest.fixture
 def tables(plain):
     plain.defaults |= {"train_labels": None, "target": "kind", "model": "dense(9) dense(outputs)"}
-    plain.rows = [[f"{a:.3f}", f"{b:.3f}", str(k)] for (a, b), k in zip(plain.x[:, 0, :2], plain.y)]
+    plain.rows = [
+        [f"{a:.3f}", f"{b:.3f}", str(k)]
+        for (a, b), k in zip(plain.x[:, 0, :2], plain.y, strict=True)
+    ]
     return plain
 
 
@@ -215,7 +218,7 @@ def test_dates_are_points_in_time(tables, form):
             return time.strftime("%Y-%m-%d %H:%M:%S+02:00", time.gmtime(moment + 7200))
         return time.strftime(form, time.gmtime(moment))
 
-    rows = [[spell(moment), *row] for moment, row in zip(seconds, tables.rows)]
+    rows = [[spell(moment), *row] for moment, row in zip(seconds, tables.rows, strict=True)]
     run = tables.train(train=write(tables, "day,a,b,kind", rows))
     day = tables.json("inspect", run.folder / "latest.h5")["columns"]["features"][0]
     assert [day["mean"], day["deviation"]] == pytest.approx([seconds.mean(), seconds.std()], abs=1)
@@ -248,6 +251,8 @@ def test_json_lines_give_their_text(plain):
     assert plain.train(train="t.gz", text_field="*").digest != run.digest
     (plain.folder / "cut.jsonl").write_text(objects[:-5])
     assert "line 150 is not a whole" in plain.attempt(train="cut.jsonl", text_field="body").error()
+    (plain.folder / "all.json").write_text(f"[{objects}]")
+    assert "one JSON array" in plain.attempt(train="all.json").error()
 
 
 def test_token_files_of_nanogpt_and_llm_c(plain):
