@@ -79,15 +79,22 @@ def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(project):
     damaged = (run.folder / "checkpoint-13.h5").read_bytes()
     inspected = project.call("inspect", run.folder / "checkpoint-13.h5")
     assert inspected.returncode == 2 and "dense_1/weight" in inspected.stderr
+    spoil(run.folder / "latest.h5")
     resumed = project.train(2, out="run")
     assert "is damaged" in resumed.log and "from step 9" in resumed.log
     assert resumed.digest == project.train(2).digest
     assert damaged in contents(run.folder).values()
 
 
+def test_a_damaged_copy_costs_no_step(project):
+    spoil(project.train(out="run", stop_after=5).folder / "latest.h5")
+    assert "from step 5" in project.train(out="run").log
+
+
 def test_a_run_with_no_whole_checkpoint_is_not_started_again(project):
     run = project.train(out="run", stop_after=5)
-    spoil(run.folder / "latest.h5")
+    for file in run.folder.glob("*.h5"):
+        spoil(file)
     before = contents(run.folder)
     assert "is damaged" in project.attempt(3, out="run").error()
     assert contents(run.folder).items() >= before.items()

@@ -163,7 +163,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(project):
         pytest.skip("needs root to mount a small disk")
     try:
         assert "No space left" in project.attempt(2, out="run", keep=99, epochs=9).error(status=1)
-        assert project.json("inspect", "run/latest.h5")["step"] == 27
+        assert project.json("inspect", "run/latest.h5")["step"] == 9
         shutil.copytree(disk, project.folder / "roomy")
     finally:
         subprocess.run(["umount", disk], check=True)
