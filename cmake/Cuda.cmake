@@ -35,10 +35,17 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Those do not know that nvcc has C++20.
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
+set(kernel_options
+  --expt-relaxed-constexpr --fmad=false --ftz=true -Xfatbin=-compress-all -Xptxas=--warn-on-spills
+  "$<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
+
 add_library(lockstep_cuda_headers INTERFACE)
 target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(lockstep_cuda_headers INTERFACE
   LOCKSTEP_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+if(LOCKSTEP_LIBRARY_ONLY)
+  return()
+endif()
 
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
 if(NCCL_INCLUDE_DIR)

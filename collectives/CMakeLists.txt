@@ -1,5 +1,6 @@
 add_library(lockstep_collectives STATIC
-  communicator.cpp executor.cpp method.cpp process_group.cpp schedule.cpp shared_allreduce.cpp
+  all_to_all.cpp communicator.cpp executor.cpp method.cpp process_group.cpp schedule.cpp
+  shared_allreduce.cpp
   schedules/builder.cpp schedules/butterfly.cpp schedules/direct.cpp schedules/hierarchical.cpp
   schedules/ring.cpp schedules/tree.cpp
   transports/mpi.cpp transports/staged.cpp)

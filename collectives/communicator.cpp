@@ -24,6 +24,13 @@ Communicator::Communicator(ProcessGroup group, Device& device, Backend backend, 
   connect();
 }
 
+Communicator::Communicator(int rank, int ranks, Device& device, AllToAll exchange)
+    : Communicator(ProcessGroup(), device) {
+  group_ = ProcessGroup(rank, ranks);
+  engine_ = make_all_to_all_engine(group_.self(), device, *stream_, std::move(exchange));
+  transport_ = "the caller's exchange";
+}
+
 void Communicator::connect() {
   constexpr Pipeline kGpuPipeline{Index{1} << 22, 4};  // A launch needs more work than a core does.
   const bool alone = group_.size() == 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "collectives/all_to_all.h"
 #include "collectives/process_group.h"
 
 namespace lockstep {
@@ -35,6 +36,8 @@ class Communicator {
   // All ranks construct it together. It serves either Algorithm::kNative or all the others.
   Communicator(ProcessGroup group, Device& device, Backend backend = Backend::kAuto,
                bool native = false);
+  // This one moves bytes only in `wait`, through the caller's own exchange, and cannot be split.
+  Communicator(int rank, int ranks, Device& device, AllToAll exchange);
 
   const ProcessGroup& group() const { return group_; }
   // The communicator of the ranks that give the same color.

@@ -43,7 +43,7 @@ void Executor::start(const Reduction& reduction) {
     lanes_[segments_started_++ % lanes_.size()].queue.push_back(
         {part, &schedule_for(part.method, range.size(), part.turn)});
   });
-  while (progress()) {
+  while (pipeline_.is_eager && progress()) {
   }
 }
 

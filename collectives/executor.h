@@ -18,6 +18,7 @@ namespace lockstep {
 struct Pipeline {
   Index segment = Index{1} << 18;  // In values, and a multiple of kBlock. It grows with the ranks.
   int lanes = 8;
+  bool is_eager = true;  // `start` goes as far as it can. Otherwise it only queues.
 
   Index segment_for(const Method& method, int ranks) const;
 };

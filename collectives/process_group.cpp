@@ -91,6 +91,7 @@ int ProcessGroup::reserve_tags() const {
 
 ProcessGroup ProcessGroup::split(int color) const {
   if (size() == 1) return *this;
+  if (!network_) fail("a group with no network cannot be split.");
   const std::vector<int> colors = gather(color);
   std::vector<int> members;
   for (int other = 0; other < size(); ++other) {

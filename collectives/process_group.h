@@ -15,6 +15,8 @@ class ProcessGroup {
   // A group of one, which needs no network.
   explicit ProcessGroup(Timeout timeout = {})
       : self_{Topology::one_node(1), 0, std::move(timeout)} {}
+  // Ranks with no network, for a Communicator that has an AllToAll. They can make no other call.
+  ProcessGroup(int rank, int size) : self_{Topology::one_node(size), rank} {}
   // Ranks of one machine count as different nodes if they differ in `node_label`.
   ProcessGroup(std::shared_ptr<Network> network, int rank, int size, Timeout timeout,
                std::string node_label = "");

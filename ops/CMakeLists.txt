@@ -12,12 +12,6 @@ set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUS
 if(LOCKSTEP_FUZZ)  # No parser calls them, and instrumenting them takes many minutes.
   set_source_files_properties(${vector_sources} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O0")
 endif()
-# ops/math/ wraps vectors in structs, which vectors of unknown size do not allow.
-set(unused_targets "HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3")
-if(LOCKSTEP_SANITIZE)  # Each takes minutes to build and to run there.
-  string(APPEND unused_targets "|HWY_SSE4|HWY_AVX3")
-endif()
-target_compile_definitions(lockstep_ops PUBLIC "HWY_DISABLED_TARGETS=(${unused_targets})")
 target_link_libraries(lockstep_ops
   PUBLIC lockstep_options fmt::fmt
   PRIVATE Boost::headers PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
@@ -30,17 +24,15 @@ if(NOT LOCKSTEP_HAS_CUDA)
 endif()
 
 target_sources(lockstep_ops PRIVATE
-  cuda/attention_plan.cpp cuda/blas.cpp cuda/blas_lt.cpp cuda/convolution_plan.cpp cuda/device.cpp
-  cuda/discovery.cpp cuda/plan_check.cpp cuda/product_plan.cpp cuda/stream.cpp)
+  cuda/attention_plan.cpp cuda/blas.cpp cuda/blas_lt.cpp cuda/check.cpp cuda/convolution_plan.cpp
+  cuda/device.cpp cuda/discovery.cpp cuda/plan_check.cpp cuda/product_plan.cpp cuda/stream.cpp)
 target_link_libraries(lockstep_ops PRIVATE lockstep_cuda_headers)
 add_library(lockstep_kernels OBJECT
   cuda/bytes.cu cuda/codecs.cu cuda/elementwise.cu cuda/layouts.cu cuda/node_products.cu
   cuda/plan_check_kernels.cu cuda/reductions.cu cuda/update.cu cuda/whole_rows.cu)
 set_target_properties(lockstep_kernels PROPERTIES UNITY_BUILD OFF)  # Each has its own Real.
 target_link_libraries(lockstep_kernels PRIVATE lockstep_options)
-target_compile_options(lockstep_kernels PRIVATE
-  --expt-relaxed-constexpr --fmad=false --ftz=true -Xfatbin=-compress-all -Xptxas=--warn-on-spills
-  "$<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
+target_compile_options(lockstep_kernels PRIVATE ${kernel_options})
 
 add_library(lockstep_cudnn OBJECT cuda/$<IF:$<BOOL:${LOCKSTEP_HAS_CUDNN}>,cudnn,no_cudnn>.cpp)
 set_target_properties(lockstep_cudnn PROPERTIES UNITY_BUILD OFF)

@@ -1,4 +1,3 @@
-include(GNUInstallDirs)
 include(ManualPage.cmake)
 
 set(reference "${PROJECT_SOURCE_DIR}/docs/reference.md")

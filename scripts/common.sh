@@ -45,7 +45,8 @@ install_packages() {
 # Makes an environment with PyTorch, unless there is one, and sets $peer to its folder.
 install_pytorch() {
   peer=${LOCKSTEP_PEER:-$root/build/pytorch}
-  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard' 2>/dev/null && return
+  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard, lightning, transformers, accelerate' \
+    2>/dev/null && return
   if command -v micromamba >/dev/null; then  # A tenth of the download: it has no CUDA.
     micromamba create --yes --quiet --prefix "$peer" -c conda-forge \
       pytorch-cpu matplotlib-base h5py pytest pip
@@ -56,6 +57,7 @@ install_pytorch() {
     /usr/bin/python3 -m venv "$peer"
     "$peer/bin/pip" install --quiet --no-compile torch matplotlib h5py pytest tensorboard
   fi
+  "$peer/bin/pip" install --quiet --no-compile lightning transformers accelerate
 }
 
 # Where CUDA is installed, fetches the headers of NVIDIA's cuDNN frontend and tells CMake of them.

@@ -70,10 +70,10 @@ endforeach()
 set_tests_properties(gpu cluster faults networks same_bits language
                      PROPERTIES COST 100)
 
-set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, tensorboard, h5py and pytest, to check against")
+set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, as install_pytorch in scripts/common.sh makes it")
 if(LOCKSTEP_PYTORCH)
   add_test(NAME pytorch COMMAND "${LOCKSTEP_PYTORCH}" -B -m pytest -q -rs -p no:cacheprovider
                                 "${CMAKE_CURRENT_SOURCE_DIR}/pytorch")
   set_tests_properties(pytorch PROPERTIES LABELS pytorch TIMEOUT 900 ENVIRONMENT
-    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/program;OMP_NUM_THREADS=1")
+    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/program:${PROJECT_BINARY_DIR}/python;OMP_NUM_THREADS=1")
 endif()

@@ -11,11 +11,6 @@
 
 namespace lockstep::ops::cuda {
 
-void check(cudaError_t status, const char* call) {
-  if (status == cudaSuccess) return;
-  fail("{} failed: {} ({}).", call, cudaGetErrorString(status), cudaGetErrorName(status));
-}
-
 namespace {
 
 // Their versions decide the bits.

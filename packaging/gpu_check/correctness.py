@@ -1,9 +1,11 @@
 """The stages that say whether Lockstep computes rightly on this node."""
 
 import array
+import importlib.util
 import os
+import sys
 
-from node import PROGRAM, Stage, StageFailed, StageSkipped, find_sanitizer
+from node import BUNDLE, PROGRAM, Stage, StageFailed, StageSkipped, find_sanitizer
 
 SMALL_GPT = (
     "embedding(32) positions residual{layernorm attention(2)} "
@@ -96,3 +98,13 @@ def nccl(stage: Stage) -> None:
         if alone.summary["weights_digest"] != together.summary["weights_digest"]:
             raise StageFailed(f"under {codec}, two ranks give other bits than one")
         stage.findings.append(f"{codec}: two ranks over {transport} give the bits of one rank")
+
+
+def hook(stage: Stage) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise StageSkipped("it needs PyTorch")
+    script = BUNDLE / "gpu_check/two_ranks.py"
+    environment = stage.environment | {"PYTHONPATH": ":".join([str(BUNDLE / "python"), *sys.path])}
+    for backend in ("gloo", "nccl") if stage.device == "cuda" else ("gloo",):
+        stage.run(sys.executable, "-B", script, stage.device, backend, environment=environment)
+        stage.findings.append(f"over {backend}, lockstep.torch gives the CPU's bits, and learns")

@@ -23,6 +23,7 @@ STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
     "selftest": (correctness.selftest, 100),
     "repeat": (correctness.repeat, 30),
     "nccl": (correctness.nccl, 60),
+    "hook": (correctness.hook, 60),
     "codecs": (speed.codecs, 30),
     "memcheck": (correctness.memcheck, 60),
     "racecheck": (correctness.racecheck, 60),

@@ -20,13 +20,16 @@ bool holds_json_lines(const io::Path& path) {
   std::string_view text = start;
   text = trim(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
   const std::string name = path.filename();
-  const bool is_named_so = name.find(".json") != std::string::npos || name.find(".ndjson") != std::string::npos;
+  const bool is_named_so =
+      name.find(".json") != std::string::npos || name.find(".ndjson") != std::string::npos;
   if (is_named_so && text.starts_with('['))
-    refuse("{} holds one JSON array. Save it as JSON Lines, with one object on each line.", path.string());
+    refuse("{} holds one JSON array. Save it as JSON Lines, with one object on each line.",
+           path.string());
   if (is_named_so || !text.starts_with('{')) return is_named_so;
   const size_t end = text.find_first_of("\r\n");
   const bool is_cut = end == std::string_view::npos && std::ssize(start) == kLookedAt;
-  return is_cut ? trim(text.substr(1)).starts_with('"') : nlohmann::json::accept(text.substr(0, end));
+  return is_cut ? trim(text.substr(1)).starts_with('"')
+                : nlohmann::json::accept(text.substr(0, end));
 }
 
 std::string document_in(const std::string& line, const std::string& field, const io::Path& path,

@@ -65,10 +65,10 @@ void Loader::read_ahead(const Selection& selection) {
   slot.holds = selection;
   slot.uploaded->synchronize();
   const SampleBuffers room{.inputs = slot.inputs.host.span(),
-                        .ids = slot.ids,
-                        .labels = slot.labels.host.span(),
-                        .targets = slot.targets.host.span(),
-                        .bytes = bytes_on_host(slot)};
+                           .ids = slot.ids,
+                           .labels = slot.labels.host.span(),
+                           .targets = slot.targets.host.span(),
+                           .bytes = bytes_on_host(slot)};
   const Index values = selection.indices.size() * (input_size_ + id_size_);
   const Index parts = on_host_ || selection.data->is_read_in_order()
                           ? 1

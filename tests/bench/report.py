@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import hook_tables
 import large
 import measure
 import users_files
@@ -232,6 +233,16 @@ def int8() -> str:
     return table(["", "Test accuracy", "Size", "Samples a second"], rows)
 
 
+def hook_speed() -> str:
+    header = ["", "ResNet-18, ms", "GPT-2, ms", "ResNet-18, MB sent", "GPT-2, MB sent"]
+    return table(header, hook_tables.speed_rows())
+
+
+def hook_quality() -> str:
+    header = ["Held-out loss of three seeds", "ResNet-18, SGD", "GPT-2, AdamW"]
+    return table(header, hook_tables.quality_rows())
+
+
 def publish(part: str, text: str) -> None:
     marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
@@ -242,6 +253,8 @@ PARTS: dict[str, Callable[[], str]] = {
     "large": large_models,
     "precision": precision,
     "steps": steps,
+    "hook": hook_speed,
+    "hook-quality": hook_quality,
     "race": race,
     "allreduce": allreduce,
     "bytes": link_bytes,

@@ -10,6 +10,11 @@ add_executable(lockstep_simulated $<TARGET_OBJECTS:lockstep_main>)
 target_link_libraries(lockstep_simulated PRIVATE lockstep_src simulated_kernels)
 target_link_options(lockstep_simulated PRIVATE LINKER:--build-id)
 
+add_executable(capi_tests capi_test.cpp "$<FILTER:$<TARGET_OBJECTS:simulated_kernels>,INCLUDE,/codecs[.]>")
+target_link_libraries(capi_tests PRIVATE lockstep_c_objects simulated_gpu GTest::gtest_main)
+add_test(NAME library_on_simulated_gpu COMMAND capi_tests --gtest_brief=1)
+set_tests_properties(library_on_simulated_gpu PROPERTIES LABELS gpu TIMEOUT 300)
+
 add_executable(nccl_misuse nccl_misuse.cpp)
 target_link_libraries(nccl_misuse PRIVATE simulated_gpu MPI::MPI_CXX)
 

@@ -10,7 +10,8 @@ BAD_FILES = {
     "is truncated": lambda good: gzip.compress(good)[:-999],
     "header claims": lambda good: good[:-4],
     "header claims more": lambda good: gzip.compress(struct.pack(">4I", 0x803, *[2**16] * 3)),
-    "neither an IDX nor a .npy": lambda good: b"\x89PNG\r\n\x1a\n" + good,
+    "neither an IDX nor a .npy": lambda good: b"\x89???" + good,
+    "is a picture": lambda good: b"\x89PNG\r\n\x1a\n" + good,
     "holds a NaN": lambda good: good[:-4] + struct.pack("f", float("nan")),
 }
 

@@ -76,7 +76,7 @@ def test_a_large_packed_file_is_shuffled_by_the_seed_and_read_once_an_epoch(proj
         ("odd.h5:/far", "link to somewhere else"),
         ("odd.h5:/outside", "not stored plainly"),
         ("odd.h5:/unwritten", "no values"),
-        ("odd.h5:/bomb", "compression bomb"),
+        ("odd.h5:/bomb", "chunks were never written"),
         ("odd.h5:/nan", "sample 2"),
         ("odd.h5:/plugin", "filter 32015"),
         ("cut.h5:/nan", "truncated"),

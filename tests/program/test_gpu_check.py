@@ -47,7 +47,8 @@ def test_the_program_needs_only_the_c_library_from_the_node(real):
 
 def test_on_the_cpu(real, tmp_path):
     status, verdicts, report = check(real, tmp_path, "--device", "cpu", "--peak-tflops", "1")
-    assert status == 0 and len(verdicts) == 9, report
+    assert status == 0 and len(verdicts) == 10, report
+    assert verdicts.pop("hook") in ("ok", "skipped: it needs PyTorch")
     assert {name for name in verdicts if verdicts[name] != "ok"} == {"memcheck", "racecheck"}
     assert (
         re.search(r"Lockstep .* [\d,]+ tokens/s, .*% of the peak", report) and "images/s" in report

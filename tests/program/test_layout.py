@@ -23,7 +23,7 @@ FLOORS = [
     {"main.cpp"},
 ]
 WRAPPED_IN = {
-    r"mpi": ("collectives/transports/mpi.",),
+    r"mpi": ("collectives/transports/mpi.", "collectives/capi/lockstep_mpi.h"),
     r"hdf5": ("io/hdf5",),
     r"oneapi/|hwy/": ("ops/cpu/",),
     r"cuda|cublas|cudnn|nvtx": ("ops/cuda/", "collectives/transports/"),
@@ -36,7 +36,7 @@ def matches(pattern, *folders):
         (path.relative_to(ROOT).as_posix(), found)
         for folder in folders
         for path in (ROOT / folder).rglob("*.*")
-        if path.suffix not in (".md", ".txt")
+        if path.suffix not in (".md", ".txt", ".in")
         for found in re.findall(pattern, path.read_text(), re.MULTILINE)
     ]
 
@@ -49,6 +49,8 @@ def includes(opening):
 
 def test_includes_run_one_way():
     for file, name in includes('"'):
+        if name == "lockstep.h":  # Installed headers lie side by side.
+            continue
         assert name.split("/")[0] in MAY_INCLUDE[file.split("/")[0]], f"{file} includes {name}"
 
 

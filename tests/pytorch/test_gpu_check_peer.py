@@ -25,3 +25,8 @@ def test_the_peer_takes_steps(name):
     peer = [sys.executable, "-B", ROOT / "packaging/gpu_check/peer.py", name, "eager", "cpu"]
     printed = subprocess.check_output(["env", f"PYTHONPATH={BENCH}", *peer, "2", "8", "1"])
     assert json.loads(printed)["step_ms"] > 0
+
+
+def test_the_check_of_the_hook_holds_on_the_cpu(tmp_path):
+    check = [sys.executable, "-B", ROOT / "packaging/gpu_check/two_ranks.py", "cpu", "gloo"]
+    assert subprocess.run(check, cwd=tmp_path, check=False).returncode == 0

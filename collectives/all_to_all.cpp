@@ -1,0 +1,106 @@
+#include "collectives/all_to_all.h"
+
+#include <numeric>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+// Gathers the messages of all lanes until `flush`, which must come before any lane's next round.
+template <Memory kMemory>
+class PackingTransport : public Transport {
+ public:
+  PackingTransport(int ranks, Device& device, Stream& stream, AllToAll exchange)
+      : device_(device), stream_(stream), exchange_(std::move(exchange)), out_(ranks), in_(ranks) {}
+
+  void post(int /*lane*/, std::span<const Message> sends,
+            std::span<const Message> receives) override {
+    for (const Message& message : sends) out_.add(message);
+    for (const Message& message : receives) in_.add(message);
+  }
+  bool complete(int /*lane*/) override { return true; }
+
+  void flush() {
+    const Bytes send = out_.packed.at_least(out_.total(), device_, stream_);
+    const Bytes receive = in_.packed.at_least(in_.total(), device_, stream_);
+    out_.drain(send, [&](Bytes message, Bytes packed) { stream_.run(ops::Copy{message, packed}); });
+    if (kMemory == Memory::kHost) stream_.synchronize();
+    exchange_.call(send, out_.bytes, receive, in_.bytes, stream_);
+    in_.drain(receive, [&](Bytes message, Bytes packed) {
+      stream_.run(ops::Copy{packed, message});
+    });
+    std::ranges::fill(out_.bytes, 0);
+    std::ranges::fill(in_.bytes, 0);
+  }
+
+ private:
+  struct Direction {
+    explicit Direction(int ranks) : messages(ranks), bytes(ranks) {}
+
+    void add(const Message& message) {
+      messages[message.peer].push_back(message.bytes);
+      bytes[message.peer] += message.bytes.size();
+    }
+    Index total() const { return std::accumulate(bytes.begin(), bytes.end(), Index{0}); }
+
+    // Shows each message with its part of `all`, and forgets it.
+    template <class Visit>
+    void drain(Bytes all, const Visit& visit) {
+      for (std::vector<Bytes>& of_peer : messages) {
+        for (const Bytes message : of_peer)
+          visit(message, std::exchange(all, all.subspan(message.size())).first(message.size()));
+        of_peer.clear();
+      }
+    }
+
+    std::vector<std::vector<Bytes>> messages;  // By peer.
+    std::vector<size_t> bytes;
+    Buffer<std::byte, kMemory> packed;
+  };
+
+  Device& device_;
+  Stream& stream_;
+  AllToAll exchange_;
+  Direction out_;
+  Direction in_;
+};
+
+template <Memory kMemory>
+class AllToAllEngine : public Executor {
+ public:
+  AllToAllEngine(const RankInfo& self, Device& device, Stream& stream,
+                 PackingTransport<kMemory>* transport)
+      : Executor(self, device, stream, std::unique_ptr<Transport>(transport),
+                 {.segment = Index{1} << 22, .lanes = 256, .is_eager = false}),
+        transport_(transport) {}
+
+  bool progress() override { return false; }
+
+  // A schedule has as many rounds on every rank, so all make the same number of exchanges.
+  void finish() override {
+    while (Executor::progress() && !is_idle()) transport_->flush();
+    Executor::finish();
+  }
+
+ private:
+  PackingTransport<kMemory>* transport_;
+};
+
+template <Memory kMemory>
+std::unique_ptr<Allreduce> make_engine(const RankInfo& self, Device& device, Stream& stream,
+                                       AllToAll exchange) {
+  return std::make_unique<AllToAllEngine<kMemory>>(
+      self, device, stream,
+      new PackingTransport<kMemory>(self.topology.ranks(), device, stream, std::move(exchange)));
+}
+
+}  // namespace
+
+std::unique_ptr<Allreduce> make_all_to_all_engine(const RankInfo& self, Device& device,
+                                                  Stream& stream, AllToAll exchange) {
+  const auto make =
+      exchange.memory == Memory::kHost ? make_engine<Memory::kHost> : make_engine<Memory::kDevice>;
+  return make(self, device, stream, std::move(exchange));
+}
+
+}  // namespace lockstep

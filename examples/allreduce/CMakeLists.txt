@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.20)
+project(allreduce C)
+find_package(Lockstep 0.1 REQUIRED)
+find_package(MPI REQUIRED)
+add_executable(allreduce allreduce.c)
+target_link_libraries(allreduce PRIVATE Lockstep::lockstep MPI::MPI_C m)

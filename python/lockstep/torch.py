@@ -1,0 +1,150 @@
+"""Lockstep's allreduce for PyTorch: a hook for DistributedDataParallel, and a plain collective."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from lockstep._exchange import Exchange, Part
+from lockstep._library import codec_number, library
+
+__all__ = ["State", "all_reduce", "register"]
+
+_COMPRESSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SMALLEST_CODED = 4096
+_EXACT = codec_number("fp32")
+
+
+class State:
+    """What `register` returns. Only `step` must be saved for a resume to give the same bits."""
+
+    def __init__(self, model: DistributedDataParallel, codec: str, seed: int) -> None:
+        self.step = 0
+        self._seed = seed
+        self._group = model.process_group
+        self._exchanges: dict[torch.device, Exchange] = {}
+        coarse = codec_number(codec)
+        # An embedding's rows get gradients of very different sizes, and a block's noise would
+        # drown the small ones.
+        fine = codec_number("4bit" if codec in ("2bit", "1bit") else codec)
+        tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+        embeddings = {id(module.weight) for module in model.modules() if isinstance(module, tables)}
+        # DDP rebuilds its buckets, so random numbers go by a parameter's place in the model.
+        self._numbers_and_codecs: dict[int, tuple[int, int]] = {}
+        for number, parameter in enumerate(model.parameters()):
+            is_small = parameter.dim() < 2 or parameter.numel() < _SMALLEST_CODED
+            chosen = _EXACT if is_small else fine if id(parameter) in embeddings else coarse
+            self._numbers_and_codecs[id(parameter)] = number, chosen
+            if parameter.requires_grad and parameter.device not in self._exchanges:
+                self._exchanges[parameter.device] = Exchange(self._group, parameter.device)
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank has sent through Lockstep, without the gradients that it passes on."""
+        return sum(exchange.bytes_sent for exchange in self._exchanges.values())
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self.step}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.step = int(state["step"])
+
+    def _parts_of(self, bucket: dist.GradBucket) -> list[Part]:
+        parts: list[Part] = []
+        start = bucket.buffer().storage_offset()
+        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            number, codec = self._numbers_and_codecs[id(parameter)]
+            offset, length = int(gradient.storage_offset() - start), gradient.numel()
+            last = parts[-1] if parts else None
+            # An exact sum has the same bits however it is cut, so neighbours can share a message.
+            if last and last.codec == codec == _EXACT and last.offset + last.length == offset:
+                parts[-1] = last._replace(length=last.length + length)
+            else:
+                key = library.lockstep_key(self._seed, self.step, number)
+                parts.append(Part(offset, length, codec, key))
+        return parts
+
+
+def _hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    flat = bucket.buffer()
+    ranks = dist.get_world_size(state._group)
+    if flat.layout == torch.strided and flat.dtype in _COMPRESSED_TYPES:
+        future = state._exchanges[flat.device].start(flat, state._parts_of(bucket), ranks)
+    else:
+        work = dist.all_reduce(flat.div_(ranks), group=state._group, async_op=True)
+        future = work.get_future().then(lambda done: done.value()[0])
+    state.step += bucket.is_last()
+    return future
+
+
+def register(model: DistributedDataParallel, codec: str = "1bit", seed: int = 0) -> State:
+    """Makes `model` average its gradients through Lockstep. Every rank calls it, before training.
+
+    `codec` is one of `lockstep.CODECS`. `seed` picks the codec's random numbers. Both must be the
+    same on all ranks. Sparse, float64 and complex gradients are averaged uncompressed.
+    """
+    model = getattr(model, "_orig_mod", model)  # torch.compile wraps it.
+    if not isinstance(model, DistributedDataParallel):
+        raise TypeError(f"register needs a DistributedDataParallel, not a {type(model).__name__}")
+    state = State(model, codec, seed)
+    _check_same(model, codec, seed)
+    model.register_comm_hook(state, _hook)
+    return state
+
+
+def _check_same(model: DistributedDataParallel, codec: str, seed: int) -> None:
+    """Ranks that differed would decode each other's bytes wrongly, and drift apart in silence."""
+    mine = torch.tensor([codec_number(codec), seed % 2**63], device=model.device)
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(model.process_group))]
+    dist.all_gather(everyone, mine, model.process_group)
+    for rank, theirs in enumerate(everyone):
+        if not torch.equal(theirs, everyone[0]):
+            raise ValueError(f"rank {rank} has another codec or seed than rank 0")
+
+
+class _PlainGroup:
+    def __init__(self) -> None:
+        self.calls = 0
+        self.exchanges: dict[torch.device, Exchange] = {}
+
+
+_plain_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _PlainGroup] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def all_reduce(
+    tensor: torch.Tensor,
+    codec: str = "1bit",
+    group: dist.ProcessGroup | None = None,
+    key: int | None = None,
+) -> torch.Tensor:
+    """Sums `tensor` over the ranks in place, as `torch.distributed.all_reduce` does, and returns it.
+
+    All ranks get the same bits. `key` picks the codec's random numbers, and by default counts the
+    group's calls. Give one of your own, new for each call, for the same bits after a resume.
+    """
+    number = codec_number(codec)
+    if tensor.layout != torch.strided or tensor.dtype not in _COMPRESSED_TYPES:
+        raise TypeError(
+            f"all_reduce takes dense float32, bfloat16 and float16, not {tensor.layout} "
+            f"{tensor.dtype}. Use torch.distributed.all_reduce for it."
+        )
+    if not dist.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group first")
+    if dist.get_rank(group) < 0:
+        raise ValueError("this rank is not in the process group")
+    group = dist.group.WORLD if group is None else group
+    plain = _plain_groups.setdefault(group, _PlainGroup())
+    if tensor.device not in plain.exchanges:
+        plain.exchanges[tensor.device] = Exchange(group, tensor.device)
+    plain.calls += 1
+    # No parameter has this number, so the hook's keys differ from these.
+    mixed = library.lockstep_key(0, plain.calls if key is None else key, 2**63)
+    flat = tensor.detach().contiguous().view(-1)
+    plain.exchanges[tensor.device].start(flat, [Part(0, flat.numel(), number, mixed)], 1).wait()
+    if not tensor.is_contiguous():
+        tensor.detach().copy_(flat.view(tensor.shape))
+    return tensor
