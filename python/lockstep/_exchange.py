@@ -102,7 +102,7 @@ class Exchange:
     def reduce(self, flat: torch.Tensor, parts: Sequence[Part], divisor: int) -> None:
         values = flat.float()
         tensors = (_library.Tensor * len(parts))(
-            *((values.data_ptr() + 4 * offset, *rest) for offset, *rest in parts)
+            *(_library.Tensor(values.data_ptr() + 4 * offset, *rest) for offset, *rest in parts)
         )
         stream = self.stream.cuda_stream if self.stream else None
         status = library.lockstep_allreduce(self.handle, tensors, len(parts), stream)

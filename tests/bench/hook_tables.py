@@ -45,6 +45,12 @@ def quality_rows() -> list[list[str]]:
         ),
     ]
     return [
-        [NAMES[hook], *(", ".join(f"{loss:.3f}" for loss in each.get(hook, [])) for each in models)]
+        [
+            NAMES[hook],
+            *(
+                ", ".join(f"{loss:.3f}" for loss in each.get(hook, [])) or "not run"
+                for each in models
+            ),
+        ]
         for hook in models[1]
     ]
