@@ -41,7 +41,7 @@ class PackingTransport : public Transport {
       messages[message.peer].push_back(message.bytes);
       bytes[message.peer] += message.bytes.size();
     }
-    Index total() const { return std::accumulate(bytes.begin(), bytes.end(), Index{0}); }
+    Index total() const { return static_cast<Index>(std::reduce(bytes.begin(), bytes.end())); }
 
     // Shows each message with its part of `all`, and forgets it.
     template <class Visit>

@@ -28,7 +28,7 @@ std::vector<std::byte> round_trip(Device& device, Codec codec, const std::vector
 void check_codecs(Device& device) {
   std::vector<float> values(9 * kBlock + 77);
   for (size_t i = 0; i < values.size(); ++i)
-    values[i] = (Key(2).uniform(i) - 0.5F) * static_cast<float>(i / kBlock);
+    values[i] = (Key(2).uniform(i) - 0.5F) * static_cast<float>(i - i % kBlock);
   const std::unique_ptr<Device> cpu = make_cpu_codec_device();
   for (const auto& [name, codec] : kCodecs) {
     if (round_trip(device, codec, values) != round_trip(*cpu, codec, values))
