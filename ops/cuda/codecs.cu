@@ -168,7 +168,7 @@ LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
     }
     for_parts([&](int part) {
       Elements<kLanes>{block * kBlock + place_of(part), op.sum.size()}.store(op.sum.get<float>(),
-                                                                           sum.parts[part]);
+                                                                             sum.parts[part]);
     });
   });
 }

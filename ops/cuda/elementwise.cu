@@ -10,7 +10,8 @@ using Word = Words<kHalfLanes>;
 
 template <class Chosen>
 LOCKSTEP_KERNEL apply_to_rows(const Chosen op, Extent extent) {
-  for_each_element<kHalfLanes>(extent, [&](Index row, auto at) { apply(op, place_of(op, row), at); });
+  for_each_element<kHalfLanes>(extent,
+                               [&](Index row, auto at) { apply(op, place_of(op, row), at); });
 }
 
 template <class Chosen>
