@@ -1,5 +1,7 @@
 #include "io/output_guard.h"
 
+#include <algorithm>
+
 #include "io/checkpoint.h"
 #include "ops/base/text.h"
 

@@ -1,5 +1,7 @@
 // Aligned ops, which take the tensor cores. Small ones are enough to show a wrong layout or
 // epilogue.
+#include <fmt/format.h>
+
 #include "ops/base/text.h"
 #include "src/diagnose/selftest/trials.h"
 

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "io/encoding.h"
+#include "ops/base/types.h"
 
 namespace lockstep::report {
 namespace {
