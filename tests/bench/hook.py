@@ -61,7 +61,7 @@ def start(
         network = transformers.GPT2LMHeadModel(config)
         optimizer = torch.optim.AdamW(network.parameters(), 0.002, fused=True)
     # Over Gloo, PowerSGD's chained collectives can cross unless there is only one bucket.
-    cap = 1000 if hook == "powersgd" else 5  # The fastest of 1, 5 and 25 for each of the others.
+    cap = 1000 if hook == "powersgd" else 5  # Of 1, 5 and 25, the fastest for the ResNet.
     model = DistributedDataParallel(network, bucket_cap_mb=cap, gradient_as_bucket_view=True)
     if hook == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
