@@ -132,5 +132,9 @@ bool has_token_header(std::string_view start);
 Array read_array(Source& source);  // IDX or .npy.
 ArrayLayout read_idx_header(Source& source);
 ArrayLayout read_npy_header(Source& source);
+// Always 128 bytes. `type` is as in f4, and NumPy takes the mark for a comment.
+std::string npy_header(std::string_view type, const std::vector<Index>& shape,
+                       std::string_view mark);
+bool has_npy_mark(const Path& path, std::string_view mark);
 
 }  // namespace lockstep::io

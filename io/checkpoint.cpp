@@ -69,7 +69,10 @@ void write_contents(const Path& path, const Checkpoint& checkpoint) {
     write_sealed_text(file, name, text);
     contents.append(kTextEntry).append(name).append("\n");
   }
-  for (const NamedArray& array : checkpoint.arrays) {
+  for (const NamedArray& listed : checkpoint.arrays) {
+    const std::vector<float> made = listed.make ? listed.make() : std::vector<float>();
+    const NamedArray array{
+        listed.path, listed.shape, {}, listed.is_int8, listed.make ? made : listed.in_memory()};
     seal(hdf5::write_numbers(file, array.path, array.shape, array.in_memory(),
                              array.is_int8 ? hdf5::Stored::kInt8 : hdf5::Stored::kFloat32),
          add_to({}, checkpoint, array));
@@ -142,6 +145,12 @@ void Checkpoint::read(const NamedArray& array, Index first, Floats out) const {
   std::ranges::copy(narrow, out.begin());
 }
 
+std::vector<float> Checkpoint::values_of(const NamedArray& array) const {
+  std::vector<float> values(array.size());
+  read(array, 0, values);
+  return values;
+}
+
 std::string Checkpoint::weights_digest() const {
   Digest digest;
   for (const NamedArray& array : arrays) {
@@ -184,14 +193,15 @@ Checkpoint open_checkpoint(const Path& path) {
   }
 }
 
+void load_arrays(Checkpoint& checkpoint, std::string_view prefix) {
+  std::erase_if(checkpoint.arrays,
+                [&](const NamedArray& array) { return !array.path.starts_with(prefix); });
+  for (NamedArray& array : checkpoint.arrays) array.values = checkpoint.values_of(array);
+}
+
 Checkpoint read_model(const Path& path) {
   Checkpoint checkpoint = open_checkpoint(path);
-  std::erase_if(checkpoint.arrays, std::not_fn(is_weight));
-  for (NamedArray& array : checkpoint.arrays) {
-    std::vector<float> values(array.size());
-    checkpoint.read(array, 0, values);
-    array.values = std::move(values);
-  }
+  load_arrays(checkpoint, "model/");
   return checkpoint;
 }
 

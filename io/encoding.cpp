@@ -3,18 +3,28 @@
 #include <iconv.h>
 #include <rapidjson/encodedstream.h>
 #include <unicase.h>
+#include <unictype.h>
+#include <uninorm.h>
 #include <unistr.h>
 
 #include <array>
 #include <cerrno>
 
 #include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {
 
 const std::uint8_t* units_of(std::string_view text) {
   return reinterpret_cast<const std::uint8_t*>(text.data());
+}
+
+// Takes over a text that libunistring has allocated.
+std::string adopted(std::uint8_t* units, const size_t& length) {
+  const std::unique_ptr<std::uint8_t, decltype(&std::free)> owner(units, std::free);
+  if (!owner) throw std::bad_alloc();
+  return {reinterpret_cast<const char*>(units), length};
 }
 
 }  // namespace
@@ -62,10 +72,46 @@ std::string as_utf8(std::string_view text) {
 
 std::string folded(std::string_view text) {
   size_t length = 0;
-  const std::unique_ptr<std::uint8_t, decltype(&std::free)> lower(
-      u8_tolower(units_of(text), text.size(), nullptr, UNINORM_NFC, nullptr, &length), std::free);
-  if (!lower) throw std::bad_alloc();
-  return {reinterpret_cast<const char*>(lower.get()), length};
+  return adopted(u8_tolower(units_of(text), text.size(), nullptr, UNINORM_NFC, nullptr, &length),
+                 length);
+}
+
+std::string normalized(std::string_view text, std::string_view form) {
+  const std::array<Named<uninorm_t>, 4> forms{
+      {{"NFC", UNINORM_NFC}, {"NFD", UNINORM_NFD}, {"NFKC", UNINORM_NFKC}, {"NFKD", UNINORM_NFKD}}};
+  size_t length = 0;
+  return adopted(u8_normalize(value_in(forms, form), units_of(text), text.size(), nullptr, &length),
+                 length);
+}
+
+char32_t take_character(std::string_view& text) {
+  ucs4_t character = 0;
+  text.remove_prefix(u8_mbtouc(&character, units_of(text), text.size()));
+  return character;
+}
+
+std::string take_whole_characters(std::string& bytes, bool has_ended) {
+  std::string text;
+  while (!bytes.empty()) {
+    const auto* start = reinterpret_cast<const std::uint8_t*>(bytes.data());
+    ucs4_t character = 0;
+    constexpr int kIncomplete = -2;
+    if (!has_ended && u8_mbtoucr(&character, start, bytes.size()) == kIncomplete) break;
+    bytes.erase(0, u8_mbtouc(&character, start, bytes.size()));
+    text += utf8_of(character);
+  }
+  return text;
+}
+
+std::string utf8_of(char32_t character) {
+  std::array<std::uint8_t, 4> units{};
+  return {units.begin(), units.begin() + u8_uctomb(units.data(), character, units.size())};
+}
+
+CharacterKind kind_of(char32_t character) {
+  return uc_is_alnum(character)                  ? CharacterKind::kWord
+         : uc_is_property_white_space(character) ? CharacterKind::kSpace
+                                                 : CharacterKind::kOther;
 }
 
 }  // namespace lockstep::io

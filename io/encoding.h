@@ -33,4 +33,22 @@ std::string as_utf8(std::string_view text);
 // In lower case and with accents composed, for comparing names. The text must be UTF-8.
 std::string folded(std::string_view text);
 
+// The text in the Unicode normal form of that name: NFC, NFD, NFKC or NFKD.
+std::string normalized(std::string_view text, std::string_view form);
+
+// Takes the first character off a text in UTF-8, which must not be empty.
+char32_t take_character(std::string_view& text);
+// Takes all that can be printed off some bytes, with U+FFFD for what is not UTF-8. Unless the text
+// `has_ended`, a character that may yet be completed stays.
+std::string take_whole_characters(std::string& bytes, bool has_ended);
+std::string utf8_of(char32_t character);
+// Where the character starts that this byte of a text in UTF-8 belongs to.
+inline std::ptrdiff_t start_of_character(std::string_view text, std::ptrdiff_t byte) {
+  while (byte > 0 && (text[byte] & 0xc0) == 0x80) --byte;
+  return byte;
+}
+
+enum class CharacterKind { kWord, kSpace, kOther };
+CharacterKind kind_of(char32_t character);
+
 }  // namespace lockstep::io

@@ -60,6 +60,12 @@ PendingFile::PendingFile(Path destination)
 
 PendingFile::~PendingFile() { unlink(temporary_.c_str()); }
 
+Descriptor PendingFile::create() const {
+  const int number = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (number < 0) fail("cannot write {}: {}.", destination_.string(), last_system_error());
+  return Descriptor(number);
+}
+
 void PendingFile::commit(const Check& last_check) {
   const Descriptor file(open(temporary_.c_str(), O_RDONLY | O_CLOEXEC));
   const bool synced = file.get() >= 0 && fsync(file.get()) == 0;
@@ -97,10 +103,7 @@ void write_all(const Descriptor& file, std::string_view text, const Path& name) 
 
 void replace_file(const Path& path, std::string_view text, const Check& last_check) {
   PendingFile pending(path);
-  const Descriptor file(
-      open(pending.temporary().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (file.get() < 0) fail("cannot write {}: {}.", path.string(), last_system_error());
-  write_all(file, text, path);
+  write_all(pending.create(), text, path);
   pending.commit(last_check);
 }
 

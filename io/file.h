@@ -68,6 +68,7 @@ class PendingFile {
   PendingFile& operator=(const PendingFile&) = delete;
 
   const Path& temporary() const { return temporary_; }
+  Descriptor create() const;  // Opens that for writing.
   // Calls `last_check`, which may throw, between the sync and the rename.
   void commit(const Check& last_check = {});
 

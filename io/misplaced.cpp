@@ -11,7 +11,8 @@ using namespace std::string_view_literals;
 constexpr std::string_view kOnPictures =
     "Lockstep reads pictures from an array, which scripts/pack_images.py makes from a folder.";
 constexpr std::string_view kOnModels =
-    "Lockstep takes only its own checkpoints, and Keras models through lockstep import.";
+    "lockstep import makes a checkpoint from the whole folder of a Hugging Face model, with its "
+    "config.json and safetensors, or from a Keras file.";
 
 bool is_picture(std::string_view start) {
   constexpr std::array kMagic{"\x89PNG\r\n"sv, "\xff\xd8\xff"sv, "GIF87a"sv,
@@ -45,6 +46,13 @@ bool holds_pictures(const Path& folder) {
 
 }  // namespace
 
+bool is_huggingface_folder(const Path& path) {
+  std::error_code ignored;
+  const auto has = [&](const char* name) { return exists(path / name, ignored); };
+  return has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json") ||
+                                has("pytorch_model.bin") || has("tokenizer.json"));
+}
+
 std::string describe_misplaced(const Path& path) {
   std::error_code ignored;
   const auto verdict = [&](std::string_view what, std::string_view advice) {
@@ -59,9 +67,7 @@ std::string describe_misplaced(const Path& path) {
   const auto has = [&](const char* name) { return exists(path / name, ignored); };
   if (has("latest.h5"))
     return verdict("the folder of a run", "For a checkpoint, name latest.h5 or best.h5 in it.");
-  if (has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json") ||
-                             has("pytorch_model.bin") || has("tokenizer.json")))
-    return verdict("the folder of a Hugging Face model", kOnModels);
+  if (is_huggingface_folder(path)) return verdict("the folder of a Hugging Face model", kOnModels);
   if (has("saved_model.pb"))
     return verdict("the folder of a TensorFlow SavedModel",
                    "Save it as .keras, and use lockstep import.");

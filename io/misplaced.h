@@ -9,4 +9,6 @@ namespace lockstep::io {
 // empty.
 std::string describe_misplaced(const Path& path);
 
+bool is_huggingface_folder(const Path& path);
+
 }  // namespace lockstep::io

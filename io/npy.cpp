@@ -1,5 +1,7 @@
 // NumPy's .npy, versions 1 to 3. The header is a Python dictionary:
 //   {'descr': '<f4', 'fortran_order': False, 'shape': (60000, 784), }
+#include <fmt/ranges.h>
+
 #include <charconv>
 
 #include "io/array.h"
@@ -100,6 +102,20 @@ ArrayLayout read_npy_header(Source& source) {
   }
   const NpyHeader header(source.read_header(length), source.name());
   return {header.type(), header.shape(), header.fortran_order()};
+}
+
+std::string npy_header(std::string_view type, const std::vector<Index>& shape,
+                       std::string_view mark) {
+  const std::string text =
+      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }} # {}",
+                  std::endian::native == std::endian::little ? '<' : '>', type,
+                  fmt::join(shape, ", "), shape.size() == 1 ? "," : "", mark);
+  return std::string("\x93NUMPY\1\0\x76\0", 10) + fmt::format("{:<117}\n", text);
+}
+
+bool has_npy_mark(const Path& path, std::string_view mark) {
+  const std::string start = start_of(path, 128);
+  return start.starts_with("\x93NUMPY") && start.find(mark) != std::string::npos;
 }
 
 }  // namespace lockstep::io

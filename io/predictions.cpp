@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "io/array.h"
 #include "io/csv_records.h"
 #include "io/encoding.h"
 #include "io/hdf5.h"
@@ -18,8 +19,7 @@ namespace {
 
 using Doubles = std::span<const double>;
 
-// NumPy reads its header as Python, where this is a comment.
-constexpr std::string_view kNpyMark = " # Lockstep predictions";
+constexpr std::string_view kNpyMark = "Lockstep predictions";
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 Index likeliest(Doubles row) { return std::ranges::max_element(row) - row.begin(); }
@@ -102,13 +102,7 @@ class CsvWriter : public StreamWriter {
 class NpyWriter : public StreamWriter {
  public:
   NpyWriter(const Path& path, const PredictionLayout& layout) : StreamWriter(path) {
-    // With its ten bytes of preamble, the header takes 128.
-    write(std::string("\x93NUMPY\1\0\x76\0", 10) +
-          fmt::format(
-              "{:<117}\n",
-              fmt::format("{{'descr': '{}f4', 'fortran_order': False, 'shape': ({}, {}), }}{}",
-                          std::endian::native == std::endian::little ? '<' : '>', layout.rows,
-                          layout.columns.size(), kNpyMark)));
+    write(npy_header("f4", {layout.rows, std::ssize(layout.columns)}, kNpyMark));
   }
 
   void add(Doubles rows) override {
@@ -192,8 +186,7 @@ OutputKind predictions_kind(const PredictionLayout& layout) {
   return {"a file of such predictions", [layout](const Path& path) {
             const std::string start = start_of(path, Index{8} << 20);
             if (hdf5::is_hdf5(start)) return holds_only_predictions(path);
-            if (start.starts_with("\x93NUMPY"))
-              return start.substr(0, 128).find(kNpyMark) != std::string::npos;
+            if (has_npy_mark(path, kNpyMark)) return true;
             return has_header_of(layout, start, ',') || has_header_of(layout, start, '\t');
           }};
 }

@@ -8,6 +8,7 @@
 #include "io/array.h"
 #include "io/encoding.h"
 #include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {
@@ -75,6 +76,16 @@ void read_text(const Path& path, const std::function<void(std::string_view)>& ta
   }
   if (!unfinished.empty())
     refuse("{} is truncated, or not UTF-8: it ends inside a character.", source.name());
+}
+
+std::string read_whole_text(const Path& path, Index most) {
+  std::string text;
+  read_text(path, [&](std::string_view piece) {
+    if (std::ssize(text += piece) > most)
+      refuse("{} is larger than the limit of {}.", path.string(),
+             format_bytes(static_cast<double>(most)));
+  });
+  return text;
 }
 
 }  // namespace lockstep::io

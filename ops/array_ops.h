@@ -14,6 +14,19 @@ struct Copy {
   Bytes to;
 };
 
+// out = alpha * x + beta * y, between any types. `out` may be the same memory as either.
+struct Combine {
+  Tensor out;
+  float alpha = 1;
+  ConstTensor x;
+  float beta = 0;
+  ConstTensor y;                    // May be empty.
+  Tensor copy;                      // Receives the result too. May be empty.
+  const double* squares = nullptr;  // If set, x is first divided by its root, which is a norm.
+
+  constexpr Extent extent() const { return out.extent(); }
+};
+
 enum class Summand { kValue, kSquare };
 
 // *total += the sum of fp32 values, taken in an order that depends on the length alone.

@@ -70,11 +70,29 @@ struct EpilogueBackward {
   ColumnTotals totals() const { return {activation.extent(), grad_bias, {}, accumulate}; }
 };
 
+// out = silu(gate) * up. Each row of `in` holds the gate's values and then as many of `up`.
+struct SwiGlu {
+  ConstTensor in;
+  Tensor out;
+
+  constexpr Extent extent() const { return out.extent(2); }
+};
+
+struct SwiGluBackward {
+  ConstTensor in;
+  ConstTensor grad_output;
+  Tensor grad_input;
+
+  constexpr Extent extent() const { return grad_output.extent(4); }
+};
+
 struct Operand {
   ConstTensor matrix;
   bool transposed = false;
   // Not 0 for weights. It changes when they do, so a device may cache a packed copy under it.
   Index version = 0;
+  // Weights that are read many times, by few rows at a time, as when text is generated.
+  bool is_for_decoding = false;
 
   constexpr Index rows() const { return transposed ? matrix.columns : matrix.rows; }
   constexpr Index columns() const { return transposed ? matrix.rows : matrix.columns; }

@@ -17,6 +17,7 @@ struct LayerNorm {
   // If these are not empty, x is in + residual, and is stored in `sum`.
   ConstTensor residual;
   Tensor sum;
+  bool centers = true;  // If not, the mean counts as 0, which gives RMSNorm.
 
   constexpr Extent whole_rows() const { return out.extent(); }
 };
@@ -28,6 +29,7 @@ struct LayerNormBackward {
   ConstTensor grad_output;
   Tensor grad_input;
   bool accumulate = false;
+  bool centers = true;
 
   constexpr Extent whole_rows() const { return x.extent(); }
 };

@@ -26,7 +26,8 @@ using Op = std::variant<
     ops::LayerNorm, ops::LayerNormBackward, ops::LayerNormParameterGradients, ops::BatchNormSums,
     ops::BatchNormMoments, ops::BatchNorm, ops::BatchNormGradientSums, ops::BatchNormBackward,
     ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve, ops::Attention,
-    ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward, ops::ScaleBytes>;
+    ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward, ops::ScaleBytes, ops::Combine,
+    ops::SwiGlu, ops::SwiGluBackward, ops::Rotary, ops::AppendToCache, ops::CachedAttention>;
 
 // Describes the op. For products, convolutions and attention the name is also the key of a plan, so
 // it has all that a library plans for: shapes, types, strides and alignment.

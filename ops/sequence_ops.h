@@ -39,6 +39,35 @@ struct AttentionSoftmax {
   constexpr Extent whole_rows() const { return scores.extent(); }
 };
 
+// Rotary positions, in place. Value i of each head turns with value i + head_size / 2.
+struct Rotary {
+  Tensor values;       // (samples * seq_len, heads * head_size)
+  ConstTensor angles;  // fp32, (seq_len, head_size): the cosines, and then the sines.
+  bool backward = false;
+
+  constexpr Index heads() const { return values.columns / angles.columns; }
+  constexpr Extent extent() const { return {values.rows, angles.columns / 2, 2 * heads()}; }
+};
+
+// Stores the keys and values of new positions in a cache, which has a column for each position.
+struct AppendToCache {
+  ConstTensor keys_and_values;  // (positions, 2 * kv_heads * head_size)
+  Tensor cache;                 // Its transpose.
+
+  constexpr Extent extent() const { return {keys_and_values.size(), 1}; }
+};
+
+// Causal attention for the last positions of one text, whose keys and values are all in the cache.
+struct CachedAttention {
+  ConstTensor queries;  // (positions, heads * head_size)
+  ConstTensor cache;    // (2 * kv_heads * head_size, the text's length)
+  Tensor scores;        // Scratch in fp32: (positions * heads, the text's length)
+  Tensor out;           // Like the queries.
+  Index head_size = 0;
+
+  constexpr Extent whole_rows() const { return scores.extent(head_size); }
+};
+
 // One time step of an LSTM, with a row for each sample. The gates are input, forget, candidate and
 // output, side by side. The cell state is fp32.
 struct LstmCell {

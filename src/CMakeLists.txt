@@ -1,21 +1,29 @@
 add_library(lockstep_src STATIC
   checkpoint/out_folder.cpp checkpoint/restore.cpp checkpoint/saved_model.cpp
   checkpoint/saved_run.cpp checkpoint/saver.cpp
-  commands/bench.cpp commands/command.cpp commands/eval.cpp commands/generate.cpp
-  commands/import.cpp commands/inspect.cpp commands/predict.cpp commands/quantize.cpp
-  commands/report.cpp commands/selftest.cpp commands/train.cpp
+  commands/bench.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
+  commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
+  commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/tokenize.cpp
+  commands/train.cpp
+  convert/export.cpp
+  convert/huggingface/architecture.cpp convert/huggingface/config.cpp convert/huggingface/export.cpp
+  convert/huggingface/import.cpp convert/huggingface/tokenizer_files.cpp
+  convert/huggingface/weight_files.cpp
   convert/keras/description.cpp convert/keras/import.cpp convert/keras/weights.cpp
   data/array_dataset.cpp data/corpus.cpp data/documents.cpp data/images.cpp data/loader.cpp
   data/new_data.cpp data/schema.cpp data/subset.cpp data/table_dataset.cpp data/table_settings.cpp
   data/task.cpp data/text_dataset.cpp data/vocabulary.cpp
+  data/tokenizer/added_tokens.cpp data/tokenizer/bpe.cpp data/tokenizer/encoder.cpp
+  data/tokenizer/pattern.cpp data/tokenizer/tokenize.cpp data/tokenizer/tokenizer.cpp
   diagnose/known_sum.cpp
   diagnose/bench/advice.cpp diagnose/bench/measure.cpp
   diagnose/selftest/collectives.cpp diagnose/selftest/kernels.cpp
-  diagnose/selftest/library_trials.cpp diagnose/selftest/network_trials.cpp
-  diagnose/selftest/norm_trials.cpp diagnose/selftest/row_trials.cpp diagnose/selftest/training.cpp
-  diagnose/selftest/trials.cpp diagnose/selftest/workbench.cpp
+  diagnose/selftest/library_trials.cpp diagnose/selftest/llama_trials.cpp
+  diagnose/selftest/network_trials.cpp diagnose/selftest/norm_trials.cpp
+  diagnose/selftest/row_trials.cpp diagnose/selftest/training.cpp diagnose/selftest/trials.cpp
+  diagnose/selftest/workbench.cpp
   infer/evaluation.cpp infer/generate.cpp infer/library_plans.cpp infer/predict.cpp
-  infer/replica.cpp infer/scoring.cpp
+  infer/predictor.cpp infer/replica.cpp infer/sampling.cpp infer/scoring.cpp
   infer/int8/calibration.cpp infer/int8/quantize.cpp infer/int8/weights.cpp
   job/flag_value.cpp job/flags.cpp job/hardware.cpp job/heartbeat.cpp job/job.cpp
   job/stop_conditions.cpp job/together.cpp job/version.cpp
@@ -23,9 +31,9 @@ add_library(lockstep_src STATIC
   model/parameters.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
   model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/linear.cpp
-  model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp
-  model/layers/softmax_tree.cpp model/layers/view.cpp
-  model/passes/causality.cpp model/passes/fusion.cpp model/passes/int8.cpp
+  model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp model/layers/rotary.cpp
+  model/layers/softmax_tree.cpp model/layers/swiglu.cpp model/layers/view.cpp
+  model/passes/causality.cpp model/passes/freezing.cpp model/passes/fusion.cpp model/passes/int8.cpp
   model/passes/memory_plan.cpp
   monitor/metrics_log.cpp monitor/progress.cpp monitor/scores.cpp monitor/starts.cpp
   monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
@@ -38,7 +46,7 @@ add_library(lockstep_src STATIC
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json
-  PRIVATE Boost::program_options)
+  PRIVATE Boost::program_options PkgConfig::Pcre2)
 
 add_library(lockstep_main OBJECT main.cpp)
 target_link_libraries(lockstep_main PRIVATE lockstep_src)

@@ -40,7 +40,7 @@ class NcclComm : NcclLibrary {
          [&] { return ncclCommInitRank(&handle_, group.size(), id, group.rank()); });
     device.check_while_waiting(this, [this, extends = group.timeout().extends] {
       check(state(), "a transfer through NCCL");
-      if (extends) extends();  // Lets this rank answer others that ask whether it is alive.
+      if (extends) extends(0);  // Lets this rank answer others that ask whether it is alive.
     });
   }
 

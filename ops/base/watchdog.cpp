@@ -19,7 +19,7 @@ bool Watchdog::rest() {
     std::this_thread::yield();
   } else {
     std::this_thread::sleep_for(std::chrono::microseconds(waited < 1 ? 20 : 1000));
-    if (timeout_.extends && timeout_.extends()) excused_ = now();
+    if (timeout_.extends && timeout_.extends(waited)) excused_ = now();
   }
   return now() - excused_ < timeout_.seconds;
 }

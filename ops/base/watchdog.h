@@ -11,8 +11,9 @@ namespace lockstep {
 // How long a wait may go on without progress.
 struct Timeout {
   double seconds = 0;
-  // Called during a long wait, if it is set. Returning true restarts the clock.
-  std::function<bool()> extends;
+  // Called during a long wait with its length so far, if it is set. Returning true restarts the
+  // clock, and throwing ends the wait.
+  std::function<bool(double seconds)> extends;
   // Called on another thread, if it is set, when a call that cannot be interrupted has timed out.
   // No exception can reach that call, so only the program can decide what to do.
   std::function<void(const std::string& message)> on_stuck;

@@ -100,6 +100,9 @@ DType multiplied_as(DType type);
 // Computes one product of a batch, on a CPU with bf16 instructions.
 void multiply_bf16(ThreadPool& pool, const Matmul& op, PackedWeights* cache);
 
+// Computes a product whose right operand is_for_decoding.
+void multiply_for_decoding(ThreadPool& pool, const Matmul& op, PackedWeights& cache);
+
 // The instruction set that the vector kernels dispatch to.
 std::string vector_target();
 bool uses_plain_kernels();

@@ -61,6 +61,7 @@ ConstTensor widened_weights(ThreadPool& pool, const Operand& weights, PackedWeig
 }
 
 void multiply_one(ThreadPool& pool, Matmul op, PackedWeights* cache) {
+  if (cache != nullptr && op.right.is_for_decoding) return multiply_for_decoding(pool, op, *cache);
   if (multiplied_as(op.left.matrix.type) == DType::kBf16) return multiply_bf16(pool, op, cache);
   if (cache != nullptr && op.right.version != 0 && op.right.matrix.is_16_bit())
     op.right.matrix = widened_weights(pool, op.right, *cache);

@@ -98,7 +98,7 @@ HWY_EXPORT(add_up);
 
 void run_whole_rows(ThreadPool& pool, const Op& op, Extent extent) {
   run_tiles(pool, HWY_DYNAMIC_DISPATCH(apply_to_rows), op, extent.rows,
-            ceil_div(kTaskValues, extent.columns));
+            ceil_div(kTaskValues, extent.columns * extent.cost));
 }
 
 // A tall matrix is cut into bands, whose sums are then summed.

@@ -81,6 +81,33 @@ LOCKSTEP_LANES Real apply(const ActivationBackward& op, Index row, At at) {
   return gradient;
 }
 
+template <class At>
+LOCKSTEP_LANES void apply(const SwiGlu& op, Index row, At at) {
+  const Real gate = at.load(op.in, row);
+  at.store(op.out, row, gate * sigmoid(gate) * at.shifted(op.out.columns).load(op.in, row));
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const SwiGluBackward& op, Index row, At at) {
+  const At up = at.shifted(op.grad_output.columns);
+  const Real gate = at.load(op.in, row);
+  const Real open = sigmoid(gate);
+  const Real gradient = at.load(op.grad_output, row) * open;
+  at.store(op.grad_input, row, gradient * up.load(op.in, row) * (1.0F + gate * (1.0F - open)));
+  up.store(op.grad_input, row, gradient * gate);
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const Combine& op, Index row, At at) {
+  constexpr float kLeastNorm = 1e-7F;
+  const float norm =
+      op.squares == nullptr ? 1 : fmaxf(sqrtf(static_cast<float>(*op.squares)), kLeastNorm);
+  Real result = at.load(op.x, row) * (op.alpha / norm);
+  if (!op.y.empty()) result = result + op.beta * at.load(op.y, row);
+  at.store(op.out, row, result);
+  if (!op.copy.empty()) at.store(op.copy, row, result);
+}
+
 // What one row adds to the totals of its columns.
 struct Terms {
   Real first;

@@ -10,7 +10,8 @@ LOCKSTEP_LANES void apply(const LayerNorm& op, Index row, Team team) {
   // The sum is read back from the cache, so that both passes see it rounded alike.
   const ConstTensor x = op.sum.empty() ? op.in : ConstTensor(op.sum);
   const float share = 1.0F / static_cast<float>(x.columns);
-  const float mean = share * team.sum([&](auto at) LOCKSTEP_LAMBDA { return at.load(x, row); });
+  const float mean =
+      !op.centers ? 0 : share * team.sum([&](auto at) LOCKSTEP_LAMBDA { return at.load(x, row); });
   const float squares = team.sum([&](auto at) LOCKSTEP_LAMBDA {
     const Real deviation = at.load(x, row) - mean;
     return deviation * deviation;
@@ -41,7 +42,7 @@ LOCKSTEP_LANES void apply(const LayerNormBackward& op, Index row, Team team) {
   const auto grad_normal = [&](auto at) LOCKSTEP_LAMBDA {
     return at.load(op.grad_output, row) * at.load(op.gain.get<float>());
   };
-  const float shift = share * team.sum(grad_normal);
+  const float shift = op.centers ? share * team.sum(grad_normal) : 0;
   const float stretch =
       share * team.sum([&](auto at) LOCKSTEP_LAMBDA { return grad_normal(at) * normal(at); });
   team.each([&](auto at) LOCKSTEP_LAMBDA {

@@ -34,6 +34,63 @@ LOCKSTEP_LANES void apply(const AttentionSoftmax& op, Index row, Team team) {
 }
 
 template <class At>
+LOCKSTEP_LANES void apply(const Rotary& op, Index row, At at) {
+  const Index half = op.angles.columns / 2;
+  const float* angles = op.angles.get<float>(row % op.angles.rows);
+  const Real cosine = at.load(angles);
+  const Real sine = at.load(angles + half) * (op.backward ? -1.0F : 1.0F);
+  for (Index start = 0; start < op.values.columns; start += 2 * half) {
+    const At first = at.shifted(start);
+    const At second = at.shifted(start + half);
+    const Real x = first.load(op.values, row);
+    const Real y = second.load(op.values, row);
+    first.store(op.values, row, x * cosine - y * sine);
+    second.store(op.values, row, y * cosine + x * sine);
+  }
+}
+
+template <class At>
+LOCKSTEP_LANES void apply(const AppendToCache& op, Index number, At /*at*/) {
+  const Index position = number / op.cache.rows;
+  const Index feature = number % op.cache.rows;
+  op.cache.write(feature, position, op.keys_and_values.read(position, feature));
+}
+
+// A row is one head at one position. The vectors run along the text.
+template <class Team>
+LOCKSTEP_LANES void apply(const CachedAttention& op, Index row, Team team) {
+  const Index heads = op.queries.columns / op.head_size;
+  const Index kv_heads = op.cache.rows / (2 * op.head_size);
+  const Index query = row / heads;
+  const Index first = row % heads * op.head_size;
+  const Index first_key = row % heads / (heads / kv_heads) * op.head_size;
+  const Index first_hidden = op.cache.columns - op.queries.rows + query + 1;
+  const float scale = 1 / sqrtf(static_cast<float>(op.head_size));
+  float* scores = op.scores.get<float>(row);
+  for (Index i = 0; i < op.head_size; ++i) {
+    const float factor = scale * op.queries.read(query, first + i);
+    team.each([&](auto at) LOCKSTEP_LAMBDA {
+      const Real term = at.load(op.cache, first_key + i) * factor;
+      at.store(scores, i == 0 ? term : at.load(scores) + term);
+    });
+  }
+  const float largest = team.largest([&](auto at) LOCKSTEP_LAMBDA {
+    return select(at.past(first_hidden) < 0.0F, at.load(scores), kLowest);
+  });
+  const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA {
+    const Real weight = select(at.past(first_hidden) < 0.0F, exp(at.load(scores) - largest), 0.0F);
+    at.store(scores, weight);
+    return weight;
+  });
+  for (Index i = 0; i < op.head_size; ++i) {
+    const float sum = team.sum([&](auto at) LOCKSTEP_LAMBDA {
+      return at.load(scores) * at.load(op.cache, op.cache.rows / 2 + first_key + i);
+    });
+    if (team.leads()) op.out.write(query, first + i, sum / total);
+  }
+}
+
+template <class At>
 LOCKSTEP_LANES void apply(const LstmCell& op, Index row, At at) {
   const auto gate = [&](Index number, Activation kind) LOCKSTEP_LAMBDA {
     const At own = at.shifted(number * op.cell.columns);

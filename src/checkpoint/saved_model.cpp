@@ -1,7 +1,9 @@
 #include "src/checkpoint/saved_model.h"
 
+#include "io/json.h"
 #include "src/checkpoint/saved_json.h"
 #include "src/data/table_settings.h"
+#include "src/data/tokenizer/tokenizer.h"
 
 namespace lockstep {
 namespace {
@@ -46,6 +48,56 @@ std::shared_ptr<const Schema> schema_in(const Json& json, const Task& task) {
   return std::make_shared<Schema>(schema);
 }
 
+constexpr std::string_view kTokenizerFolder = "tokenizer/";
+constexpr std::string_view kPretrainedFolder = "huggingface/";
+
+TextFiles files_in(const io::Checkpoint& checkpoint, std::string_view folder) {
+  TextFiles files;
+  for (const auto& [name, text] : checkpoint.texts) {
+    if (name.starts_with(folder)) files[name.substr(folder.size())] = text;
+  }
+  return files;
+}
+
+void put_files(io::Checkpoint& checkpoint, std::string_view folder, const TextFiles& files) {
+  for (const auto& [name, text] : files) checkpoint.texts[std::string(folder) + name] = text;
+}
+
+std::shared_ptr<const Vocabulary> vocabulary_in(const io::Checkpoint& checkpoint) {
+  const Json json = json_in(checkpoint, "vocabulary");
+  if (TextFiles files = files_in(checkpoint, kTokenizerFolder); !files.empty())
+    return std::make_shared<Vocabulary>(
+        std::make_shared<Tokenizer>(std::move(files), "its tokenizer"),
+        json.at("counts").get<std::vector<Index>>());
+  return std::make_shared<Vocabulary>(value_in(kTokenKinds, json.at("tokens").get<std::string>()),
+                                      json.at("words"), json.at("counts"));
+}
+
+std::shared_ptr<const Pretrained> pretrained_in(const io::Checkpoint& checkpoint,
+                                                const Task& task) {
+  const Json json = json_in(checkpoint, "pretrained");
+  Pretrained pretrained{.longest_context = count_in(json.at("longest_context"), task.input.front()),
+                        .files = files_in(checkpoint, kPretrainedFolder),
+                        .types = json.at("types")};
+  for (const Json& token : json.at("stop_tokens"))
+    pretrained.stop_tokens.push_back(count_in(token, 0, task.outputs - 1));
+  return std::make_shared<Pretrained>(std::move(pretrained));
+}
+
+// Whether the Lockstep of format 1 would misread the model, or lose a part of it.
+bool needs_format_2(const SavedModel& saved) {
+  const auto uses = [&](const char* word) {
+    return saved.settings.at("model").find(word) != std::string::npos;
+  };
+  const auto freeze = saved.settings.find("freeze");
+  return saved.task.converts || saved.task.pretrained ||
+         (saved.task.vocabulary && saved.task.vocabulary->tokenizer()) ||
+         (freeze != saved.settings.end() && !freeze->second.empty()) ||
+         std::ranges::any_of(
+             std::array{"rmsnorm", "swiglu", "rope", "kv_heads", "head_size", "qkv_bias", "max="},
+             uses);
+}
+
 SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
   SavedModel saved{.is_int8 = checkpoint.kind == "int8"};
   json_in(checkpoint, "settings").get_to(saved.settings);
@@ -66,12 +118,10 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
   if (task.normalization.mean.size() != task.normalization.deviation.size())
     refuse("its normalisation does not fit its data.");
   if (checkpoint.texts.contains("vocabulary")) {
-    const Json vocabulary = json_in(checkpoint, "vocabulary");
-    task.vocabulary = std::make_shared<Vocabulary>(
-        value_in(kTokenKinds, vocabulary.at("tokens").get<std::string>()), vocabulary.at("words"),
-        vocabulary.at("counts"));
+    task.vocabulary = vocabulary_in(checkpoint);
     if (task.vocabulary->size() != task.outputs) refuse("its vocabulary does not fit its data.");
   }
+  if (checkpoint.texts.contains("pretrained")) task.pretrained = pretrained_in(checkpoint, task);
   if (checkpoint.texts.contains("columns"))
     task.schema = schema_in(json_in(checkpoint, "columns"), task);
   const Shape output = task.build_model(saved.settings.at("model")).output_shape();
@@ -84,22 +134,8 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
 
 }  // namespace
 
-// The parser's own callback could count the levels, but it makes an array of objects quadratic.
 Json parse_json(std::string_view text) {
-  constexpr int kDeepestJson = 64;
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\\') {
-      ++i;
-    } else if (text[i] == '"') {
-      in_string = !in_string;
-    } else if (!in_string) {
-      depth += text[i] == '[' || text[i] == '{' ? 1 : text[i] == ']' || text[i] == '}' ? -1 : 0;
-    }
-    if (depth > kDeepestJson)
-      refuse("its JSON is nested beyond the limit of {} levels.", kDeepestJson);
-  }
+  io::check_json_depth(text);
   return Json::parse(text);
 }
 
@@ -127,7 +163,7 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
   if (task.crops) data["crops"] = true;
   if (task.channels_first) data["channels_first"] = true;
   data.update({{"bytes", name_in(kByteScales, task.byte_scale)}, {"as_stored", task.as_stored}});
-  checkpoint.format_version = task.converts ? 2 : 1;
+  checkpoint.format_version = needs_format_2(*this) ? 2 : 1;
   if (!task.normalization.mean.empty())
     data.update({{"mean", task.normalization.mean}, {"deviation", task.normalization.deviation}});
   put_json(checkpoint, "data", data);
@@ -136,6 +172,15 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
              {{"tokens", name_in(kTokenKinds, vocabulary->kind())},
               {"words", vocabulary->words()},
               {"counts", vocabulary->counts()}});
+    if (vocabulary->tokenizer())
+      put_files(checkpoint, kTokenizerFolder, vocabulary->tokenizer()->files());
+  }
+  if (const auto& pretrained = task.pretrained) {
+    put_json(checkpoint, "pretrained",
+             {{"longest_context", pretrained->longest_context},
+              {"stop_tokens", pretrained->stop_tokens},
+              {"types", pretrained->types}});
+    put_files(checkpoint, kPretrainedFolder, pretrained->files);
   }
   if (const auto& schema = task.schema)
     put_json(

@@ -22,7 +22,9 @@ constexpr std::array kCommands{
     Entry{"predict", run_predict, "Give classes or values for new samples."},
     Entry{"generate", run_generate, "Write text with a language model."},
     Entry{"inspect", run_inspect, "Verify a checkpoint and describe it."},
-    Entry{"import", run_import, "Turn a Keras model into a checkpoint."},
+    Entry{"import", run_import, "Turn a Hugging Face or Keras model into a checkpoint."},
+    Entry{"export", run_export, "Write a model for transformers, or as safetensors."},
+    Entry{"tokenize", run_tokenize, "Turn a large corpus into token ids."},
     Entry{"quantize", run_quantize, "Turn a checkpoint into a small int8 one."},
     Entry{"report", run_report, "Write an HTML page on one or more runs."},
     Entry{"selftest", run_selftest, "Check the devices and links of a cluster."},
@@ -50,8 +52,9 @@ bool asks_for_help(const std::string& argument) {
   return argument == "--help" || argument == "-h" || argument == "help";
 }
 
-void check_not_misplaced(std::string_view flag, const io::Path& path) {
-  if (const std::string what = io::describe_misplaced(path); !what.empty())
+void check_not_misplaced(std::string_view flag, const cli::Value& value) {
+  if (value.takes_model_folder && io::is_huggingface_folder(value.show())) return;
+  if (const std::string what = io::describe_misplaced(value.show()); !what.empty())
     refuse("{}{}", flag, what);
 }
 
@@ -85,12 +88,12 @@ void CommandLine::parse(std::string_view usage, std::string_view examples) {
     throw HelpText{fmt::format("Usage: {}\n{}\nExamples:\n{}", usage, help(), examples)};
   together(job_, [&] {
     Flags::parse(arguments_.subspan(1));
-    if (operand() && operand()->is_path) check_not_misplaced("", operand()->show());
+    if (operand() && operand()->is_path) check_not_misplaced("", *operand());
     for (const cli::Flag& flag : all()) {
       const bool is_input = flag.value.is_path && flag.name != "out" && flag.name != "trace";
       if (flag.given &&
           (is_input || (flag.name == "model" && flag.value.show().find('(') == std::string::npos)))
-        check_not_misplaced(fmt::format("--{}: ", flag.name), flag.value.show());
+        check_not_misplaced(fmt::format("--{}: ", flag.name), flag.value);
     }
   });
   std::map<std::string, std::string> shared{{"the build", build_digest()},

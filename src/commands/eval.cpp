@@ -11,6 +11,8 @@ ExitStatus run_eval(Job& job, CommandLine& flags) {
   bool json = false;
   flags.add("labels", cli::path(settings.files.labels), "", "The classes or targets of an array.");
   flags.add("json", cli::on_off(json), "", "Print the scores as JSON.");
+  flags.add("context", cli::whole(settings.context, 1, Index{1} << 20), "",
+            "For a language model: the tokens in a sample. Default: that of training.");
   add_scoring_flags(flags, settings);
   flags.parse(
       "lockstep eval CHECKPOINT --data FILE [--labels FILE] [FLAGS]\n\n"

@@ -1,6 +1,7 @@
 #include "src/convert/keras/import.h"
 #include "io/output_guard.h"
 #include "src/commands/command.h"
+#include "src/convert/huggingface/import.h"
 
 namespace lockstep {
 
@@ -8,7 +9,7 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
   io::Path path;
   io::Path out;
   ImportSettings settings;
-  flags.operand(cli::path(path, "FILE"));
+  flags.operand(cli::file_or_model_folder(path));
   flags.add("out", cli::path(out), "", "The checkpoint to write.");
   flags.add("model", cli::text(settings.layers, "LAYERS"), "",
             "For a file of weights alone: its layers, without a final softmax or sigmoid.");
@@ -18,8 +19,10 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
             "softmax and logistic make predictions probabilities. A file that describes its "
             "model decides by its last activation, and with none takes mse.");
   flags.parse(
-      "lockstep import FILE --out CHECKPOINT [FLAGS]\n\nTurns a .keras, .h5 or .weights.h5 "
-      "file of Keras 2 or 3 into a checkpoint.",
+      "lockstep import FILE_OR_FOLDER --out CHECKPOINT [FLAGS]\n\nTurns a model into a checkpoint: "
+      "the Hugging Face folder of a GPT-2, Llama or Qwen2, or a\n.keras, .h5 or .weights.h5 file "
+      "of Keras 2 or 3.",
+      "  lockstep import SmolLM2-135M-Instruct/ --out base.h5\n"
       "  lockstep import model.keras --out model.h5\n"
       "  lockstep import mlp.weights.h5 --model \"dense(64) relu dense(10)\" --out mlp.h5\n");
 
@@ -27,7 +30,12 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
   by_leader(job, [&] {
     io::check_output("--out", out, io::OutputKind::checkpoint("an imported checkpoint", "weights"),
                      {path});
-    import_keras(job, path, settings, out);
+    if (!is_directory(path)) return import_keras(job, path, settings, out);
+    for (const char* name : {"model", "input-shape", "loss"}) {
+      if (flags.given(name))
+        refuse("--{} is for Keras files. A folder describes its own model.", name);
+    }
+    huggingface::import_folder(job, path, out);
   });
   return ExitStatus::kDone;
 }

@@ -3,9 +3,12 @@
 #include <utility>
 
 #include "io/digest.h"
+#include "io/encoding.h"
 #include "io/text_file.h"
 #include "ops/base/error.h"
 #include "src/data/documents.h"
+#include "src/data/tokenizer/encoder.h"
+#include "src/data/tokenizer/tokenize.h"
 #include "src/job/flag_value.h"
 
 namespace lockstep {
@@ -49,6 +52,33 @@ class WordSplitter {
   bool line_has_words_ = false;
 };
 
+// With a limit of 0, there are as many counts as the largest id needs.
+std::vector<Index> count_ids(const io::Array& ids, Index limit) {
+  if (ids.sample_size() != 1 || ids.type().kind == io::ElementType::Kind::kFloat) {
+    refuse("{} holds {} of shape {}, not one row of token ids. Other samples need labels.",
+           ids.name(), ids.type().name(), format_shape(ids.sample_shape()));
+  }
+  const Index end = limit > 0 ? limit : kLargestVocabulary;
+  std::vector<Index> counts(limit);
+  for (Index position = 0; position < ids.samples(); ++position) {
+    double id = 0;
+    ids.read(position, std::span(&id, 1));
+    if (id < 0 || id >= static_cast<double>(end)) {
+      refuse("{}: token {} (counting from 0) is {}, which is out of range: ids run from 0 to {}.",
+             ids.name(), position, id, with_commas(end - 1));
+    }
+    counts.resize(std::max(counts.size(), static_cast<size_t>(id) + 1));
+    ++counts[static_cast<size_t>(id)];
+  }
+  return counts;
+}
+
+bool is_npy(const io::Path& file) { return io::Source(file).peek(6) == "\x93NUMPY"; }
+
+bool has_header_of_ids(const io::Path& file) {
+  return is_npy(file) || io::has_token_header(io::Source(file).peek(4));
+}
+
 }  // namespace
 
 Corpus::Corpus(const io::Path& path, const TextSettings& settings,
@@ -57,16 +87,15 @@ Corpus::Corpus(const io::Path& path, const TextSettings& settings,
       field_(settings.as_stored ? kWholeLines : settings.field),
       vocabulary_(std::move(vocabulary)) {
   const std::vector<io::Path> files = io::files_named_by(path);
-  const std::string start = io::Source(files.front()).peek(6);
-  const bool is_npy = start == "\x93NUMPY";
-  const bool has_ids = is_npy || io::has_token_header(start);
-  const TokenKind kind = vocabulary_ ? vocabulary_->kind()
-                         : has_ids   ? TokenKind::kIds
-                                     : settings.tokens;
+  const bool has_ids = has_header_of_ids(files.front());
+  const bool tokenizes =
+      vocabulary_ ? vocabulary_->tokenizer() != nullptr : settings.tokenizer != nullptr;
+  const TokenKind kind = vocabulary_            ? vocabulary_->kind()
+                         : has_ids || tokenizes ? TokenKind::kIds
+                                                : settings.tokens;
   if (kind == TokenKind::kIds) {
-    if (files.size() > 1) refuse("{} is several files, and token ids must be in one.", name_);
-    mapped_.emplace(is_npy ? io::load_array(files.front()) : io::load_token_file(files.front()));
-    read_ids(vocabulary_ ? vocabulary_->size() : settings.largest_vocabulary);
+    const bool is_bare = settings.tokens == TokenKind::kIds || files.front().extension() == ".bin";
+    read_ids(files, tokenizes && !has_ids && !is_bare, settings);
   } else if (has_ids) {
     refuse("{} holds token ids, and the model takes text.", name_);
   } else if (kind == TokenKind::kBytes) {
@@ -93,29 +122,34 @@ void Corpus::read_file(const io::Path& file, const std::function<void(std::strin
 std::string Corpus::describe() const {
   if (mapped_) return mapped_->describe();
   return fmt::format(
-      "{}: {}{}", name_, count_of(size(), "token"),
+      "{}: {}{}{}", name_, count_of(size(), "token"), documents_,
       had_json_lines_ ? fmt::format(R"(; JSON Lines, field "{}")", printable(field_)) : "");
 }
 
-void Corpus::read_ids(Index limit) {
-  if (mapped_->sample_size() != 1 || mapped_->type().kind == io::ElementType::Kind::kFloat) {
-    refuse("{} holds {} of shape {}, not one row of token ids. Other samples need labels.", name_,
-           mapped_->type().name(), format_shape(mapped_->sample_shape()));
-  }
-  const Index end = limit > 0 ? limit : kLargestVocabulary;
+void Corpus::read_ids(const std::vector<io::Path>& files, bool is_text,
+                      const TextSettings& settings) {
+  const std::shared_ptr<const Tokenizer> tokenizer =
+      vocabulary_ ? vocabulary_->tokenizer() : settings.tokenizer;
+  Index limit = vocabulary_ ? vocabulary_->size() : settings.largest_vocabulary;
+  if (tokenizer && limit == 0) limit = tokenizer->size();
+  if (tokenizer && limit < tokenizer->size())
+    refuse("--vocab-size {} is less than the {} of the tokenizer.", limit,
+           count_of(tokenizer->size(), "token"));
   std::vector<Index> counts(limit);
-  for (Index position = 0; position < size(); ++position) {
-    double id = 0;
-    mapped_->read(position, std::span(&id, 1));
-    if (id < 0 || id >= static_cast<double>(end)) {
-      refuse("{}: token {} (counting from 0) is {}, which is out of range: ids run from 0 to {}.",
-             name_, position, id, with_commas(end - 1));
-    }
-    counts.resize(std::max(counts.size(), static_cast<size_t>(id) + 1));
-    ++counts[static_cast<size_t>(id)];
+  if (is_text) {
+    const Tokenized found =
+        tokenize(*tokenizer, files, field_, settings.threads, [&](const TokenIds& ids) {
+          for (const TokenId id : ids) ++counts[tokens_.emplace_back(id)];
+        });
+    had_json_lines_ = found.had_json_lines;
+    documents_ = " in " + found.describe(*tokenizer);
+  } else {
+    if (files.size() > 1) refuse("{} is several files, and token ids must be in one.", name_);
+    mapped_.emplace(is_npy(files.front()) ? io::load_array(files.front())
+                                          : io::load_token_file(files.front()));
+    counts = count_ids(*mapped_, limit);
   }
-  if (!vocabulary_)
-    vocabulary_ = std::make_shared<Vocabulary>(Vocabulary(TokenKind::kIds, {}, std::move(counts)));
+  if (!vocabulary_) vocabulary_ = std::make_shared<Vocabulary>(tokenizer, std::move(counts));
 }
 
 void Corpus::read_bytes(const std::vector<io::Path>& files) {
@@ -166,6 +200,12 @@ std::string Corpus::digest() const {
 }
 
 std::vector<Index> tokens_in(std::string_view text, const Vocabulary& vocabulary) {
+  if (const auto& tokenizer = vocabulary.tokenizer()) {
+    if (io::utf8_prefix(text) < text.size()) refuse("it is not UTF-8.");
+    TokenIds ids = tokenizer->opening();
+    Encoder(*tokenizer).encode(text, ids);
+    return {ids.begin(), ids.end()};
+  }
   std::vector<Index> tokens;
   if (vocabulary.kind() == TokenKind::kBytes) {
     for (const unsigned char byte : text) tokens.push_back(byte);

@@ -12,9 +12,11 @@ struct TextSettings {
   TokenKind tokens = TokenKind::kWords;
   Index context = 0;
   Index min_count = 0;
-  Index largest_vocabulary = 0;  // 0: no limit.
-  std::string field = "text";    // Of JSON Lines.
-  bool as_stored = false;        // As in Task.
+  Index largest_vocabulary = 0;                // 0: no limit.
+  std::string field = "text";                  // Of JSON Lines.
+  bool as_stored = false;                      // As in Task.
+  std::shared_ptr<const Tokenizer> tokenizer;  // For a new vocabulary. May be null.
+  int threads = 1;
 };
 
 // A text as a row of token ids. A file of ids stays mapped.
@@ -35,7 +37,7 @@ class Corpus {
   std::string describe() const;
 
  private:
-  void read_ids(Index limit);
+  void read_ids(const std::vector<io::Path>& files, bool is_text, const TextSettings& settings);
   void read_file(const io::Path& file, const std::function<void(std::string_view)>& take);
   void read_bytes(const std::vector<io::Path>& files);
   void read_words(const std::vector<io::Path>& files, const TextSettings& settings);
@@ -43,6 +45,7 @@ class Corpus {
   std::string name_;
   std::string field_;
   bool had_json_lines_ = false;
+  std::string documents_;  // What a tokenizer found, for the user.
   std::shared_ptr<const Vocabulary> vocabulary_;
   std::vector<std::uint32_t> tokens_;
   std::optional<io::Array> mapped_;

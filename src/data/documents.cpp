@@ -47,20 +47,14 @@ std::string document_in(const std::string& line, const std::string& field, const
         path.string(), number, printable(field),
         texts.empty() ? "none" : printable(join(texts, ", ")));
   }
-  std::string text = boost::replace_all_copy(found->get<std::string>(), "\r\n", "\n");
-  std::ranges::replace(text, '\r', '\n');
-  if (!text.ends_with('\n')) text += '\n';
-  return text;
+  return *found;
 }
 
 }  // namespace
 
-bool read_documents(const io::Path& path, std::string_view field,
-                    const std::function<void(std::string_view)>& take) {
-  if (field == kWholeLines || !holds_json_lines(path)) {
-    io::read_text(path, take);
-    return false;
-  }
+bool read_json_lines(const io::Path& path, std::string_view field,
+                     const std::function<void(std::string)>& take) {
+  if (field == kWholeLines || !holds_json_lines(path)) return false;
   std::string line;
   Index number = 1;
   const auto end_line = [&] {
@@ -76,6 +70,17 @@ bool read_documents(const io::Path& path, std::string_view field,
   });
   end_line();
   return true;
+}
+
+bool read_documents(const io::Path& path, std::string_view field,
+                    const std::function<void(std::string_view)>& take) {
+  const bool is_json_lines = read_json_lines(path, field, [&](const std::string& document) {
+    std::string text = boost::replace_all_copy(document, "\r\n", "\n");
+    std::ranges::replace(text, '\r', '\n');
+    take(text.ends_with('\n') ? text : text + '\n');
+  });
+  if (!is_json_lines) io::read_text(path, take);
+  return is_json_lines;
 }
 
 }  // namespace lockstep

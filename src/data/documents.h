@@ -7,6 +7,10 @@ namespace lockstep {
 // With this for a field, a file of JSON Lines counts as plain text.
 constexpr std::string_view kWholeLines = "*";
 
+// If the file holds JSON Lines, hands over one field of each line as it is, and returns true.
+bool read_json_lines(const io::Path& path, std::string_view field,
+                     const std::function<void(std::string)>& take);
+
 // Hands over the text of a file in pieces, as io::read_text does. A file of JSON Lines gives one
 // field of each line, with a line end after it. Returns whether it was such a file.
 bool read_documents(const io::Path& path, std::string_view field,

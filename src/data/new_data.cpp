@@ -25,13 +25,14 @@ std::unique_ptr<Dataset> read_new_table(const io::Path& path, const TableSetting
 }  // namespace
 
 std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tables,
-                                       const std::string& text_field, const Task& task,
-                                       bool scored) {
+                                       const std::string& text_field, const Task& task, bool scored,
+                                       int threads) {
   tables.as_stored = task.as_stored;
   if (task.vocabulary) {
     if (!files.labels.empty()) refuse("--labels is not for a language model.");
     const auto text = std::make_shared<Corpus>(
-        files.inputs, TextSettings{.field = text_field, .as_stored = task.as_stored},
+        files.inputs,
+        TextSettings{.field = text_field, .as_stored = task.as_stored, .threads = threads},
         task.vocabulary);
     return std::make_unique<TextDataset>(text, Range{0, text->size()}, task);
   }

@@ -29,6 +29,13 @@ Model Task::build_model(const std::string& text) {
   return model;
 }
 
+void Task::set_context(Index tokens) {
+  if (pretrained && tokens > pretrained->longest_context)
+    refuse("--context {} is more than the {} that this model was made for.", tokens,
+           count_of(pretrained->longest_context, "position"));
+  input = {tokens};
+}
+
 std::vector<std::string> Task::check_causality(const Model& model, bool was_trained) const {
   if (!every_position) return {};
   const Leaks leaks = find_leaks(model.graph());

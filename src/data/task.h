@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include <map>
 #include "io/csv_dialect.h"
 #include "src/data/vocabulary.h"
 #include "src/model/model.h"
@@ -38,6 +39,15 @@ struct Normalization {
 // How the values from 0 to 255 in its training array reached a model. Later arrays must match.
 enum class ByteScale { kNone, kDivided, kAsStored };
 
+// What is known of a model from Hugging Face beside its layers. Fine-tuned models inherit it.
+struct Pretrained {
+  Index longest_context = 0;
+  std::vector<Index> stop_tokens;
+  std::map<std::string, std::string>
+      files;  // config.json and generation_config.json, as they were.
+  std::map<std::string, std::string> types;  // Such as BF16, by the name that a tensor had.
+};
+
 // Describes a model's inputs and outputs. A checkpoint stores it, to read new data the same way.
 struct Task {
   LossKind loss = LossKind::kSoftmax;
@@ -45,6 +55,7 @@ struct Task {
   Index outputs = 0;
   std::shared_ptr<const Vocabulary> vocabulary;  // Null unless the samples are text.
   std::shared_ptr<const Schema> schema;          // Null unless they are rows of a table.
+  std::shared_ptr<const Pretrained> pretrained;  // Null unless it stems from Hugging Face.
   Normalization normalization;
   bool crops = false;  // Larger images are cut to the input's size.
   ByteScale byte_scale = ByteScale::kNone;
@@ -65,6 +76,9 @@ struct Task {
   // Refuses a model that sees the tokens it must predict, and returns warnings on lesser leaks. A
   // model that `was_trained` only gets a warning, since every checkpoint must still open.
   std::vector<std::string> check_causality(const Model& model, bool was_trained) const;
+
+  // For a language model. Refuses more tokens than a pretrained one was made for.
+  void set_context(Index tokens);
 
   Index labels_in_sample() const {
     return !takes_classes(loss) ? 0 : every_position ? input.front() : 1;

@@ -10,7 +10,10 @@ TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const
       context_(task.input.front()),
       labels_(task.labels_in_sample()) {
   findings = {corpus_->describe()};
-  if (part.size() > context_) return;
+  // A published model may have a context far longer than the text that it is asked about.
+  const bool may_be_short =
+      task.every_position && (task.pretrained || task.vocabulary->tokenizer());
+  if (part.size() > context_ || may_be_short) return;
   refuse("{}{} is too short: it has {}, and the context alone is {}.",
          part.size() < corpus_->size() ? "a part of " : "", corpus_->name(),
          count_of(part.size(), "token"), context_);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/base/error.h"
+#include "src/data/tokenizer/tokenizer.h"
 
 namespace lockstep {
 
@@ -22,6 +23,16 @@ Vocabulary::Vocabulary(TokenKind kind, std::vector<std::string> words, std::vect
   }
   unknown_ = id_of(std::string(kUnknown));
   start_ = id_of(std::string(kLineEnd));
+}
+
+Vocabulary::Vocabulary(std::shared_ptr<const Tokenizer> tokenizer, std::vector<Index> counts)
+    : Vocabulary(TokenKind::kIds, {}, std::move(counts)) {
+  tokenizer_ = std::move(tokenizer);
+  if (!tokenizer_) return;
+  start_ = tokenizer_->end_of_text().value_or(0);
+  if (tokenizer_->size() > size())
+    refuse("the tokenizer has {}, and the model has room for only {}.",
+           count_of(tokenizer_->size(), "token"), with_commas(size()));
 }
 
 Vocabulary Vocabulary::of_commonest(const std::vector<std::string>& words,

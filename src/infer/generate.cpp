@@ -1,89 +1,65 @@
 #include "src/infer/generate.h"
 
-#include <cmath>
+#include <cstdio>
 
-#include "src/infer/scoring.h"
-#include "src/model/layers/layers.h"
+#include "io/encoding.h"
+#include "io/predictions.h"
+#include "src/data/corpus.h"
+#include "src/data/tokenizer/tokenizer.h"
+#include "src/infer/predictor.h"
 
 namespace lockstep {
 namespace {
 
-// Gives the scores of the token that follows a text, which may only grow from call to call.
-class Predictor {
+// Prints each token at once, and ends the last line.
+class TokenPrinter {
  public:
-  Predictor(Device& device, const io::Checkpoint& checkpoint, SavedModel saved)
-      : task_(saved.task) {
-    if (task_.streams) saved.task.input = {1};
-    context_ = saved.task.input.front();
-    replica_ = std::make_unique<Replica>(device, saved.model(), saved.task, Capacity{1});
-    load_weights(checkpoint, *replica_);
+  explicit TokenPrinter(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {}
+
+  void print(std::string_view text) {
+    if (text.empty()) return;
+    std::fwrite(text.data(), 1, text.size(), stdout);
+    std::fflush(stdout);
+    at_line_start_ = text.back() == '\n';
   }
 
-  std::vector<double> scores_after(const std::vector<Index>& text) {
-    const Index length = std::ssize(text);
-    std::vector<Index> ids(context_);
-    // Where every position predicts, a short text starts at the first, as the samples of training
-    // did.
-    const Index row = task_.every_position ? std::min(length, context_ - 1) : 0;
-    const Index before = task_.every_position ? row + 1 : context_;
-    ConstTensor outputs;
-    for (fed_ = task_.streams ? fed_ : length; fed_ <= length; ++fed_) {
-      for (Index i = 0; i < context_; ++i) {
-        const Index position = fed_ - before + i;
-        ids[i] = position < 0 || position >= length ? task_.vocabulary->start() : text[position];
-      }
-      outputs = replica_->model.forward({.stream = *replica_->stream,
-                                         .samples = 1,
-                                         .tokens = {ids},
-                                         .continues = task_.streams && fed_ > 0},
-                                        {});
+  void add(Index token) {
+    const TokenKind kind = vocabulary_.kind();
+    if (const auto& tokenizer = vocabulary_.tokenizer()) {
+      unfinished_ += tokenizer->bytes_of(token);
+      print(io::take_whole_characters(unfinished_, false));
+    } else if (kind != TokenKind::kIds && token == vocabulary_.start()) {
+      print("\n");
+    } else if (kind == TokenKind::kBytes) {
+      print(std::string(1, static_cast<char>(token)));
+    } else {
+      print((at_line_start_ ? "" : " ") +
+            (kind == TokenKind::kIds ? std::to_string(token) : vocabulary_.words()[token]));
     }
-    if (is_tree(task_.loss))
-      return tree_log_probabilities(*replica_->model.nodes().back().layer, replica_->device,
-                                    *replica_->stream, row);
-    const std::vector<float> logits = read_back(*replica_->stream, outputs.row(row));
-    return {logits.begin(), logits.end()};
+  }
+
+  void finish() {
+    print(io::take_whole_characters(unfinished_, true));
+    if (!at_line_start_) print("\n");
   }
 
  private:
-  Task task_;
-  Index context_ = 0;
-  Index fed_ = 0;
-  std::unique_ptr<Replica> replica_;
+  const Vocabulary& vocabulary_;
+  std::string unfinished_;  // A token may end inside a character.
+  bool at_line_start_ = true;
 };
 
-Index draw(const std::vector<double>& scores, double temperature, Index top_k, double uniform) {
-  std::vector<Index> likeliest(scores.size());
-  std::iota(likeliest.begin(), likeliest.end(), 0);
-  const Index count = temperature == 0 ? 1
-                      : top_k > 0      ? std::min(top_k, std::ssize(scores))
-                                       : std::ssize(scores);
-  std::ranges::partial_sort(likeliest, likeliest.begin() + count, {},
-                            [&](Index token) { return std::pair(-scores[token], token); });
-  std::vector<double> below(count, 1);
-  for (Index i = 1; i < count; ++i)
-    below[i] = below[i - 1] + std::exp((scores[likeliest[i]] - scores[likeliest[0]]) / temperature);
-  return likeliest[std::min<Index>(
-      count - 1, std::ranges::upper_bound(below, uniform * below.back()) - below.begin())];
-}
-
-// Returns whether the text now ends a line.
-bool print_token(const Vocabulary& vocabulary, Index token, bool at_line_start) {
-  const bool ends_line = vocabulary.kind() != TokenKind::kIds && token == vocabulary.start();
-  if (ends_line || vocabulary.kind() == TokenKind::kBytes) {
-    std::putchar(ends_line ? '\n' : static_cast<int>(token));
-  } else {
-    fmt::print(
-        "{}{}", at_line_start ? "" : " ",
-        vocabulary.kind() == TokenKind::kIds ? std::to_string(token) : vocabulary.words()[token]);
-  }
-  std::fflush(stdout);
-  return ends_line;
+bool ends_text(const Task& task, Index token) {
+  const auto& tokenizer = task.vocabulary->tokenizer();
+  return (tokenizer && tokenizer->end_of_text() == token) ||
+         (task.pretrained && std::ranges::count(task.pretrained->stop_tokens, token) > 0);
 }
 
 }  // namespace
 
-void generate(const io::Checkpoint& checkpoint, const GenerateSettings& settings, Device& device) {
+void generate(const io::Path& path, const GenerateSettings& settings, Device& device) {
+  io::Checkpoint checkpoint = io::open_checkpoint(path);
+  if (checkpoint.kind == "int8") io::load_arrays(checkpoint, "model/");
   const SavedModel saved = SavedModel::read_from(checkpoint);
   if (!saved.task.vocabulary) refuse("{} is not a language model.", checkpoint.name);
   const Vocabulary& vocabulary = *saved.task.vocabulary;
@@ -93,15 +69,37 @@ void generate(const io::Checkpoint& checkpoint, const GenerateSettings& settings
   } catch (const Error& error) {
     refuse("--prompt: {}", error.what());
   }
-  Predictor predictor(device, checkpoint, saved);
-  bool at_line_start = true;
-  for (const Index token : text) at_line_start = print_token(vocabulary, token, at_line_start);
-  for (Index i = 0; i < settings.length; ++i) {
-    text.push_back(draw(predictor.scores_after(text), settings.temperature, settings.top_k,
-                        key_for(settings.seed, Purpose::kGenerate).uniform(i)));
-    at_line_start = print_token(vocabulary, text.back(), at_line_start);
+  io::PredictionLayout layout{.columns = std::vector<std::string>(vocabulary.size())};
+  if (!settings.logits.empty()) {
+    if (settings.logits.extension() != ".npy") refuse("--logits: its name must end in .npy.");
+    io::check_output("--logits", settings.logits, io::predictions_kind(layout), {path});
   }
-  if (!at_line_start) fmt::print("\n");
+  const std::unique_ptr<Predictor> predictor =
+      make_predictor(device, checkpoint, saved, std::ssize(text) + settings.length);
+
+  TokenPrinter printer(vocabulary);
+  if (vocabulary.tokenizer()) {
+    printer.print(settings.prompt);
+  } else {
+    for (const Index token : text) printer.add(token);
+  }
+  std::vector<double> all_scores;
+  for (Index i = 0; i < settings.length; ++i) {
+    const std::vector<double> scores = predictor->scores_after(text);
+    if (std::ranges::any_of(scores, [](double score) { return std::isnan(score); }))
+      fail("the model's scores for token {} are not finite.", text.size() + 1);
+    if (!settings.logits.empty()) std::ranges::copy(scores, std::back_inserter(all_scores));
+    text.push_back(
+        settings.sampling.draw(scores, key_for(settings.seed, Purpose::kGenerate).uniform(i)));
+    if (ends_text(saved.task, text.back())) break;
+    printer.add(text.back());
+  }
+  printer.finish();
+  if (settings.logits.empty()) return;
+  layout.rows = std::ssize(all_scores) / vocabulary.size();
+  const auto writer = io::write_predictions(settings.logits, layout);
+  writer->add(all_scores);
+  writer->finish();
 }
 
 }  // namespace lockstep

@@ -24,9 +24,12 @@ std::string check_replica_fits(const Job& job, const Device& device, const Model
   const DType type = working_type(model.precision());
   const Index working_copies =
       type == DType::kFp32 ? 0 : element_bytes(type) + device.packed_bytes_of_a_weight();
+  const Parameters& parameters = model.parameters();
+  const Index frozen = parameters.flat_size() - parameters.unfrozen_size();
   const double weights =
-      sizeof(float) * static_cast<double>(model.parameters().flat_size()) * copies +
-      static_cast<double>(working_copies * model.parameters().decaying().size());
+      sizeof(float) * static_cast<double>(parameters.unfrozen_size() * copies +
+                                          frozen * (copies > 1 && device.is_host() ? 2 : 1)) +
+      static_cast<double>(working_copies * (parameters.decaying().size() + frozen));
   const double activations =
       model.activation_bytes(most_samples, copies > 1) + Loader::bytes_needed(task, most_samples);
   const double sharing = device.is_host() ? static_cast<double>(job.neighbours().size()) : 1;

@@ -31,8 +31,13 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
     if (!flags.given("text-field"))
       settings.text_field =
           saved.settings.contains("text-field") ? saved.settings["text-field"] : "text";
+    if (settings.context > 0) {
+      if (!saved.task.every_position)
+        refuse("--context is for a model that predicts at every position.");
+      saved.task.set_context(settings.context);
+    }
     data = read_new_data(settings.files, settings.tables, settings.text_field, saved.task,
-                         needs_labels);
+                         needs_labels, hardware.threads);
     Model model = saved.model();
     notes = saved.task.check_causality(model, true);
     const Index block = std::min(saved.evaluation_block, data->size());

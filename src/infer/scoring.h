@@ -13,6 +13,7 @@ struct ScoringSettings {
   DataFiles files;
   TableSettings tables;
   std::string text_field;
+  Index context = 0;
   HardwareSettings hardware;
 };
 

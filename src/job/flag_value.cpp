@@ -107,6 +107,12 @@ Value path(io::Path& target, std::string placeholder) {
           .is_path = true};
 }
 
+Value file_or_model_folder(io::Path& target) {
+  Value value = path(target, "FILE_OR_FOLDER");
+  value.takes_model_folder = true;
+  return value;
+}
+
 Value list(std::vector<std::string>& target, std::string placeholder) {
   return {.placeholder = std::move(placeholder),
           .parse =

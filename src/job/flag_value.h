@@ -39,6 +39,7 @@ struct Value {
   std::function<std::string()> show;  // One spelling for each value; empty for none.
   bool is_path = false;
   bool repeats = false;
+  bool takes_model_folder = false;  // That of a Hugging Face model.
 };
 
 Value whole(Index& target, Index least, Index most = kLargestCount, std::string placeholder = "N");
@@ -49,6 +50,7 @@ Value duration(double& target);
 Value on_off(bool& target);
 Value text(std::string& target, std::string placeholder);
 Value path(io::Path& target, std::string placeholder = "FILE");
+Value file_or_model_folder(io::Path& target);
 Value list(std::vector<std::string>& target, std::string placeholder);
 
 template <class Target, class Table>

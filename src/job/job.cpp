@@ -56,7 +56,7 @@ Job Job::start() {
              "MPI_Init_thread");
   if (provided < MPI_THREAD_SERIALIZED) fail("this MPI library does not allow threads.");
   const auto heartbeat = std::make_shared<Heartbeat>(mpi::duplicate(MPI_COMM_WORLD, timeout));
-  timeout.extends = [heartbeat] { return heartbeat->poll(); };
+  timeout.extends = [heartbeat](double /*waited*/) { return heartbeat->poll(); };
   const char* node = std::getenv("LOCKSTEP_NODE");
   ProcessGroup group = mpi::make_group(MPI_COMM_WORLD, timeout, node == nullptr ? "" : node);
   if (group.size() == 1) refuse_lone_copies();

@@ -28,9 +28,11 @@ constexpr auto kLayers = std::to_array<Named<LayerFactory>>({
     {"repeat", nullptr},  // Blocks have no factory.
     {"reshape", make_reshape},
     {"residual", nullptr},
+    {"rmsnorm", make_rmsnorm},
     {"sigmoid", make_sigmoid},
     {"softmax_forest", make_softmax_forest},
     {"softmax_tree", make_softmax_tree},
+    {"swiglu", make_swiglu},
     {"tanh", make_tanh},
 });
 

@@ -12,7 +12,7 @@ using ValueId = size_t;
 
 struct Node {
   std::string name;     // residual_2/dense_1
-  std::string spelled;  // dense(10, bias=true). Empty for the start of a residual block.
+  std::string spelled;  // dense(10, bias=true). Empty for a part that the table leaves out.
   std::unique_ptr<Layer> layer;
   ValueId input = 0;
   std::optional<ValueId> residual;  // Added in the epilogue, before its activation.
@@ -32,6 +32,12 @@ struct Graph {
   std::string spelled;  // The model's text, with every default written out.
 
   ValueId output() const { return nodes.size(); }
+  // The last node that has weights, or shares them. The graph must have one.
+  const Node& last_weighted() const {
+    return *std::find_if(nodes.rbegin(), nodes.rend(), [](const Node& node) {
+      return node.is(LayerKind::kProduct) || !node.layer->parameters().empty();
+    });
+  }
   const Shape& shape_of(ValueId value) const {
     return value == 0 ? input : nodes[value - 1].layer->output_shape();
   }

@@ -24,7 +24,9 @@ void LayerContext::epilogue_backward() const {
 
 void Layer::announce_gradients(const GradientReady& ready) const {
   if (!ready) return;
-  for (const Parameter* parameter : announced_) ready(*parameter);
+  for (const Parameter* parameter : announced_) {
+    if (!parameter->is_frozen) ready(*parameter);
+  }
 }
 
 }  // namespace lockstep

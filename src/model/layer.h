@@ -9,9 +9,10 @@ namespace lockstep {
 
 // The sizes that a model allocates memory for.
 struct Capacity {
-  Index samples = 0;  // The largest micro-batch.
-  Index batch = 0;    // The global batch size, or 0 if the model will not be trained.
-  Index streams = 0;  // The number of sequences whose state is carried from step to step.
+  Index samples = 0;           // The largest micro-batch.
+  Index batch = 0;             // The global batch size, or 0 if the model will not be trained.
+  Index streams = 0;           // The number of sequences whose state is carried from step to step.
+  Index cached_positions = 0;  // The length of the key/value cache. See Pass::position.
 };
 
 // A layer's receptive field: which elements of a sample go into one element of its output.

@@ -2,6 +2,7 @@
 
 #include "ops/base/error.h"
 #include "ops/base/trace.h"
+#include "src/model/passes/freezing.h"
 #include "src/model/passes/fusion.h"
 
 namespace lockstep {
@@ -10,26 +11,51 @@ Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndi
              const std::string& prefix)
     : graph_(build_graph(text, input, outputs, counts, prefix)),
       predicts_tokens_(!counts.empty() && !has("softmax_tree") && !has("softmax_forest")) {
-  std::vector<Parameter*> parameters;
-  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
-    if (parameters.empty()) first_trained_ = i;
-    std::ranges::copy(graph_.nodes[i].layer->parameters(), std::back_inserter(parameters));
+  lay_out_parameters();
+  if (parameters_.all().empty())
+    refuse("--model has nothing to train. End it with dense(outputs).");
+  if (const Node& head = graph_.last_weighted(); head.is(LayerKind::kProduct)) {
+    for (Parameter* parameter : head.layer->parameters()) parameter->is_hidden_matrix = false;
   }
-  if (parameters.empty()) refuse("--model has nothing to train. End it with dense(outputs).");
-  parameters_ = Parameters(std::move(parameters));
   fuse(graph_);
+}
+
+void Model::lay_out_parameters() {
+  std::vector<Parameter*> parameters;
+  first_trained_ = graph_.nodes.size();
+  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+    for (Parameter* parameter : graph_.nodes[i].layer->parameters()) {
+      parameters.push_back(parameter);
+      if (!parameter->is_frozen && parameter->role != Parameter::Role::kStatistics)
+        first_trained_ = std::min(first_trained_, i);
+    }
+  }
+  parameters_ = Parameters(std::move(parameters));
+}
+
+void Model::freeze(const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : patterns) freeze_matching(parameters_.all(), pattern);
+  lay_out_parameters();
+  if (first_trained_ == graph_.nodes.size()) refuse("--freeze leaves nothing to train.");
 }
 
 bool Model::has(std::string_view word) const {
   return std::ranges::count(graph_.nodes, word, &Node::word) > 0;
 }
 
-// Each product of the forward pass has two as large in the backward pass, or one where its input
-// needs no gradient.
+// A product of the forward pass has one as large for each operand that needs a gradient.
 double Model::flops_per_sample() const {
   double multiply_adds = 0;
-  for (const Node& node : graph_.nodes)
-    multiply_adds += node.traits().multiply_adds * (node.input < first_gradient(true) ? 2 : 3);
+  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
+    const Node& node = graph_.nodes[i];
+    const std::vector<Parameter*>& own = node.layer->parameters();
+    // A product with no weight of its own is tied to the embedding.
+    const Parameter& weight =
+        own.empty() || own.front()->shape.size() < 2 ? *parameters_.all().front() : *own.front();
+    const bool is_frozen = i < first_trained_ || (node.is(LayerKind::kProduct) && weight.is_frozen);
+    multiply_adds += node.traits().multiply_adds *
+                     (1 + (is_frozen ? 0 : 1) + (node.input < first_gradient(true) ? 0 : 1));
+  }
   return 2 * multiply_adds;
 }
 
@@ -166,7 +192,7 @@ ConstTensor Model::backward(const Pass& pass) {
 
 void Model::probe_gradients(const Node& node, const LayerContext& context) {
   for (const Parameter* parameter : node.layer->parameters()) {
-    if (parameter->role == Parameter::Role::kDense)
+    if (parameter->role == Parameter::Role::kDense && !parameter->is_frozen)
       context.pass.probe("the gradient of " + parameter->name, parameter->gradient);
   }
   context.pass.probe("the gradient from " + node.name, context.grad_input);

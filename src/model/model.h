@@ -20,7 +20,8 @@ class Model {
   const Parameters& parameters() const { return parameters_; }
   Parameters& parameters() { return parameters_; }
 
-  // Call this before memory is counted or allocated.
+  // Call these two before memory is counted or allocated. passes/freezing.h has the patterns.
+  void freeze(const std::vector<std::string>& patterns);
   void set_precision(Precision precision) { precision_ = precision; }
   Precision precision() const { return precision_; }
 
@@ -45,6 +46,7 @@ class Model {
   void announce_gradients(const GradientReady& ready) const;
 
  private:
+  void lay_out_parameters();
   MemoryPlan plan_memory(ValueId first_gradient) const;
   ValueId first_gradient(bool training) const;
   void allocate_layers(Device& device, Stream& stream, const Capacity& capacity, ValueId first);
@@ -55,7 +57,7 @@ class Model {
 
   Graph graph_;
   bool predicts_tokens_;
-  size_t first_trained_ = 0;  // The first node with parameters.
+  size_t first_trained_ = 0;  // The first node with parameters that are trained.
   Parameters parameters_;
   Precision precision_ = Precision::kFp32;
   MemoryPlan plan_;

@@ -9,10 +9,11 @@
 namespace lockstep {
 namespace {
 
-enum class Region { kCoded, kSensitive, kSmall, kVectors, kStatistics, kTables };
+enum class Region { kCoded, kSensitive, kSmall, kVectors, kStatistics, kTables, kFrozen };
 
 Region region_of(const Parameter& parameter) {
   constexpr Index kSmallestCoded = 8 * kBlock;
+  if (parameter.is_frozen) return Region::kFrozen;
   if (parameter.role == Parameter::Role::kTable) return Region::kTables;
   if (parameter.role == Parameter::Role::kStatistics) return Region::kStatistics;
   if (parameter.shape.size() < 2) return Region::kVectors;
@@ -23,6 +24,12 @@ Region region_of(const Parameter& parameter) {
 Tensor as_matrix(const Parameter& parameter, const Tensor& flat) {
   const bool is_table = parameter.role == Parameter::Role::kTable;
   return flat.with_columns(is_table ? parameter.width() : parameter.shape.back());
+}
+
+// No two models share a version, since one may get the memory that another had.
+Index new_version() {
+  static std::atomic<Index> last = 0;
+  return ++last;
 }
 
 }  // namespace
@@ -51,7 +58,8 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
   decaying_end_ = lay_out(Region::kSmall, kCacheLine);
   trained_end_ = lay_out(Region::kVectors, kCacheLine);
   exact_.end = lay_out(Region::kStatistics, kCacheLine);
-  flat_size_ = lay_out(Region::kTables, kCacheLine);
+  frozen_begin_ = lay_out(Region::kTables, kCacheLine);
+  flat_size_ = lay_out(Region::kFrozen, kCacheLine);
   std::ranges::copy_if(parameters_, std::back_inserter(tables_), [](const Parameter* parameter) {
     return region_of(*parameter) == Region::kTables;
   });
@@ -67,17 +75,31 @@ void Parameters::allocate(Device& device, Stream& stream, Index batch, DType wor
   values_ = Buffer<float>(device, flat_size());
   stream.zero(values());
   if (working_type != DType::kFp32) {
-    working_memory_ = {device, trained_end_ * element_bytes(working_type)};
-    working_ = {working_memory_.span().data(), working_type, 1, trained_end_};
+    const Index length = trained_end_ + flat_size_ - frozen_begin_;
+    working_memory_ = {device, length * element_bytes(working_type)};
+    const Tensor both(working_memory_.span().data(), working_type, 1, length);
+    working_ = both.column_range({0, trained_end_});
+    frozen_working_ = both.column_range({trained_end_, length});
   }
   for (Parameter* parameter : parameters_) {
-    parameter->values = as_matrix(*parameter, values_[parameter->range]);
-    parameter->working = parameter->range.end <= working_.size()
-                             ? as_matrix(*parameter, working_.column_range(parameter->range))
-                             : parameter->values;
+    const Range range = parameter->range;
+    parameter->working = parameter->values = as_matrix(*parameter, values_[range]);
+    if (range.end <= working_.size()) {
+      parameter->working = as_matrix(*parameter, working_.column_range(range));
+    } else if (parameter->is_frozen && !frozen_working_.empty()) {
+      parameter->working = as_matrix(
+          *parameter,
+          frozen_working_.column_range({range.begin - frozen_begin_, range.end - frozen_begin_}));
+    }
   }
 
   if (batch == 0) return;
+  for (Parameter* parameter : parameters_) {
+    if (!parameter->is_frozen || parameter->can_skip_gradient) continue;
+    const Floats unused = unused_gradients_.emplace_back(device, parameter->range.size()).span();
+    stream.zero(unused);
+    parameter->gradient = as_matrix(*parameter, unused);
+  }
   Index end = exact_.end;
   for (Parameter* table : tables_) {
     table->gradient_begin = round_up(end, kBlock);
@@ -93,6 +115,7 @@ void Parameters::keep_gradient_in(Floats memory) {
   own_gradient_ = {};
   gradient_ = memory;
   for (Parameter* parameter : parameters_) {
+    if (parameter->is_frozen) continue;
     Range range = parameter->range;
     if (parameter->role == Parameter::Role::kTable) {
       const Index rows = (std::ssize(memory) - parameter->gradient_begin) / parameter->width();
@@ -121,16 +144,28 @@ void Parameters::initialize(Stream& stream, Key key) {
 }
 
 void Parameters::refresh_working_copy(Stream& stream) {
+  if (working_memory_.size() == 0) return;
   if (!working_.empty()) stream.run(ops::cast(values_[trained()], working_));
-  note_new_working_copy();
+  if (!frozen_working_.empty())
+    stream.run(ops::cast(values_[{frozen_begin_, flat_size_}], frozen_working_));
+  const Index version = new_version();
+  for (Parameter* parameter : parameters_) parameter->version = version;
 }
 
 void Parameters::note_new_working_copy() {
-  // No two models share a version, since one may get the memory that another had.
-  static std::atomic<Index> last_version = 0;
   if (working_.empty()) return;
-  const Index version = ++last_version;
-  for (Parameter* parameter : parameters_) parameter->version = version;
+  const Index version = new_version();
+  for (Parameter* parameter : parameters_) {
+    if (!parameter->is_frozen) parameter->version = version;
+  }
+}
+
+void Parameters::fix_for_decoding() {
+  const Index version = new_version();
+  for (Parameter* parameter : parameters_) {
+    parameter->version = version;
+    parameter->is_for_decoding = true;
+  }
 }
 
 void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
@@ -144,11 +179,11 @@ void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
   }
 }
 
-void Parameters::clear_gradient_padding(Stream& stream) const {
+void Parameters::clear_padding(Stream& stream, Floats flat) const {
   for (const Parameter* parameter : parameters_) {
     const Range padding{parameter->range.end, round_up(parameter->range.end, kBlock)};
     if (parameter->range.begin < exact_.begin && !padding.empty())
-      stream.zero(slice(gradient_, padding));
+      stream.zero(slice(flat, padding));
   }
 }
 

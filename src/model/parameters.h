@@ -50,7 +50,10 @@ struct Parameter {
   std::pair<Index, Index> unit_shape;
   // Its rows get gradients of very different sizes, and a block's noise would drown the small ones.
   bool is_sensitive = false;
-  float momentum = 0;  // How fast running statistics follow the batches'.
+  bool is_hidden_matrix = false;  // Muon orthogonalises its updates.
+  bool is_frozen = false;
+  bool can_skip_gradient = false;  // If it is frozen, its layer computes none for it.
+  float momentum = 0;              // How fast running statistics follow the batches'.
   // Adds the rows of a table that these tokens touch to `rows`.
   std::function<void(const Tokens&)> want_rows;
 
@@ -59,12 +62,15 @@ struct Parameter {
   Tensor gradient;    // fp32.
   Tensor working;     // What products read: its 16-bit copy, or else `values`.
   Index version = 0;  // Changes whenever that copy does, so that packed weights are renewed.
+  bool is_for_decoding = false;
 
   // A table's gradient has only these rows, which are sorted, and starts at `gradient_begin`.
   std::vector<Index> rows;
   Index gradient_begin = 0;
 
-  ops::Operand operand(bool transposed = false) const { return {working, transposed, version}; }
+  ops::Operand operand(bool transposed = false) const {
+    return {working, transposed, version, is_for_decoding};
+  }
   Index width() const { return size_of(shape) / shape.front(); }
   Index slot_of(Index row) const { return std::ranges::lower_bound(rows, row) - rows.begin(); }
   // Padded, so that allreduces come in few lengths.
@@ -82,6 +88,7 @@ struct Parameter {
 //   vectors (biases), which travel in fp32 and do not decay
 //   statistics, which travel in fp32 and are not trained
 //   tables  Only here does the gradient's layout differ.
+//   frozen  parameters, which have no part in the gradient or in the optimizer's state
 class Parameters {
  public:
   Parameters() = default;
@@ -91,6 +98,7 @@ class Parameters {
   const std::vector<Parameter*>& tables() const { return tables_; }
   Index count() const;
   Index flat_size() const { return flat_size_; }
+  Index unfrozen_size() const { return frozen_begin_; }
   Range coded() const { return {0, coded_end_}; }
   Range sensitive() const { return {coded_end_, exact_.begin}; }
   Range exact() const { return exact_; }
@@ -111,12 +119,14 @@ class Parameters {
   void refresh_working_copy(Stream& stream);
   // Code that has written the working copy as well calls this instead.
   void note_new_working_copy();
+  // Promises that the weights stay as they are, and that products take only a few rows.
+  void fix_for_decoding();
 
   // Updates batchnorm's running statistics, after a step that was not skipped.
   void track_statistics(Stream& stream, ConstFloats summed_gradient, Index samples) const;
 
-  // An allreduce in place leaves noise in the padding, which must not be sent again.
-  void clear_gradient_padding(Stream& stream) const;
+  // A codec leaves noise in the padding of a buffer in this layout, which must not be sent again.
+  void clear_padding(Stream& stream, Floats flat) const;
 
   // Lists the first `length` values of a buffer in this layout as FOLDER/dense_1/weight and so on.
   // `flat` is empty if another rank has the buffer.
@@ -130,11 +140,14 @@ class Parameters {
   Range exact_;
   Index decaying_end_ = 0;
   Index trained_end_ = 0;
+  Index frozen_begin_ = 0;
   Index flat_size_ = 0;
 
   Buffer<float> values_;
   Buffer<std::byte> working_memory_;
   Tensor working_;
+  Tensor frozen_working_;
+  std::vector<Buffer<float>> unused_gradients_;  // Of frozen parameters that cannot skip theirs.
   Buffer<float> own_gradient_;
   Floats gradient_;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "src/model/loss.h"
 #include "src/model/parameters.h"
@@ -33,6 +34,9 @@ struct Pass {
   Tokens tokens;
   bool continues = false;    // Each sample continues the same row of the previous batch.
   float gradient_scale = 1;  // Scales the gradient, in a layer that computes the loss itself.
+  // If set, the samples are single tokens of one text, from this position on. Attention finds the
+  // earlier ones in its cache.
+  std::optional<Index> position;
   // If set, it is called with the name and value of each layer's output and of each gradient.
   Watcher probe;
   // If set, it is called with each layer's name and input.

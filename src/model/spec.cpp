@@ -178,6 +178,13 @@ Index LayerArguments::optional_size(const std::string& name) {
   return value;
 }
 
+double LayerArguments::optional_number(const std::string& name, cli::Bounds bounds) {
+  const std::optional<std::string> text = take(name);
+  const double value = text ? cli::parse_number(*text, bounds) : 0;
+  if (text) spelled_.push_back(fmt::format("{}={}", name, value));
+  return value;
+}
+
 Sides LayerArguments::sides(const std::string& name) {
   const Sides value = parse_sides(require(name), 1);
   spelled_.push_back(spell(value));

@@ -43,9 +43,10 @@ class LayerArguments {
   double number(const std::string& name, cli::Bounds bounds);
   double number(const std::string& name, cli::Bounds bounds, double fallback);
   bool boolean(const std::string& name, bool fallback);
-  // `finish` prints these two kinds only if the user gave them.
+  // `finish` prints these three kinds only if the user gave them.
   bool option(const std::string& name);
-  Index optional_size(const std::string& name);  // Default: 0.
+  Index optional_size(const std::string& name);                         // Default: 0.
+  double optional_number(const std::string& name, cli::Bounds bounds);  // Default: 0.
   Sides sides(const std::string& name);
   Sides sides(const std::string& name, Sides fallback);
   std::string word(const std::string& name, const std::string& fallback);

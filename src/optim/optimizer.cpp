@@ -70,7 +70,7 @@ Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, 
       stream_(stream),
       state_(settings.state_names(parameters).size()) {
   for (Buffer<float>& buffer : state_) {
-    buffer = Buffer<float>(device, parameters.flat_size());
+    buffer = Buffer<float>(device, parameters.unfrozen_size());
     stream.zero(buffer.span());
   }
   for (const Parameter* table : parameters.tables())
@@ -125,7 +125,9 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
                                     table.unit_shape.second, limit});
   }
   for (const Parameter* matrix : parameters_.all()) {
-    if (limit == 0 || matrix->role != Parameter::Role::kDense || matrix->shape.size() < 2) continue;
+    if (limit == 0 || matrix->is_frozen || matrix->role != Parameter::Role::kDense ||
+        matrix->shape.size() < 2)
+      continue;
     const Index last = matrix->shape.back();
     const auto [depth, columns] = matrix->unit_shape.first > 0
                                       ? matrix->unit_shape
@@ -145,7 +147,8 @@ StateDict Optimizer::state_dict() const {
   const std::vector<std::string> names = settings_.state_names(parameters_);
   StateDict state;
   for (size_t i = 0; i < names.size(); ++i)
-    parameters_.add_to(state, "optimizer/" + names[i], state_[i].span(), parameters_.flat_size());
+    parameters_.add_to(state, "optimizer/" + names[i], state_[i].span(),
+                       parameters_.unfrozen_size());
   return state;
 }
 

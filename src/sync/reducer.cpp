@@ -46,7 +46,8 @@ void Reducer::begin_turn(int turn, Key step_key, GradientSquares* squares) {
   key_ = step_key;
   squares_ = squares;
   sent_end_ = 0;
-  if (is_below_16_bits(plan_.coded.codec)) parameters_.clear_gradient_padding(compute_);
+  if (is_below_16_bits(plan_.coded.codec))
+    parameters_.clear_padding(compute_, parameters_.gradient());
   for (const Parameter* table : parameters_.tables())
     compute_.zero(slice(parameters_.gradient(), table->used_gradient()));
 }

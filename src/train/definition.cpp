@@ -2,6 +2,7 @@
 
 #include "io/output_guard.h"
 #include "src/checkpoint/restore.h"
+#include "src/data/tokenizer/tokenizer.h"
 #include "src/job/together.h"
 #include "src/job/version.h"
 #include "src/monitor/trace_report.h"
@@ -24,12 +25,20 @@ std::vector<std::string> check_precision(Precision precision, const Device& devi
 }
 
 std::optional<InheritedTask> find_inherited_task(const StartingPoint& start,
-                                                 const cli::Flags& flags, TrainSettings& settings) {
+                                                 const cli::Flags& flags, TrainSettings& settings,
+                                                 Notes& notes) {
   if (start.saved && start.saved->digests.contains("init")) return InheritedTask{start.saved->task};
   if (!start.initial) return {};
   const SavedModel initial = SavedModel::read_from(*start.initial);
   inherit_model(initial, flags, settings);
+  if (initial.task.pretrained) notes.add(take_fine_tuning_defaults(flags, settings));
   return InheritedTask{initial.task, !settings.replace_last};
+}
+
+std::shared_ptr<const Tokenizer> find_tokenizer(const StartingPoint& start, const io::Path& given) {
+  if (!given.empty()) return Tokenizer::read(given);
+  return start.saved && start.saved->task.vocabulary ? start.saved->task.vocabulary->tokenizer()
+                                                     : nullptr;
 }
 
 void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRun& run,
@@ -86,12 +95,15 @@ RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
                          const Hardware& hardware, TrainSettings& settings, Notes& notes) {
   const std::optional<SavedRun>& saved = start.saved;
   if (saved) notes.add(inherit_settings(*saved, flags));
-  const std::optional<InheritedTask> inherited = find_inherited_task(start, flags, settings);
+  const std::optional<InheritedTask> inherited = find_inherited_task(start, flags, settings, notes);
   notes.add(resolve_settings(flags, settings));
   settings.data.tables.as_stored = settings.data.text.as_stored =
       saved ? saved->task.as_stored : inherited && inherited->task.as_stored;
+  settings.data.text.tokenizer = find_tokenizer(start, settings.data.tokenizer);
+  settings.data.text.threads = hardware.threads;
   TrainData data;
   Model model = read_data(settings, inherited, data);
+  if (!settings.freeze.empty()) model.freeze(settings.freeze);
   if (inherited)
     data.digests["init"] =
         start.initial ? start.initial->weights_digest() : saved->digests.at("init");

@@ -8,11 +8,7 @@ namespace {
 // The start of the paths of the output layer's arrays. Only layers without weights may follow it.
 std::string output_layer_of(const io::Checkpoint& initial) {
   const Model model = SavedModel::read_from(initial).model();
-  const auto last =
-      std::find_if(model.nodes().rbegin(), model.nodes().rend(), [](const Node& node) {
-        return node.is(LayerKind::kProduct) || !node.layer->parameters().empty();
-      });
-  if (last == model.nodes().rend()) refuse("--replace-last: the model of --init has no weights.");
+  const Node* last = &model.graph().last_weighted();
   if (last->spelled.find("tied=true") != std::string::npos)
     refuse(
         "--replace-last: the output layer {} shares its weights with the embedding, so it cannot "
@@ -44,6 +40,22 @@ void inherit_model(const SavedModel& initial, const cli::Flags& flags, TrainSett
     layers.back().arguments.front().value = "outputs";
   }
   settings.model = spell(layers);
+}
+
+std::vector<std::string> take_fine_tuning_defaults(const cli::Flags& flags,
+                                                   TrainSettings& settings) {
+  std::vector<std::string> taken;
+  const auto take = [&](std::string_view name, const std::string& value) {
+    if (flags.given(name)) return;
+    std::ranges::find(flags.all(), name, &cli::Flag::name)->set(value);
+    taken.push_back(fmt::format("--{} {}", name, value));
+  };
+  if (!flags.given("momentum")) take("optimizer", "adamw");
+  if (settings.optimizer.is_adam()) take("lr", "5e-5");
+  take("batch", "8");
+  if (!flags.given("steps")) take("epochs", "3");
+  if (taken.empty()) return {};
+  return {fmt::format("fine-tuning takes the defaults {}.", join(taken, ", "))};
 }
 
 std::vector<std::string> load_initial_weights(io::Checkpoint initial, bool replace_last,

@@ -217,6 +217,9 @@ void TrainLoop::conclude(bool took_steps) {
     progress_->erase_bar();
     check_replicas(job_, digests, state_.step);
     folder_->lease().check();
+    // With nothing to rank them by, a fine-tuning's last weights count as its best.
+    if (finished() && !data_.valid && state_.best_step == 0 && run_.task.pretrained)
+      folder_->publish(*folder_ / "latest.h5", true);
     write_summary(*folder_ / "summary.json", outcome, run_, *metrics_, took_steps);
     print_outcome(outcome, state_.step);
   });

@@ -49,6 +49,10 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
             "Give each channel a mean of 0 and a deviation of 1.");
   flags.add("channels", cli::choice(data.images.channels_first, kChannelOrders), "auto",
             "Where an image has its channels. auto takes a first axis of up to 4 for them.");
+  flags.topic("Text");
+  flags.add(
+      "tokenizer", cli::file_or_model_folder(data.tokenizer), "",
+      "Cut text with this tokenizer.json, or that of a Hugging Face folder. Checkpoints keep it.");
   flags.topic("Text", Role::kDefines);
   flags.add(
       "text-field", cli::text(data.text.field, "NAME"), "text",
@@ -69,10 +73,15 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Model", Role::kDefines);
   flags.add("replace-last", cli::on_off(settings.replace_last), "",
             "With --init: start the last layer afresh, with as many outputs as the data needs.");
+  flags.add(
+      "freeze", cli::list(settings.freeze, "PATTERN"), "",
+      "Do not train these layers: a kind such as embedding, or a name such as residual_[1-8]. "
+      "May be repeated.");
   flags.add("model", cli::text(settings.model, "LAYERS"), "",
             "A list of dense(N), conv(CHANNELS, SIZE), maxpool(K), avgpool(K), globalpool, relu, "
             "tanh, sigmoid, gelu, dropout(P), flatten, reshape(AxB), batchnorm, layernorm, "
-            "embedding(D), positions, attention(HEADS), lstm(H), softmax_tree, softmax_forest, "
+            "rmsnorm, embedding(D), positions, attention(HEADS), swiglu(N), lstm(H), softmax_tree, "
+            "softmax_forest, "
             "residual{LAYERS} and repeat(TIMES){LAYERS}. "
             "N may be the word outputs: the number of classes, targets or tokens.");
   flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
@@ -211,6 +220,7 @@ void add_train_flags(cli::Flags& flags, TrainSettings& settings) {
   add_hardware_flags(flags, settings.hardware);
   add_output_flags(flags, settings);
   flags.rivals("steps", "epochs");
+  flags.rivals("tokens", "tokenizer");
   flags.rivals("valid-split", "valid");
   flags.rivals("valid-split", "valid-labels");
   for (const char* labels : {"train-labels", "valid-labels", "test-labels"})
@@ -271,6 +281,10 @@ void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
     if (flags.given(name) && data.train.labels.empty())
       refuse("--{} is for arrays, with --train-labels.", name);
   }
+  if (flags.given("tokenizer") && !data.is_text())
+    refuse("--tokenizer is for a text, with no labels.");
+  if (flags.given("tokenizer") && flags.given("tokens") && data.text.tokens != TokenKind::kIds)
+    refuse("give --tokens or --tokenizer, not both.");
   if (flags.given("replace-last") && !flags.given("init")) refuse("--replace-last needs --init.");
   check_pair(settings.data.valid, "valid", !settings.data.train.labels.empty());
   check_pair(settings.data.test, "test", !settings.data.train.labels.empty());

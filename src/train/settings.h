@@ -29,6 +29,7 @@ struct DataSettings {
   double valid_split = 0;
   Index valid_size = 0;
   TextSettings text;
+  io::Path tokenizer;
   TableSettings tables;
   ImageSettings images;
 
@@ -53,6 +54,7 @@ struct TrainSettings {
   io::Path init;
   io::Path from;
   bool replace_last = false;
+  std::vector<std::string> freeze;
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
   Precision precision = Precision::kFp32;

@@ -22,7 +22,9 @@ std::string describe_data(const TrainData& data, const TrainSettings& settings) 
   if (data.test) text += fmt::format(", {} to test", with_commas(data.test->size()));
   const std::string outputs = task.vocabulary
                                   ? fmt::format("a vocabulary of {} {}", with_commas(task.outputs),
-                                                name_in(kTokenKinds, task.vocabulary->kind()))
+                                                task.vocabulary->tokenizer()
+                                                    ? "tokens"
+                                                    : name_in(kTokenKinds, task.vocabulary->kind()))
                               : takes_classes(task.loss) ? with_commas(task.outputs) + " classes"
                                                          : count_of(task.outputs, "target");
   return fmt::format("{}; {}; batch {}{}", text, outputs, settings.batch,

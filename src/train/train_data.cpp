@@ -5,6 +5,7 @@
 #include "src/data/array_dataset.h"
 #include "src/data/table_dataset.h"
 #include "src/data/text_dataset.h"
+#include "src/data/tokenizer/tokenizer.h"
 
 namespace lockstep {
 namespace {
@@ -207,14 +208,31 @@ Model read_tables(const TrainSettings& settings, const std::optional<InheritedTa
   return model;
 }
 
+// A model of bare ids may be given a tokenizer. Any other keeps the one that it has.
+std::shared_ptr<const Vocabulary> inherited_vocabulary(
+    const Task& task, const std::shared_ptr<const Tokenizer>& given) {
+  const std::shared_ptr<const Vocabulary>& known = task.vocabulary;
+  if (!known || !given || (known->tokenizer() && known->tokenizer()->digest() == given->digest()))
+    return known;
+  if (known->tokenizer() || known->kind() != TokenKind::kIds)
+    refuse("--tokenizer has other tokens than the model of --init was trained on. Leave it out.");
+  return std::make_shared<Vocabulary>(given, known->counts());
+}
+
 Model read_texts(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
                  TrainData& data) {
   const DataSettings& files = settings.data;
-  const auto train = std::make_shared<Corpus>(files.train.inputs, files.text,
-                                              inherited ? inherited->task.vocabulary : nullptr);
-  Task& task = data.task = {
-      settings.loss, {files.text.context}, train->vocabulary()->size(), train->vocabulary()};
+  const auto train = std::make_shared<Corpus>(
+      files.train.inputs, files.text,
+      inherited ? inherited_vocabulary(inherited->task, files.text.tokenizer) : nullptr);
+  Task& task = data.task = {.loss = settings.loss,
+                            .outputs = train->vocabulary()->size(),
+                            .vocabulary = train->vocabulary(),
+                            .pretrained = inherited ? inherited->task.pretrained : nullptr};
+  task.set_context(files.text.context);
   data.digests = {{"train", train->digest()}};
+  if (const auto& tokenizer = task.vocabulary->tokenizer())
+    data.digests["tokenizer"] = tokenizer->digest();
   data.findings = {train->describe()};
   task.converts = train->had_json_lines();
   Model model = task.build_model(settings.model);
@@ -266,7 +284,8 @@ Model read_data(const TrainSettings& settings, const std::optional<InheritedTask
                                    : read_arrays)(settings, inherited, data);
   data.task.as_stored = files.tables.as_stored;
   if (!files.test.inputs.empty()) {
-    data.test = read_new_data(files.test, files.tables, files.text.field, data.task, true);
+    data.test = read_new_data(files.test, files.tables, files.text.field, data.task, true,
+                              files.text.threads);
     std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
   }
   return model;

@@ -10,6 +10,7 @@ from pathlib import Path
 import hook_tables
 import large
 import measure
+import pretrained
 import users_files
 from matplotlib import pyplot
 
@@ -243,6 +244,23 @@ def hook_quality() -> str:
     return table(header, hook_tables.quality_rows())
 
 
+def tokenizing() -> str:
+    header = ["MB a second", "tokenizers", "Lockstep", "Speed-up", "The same ids"]
+    return table(header, pretrained.tokenizing_rows())
+
+
+def tuning() -> str:
+    header = ["", "transformers, ms", "Lockstep, ms", "transformers, MiB", "Lockstep, MiB"]
+    return table(header, pretrained.tuning_rows())
+
+
+def generation() -> str:
+    peers = ["transformers fp32", "transformers bf16", "llama.cpp fp16"]
+    return table(
+        ["Tokens a second", *peers, "Lockstep", "Over transformers"], pretrained.generation_rows()
+    )
+
+
 def publish(part: str, text: str) -> None:
     marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
@@ -255,6 +273,9 @@ PARTS: dict[str, Callable[[], str]] = {
     "steps": steps,
     "hook": hook_speed,
     "hook-quality": hook_quality,
+    "tokenizing": tokenizing,
+    "tuning": tuning,
+    "generation": generation,
     "race": race,
     "allreduce": allreduce,
     "bytes": link_bytes,

@@ -4,9 +4,13 @@
 
 #include <cmath>
 
+#include "io/json.h"
+#include "io/safetensors.h"
+#include "src/convert/huggingface/config.h"
 #include "src/convert/keras/description.h"
 #include "src/data/corpus.h"
 #include "src/data/table_dataset.h"
+#include "src/data/tokenizer/encoder.h"
 
 namespace lockstep::test {
 namespace {
@@ -93,6 +97,33 @@ void read_description(std::string_view input) {
   check_model(keras.layers, keras.input);
 }
 
+void read_tensors(std::string_view input) {
+  const io::Safetensors file(MemoryFile(input).path);
+  size_t values = 0;
+  for (const auto& entry : file.entries()) values += file.read(entry.first).size();
+  hold(values <= input.size(), "it holds more values than bytes");
+}
+
+void read_tokenizer(std::string_view input) {
+  const Tokenizer tokenizer({{"tokenizer.json", std::string(input)}}, "input");
+  TokenIds ids = tokenizer.opening();
+  Encoder(tokenizer).encode("ab  a<e> 12 \xc3\xa9\n", ids);
+  for (const TokenId id : ids) hold(id < tokenizer.size(), "a token is not in the vocabulary");
+}
+
+void read_config(std::string_view input) {
+  const auto read = [](std::string_view text) {
+    return io::blaming(
+        "input", [&] { return huggingface::architecture_in(io::parse_json_object(text, "")); });
+  };
+  const huggingface::Architecture own = read(input);
+  hold(read(config_of(own).dump()).spelled() == own.spelled(), "it is written as another model");
+}
+
+std::string tensors_seed(const std::string& header, const std::string& values) {
+  return static_cast<char>(header.size()) + std::string(7, 0) + header + values;
+}
+
 std::string keras_seed(const std::string& shape,
                        const std::vector<std::pair<std::string, std::string>>& layers) {
   std::string text =
@@ -133,8 +164,25 @@ std::vector<FuzzTarget> fuzz_targets() {
         "avgpool(1) globalpool dense(outputs)",
         "embedding(4) positions residual{layernorm attention(2)} lstm(4) dropout(0.1) "
         "dense(outputs,tied=true)",
+        "embedding(8) residual{rmsnorm attention(4,kv_heads=2,head_size=6,rope=100)} swiglu(5)",
         "embedding(3) reshape(2x9) flatten gelu(approx=true) "
         "softmax_forest(branching=2,gate=3x2)"}},
+      {"safetensors",
+       unless_refused<read_tensors>,
+       {tensors_seed(R"({"a":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},)"
+                     R"("b":{"dtype":"F32","shape":[],"data_offsets":[4,8]}})",
+                     "12345678")}},
+      {"tokenizer",
+       unless_refused<read_tokenizer>,
+       {R"({"added_tokens":[{"id":3,"content":"<e>","lstrip":true}],"normalizer":{"type":"NFC"},)"
+        R"("pre_tokenizer":{"type":"Sequence","pretokenizers":[{"type":"Split","behavior":"Isolated",)"
+        R"("pattern":{"Regex":"\\s+|\\p{L}+"}},{"type":"ByteLevel"}]},)"
+        R"("model":{"vocab":{"a":0,"b":1,"ab":2},"merges":["a b"],"unk_token":"a"}})"}},
+      {"config",
+       unless_refused<read_config>,
+       {R"({"model_type":"llama","vocab_size":9,"hidden_size":8,"num_hidden_layers":1,)"
+        R"("intermediate_size":4,"num_attention_heads":2,"rope_scaling":{"type":"llama3",)"
+        R"("factor":8,"low_freq_factor":1,"high_freq_factor":4}})"}},
       {"keras",
        unless_refused<read_description>,
        {keras_seed(

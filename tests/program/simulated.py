@@ -14,12 +14,12 @@ needs_simulator = pytest.mark.skipif(
 
 def made_up_data(project, example, samples):
     """Flags that give an example zeros of the right shape, in place of its data."""
-    if example.startswith("gpt"):
+    if example in ("gpt", "gpt2", "llama"):
         # A corpus of 1,000 samples leaves one to validate.
         np.save(project.folder / "ids.npy", np.zeros(1025 * 1024 * 2, np.uint16))
         (project.folder / "text.txt").write_text("and so on\n" * 2000)
         text = ["--train", "text.txt", "--valid", "text.txt"]
-        return ["--train", "ids.npy"] if example == "gpt2" else text
+        return text if example == "gpt" else ["--train", "ids.npy"]
     shape, classes = ((256, 256, 3), 1000) if example == "resnet50" else ((28, 28), 10)
     np.lib.format.open_memmap(project.folder / "images.npy", "w+", np.uint8, (samples, *shape))
     np.save(project.folder / "labels.npy", np.full(samples, classes - 1))

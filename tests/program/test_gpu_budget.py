@@ -29,6 +29,14 @@ def test_gpt2(project):
     assert all(launch["aligned"] for launch in step)
 
 
+def test_llama(project):
+    (step,) = count_steps(project, "llama", 0, "--batch", 16, "--micro-batch", 16)
+    launches, moved = totals(step)
+    assert launches.total() <= 900 and moved.total() <= 80e9
+    assert launches["cuBLASLt product"] == 3 * (4 * 30 + 1) and launches["cuDNN attention"] == 30
+    assert all(launch["aligned"] for launch in step)
+
+
 def test_resnet50(project):
     (step,) = count_steps(project, "resnet50", 512, "--batch", 128)
     launches, moved = totals(step)
@@ -45,6 +53,10 @@ def test_resnet50(project):
         (
             "embedding(32) positions residual{layernorm attention(2)} residual{layernorm dense(64) "
             "gelu(approx=true) dense(32)} layernorm dense(outputs, bias=false, tied=true)"
+        ),
+        (
+            "embedding(32) repeat(2){residual{rmsnorm attention(2, kv_heads=1, rope=100)} "
+            "residual{rmsnorm swiglu(64)}} rmsnorm dense(outputs, bias=false, tied=true)"
         ),
         (
             "conv(8,3,bias=false) batchnorm relu maxpool(3,stride=2,pad=1) "

@@ -32,6 +32,12 @@ void add_array_checks(Checks& checks) {
                       return Trial{op, {op.out}, 12};
                     },
                     Types::kFp16});
+  checks.push_back({"combine", 1e-6, [](Workbench& on) {
+                      const double* squares = on.upload(std::vector<double>{7}).data();
+                      const ops::Combine op{on.float_matrix(), 0.7F,        on.matrix(), -0.3F,
+                                            on.float_matrix(), on.matrix(), squares};
+                      return Trial{op, {op.out, op.copy}, 16};
+                    }});
   checks.push_back({"column sums", 1e-4, [](Workbench& on) {
                       const ops::ColumnSums op{on.matrix(0, 1), on.vector(on.columns), true};
                       return Trial{op, {op.sums}, 4};
@@ -219,7 +225,7 @@ Checks kernel_checks() {
   Checks checks;
   for (const auto add : {add_array_checks, add_product_checks, add_layer_checks, add_loss_checks,
                          add_optimizer_checks, add_row_checks, add_norm_checks, add_network_checks,
-                         add_codec_checks}) {
+                         add_llama_checks, add_codec_checks}) {
     add(checks);
   }
   Checks all;

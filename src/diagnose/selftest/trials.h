@@ -32,6 +32,7 @@ using Checks = std::vector<KernelCheck>;
 void add_row_checks(Checks& checks);
 void add_norm_checks(Checks& checks);
 void add_network_checks(Checks& checks);
+void add_llama_checks(Checks& checks);
 
 // A new op needs an entry here; a test sees to that.
 Checks kernel_checks();

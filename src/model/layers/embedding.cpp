@@ -14,7 +14,8 @@ class Embedding : public Layer {
                .initial_bound = 0.1F,
                .role = Parameter::Role::kTable,
                .rows_of_a_sample = setup.input.front(),
-               .unit_shape = {width, 1}} {
+               .unit_shape = {width, 1},
+               .can_skip_gradient = true} {
     parameters_ = {&table_};
     announced_ = {&table_};
     table_.want_rows = [this](const Tokens& wanted) {

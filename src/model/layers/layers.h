@@ -51,9 +51,11 @@ Layers make_maxpool(const LayerSetup& setup);
 Layers make_positions(const LayerSetup& setup);
 Layers make_relu(const LayerSetup& setup);
 Layers make_reshape(const LayerSetup& setup);
+Layers make_rmsnorm(const LayerSetup& setup);
 Layers make_sigmoid(const LayerSetup& setup);
 Layers make_softmax_forest(const LayerSetup& setup);
 Layers make_softmax_tree(const LayerSetup& setup);
+Layers make_swiglu(const LayerSetup& setup);
 Layers make_tanh(const LayerSetup& setup);
 
 // Makes a dense layer that is part of another, such as attention's qkv projection.

@@ -26,6 +26,7 @@ class Linear : public Layer {
     check_size(output);
     check_size(weight_.shape);
     weight_.initial_bound = 1 / std::sqrt(static_cast<float>(window.patch()));
+    weight_.is_hidden_matrix = weight_.can_skip_gradient = true;
     traits_.multiply_adds =
         static_cast<double>(size_of(output)) * static_cast<double>(window.patch());
     if (tied == nullptr) {
@@ -78,6 +79,7 @@ class Linear : public Layer {
   }
 
   void find_weight_gradient(const LayerContext& context) const {
+    if ((tied_ != nullptr ? *tied_ : weight_).is_frozen) return;
     const bool accumulate = context.pass.accumulate;
     if (!is_one_pixel(traits_.window)) {
       context.run(convolution(context, Kind::kWeightGradient));

@@ -22,6 +22,7 @@ class Lstm : public Layer {
         bias_{.name = setup.name + "/bias", .shape = {4 * units}, .ones = {units, 2 * units}} {
     parameters_ = {&weight_, &recurrent_, &bias_};
     announced_ = {&weight_};  // It follows recurrent_ in the flat gradient, so it covers both.
+    weight_.is_hidden_matrix = recurrent_.is_hidden_matrix = true;
     traits_.multiply_adds = 4 * static_cast<double>(times_) * static_cast<double>(units) *
                             static_cast<double>(setup.input.back() + units);
     traits_.scratch = {{times_, 4 * units},

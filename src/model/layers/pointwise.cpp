@@ -30,13 +30,13 @@ class PointwiseLayer : public Layer {
   }
 };
 
-// Learnt position embeddings. The table is added as a bias of a whole sample's shape.
+// Learnt position embeddings. The table's first rows are added as a bias of a whole sample's shape.
 class Positions : public PointwiseLayer {
  public:
-  explicit Positions(const LayerSetup& setup)
+  Positions(const LayerSetup& setup, Index rows)
       : PointwiseLayer(setup.input, {}),
         table_{.name = setup.name + "/weight",
-               .shape = setup.input,
+               .shape = {rows, setup.input.back()},
                .initial_bound = kTransformerBound,
                .unit_shape = {setup.input.back(), 1},
                .is_sensitive = true} {
@@ -45,7 +45,29 @@ class Positions : public PointwiseLayer {
     announced_ = {&table_};
   }
 
+  void forward(const LayerContext& context) override {
+    LayerContext own = context;
+    const std::optional<Index> position = context.pass.position;
+    own.epilogue.bias = position ? Tensor() : used_part(table_.values);
+    if (position)
+      own.epilogue.residual =
+          table_.values.row_range({*position, *position + context.pass.samples});
+    PointwiseLayer::forward(own);
+  }
+
+  void backward(const LayerContext& context) override {
+    LayerContext own = context;
+    own.grad_bias = used_part(table_.gradient);
+    const Tensor unused = table_.gradient.row_range({output_shape().front(), table_.shape.front()});
+    if (!unused.empty() && !context.pass.accumulate) context.run(ops::Zero{unused.bytes()});
+    PointwiseLayer::backward(own);
+  }
+
  private:
+  Tensor used_part(const Tensor& table) const {
+    return table.row_range({0, output_shape().front()}).flat();
+  }
+
   Parameter table_;
 };
 
@@ -61,7 +83,11 @@ std::unique_ptr<Layer> make_pointwise(Shape shape, LayerEpilogue epilogue) {
 
 Layers make_positions(const LayerSetup& setup) {
   check_sequence(setup.input);
-  return only(std::make_unique<Positions>(setup));
+  const Index seq_len = setup.input.front();
+  const Index most = setup.arguments.optional_size("max");
+  if (most > 0 && most < seq_len)
+    refuse("it has {}, and a sample has {}.", count_of(most, "position"), with_commas(seq_len));
+  return only(std::make_unique<Positions>(setup, std::max(most, seq_len)));
 }
 
 Layers make_relu(const LayerSetup& setup) { return make_activation(setup, ops::Activation::kRelu); }

@@ -36,6 +36,12 @@ inline double traffic(const ops::ActivationBackward& op) {
                                                : bytes_in(op.saved, op.gradient, op.gradient);
 }
 inline double traffic(const ops::EpilogueBackward& op) { return traffic(op.activation); }
+inline double traffic(const ops::Combine& op) { return bytes_in(op.x, op.y, op.out, op.copy); }
+inline double traffic(const ops::SwiGlu& op) { return bytes_in(op.in, op.out); }
+inline double traffic(const ops::SwiGluBackward& op) {
+  return bytes_in(op.in, op.grad_output, op.grad_input);
+}
+inline double traffic(const ops::Rotary& op) { return bytes_in(op.values, op.values, op.angles); }
 inline double traffic(const ops::ColumnSums& op) { return bytes_in(op.matrix); }
 inline double traffic(const ops::AddUp& op) { return bytes_in(op.values); }
 inline double traffic(const ops::ScaleBytes& op) {

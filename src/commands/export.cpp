@@ -1,0 +1,65 @@
+#include "src/convert/export.h"
+#include "io/output_guard.h"
+#include "io/safetensors.h"
+#include "src/checkpoint/restore.h"
+#include "src/commands/command.h"
+#include "src/convert/huggingface/export.h"
+#include "src/infer/int8/weights.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<Named<bool>, 2> kExportFormats{
+    {{"huggingface", true}, {"safetensors", false}}};
+constexpr std::array<Named<std::string_view>, 4> kExportTypes{
+    {{"auto", ""}, {"fp32", "F32"}, {"bf16", "BF16"}, {"fp16", "F16"}}};
+
+io::Checkpoint open_weights(const io::Path& path) {
+  io::Checkpoint checkpoint = io::open_checkpoint(path);
+  if (checkpoint.kind == "int8") {
+    io::load_arrays(checkpoint, "model/");
+    dequantize(checkpoint);
+  }
+  check_holds(checkpoint, SavedModel::read_from(checkpoint).model().parameters().state_dict());
+  return checkpoint;
+}
+
+}  // namespace
+
+ExitStatus run_export(Job& job, CommandLine& flags) {
+  io::Path path;
+  io::Path out;
+  bool as_folder = true;
+  std::string_view type;
+  flags.operand(cli::path(path, "CHECKPOINT"));
+  flags.add(
+      "format", cli::choice(as_folder, kExportFormats), "huggingface",
+      "A folder for from_pretrained, with the tokenizer; or one file with any model's weights.");
+  flags.add("out", cli::path(out, "PATH"), "", "The folder or file to write.");
+  flags.add("dtype", cli::choice(type, kExportTypes), "auto",
+            "auto loses nothing: trained weights stay fp32, and in a folder, imported ones keep "
+            "their type.");
+  flags.parse(
+      "lockstep export CHECKPOINT --out PATH [FLAGS]\n\nWrites a model for other programs. A "
+      "folder "
+      "can hold a GPT-2, a Llama or a Qwen2.",
+      "  lockstep export runs/tuned/best.h5 --format huggingface --out tuned/\n"
+      "  lockstep export runs/mlp/best.h5 --format safetensors --out mlp.safetensors\n");
+
+  by_leader(job, [&] {
+    if (as_folder) {
+      if (out.extension() == ".safetensors")
+        refuse("--format huggingface writes a folder. For one file, give --format safetensors.");
+      huggingface::check_export_folder(out);
+      for (const std::string& text : huggingface::export_folder(open_weights(path), type, out))
+        note(job, text);
+    } else {
+      io::check_output("--out", out, {"a safetensors file", io::is_our_safetensors}, {path});
+      export_safetensors(open_weights(path), type, out);
+    }
+    fmt::print("wrote {}\n", out.string());
+  });
+  return ExitStatus::kDone;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,30 @@
+#include "src/convert/export.h"
+
+#include "io/safetensors.h"
+
+namespace lockstep {
+
+std::vector<float> checked_for(std::string_view type, std::vector<float> values,
+                               const std::string& name) {
+  const auto overflows = [](float value) { return std::isinf(from_fp16(to_fp16(value))); };
+  if (type == "F16" && std::ranges::any_of(values, overflows))
+    refuse("{} has a value that is too large for fp16. Use --dtype bf16.", name);
+  return values;
+}
+
+void export_safetensors(const io::Checkpoint& checkpoint, std::string_view type,
+                        const io::Path& out) {
+  constexpr std::string_view kWeights = "model/";
+  std::vector<io::TensorToWrite> tensors;
+  for (const io::NamedArray& array : checkpoint.arrays) {
+    if (!array.path.starts_with(kWeights)) continue;
+    std::string name = array.path.substr(kWeights.size());
+    std::ranges::replace(name, '/', '.');
+    tensors.push_back({name, std::string(type.empty() ? "F32" : type), array.shape,
+                       [&, name] { return checked_for(type, checkpoint.values_of(array), name); }});
+  }
+  io::write_safetensors(out, tensors,
+                        {{"model", SavedModel::read_from(checkpoint).settings.at("model")}});
+}
+
+}  // namespace lockstep

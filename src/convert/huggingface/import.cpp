@@ -1,0 +1,143 @@
+#include "src/convert/huggingface/import.h"
+
+#include "io/json.h"
+#include "io/text_file.h"
+#include "src/checkpoint/saved_model.h"
+#include "src/convert/huggingface/config.h"
+#include "src/convert/huggingface/weight_files.h"
+#include "src/data/tokenizer/tokenizer.h"
+#include "src/job/together.h"
+
+namespace lockstep::huggingface {
+namespace {
+
+constexpr Index kLargestConfig = Index{1} << 20;
+constexpr Index kMostBlocks = 256;
+// What eval and fine-tuning take unless they are told otherwise. Memory grows with it.
+constexpr Index kUsualContext = 512;
+
+// Older versions of transformers saved these constants among the weights.
+bool is_constant(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
+std::vector<TensorPlace> match_tensors(const Architecture& own, const WeightFiles& weights) {
+  if (own.layers > kMostBlocks) refuse("it has more than the limit of {} layers.", kMostBlocks);
+  const bool is_bare = weights.tensors().contains(own.tensors("").front().name);
+  std::vector<TensorPlace> places = own.tensors(is_bare ? "" : own.usual_prefix());
+  std::map<std::string, const io::Safetensors*> left = weights.tensors();
+  for (const TensorPlace& place : places) {
+    if (left.erase(place.name) == 0)
+      refuse("it lacks the tensor {}, which {} calls for.", place.name, kConfigName);
+    if (const Shape& shape = weights.entry(place.name).shape; shape != place.shape())
+      refuse("the tensor {} has the shape {}, and {} calls for {}.", place.name,
+             format_shape(shape), kConfigName, format_shape(place.shape()));
+  }
+  if (left.erase(kHeadName) > 0 && weights.read(kHeadName) != weights.read(places.front().name))
+    refuse("tie_word_embeddings is true, but the tensor {} differs from {}.", kHeadName,
+           places.front().name);
+  for (const auto& entry : left) {
+    if (!is_constant(entry.first))
+      refuse("the tensor {} has no place in the model of {}.", printable(entry.first), kConfigName);
+  }
+  return places;
+}
+
+std::vector<float> assemble(const Parameter& parameter, const std::vector<TensorPlace>& places,
+                            const WeightFiles& weights) {
+  std::vector<float> values;
+  for (const TensorPlace& place : places) {
+    if (place.parameter != parameter.name) continue;
+    std::vector<float> theirs = weights.read(place.name);
+    if (!place.is_transposed && place.shape() == parameter.shape) return theirs;
+    values.resize(size_of(parameter.shape));
+    place.for_each_value(parameter.shape.back(),
+                         [&](Index from, Index to) { values[to] = theirs[from]; });
+  }
+  return values;
+}
+
+// The later file has the say, as in transformers.
+std::vector<Index> stop_tokens_in(const TextFiles& files, const io::Path& folder,
+                                  Index vocabulary) {
+  std::vector<Index> tokens;
+  for (const auto& [name, text] : files) {
+    const nlohmann::json json = io::parse_json_object(text, (folder / name).string());
+    const nlohmann::json& ids = io::member(json, "eos_token_id");
+    if (!ids.is_null()) tokens.clear();
+    for (const nlohmann::json& id : ids) {
+      if (id.is_number_unsigned() && id.get<std::uint64_t>() < static_cast<size_t>(vocabulary))
+        tokens.push_back(id.get<Index>());
+    }
+  }
+  return tokens;
+}
+
+std::shared_ptr<const Vocabulary> vocabulary_for(const io::Path& folder, Index size) {
+  try {
+    return std::make_shared<Vocabulary>(
+        exists(folder / kTokenizerFiles.front()) ? Tokenizer::read(folder) : nullptr,
+        std::vector<Index>(size));
+  } catch (const Error& error) {
+    refuse("{} Without its tokenizer.json, the folder imports as a model of token ids.",
+           error.what());
+  }
+}
+
+}  // namespace
+
+void import_folder(const Job& job, const io::Path& folder, const io::Path& out) {
+  const io::Path config_path = folder / kConfigName;
+  if (exists(folder / "adapter_config.json") && !exists(config_path))
+    refuse("{} holds an adapter. Merge it into its model first.", folder.string());
+  if (!exists(config_path))
+    refuse("{} is not the folder of a Hugging Face model: it has no {}.", folder.string(),
+           kConfigName);
+  Pretrained pretrained;
+  for (const char* name : {kConfigName, kGenerationConfigName}) {
+    if (exists(folder / name))
+      pretrained.files[name] = io::read_whole_text(folder / name, kLargestConfig);
+  }
+  const nlohmann::json config = io::parse_json_object(pretrained.files[kConfigName], config_path);
+  const Architecture own = io::blaming(config_path, [&] { return architecture_in(config); });
+  const WeightFiles weights(folder);
+  const std::vector<TensorPlace> places =
+      io::blaming(folder, [&] { return match_tensors(own, weights); });
+  for (const TensorPlace& place : places)
+    pretrained.types[place.name] = weights.entry(place.name).type;
+  pretrained.longest_context = own.context;
+  pretrained.stop_tokens = stop_tokens_in(pretrained.files, folder, own.vocabulary);
+
+  SavedModel saved{.task = {.input = {std::min(own.context, kUsualContext)},
+                            .outputs = own.vocabulary,
+                            .vocabulary = vocabulary_for(folder, own.vocabulary),
+                            .pretrained = std::make_shared<Pretrained>(std::move(pretrained))},
+                   .evaluation_block = 2};
+  const Model model =
+      io::blaming(config_path, [&] { return saved.task.build_model(own.spelled()); });
+  saved.settings = {{"model", model.spelled_out()}, {"loss", "softmax"}, {"precision", "fp32"}};
+  io::Checkpoint checkpoint{.kind = "weights"};
+  for (const Parameter* parameter : model.parameters().all()) {
+    checkpoint.arrays.push_back(
+        {.path = "model/" + parameter->name, .shape = parameter->shape, .make = [&, parameter] {
+           return assemble(*parameter, places, weights);
+         }});
+  }
+  saved.write_to(checkpoint);
+  io::write_checkpoint(out, checkpoint);
+
+  say(job, "model: " + model.spelled_out());
+  if (!saved.task.vocabulary->tokenizer())
+    note(job, "the folder has no tokenizer.json, so the model takes and gives token ids.");
+  for (const char* name : {"resid_pdrop", "embd_pdrop", "attn_pdrop", "attention_dropout"}) {
+    if (const nlohmann::json& rate = io::member(config, name); !rate.is_number() || rate == 0)
+      continue;
+    note(job, fmt::format("{} asks for dropout, and the checkpoint has none.", kConfigName));
+    break;
+  }
+  fmt::print("wrote {}: {}, for a context of up to {}\n", out.string(),
+             count_of(model.parameters().count(), "parameter"), count_of(own.context, "token"));
+}
+
+}  // namespace lockstep::huggingface

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "src/data/tokenizer/tokenizer.h"
+
+namespace lockstep {
+
+struct Tokenized {
+  Index documents = 0;
+  bool had_json_lines = false;
+
+  std::string describe(const Tokenizer& tokenizer) const;
+};
+
+// Hands over the ids of all documents in order, each with the end-of-text token after it. A
+// document is a line of JSON Lines, or a whole file of plain text. Memory does not grow with the
+// files, and the number of threads changes no id.
+Tokenized tokenize(const Tokenizer& tokenizer, const std::vector<io::Path>& files,
+                   std::string_view field, int threads,
+                   const std::function<void(const TokenIds&)>& take);
+
+}  // namespace lockstep
