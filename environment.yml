@@ -22,6 +22,7 @@ dependencies:
   - xxhash
   - libunistring
   - rapidjson
+  - pcre2
   - gtest
   - gmock
   - pytest

@@ -83,6 +83,10 @@ Choice choose_algorithm(const Method& method, const Topology& topology, Index le
   if (sums_in_shard_order(method, ranks)) {
     return {Algorithm::kDirect, "the sum must be taken in shard order"};
   }
+  // Beyond this, the many small messages of each rank cost more than the hops that they save.
+  constexpr int kMostDirectRanks = 16;
+  if (ranks <= kMostDirectRanks)
+    return {Algorithm::kDirect, "it takes two hops, and no more bytes than a ring"};
   constexpr Index kSmallMessage = Index{32} << 10;
   if (encoded_bytes(method.codec, length) / ranks < kSmallMessage) {
     const bool pairs_up = std::has_single_bit<unsigned>(ranks) || length <= kLongestSwappedWhole;

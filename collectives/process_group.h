@@ -64,6 +64,14 @@ class ProcessGroup {
     static_assert(std::is_trivially_copyable_v<T>);
     broadcast_bytes(std::as_writable_bytes(std::span(&value, 1)), root);
   }
+  template <class T>
+  void broadcast(std::vector<T>& values, int root = 0) const {
+    static_assert(std::is_trivially_copyable_v<T>);
+    size_t length = values.size();
+    broadcast(length, root);
+    values.resize(length);
+    broadcast_bytes(std::as_writable_bytes(std::span(values)), root);
+  }
   void broadcast(std::string& text, int root = 0) const;
 
  private:

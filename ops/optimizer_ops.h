@@ -6,7 +6,8 @@
 
 namespace lockstep::ops {
 
-enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad, kSignum, kLion };
+// An Update never has kMuon, which is made of other ops and of kAdamW.
+enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad, kSignum, kLion, kMuon };
 
 // Clipping by a norm that is still on the device. The codec's noise is taken out first:
 // squared norm = max(0, coded_weight * squares[0] - coded_noise) + squares[1].

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Turns UTF-8 texts into one .npy file of token ids, with a Hugging Face tokenizer.
 
-With --decode it turns the ids that `lockstep generate` prints back into text, and with --encode a
+`lockstep tokenize` replaces this for byte-level BPE. It stays for other tokenizers, and for scripts
+that call it. With --decode it turns the ids that `lockstep generate` prints back into text, and with --encode a
 prompt into ids. It needs numpy and tokenizers.
 """
 

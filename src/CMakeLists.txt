@@ -1,6 +1,6 @@
 add_library(lockstep_src STATIC
   checkpoint/out_folder.cpp checkpoint/restore.cpp checkpoint/saved_model.cpp
-  checkpoint/saved_run.cpp checkpoint/saver.cpp
+  checkpoint/saved_run.cpp checkpoint/saver.cpp checkpoint/worker_parts.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
   commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/tokenize.cpp
@@ -38,9 +38,9 @@ add_library(lockstep_src STATIC
   monitor/metrics_log.cpp monitor/progress.cpp monitor/scores.cpp monitor/starts.cpp
   monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
   monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
-  optim/optimizer.cpp optim/rate_schedule.cpp
-  sync/exchange_plan.cpp sync/reducer.cpp sync/sum.cpp sync/sync.cpp sync/touched_rows.cpp
-  sync/vote.cpp
+  optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
+  sync/average.cpp sync/exchange_plan.cpp sync/gradient_sync.cpp sync/local_steps.cpp
+  sync/reducer.cpp sync/round_reports.cpp sync/sum.cpp sync/touched_rows.cpp sync/vote.cpp
   train/definition.cpp train/initial_model.cpp train/loop.cpp train/resume.cpp train/sampler.cpp
   train/settings.cpp train/stepper.cpp train/train.cpp train/train_data.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")

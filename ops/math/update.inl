@@ -54,6 +54,7 @@ LOCKSTEP_LANES void update(const Update& op, GradientFactors factors, Index row,
     case UpdateRule::kSgd:
       if (!op.first.empty()) step = blend(at, op.first.get<float>() + start, op.beta1, gradient);
       break;
+    case UpdateRule::kMuon: break;
     case UpdateRule::kAdam:
     case UpdateRule::kAdamW: {
       const Real mean =

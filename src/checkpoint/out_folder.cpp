@@ -136,6 +136,16 @@ void OutFolder::save(const io::Checkpoint& checkpoint, Index step, bool is_best)
   }
 }
 
+std::vector<Index> OutFolder::steps_kept_at(Index step) const {
+  std::vector<Index> steps;
+  const std::map<Index, io::Path> all = numbered();
+  for (auto entry = all.rbegin(); entry != all.rend(); ++entry) {
+    if (entry->first < step && std::ssize(steps) < std::max<Index>(1, keep_ - 1))
+      steps.push_back(entry->first);
+  }
+  return steps;
+}
+
 void OutFolder::publish(const io::Path& checkpoint, bool is_best) const {
   for (const char* name : {kBest, kLatest}) {
     const io::Path path = *this / name;

@@ -25,6 +25,9 @@ class OutFolder {
   // Writes checkpoint-STEP.h5, makes it the latest and perhaps the best, and drops old ones.
   void save(const io::Checkpoint& checkpoint, Index step, bool is_best) const;
 
+  // The steps of the numbered checkpoints that a save at this step leaves, and at least the last.
+  std::vector<Index> steps_kept_at(Index step) const;
+
   // Makes an earlier checkpoint the latest. What came after it moves to a subfolder, and best.h5
   // becomes what it was then. Returns notes for the user.
   std::vector<std::string> go_back_to(const io::Path& checkpoint, const TrainState& state) const;

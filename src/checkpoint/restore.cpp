@@ -12,12 +12,6 @@ void share_length(const ProcessGroup& group, std::vector<T>& values) {
   values.resize(length);
 }
 
-template <class T>
-void share_values(const ProcessGroup& group, std::vector<T>& values) {
-  share_length(group, values);
-  group.broadcast_bytes(std::as_writable_bytes(std::span(values)));
-}
-
 using Arrays = std::vector<const io::NamedArray*>;
 
 // The arrays whose mean the tensor starts from: usually one, and none if it stays as it is.
@@ -72,8 +66,8 @@ void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
   for (io::NamedArray& array : checkpoint.arrays) {
     group.broadcast(array.path);
     group.broadcast(array.is_int8);
-    share_values(group, array.shape);
-    share_values(group, array.values);
+    group.broadcast(array.shape);
+    group.broadcast(array.values);
   }
 }
 

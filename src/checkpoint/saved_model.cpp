@@ -86,16 +86,19 @@ std::shared_ptr<const Pretrained> pretrained_in(const io::Checkpoint& checkpoint
 
 // Whether the Lockstep of format 1 would misread the model, or lose a part of it.
 bool needs_format_2(const SavedModel& saved) {
-  const auto uses = [&](const char* word) {
-    return saved.settings.at("model").find(word) != std::string::npos;
+  constexpr std::array kNewWords{"rmsnorm",   "swiglu",   "rope", "kv_heads",
+                                 "head_size", "qkv_bias", "max="};
+  const auto is_new = [&](const auto& setting) {
+    const std::string& value = setting.second;
+    const auto is_used = [&](const char* word) { return value.find(word) != std::string::npos; };
+    if (setting.first == "model") return std::ranges::any_of(kNewWords, is_used);
+    return (setting.first == "freeze" && !value.empty()) ||
+           (setting.first == "optimizer" && value == "muon") ||
+           (setting.first == "sync-every" && value != "1");
   };
-  const auto freeze = saved.settings.find("freeze");
-  return saved.task.converts || saved.task.pretrained ||
-         (saved.task.vocabulary && saved.task.vocabulary->tokenizer()) ||
-         (freeze != saved.settings.end() && !freeze->second.empty()) ||
-         std::ranges::any_of(
-             std::array{"rmsnorm", "swiglu", "rope", "kv_heads", "head_size", "qkv_bias", "max="},
-             uses);
+  const Task& task = saved.task;
+  return task.converts || task.pretrained || (task.vocabulary && task.vocabulary->tokenizer()) ||
+         std::ranges::any_of(saved.settings, is_new);
 }
 
 SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
@@ -189,6 +192,9 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
 }
 
 SavedModel SavedModel::read_from(const io::Checkpoint& checkpoint) {
+  if (checkpoint.kind == "worker")
+    refuse("{} holds only one worker's own state. Name a checkpoint in the folder above.",
+           checkpoint.name);
   if (checkpoint.kind != "training" && checkpoint.kind != "weights" && checkpoint.kind != "int8") {
     refuse(R"({} is damaged, or from a newer Lockstep: its kind is "{}".)", checkpoint.name,
            printable(checkpoint.kind));

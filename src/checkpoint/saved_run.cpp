@@ -1,6 +1,7 @@
 #include "src/checkpoint/saved_run.h"
 
 #include "src/checkpoint/saved_json.h"
+#include "src/checkpoint/worker_parts.h"
 
 namespace lockstep {
 namespace {
@@ -48,6 +49,11 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
   if (run.plan.ranks() == 0) refuse("it lists no ranks.");
   run.plan.coded = method_in(origin.at("coded"));
   run.plan.exact = method_in(origin.at("exact"));
+  for (const Json& part :
+       checkpoint.texts.contains("workers") ? json_in(checkpoint, "workers") : Json()) {
+    if (!std::ranges::all_of(run.part_digests.emplace_back(part.at("digest")), isxdigit))
+      refuse("the digest of a worker's part is not a number.");
+  }
   return run;
 }
 
@@ -71,6 +77,11 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
             {"node_of_rank", plan.topology.node_of},
             {"coded", method_json(plan.coded)},
             {"exact", method_json(plan.exact)}});
+  Json parts;
+  for (const std::string& digest : part_digests)
+    parts.push_back({{"file", part_name(state.step, static_cast<int>(parts.size()), digest)},
+                     {"digest", digest}});
+  if (!parts.empty()) put_json(checkpoint, "workers", parts);
 }
 
 SavedRun SavedRun::read_from(const io::Checkpoint& checkpoint) {

@@ -23,6 +23,7 @@ struct SavedRun : SavedModel {
   ExchangePlan plan;
   TrainState state;
   Origin origin;
+  std::vector<std::string> part_digests;  // By worker, under local steps.
 
   void write_to(io::Checkpoint& checkpoint) const;
   static SavedRun read_from(const io::Checkpoint& checkpoint);

@@ -51,16 +51,20 @@ void check_replicas(const Job& job, const std::vector<std::string>& digests, Ind
 }
 
 // Gives the checkpoint an array in the snapshot for each tensor. Returns where each entry goes.
-std::vector<Floats> Saver::lay_out(const StateDict& state, io::Checkpoint& checkpoint) {
+std::vector<Floats> Saver::lay_out(const StateDict& state, bool in_place,
+                                   io::Checkpoint& checkpoint) {
+  const auto stays = [&](const StateTensor& tensor) {
+    return in_place && tensor.shard == StateTensor::kReplicated;
+  };
   Index total = 0;
-  for (const StateTensor& tensor : state) total += tensor.part.size();
+  for (const StateTensor& tensor : state) total += stays(tensor) ? 0 : tensor.part.size();
   Floats room = snapshot_.at_least(total, device_, stream_);
   Floats array;
   std::vector<Floats> targets;
   for (const StateTensor& tensor : state) {
     if (checkpoint.arrays.empty() || checkpoint.arrays.back().path != tensor.path) {
-      array = room.first(size_of(tensor.shape));
-      room = room.subspan(array.size());
+      array = stays(tensor) ? tensor.values : room.first(size_of(tensor.shape));
+      if (!stays(tensor)) room = room.subspan(array.size());
       checkpoint.arrays.push_back({.path = tensor.path, .shape = tensor.shape, .borrowed = array});
     }
     targets.push_back(slice(array, tensor.part));
@@ -84,33 +88,38 @@ void Saver::save(const StateDict& state, const SavedRun& run, io::Check before, 
   const TraceSpan span(device_.trace, Activity::kCheckpoint, "checkpoint");
   wait();  // The snapshot is about to be overwritten.
   saved_at_ = now();
+  Index values = 0;
+  for (const StateTensor& tensor : state) values += tensor.part.size();
+  const bool in_place = device_.is_host() && values > kLargestCpuSnapshot;
   io::Checkpoint checkpoint;
   std::vector<Floats> targets;
   std::string digest;
   // The others take their digests while the leader copies. Its own waits for the writing thread.
   together(job_, [&] {
     if (!job_.is_leader()) return void(digest = weights_digest(state, stream_));
-    targets = lay_out(state, checkpoint);
+    targets = lay_out(state, in_place, checkpoint);
     for (size_t i = 0; i < state.size(); ++i) {
-      if (!state[i].values.empty()) stream_.copy(state[i].values, targets[i]);
+      if (!state[i].values.empty() && state[i].values.data() != targets[i].data())
+        stream_.copy(state[i].values, targets[i]);
     }
     stream_.synchronize();
   });
   collect_shards(state, targets);
   std::vector<std::string> digests = job_.gather(digest);
-  if (!job_.is_leader()) return;
-  writing_ =
-      std::async(std::launch::async, [this, checkpoint, digests, run, before = std::move(before),
-                                      after = std::move(after)]() mutable {
-        if (job_.size() > 1) digests[0] = checkpoint.weights_digest();
-        check_replicas(job_, digests, run.state.step);
-        check_finite(checkpoint, run.state.step);
-        run.write_to(checkpoint);
-        before();
-        folder_->save(checkpoint, run.state.step, run.state.is_best());
-        after();
-        return seconds_since_save();
-      });
+  if (job_.is_leader())
+    writing_ =
+        std::async(std::launch::async, [this, checkpoint, digests, run, before = std::move(before),
+                                        after = std::move(after)]() mutable {
+          if (job_.size() > 1) digests[0] = checkpoint.weights_digest();
+          check_replicas(job_, digests, run.state.step);
+          check_finite(checkpoint, run.state.step);
+          run.write_to(checkpoint);
+          before();
+          folder_->save(checkpoint, run.state.step, run.state.is_best());
+          after();
+          return seconds_since_save();
+        });
+  if (in_place) wait();
 }
 
 void Saver::join() {

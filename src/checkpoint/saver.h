@@ -12,6 +12,10 @@ std::string weights_digest(const StateDict& state, Stream& stream);
 // Given each rank's digest, fails unless all are equal, and names a rank outside the majority.
 void check_replicas(const Job& job, const std::vector<std::string>& digests, Index step);
 
+// In values. A CPU's state of more is written from where it lies while training waits, since a copy
+// would take a third of all its memory.
+constexpr Index kLargestCpuSnapshot = Index{1} << 28;
+
 // Copies a run's state to the leader's host memory, and writes it from there while training goes
 // on.
 class Saver {
@@ -34,7 +38,7 @@ class Saver {
   double longest_save() const { return longest_save_; }
 
  private:
-  std::vector<Floats> lay_out(const StateDict& state, io::Checkpoint& checkpoint);
+  std::vector<Floats> lay_out(const StateDict& state, bool in_place, io::Checkpoint& checkpoint);
   void collect_shards(const StateDict& state, const std::vector<Floats>& targets) const;
   void join();
 

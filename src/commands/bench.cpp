@@ -37,8 +37,11 @@ std::string row_of(const bench::Result& result) {
 }
 
 nlohmann::ordered_json json_of(const Job& job, const std::vector<bench::Result>& results,
-                               const bench::Advice& advice) {
-  nlohmann::ordered_json json{{"ranks", job.size()}, {"nodes", job.topology().nodes()}};
+                               double round_trip, const bench::Advice& advice,
+                               const bench::Advice& local) {
+  nlohmann::ordered_json json{{"ranks", job.size()},
+                              {"nodes", job.topology().nodes()},
+                              {"round_trip_ms", 1e3 * round_trip}};
   for (const bench::Result& result : results) {
     json["results"].push_back({{"bytes", result.bytes},
                                {"allreduce", result.name},
@@ -50,6 +53,7 @@ nlohmann::ordered_json json_of(const Job& job, const std::vector<bench::Result>&
                                {"error", result.error}});
   }
   json["recommended"] = {{"flags", advice.flags}, {"reason", advice.reason}};
+  json["local_steps"] = {{"flags", local.flags}, {"reason", local.reason}};
   return json;
 }
 
@@ -59,6 +63,7 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   bench::Plan plan;
   HardwareSettings settings;
   bool json = false;
+  double step_seconds = 0;
   flags.add("sizes", list_of(plan.sizes, "BYTES,...", parse_size), "4KiB,256KiB,16MiB",
             "Of the vectors in fp32, with KiB, MiB or GiB.");
   flags.add("allreduce",
@@ -69,9 +74,12 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   flags.add("codec",
             list_of(plan.codecs, "NAME,...",
                     [](const std::string& name) { return value_in(kCodecs, name); }),
-            "fp32,fp16,4bit,1bit", "The codecs to time.");
+            "fp32,fp16,4bit,2bit,1bit", "The codecs to time.");
   flags.add("time", cli::duration(plan.seconds_each), "0.3s",
             "How long to repeat each case. It runs at least seven times.");
+  flags.add(
+      "step-time", cli::duration(step_seconds), "0.2s",
+      "How long your model's step takes on one rank alone. It decides the advice on local steps.");
   flags.add("json", cli::on_off(json), "", "Print the results as JSON.");
   add_hardware_flags(flags, settings);
   flags.parse(
@@ -88,6 +96,8 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   const Hardware hardware = open_hardware(job, settings);
   print_ranks(job, hardware);
   const bool prints = job.is_leader() && !json;
+  const double round_trip = bench::measure_round_trip(job);
+  if (prints) fmt::print("A round trip takes {:.3g} ms.\n\n", 1e3 * round_trip);
   if (prints)
     fmt::print("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce", "codec",
                "ms", "speed", "bus GB/s", "sent", "error");
@@ -99,7 +109,10 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   });
   const bench::Advice advice = bench::advise(results);
   if (prints) fmt::print("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
-  if (job.is_leader() && json) fmt::print("{}\n", json_of(job, results, advice).dump(2));
+  const bench::Advice local = bench::advise_local_steps(results, step_seconds);
+  if (prints) fmt::print("\nLocal steps: {}\n{}\n", local.flags, local.reason);
+  if (job.is_leader() && json)
+    fmt::print("{}\n", json_of(job, results, round_trip, advice, local).dump(2));
   return ExitStatus::kDone;
 }
 

@@ -20,7 +20,7 @@ void print_json(const io::Checkpoint& checkpoint, const SavedModel& saved) {
             {"weights_digest", checkpoint.weights_digest()},
             {"model", saved.settings.at("model")},
             {"parameters", saved.model().parameters().count()}};
-  for (const char* name : {"settings", "data", "columns", "position", "origin"}) {
+  for (const char* name : {"settings", "data", "columns", "position", "origin", "workers"}) {
     if (checkpoint.texts.contains(name)) json[name] = json_in(checkpoint, name);
   }
   for (const io::NamedArray& array : checkpoint.arrays) json["arrays"][array.path] = array.shape;

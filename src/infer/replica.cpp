@@ -27,8 +27,7 @@ std::string check_replica_fits(const Job& job, const Device& device, const Model
   const Parameters& parameters = model.parameters();
   const Index frozen = parameters.flat_size() - parameters.unfrozen_size();
   const double weights =
-      sizeof(float) * static_cast<double>(parameters.unfrozen_size() * copies +
-                                          frozen * (copies > 1 && device.is_host() ? 2 : 1)) +
+      sizeof(float) * static_cast<double>(parameters.unfrozen_size() * copies + frozen) +
       static_cast<double>(working_copies * (parameters.decaying().size() + frozen));
   const double activations =
       model.activation_bytes(most_samples, copies > 1) + Loader::bytes_needed(task, most_samples);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "ops/base/types.h"
+
 namespace lockstep {
 
 // From now on SIGUSR1, SIGTERM and SIGINT only set a flag. A second SIGINT ends the process.
@@ -12,10 +14,13 @@ class StopConditions {
   explicit StopConditions(double limit);
 
   // Call between steps. It leaves time for the longest step so far, a save, and some to spare.
-  bool must_stop(double save_seconds);
+  // The run may take `steps_of_notice` more steps before all ranks hear of it.
+  bool must_stop(double save_seconds, Index steps_of_notice);
 
  private:
   double end_;
+  Index calls_ = 0;
+  double first_call_ = 0;
   double last_call_ = 0;
   double longest_step_ = 0;
 };

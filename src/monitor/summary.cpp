@@ -10,22 +10,23 @@ namespace lockstep {
 void write_summary(const io::Path& path, const Outcome& outcome, const SavedRun& run,
                    const MetricsLog& metrics, bool took_steps) {
   const TrainState& state = run.state;
-  Json summary{{"status", outcome.status},
-               {"steps", state.step},
-               {"epochs", state.epochs_done},
-               {"skipped_steps", state.skipped},
-               {"stopped_early", outcome.stopped_early},
-               {"ranks", run.plan.ranks()},
-               {"shards", run.plan.shards()},
-               {"codec", name_in(kCodecs, run.plan.coded.codec)},
-               {"allreduce", name_in(kAlgorithms, run.plan.coded.algorithm)},
-               {"device", run.origin.device},
-               {"weights_digest", outcome.weights_digest},
-               {"step_ms_median", metrics.median_step_ms()},
-               {"bytes_sent_per_step", metrics.bytes_sent_per_step()},
-               {"flops_per_step", std::llround(outcome.flops_per_step)},
-               {"seconds", metrics.seconds()},
-               {"valid", outcome.valid ? outcome.valid->to_json() : Json()}};
+  Json summary{
+      {"status", outcome.status},
+      {"steps", state.step},
+      {"epochs", state.epochs_done},
+      {"skipped_steps", state.skipped},
+      {"stopped_early", outcome.stopped_early},
+      {"ranks", run.plan.ranks()},
+      {"shards", run.plan.shards()},
+      {"codec", name_in(kCodecs, run.plan.coded.codec)},
+      {"allreduce", name_in(kAlgorithms, run.plan.coded.algorithm)},
+      {"device", run.origin.device},
+      {"weights_digest", outcome.weights_digest},
+      {"step_ms_median", metrics.median_step_ms()},
+      {"bytes_sent_per_step", outcome.bytes_per_step.value_or(metrics.bytes_sent_per_step())},
+      {"flops_per_step", std::llround(outcome.flops_per_step)},
+      {"seconds", metrics.seconds()},
+      {"valid", outcome.valid ? outcome.valid->to_json() : Json()}};
   if (state.best_step > 0) summary["best"] = {{"step", state.best_step}, {"loss", state.best_loss}};
   if (!took_steps) {
     const Json earlier = Json::parse(std::ifstream(path), nullptr, false);

@@ -13,7 +13,8 @@ struct Outcome {
   double flops_per_step = 0;  // With a full batch, on all ranks together.
   std::optional<Scores> valid;
   std::optional<Scores> test;
-  std::string error;  // Why it failed, if it did.
+  std::optional<Index> bytes_per_step;  // The mean, where the last step's would mislead.
+  std::string error;                    // Why it failed, if it did.
 };
 
 // Writes summary.json. If this start took no step, the figures of the last one that did are kept.

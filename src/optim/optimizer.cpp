@@ -16,6 +16,13 @@ OptimizerSettings defaults_of(UpdateRule rule) {
       return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0};
     case UpdateRule::kAdamW:
       return {.rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .decay = 0.01};
+    case UpdateRule::kMuon:
+      return {.rate = 0.001,
+              .momentum = 0.95,
+              .beta1 = 0.9,
+              .beta2 = 0.999,
+              .epsilon = 1e-8,
+              .decay = 0.01};
     case UpdateRule::kAdagrad: return {.rate = 0.01, .epsilon = 1e-7, .decay = 0};
     case UpdateRule::kSignum: return {.rate = 0.0003, .momentum = 0.9, .decay = 0};
     case UpdateRule::kLion: return {.rate = 0.0001, .beta1 = 0.9, .beta2 = 0.99, .decay = 0};
@@ -57,6 +64,7 @@ std::vector<std::string> OptimizerSettings::state_names(const Parameters& parame
     case UpdateRule::kLion: return {"momentum"};
     case UpdateRule::kAdam:
     case UpdateRule::kAdamW: return {"mean", "mean_square"};
+    case UpdateRule::kMuon: return {"first_moment", "second_moment"};
     case UpdateRule::kAdagrad: return {"history"};
   }
   if (momentum > 0) return {"momentum"};
@@ -64,21 +72,45 @@ std::vector<std::string> OptimizerSettings::state_names(const Parameters& parame
 }
 
 Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, Device& device,
-                     Stream& stream)
+                     Stream& stream, const ProcessGroup& group, Backend backend)
     : settings_(settings),
       parameters_(parameters),
       stream_(stream),
       state_(settings.state_names(parameters).size()) {
-  for (Buffer<float>& buffer : state_) {
-    buffer = Buffer<float>(device, parameters.unfrozen_size());
-    stream.zero(buffer.span());
+  if (settings.is_muon())
+    muons_ranges_ = muon_.emplace(parameters, group, backend, device, stream).ranges();
+  const Index size = parameters.unfrozen_size();
+  for (size_t i = 0; i < state_.size(); ++i) {
+    state_[i] = Buffer<float>(device, i == 0 ? size : second_of({size, size}).end);
+    stream.zero(state_[i].span());
   }
   for (const Parameter* table : parameters.tables())
     rows_.emplace_back(device, std::min(table->shape.front(), table->gradient.rows));
 }
 
+// Muon's matrices have no second moment, so that buffer leaves them out, in whole cache lines.
+Range Optimizer::second_of(Range range) const {
+  Index left_out = 0;
+  for (const Range matrices : muons_ranges_) {
+    if (matrices.end <= range.begin) left_out += matrices.size() / 16 * 16;
+  }
+  return {range.begin - left_out, range.end - left_out};
+}
+
+// Nesterov's direction is Lion's, with the square of the momentum for its first beta.
+void Optimizer::step_muon(const ops::Update& update, Floats gradient) {
+  if (!muon_) return;
+  const float momentum = single(settings_.momentum);
+  for (const Range range : muons_ranges_) {
+    stream_.run(ops::Ballot{slice(gradient, range), state_[0][range], state_[0][range],
+                            momentum * momentum, momentum, update.gradient_scale, update.clip_value,
+                            update.clip});
+  }
+  muon_->step(gradient, update.rate, single(settings_.decay));
+}
+
 void Optimizer::step(const SummedGradient& gradient, double rate, Index updates) {
-  ops::Update update{.rule = settings_.rule,
+  ops::Update update{.rule = settings_.is_muon() ? UpdateRule::kAdamW : settings_.rule,
                      .rate = single(rate),
                      .beta1 = settings_.first_decay(),
                      .beta2 = settings_.second_decay(),
@@ -98,20 +130,29 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
     update.gradient = slice(gradient.values, of_gradient);
     if (!state_.empty() && (!settings_.only_tables_have_state || !update.ids.empty()))
       update.first = state_[0][range];
-    if (state_.size() > 1) update.second = state_[1][range];
+    if (state_.size() > 1) update.second = state_[1][second_of(range)];
     const Tensor working = parameters_.working();
     update.working = range.end <= working.size() ? working.column_range(range) : Tensor();
     update.decay = decay;
     if (!of_gradient.empty()) stream_.run(update);
   };
+  const auto apply_around_muon = [&](Range range) {
+    for (const Range matrices : muons_ranges_) {
+      if (matrices.end <= range.begin || matrices.begin >= range.end) continue;
+      const Range before{range.begin, std::max(range.begin, matrices.begin)};
+      if (!before.empty()) apply(before, before, single(settings_.decay));
+      range.begin = std::min(range.end, round_up(matrices.end, 16));
+    }
+    if (!range.empty()) apply(range, range, single(settings_.decay));
+  };
   const Range noisy{0, gradient.is_noisy ? parameters_.coded().end : 0};
-  const Range decaying{noisy.end, parameters_.decaying().end};
-  const Range rest{decaying.end, parameters_.trained().end};
+  const Range rest{parameters_.decaying().end, parameters_.trained().end};
   update.denoises = true;
-  apply(noisy, noisy, single(settings_.decay));
+  apply_around_muon(noisy);
   update.denoises = false;
-  apply(decaying, decaying, single(settings_.decay));
+  apply_around_muon({noisy.end, rest.begin});
   apply(rest, rest, 0);
+  step_muon(update, gradient.values);
 
   const float limit = single(settings_.max_norm);
   for (size_t i = 0; i < rows_.size(); ++i) {
@@ -146,9 +187,16 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
 StateDict Optimizer::state_dict() const {
   const std::vector<std::string> names = settings_.state_names(parameters_);
   StateDict state;
-  for (size_t i = 0; i < names.size(); ++i)
-    parameters_.add_to(state, "optimizer/" + names[i], state_[i].span(),
-                       parameters_.unfrozen_size());
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (const Parameter* parameter : parameters_.all()) {
+      const Range range = parameter->range;
+      if (parameter->is_frozen || (i == 1 && muon_ && Muon::takes(*parameter))) continue;
+      state.push_back({fmt::format("optimizer/{}/{}", names[i], parameter->name),
+                       parameter->shape,
+                       {0, range.size()},
+                       state_[i][i == 0 ? range : second_of(range)]});
+    }
+  }
   return state;
 }
 

@@ -6,6 +6,7 @@
 #include "ops/base/text.h"
 #include "ops/upload.h"
 #include "src/model/parameters.h"
+#include "src/optim/muon.h"
 
 namespace lockstep {
 
@@ -26,25 +27,30 @@ struct OptimizerSettings {
   // Fills in the defaults. Returns the flags of the values that it dropped.
   std::vector<std::string> resolve();
   std::vector<std::string> state_names(const Parameters& parameters) const;
-  bool is_adam() const { return rule == ops::UpdateRule::kAdam || rule == ops::UpdateRule::kAdamW; }
-  float first_decay() const { return static_cast<float>(momentum.value_or(beta1.value_or(0))); }
-  float second_decay() const { return static_cast<float>(momentum.value_or(beta2.value_or(0))); }
+  bool is_muon() const { return rule == ops::UpdateRule::kMuon; }
+  // Muon counts too, since it leaves some parameters to AdamW.
+  bool is_adam() const {
+    return rule == ops::UpdateRule::kAdam || rule == ops::UpdateRule::kAdamW || is_muon();
+  }
+  float first_decay() const { return static_cast<float>(beta1.value_or(momentum.value_or(0))); }
+  float second_decay() const { return static_cast<float>(beta2.value_or(momentum.value_or(0))); }
   bool steps_by_sign() const {
     return rule == ops::UpdateRule::kSignum || rule == ops::UpdateRule::kLion;
   }
 };
 
-inline constexpr std::array<Named<ops::UpdateRule>, 6> kOptimizers{
+inline constexpr std::array<Named<ops::UpdateRule>, 7> kOptimizers{
     {{"sgd", ops::UpdateRule::kSgd},
      {"adam", ops::UpdateRule::kAdam},
      {"adamw", ops::UpdateRule::kAdamW},
      {"adagrad", ops::UpdateRule::kAdagrad},
      {"signum", ops::UpdateRule::kSignum},
-     {"lion", ops::UpdateRule::kLion}}};
+     {"lion", ops::UpdateRule::kLion},
+     {"muon", ops::UpdateRule::kMuon}}};
 
 // A gradient summed over all shards, in the layout of the parameters.
 struct SummedGradient {
-  ConstFloats values;
+  Floats values;  // The optimizer may overwrite them.
   float scale = 1;
   ops::NormClip norm;     // The optimizer fills in its limit.
   bool is_noisy = false;  // The codec added noise, and `norm` tells how much.
@@ -52,8 +58,10 @@ struct SummedGradient {
 
 class Optimizer {
  public:
+  // The ranks of `group` take the same steps, and construct it together.
   Optimizer(const OptimizerSettings& settings, Parameters& parameters, Device& device,
-            Stream& stream);
+            Stream& stream, const ProcessGroup& group = ProcessGroup(),
+            Backend backend = Backend::kAuto);
 
   // `updates` counts the steps that the state has seen, this one included.
   void step(const SummedGradient& gradient, double rate, Index updates);
@@ -61,9 +69,14 @@ class Optimizer {
   StateDict state_dict() const;
 
  private:
+  Range second_of(Range range) const;
+  void step_muon(const ops::Update& update, Floats gradient);
+
   OptimizerSettings settings_;
   Parameters& parameters_;
   Stream& stream_;
+  std::optional<Muon> muon_;
+  std::vector<Range> muons_ranges_;
   std::vector<Buffer<float>> state_;
   std::vector<Upload<Index>> rows_;  // For each table.
 };

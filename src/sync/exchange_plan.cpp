@@ -17,6 +17,31 @@ void check_method(const Method& method, NativeSum native) {
 
 }  // namespace
 
+void LocalStepSettings::resolve() {
+  if (every == 1) {
+    *this = {};
+    return;
+  }
+  if (delay < 0) delay = every / 4;
+  outer_rate = outer_rate.value_or(1);
+  outer_momentum = outer_momentum.value_or(0.5);
+  if (delay >= every) refuse("--sync-delay {} must be less than --sync-every {}.", delay, every);
+}
+
+Communicator ExchangePlan::connect(const ProcessGroup& group, Device& device,
+                                   Backend backend) const {
+  // Shared memory serves only `direct`.
+  if (backend == Backend::kAuto && coded.algorithm != Algorithm::kDirect)
+    backend = Backend::kNetwork;
+  return {group, device, backend, coded.algorithm == Algorithm::kNative};
+}
+
+std::string ExchangePlan::describe(const std::string& senders,
+                                   const Communicator& communicator) const {
+  return fmt::format("{} in {}, by {} ({}) over {}", name_in(kCodecs, coded.codec), senders,
+                     name_in(kAlgorithms, coded.algorithm), reason, communicator.transport());
+}
+
 Method ExchangePlan::for_tables() const {
   return {sums_in_shard_order(coded, ranks()) ? Algorithm::kDirect : coded.algorithm,
           is_below_16_bits(coded.codec) ? Codec::kFp16 : coded.codec, coded.fixed_shards};

@@ -5,10 +5,21 @@
 
 namespace lockstep {
 
+struct LocalStepSettings {
+  Index every = 1;   // With 1 there are none.
+  Index delay = -1;  // The steps between sending an average and taking it in.
+  std::optional<double> outer_rate;
+  std::optional<double> outer_momentum;
+
+  // Fills in the defaults, or drops what is not used.
+  void resolve();
+};
+
 struct ExchangeSettings {
   Codec codec = Codec::kFp32;
   Algorithm algorithm = Algorithm::kAuto;
   Index shards = 0;
+  LocalStepSettings local;
 };
 
 // What --shards, --allreduce and their defaults came to. Checkpoints keep it.
@@ -28,6 +39,10 @@ struct ExchangePlan {
   // Rows of tables take at least 16 bits: most of them are zero on most shards.
   Method for_tables() const;
   Method for_sensitive() const;
+
+  // All ranks call it together.
+  Communicator connect(const ProcessGroup& group, Device& device, Backend backend) const;
+  std::string describe(const std::string& senders, const Communicator& communicator) const;
 
   bool gives_same_bits_as(const ExchangePlan& other) const;
 };

@@ -12,15 +12,11 @@ namespace {
 // megabytes under way before their time outweighs that of the launches.
 Index smallest_bucket(const Device& device) { return Index{1} << (device.is_host() ? 17 : 23); }
 
-// Shared memory serves only `direct`.
-Backend backend_for(Algorithm algorithm, Backend wanted) {
-  return wanted == Backend::kAuto && algorithm != Algorithm::kDirect ? Backend::kNetwork : wanted;
-}
-
 }  // namespace
 
 Reducer::Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan& plan,
-                 Parameters& parameters, Device& device, Stream& compute)
+                 Parameters& parameters, Device& device, Stream& compute,
+                 std::function<bool()> other_progress)
     : plan_(plan),
       correction_(plan.exchanges() ? norm_correction(plan.coded, plan.topology) : NormCorrection()),
       parameters_(parameters),
@@ -28,17 +24,22 @@ Reducer::Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan&
       compute_(compute),
       separate_sum_(device, plan.turns() > 1 ? std::ssize(parameters.gradient()) : 0),
       sum_squares_(device, 2),
-      communicator_(group, device, backend_for(plan.coded.algorithm, backend),
-                    plan.coded.algorithm == Algorithm::kNative) {
+      communicator_(plan.connect(group, device, backend)),
+      other_progress_(std::move(other_progress)) {
   if (plan.coded.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
     const Floats registered = communicator_.register_buffer(std::ssize(parameters.gradient()));
     if (!registered.empty()) parameters.keep_gradient_in(registered);
   }
   // A CPU moves the exchange along between the tiles of its products, so that no thread spins.
   device.set_progress_callback([this] {
-    while (communicator_.progress()) {
+    while (progress()) {
     }
   });
+}
+
+bool Reducer::progress() {
+  const bool other_moved = other_progress_ && other_progress_();
+  return communicator_.progress() || other_moved;
 }
 
 void Reducer::begin_turn(int turn, Key step_key, GradientSquares* squares) {
@@ -94,7 +95,7 @@ void Reducer::progress_until(Event& event) {
   constexpr double kLongest = 1;
   for (const double start = now(); !event.reached() && now() - start < kLongest;) {
     // NCCL's proxy thread, the loader and the saver may be waiting for this core.
-    if (!communicator_.progress()) std::this_thread::yield();
+    if (!progress()) std::this_thread::yield();
   }
   event.synchronize();
 }

@@ -19,7 +19,8 @@ struct GradientSquares {
 class Reducer {
  public:
   Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan& plan,
-          Parameters& parameters, Device& device, Stream& compute);
+          Parameters& parameters, Device& device, Stream& compute,
+          std::function<bool()> other_progress = {});
   ~Reducer() { device_.set_progress_callback({}); }
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
@@ -47,6 +48,7 @@ class Reducer {
   std::function<void(Range)> before_send;
 
  private:
+  bool progress();
   void measure(Range bucket, double* squares);
   void send(const Method& method, Range bucket);
   Floats output() const {
@@ -61,6 +63,7 @@ class Reducer {
   Buffer<float> separate_sum_;  // With several turns, the gradient cannot hold the sum.
   Buffer<double> sum_squares_;
   Communicator communicator_;
+  std::function<bool()> other_progress_;
   std::optional<Communicator::Handle> under_way_;
 
   int turn_ = 0;

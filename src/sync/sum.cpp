@@ -1,12 +1,12 @@
-#include "src/sync/sync.h"
+#include "src/sync/gradient_sync.h"
 
 namespace lockstep {
 namespace {
 
 // Every rank's optimizer steps by the sum of all shards' gradients, as in PyTorch's DDP.
-class SumSync : public Sync {
+class SumSync : public GradientSync {
  public:
-  explicit SumSync(const SyncContext& context) : Sync(context, context.optimizer) {}
+  explicit SumSync(const SyncContext& context) : GradientSync(context, context.optimizer) {}
 
   void finish_step(double rate, Index updates) override {
     const bool denoises = context_.optimizer.is_adam() && reducer_.adds_noise();
@@ -20,10 +20,14 @@ class SumSync : public Sync {
 
 }  // namespace
 
-const SyncKind kSumSync{[](const ExchangeSettings& /*settings*/) { return true; },
-                        [](OptimizerSettings asked) { return asked; }, 0,
-                        [](const SyncContext& context) -> std::unique_ptr<Sync> {
-                          return std::make_unique<SumSync>(context);
-                        }};
+std::unique_ptr<GradientSync> make_sum_sync(const SyncContext& context) {
+  return std::make_unique<SumSync>(context);
+}
+
+const SyncKind kSumSync{
+    [](const ExchangeSettings& /*settings*/) { return true; },
+    [](const ExchangeSettings& /*settings*/, OptimizerSettings asked) { return asked; },
+    [](int turns, int of_optimizer) { return of_optimizer + (turns > 1 ? 1 : 0); },
+    [](const SyncContext& context) -> std::unique_ptr<Sync> { return make_sum_sync(context); }};
 
 }  // namespace lockstep

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "src/model/loss.h"
-#include "src/sync/reducer.h"
+#include "src/optim/optimizer.h"
+#include "src/optim/step_counters.h"
+#include "src/sync/exchange_plan.h"
 
 namespace lockstep {
 
@@ -13,93 +15,113 @@ enum Request : unsigned {
   kCheckDataRequest = 4
 };
 
-// What all ranks know about a step once they have merged its records.
-struct Agreement {
+// A step that was skipped, because something in it was not finite.
+struct Fault {
+  Index step = 0;
+  int rank = 0;
+  std::string tensor;  // The first such, as in "the output of dense_2".
+  Index in_a_row = 0;
+};
+
+struct StepResult {
+  // These three are of this rank's first worker.
   LossTotals totals;
-  int bad_shard = -1;              // The first whose loss or gradient was not finite, if any.
-  unsigned requests = kNoRequest;  // Of all ranks together.
+  Index predictions = 0;  // Each token of a text counts as one.
+  bool is_skipped = false;
+  // All ranks have the same in these two, which may tell of earlier steps.
+  std::optional<Fault> fault;
+  unsigned requests = kNoRequest;
+
+  Index bytes_sent = 0;
+};
+
+class GradientSync;
+
+// Some shards that share their weights and sum their gradients in every step. Unless the run takes
+// local steps, all shards are one worker.
+struct Worker {
+  GradientSync& sync;
+  StepCounters& counters;
+  const std::vector<int>& shards;  // The run's number for each shard of the sync's plan.
+};
+
+// The state that a worker has for itself. It never leaves that worker's ranks.
+struct WorkerState {
+  struct Position : StepCounters {
+    Index merges_at = 0;       // The step after which it takes in the last average, or 0.
+    bool has_weights = false;  // Otherwise it starts from the shared ones.
+  };
+
+  int number;
+  const ProcessGroup& group;
+  StateDict tensors;
+  Position& position;
 };
 
 struct SyncContext {
-  const ProcessGroup& group;
+  ProcessGroup group;
   Backend backend;
-  const ExchangePlan& plan;
+  ExchangePlan plan;
   OptimizerSettings optimizer;
   Parameters& parameters;
   Device& device;
   Stream& stream;
+  LocalStepSettings local;
+  Key key;  // For the codec of averages.
+  std::function<bool()>
+      other_progress;  // Moves along an exchange that is not its own. May be empty.
 };
 
-// Decides how the replicas agree on a step. The stepper calls these in the order in which they
-// stand. By default each gradient is allreduced, and a subclass says what becomes of the sum.
+// Decides how the replicas agree. In each step, the stepper enters and leaves each of this rank's
+// workers, and then ends the step.
 class Sync {
  public:
-  struct Step {
-    Key key;
-    Index samples = 0;  // In the batch, on all ranks together.
-    float loss_scale = 1;
-  };
-
-  Sync(const SyncContext& context, const OptimizerSettings& of_update);
   virtual ~Sync() = default;
 
-  // Each table's `rows` are those that this rank will touch.
-  virtual void begin_step(const Step& step);
-  // These three are called once for each turn, even if this rank's shard has no samples. The first
-  // returns where the shard's loss is to be added up, on the device.
-  virtual LossTotals* begin_shard(int turn, Index samples);
-  virtual void on_gradient(const Parameter& ready) { reducer_.add(ready); }
-  virtual void end_shard();
-  void wait_for_device();
-  // Waits for the other ranks. The weights and all state are still as they were before the step.
-  virtual Agreement agree(unsigned requests);
-  // Updates the weights, unless the step is skipped. `updates` counts this one too.
-  virtual void finish_step(double rate, Index updates) = 0;
+  virtual int workers() const { return 1; }  // Of all ranks together.
+  virtual int workers_here() const { return 1; }
+  // Puts the worker's weights into the model.
+  virtual Worker enter_worker(int index, StepCounters& of_run) = 0;
+  virtual void leave_worker(int index, StepResult result) = 0;
+  // `step` counts this one too.
+  virtual StepResult end_step(Index step, bool is_last, StepCounters& of_run) = 0;
 
-  // Its own state, and the optimizer's. Ask again after each step, since buffers may swap.
-  virtual StateDict state_dict() const { return optimizer_.state_dict(); }
+  // Puts the weights that all ranks share into the model, once nothing is under way. Every rank
+  // calls it before it reads the weights or the state.
+  virtual void settle() {}
+  // What goes into the checkpoint beside the weights. Ask again after each step, since buffers may
+  // swap.
+  virtual StateDict state_dict() const = 0;
+  virtual std::vector<WorkerState> own_states() { return {}; }
 
-  const Reducer& reducer() const { return reducer_; }
-  Index bytes_sent() const { return reducer_.communicator().bytes_sent() + id_bytes_sent_; }
-
- protected:
-  // What a shard tells all ranks with each step.
-  struct Record {
-    LossTotals totals;
-    GradientSquares squares;
-    std::uint64_t requests = kNoRequest;
-  };
-
-  void apply(SummedGradient gradient, double rate, Index updates);
-
-  SyncContext context_;
-  Optimizer optimizer_;
-  Reducer reducer_;
-  Step step_;
-  Buffer<Record> records_;    // One for each turn.
-  double coded_squares_ = 0;  // Summed over all shards' records.
-
- private:
-  HostBuffer<Record> my_records_;
-  std::unique_ptr<Event> records_copied_;
-  std::vector<Record> all_records_;
-  int turn_ = 0;
-  Index id_bytes_sent_ = 0;
+  virtual Index steps_of_notice() const { return 0; }  // The most that a request may be late.
+  virtual Index bytes_sent() const = 0;
+  // What this rank sends in a mean step, but for the rows of tables; and what summing every step
+  // in fp32 would send.
+  virtual double bytes_per_step() const = 0;
+  virtual double plain_bytes_per_step() const = 0;
+  virtual std::string describe() const = 0;
 };
 
 // What must be known about a sync before it is made.
 struct SyncKind {
   bool (*is_chosen)(const ExchangeSettings& settings);
-  // The settings of the update that all ranks make alike. It refuses an optimizer that cannot
-  // serve.
-  OptimizerSettings (*update_for)(OptimizerSettings asked);
-  int buffers_per_shard;  // Each of the size of the weights.
+  // Refuses what cannot serve. Returns the settings of the optimizer that it makes.
+  OptimizerSettings (*update_for)(const ExchangeSettings& settings, OptimizerSettings asked);
+  // How many buffers of the weights' size a rank needs beside the weights and their gradient, for
+  // an optimizer with so many.
+  int (*buffers)(int turns, int of_optimizer);
   std::unique_ptr<Sync> (*make)(const SyncContext& context);
 };
 
 extern const SyncKind kSumSync;
 extern const SyncKind kVoteSync;
+extern const SyncKind kLocalSync;
 
-const SyncKind& choose_sync(const ExchangeSettings& settings);
+inline const SyncKind& choose_sync(const ExchangeSettings& settings) {
+  constexpr std::array kSyncs{&kLocalSync, &kVoteSync, &kSumSync};  // The last takes what is left.
+  return **std::ranges::find_if(kSyncs,
+                                [&](const SyncKind* kind) { return kind->is_chosen(settings); });
+}
 
 }  // namespace lockstep

@@ -55,21 +55,50 @@ void unpack_ids(std::string_view& message, Index limit, std::vector<Index>& ids)
   message.remove_prefix(ceil_div(limit, 8));
 }
 
-Index unite_rows(const ProcessGroup& group, const std::vector<Parameter*>& tables) {
-  std::string mine;
-  for (Parameter* table : tables) {
+void TouchedRows::swap_rows() {
+  for (size_t i = 0; i < tables_.size(); ++i) std::swap(tables_[i]->rows, ahead_[i]);
+}
+
+void TouchedRows::pack(const Find& find) {
+  swap_rows();
+  for (Parameter* table : tables_) table->rows.clear();
+  find();
+  message_.clear();
+  for (Parameter* table : tables_) {
     sort_distinct(table->rows);
-    pack_ids(table->rows, table->shape.front(), mine);
+    pack_ids(table->rows, table->shape.front(), message_);
     table->rows.clear();
   }
-  size_t longest = 0;
-  for (const std::string& theirs : group.gather(mine)) {
-    longest = std::max(longest, theirs.size());
-    std::string_view message = theirs;
-    for (Parameter* table : tables) unpack_ids(message, table->shape.front(), table->rows);
+  swap_rows();
+}
+
+void TouchedRows::receive_ahead(std::string_view message) {
+  for (size_t i = 0; i < tables_.size() && !message.empty(); ++i)
+    unpack_ids(message, tables_[i]->shape.front(), ahead_[i]);
+}
+
+void TouchedRows::unite(Index step, const Find& find) {
+  if (tables_.empty()) return;
+  if (step != step_ahead_) {
+    pack(find);
+    for (const std::string& theirs : group_.gather(message_)) receive_ahead(theirs);
   }
-  for (Parameter* table : tables) sort_distinct(table->rows);
-  return static_cast<Index>(longest) * (group.size() - 1);
+  bytes_sent_ += std::ssize(message_) * (group_.size() - 1);
+  message_.clear();
+  swap_rows();
+  for (Parameter* table : tables_) sort_distinct(table->rows);
+}
+
+void TouchedRows::look_ahead(Index step, Index most_samples, const Find& find) {
+  if (tables_.empty() || group_.size() == 1) return;
+  pack(find);
+  step_ahead_ = step;
+  Index longest = 0;
+  for (const Parameter* table : tables_) {
+    const Index list = most_samples * table->rows_of_a_sample * Index{sizeof(Word)};
+    longest += Index{sizeof(Word)} + std::min(list, ceil_div(table->shape.front(), 8));
+  }
+  message_.resize(longest);
 }
 
 }  // namespace lockstep

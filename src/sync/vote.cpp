@@ -1,5 +1,5 @@
 #include "ops/base/trace.h"
-#include "src/sync/sync.h"
+#include "src/sync/gradient_sync.h"
 
 namespace lockstep {
 namespace {
@@ -17,10 +17,10 @@ OptimizerSettings update_by_vote(OptimizerSettings asked) {
 
 // Each shard keeps its own momentum and sends the signs of where that points. The weights move by
 // the majority. Tables are summed as usual.
-class VoteSync : public Sync {
+class VoteSync : public GradientSync {
  public:
   explicit VoteSync(const SyncContext& context)
-      : Sync(context, update_by_vote(context.optimizer)),
+      : GradientSync(context, update_by_vote(context.optimizer)),
         length_(context.parameters.trained().end),
         ballot_{.beta1 = context.optimizer.first_decay(),
                 .beta2 = context.optimizer.second_decay(),
@@ -42,12 +42,13 @@ class VoteSync : public Sync {
       ballot_.gradient_scale =
           static_cast<float>(step_.samples) / static_cast<float>(samples) / step_.loss_scale;
     ballot_.clip.squares = &records_.span()[turn].squares.coded;
-    return Sync::begin_shard(turn, samples);
+    return GradientSync::begin_shard(turn, samples);
   }
 
   // Clipping by norm needs the shard's whole gradient, so nothing can leave early.
   void on_gradient(const Parameter& ready) override {
-    if (ballot_.clip.limit == 0 || ready.role == Parameter::Role::kTable) Sync::on_gradient(ready);
+    if (ballot_.clip.limit == 0 || ready.role == Parameter::Role::kTable)
+      GradientSync::on_gradient(ready);
   }
 
   void finish_step(double rate, Index updates) override {
@@ -71,7 +72,7 @@ class VoteSync : public Sync {
         tensor.if_absent = StateTensor::IfAbsent::kMeanOfShards;
       }
     }
-    std::ranges::move(Sync::state_dict(), std::back_inserter(state));
+    std::ranges::move(GradientSync::state_dict(), std::back_inserter(state));
     return state;
   }
 
@@ -102,8 +103,11 @@ class VoteSync : public Sync {
 }  // namespace
 
 const SyncKind kVoteSync{
-    [](const ExchangeSettings& settings) { return settings.codec == Codec::kVote; }, update_by_vote,
-    2,
+    [](const ExchangeSettings& settings) { return settings.codec == Codec::kVote; },
+    [](const ExchangeSettings& /*settings*/, OptimizerSettings asked) {
+      return update_by_vote(asked);
+    },
+    [](int turns, int of_optimizer) { return of_optimizer + (turns > 1 ? 1 : 0) + 2 * turns; },
     [](const SyncContext& context) -> std::unique_ptr<Sync> {
       return std::make_unique<VoteSync>(context);
     }};

@@ -41,6 +41,20 @@ std::shared_ptr<const Tokenizer> find_tokenizer(const StartingPoint& start, cons
                                                      : nullptr;
 }
 
+void check_local_steps(const TrainSettings& settings, const SavedRun& run) {
+  const Index every = settings.exchange.local.every;
+  if (every > 1 && settings.batch < run.plan.shards())
+    refuse("--batch {} leaves some of the {} no samples for their local steps.", settings.batch,
+           count_of(run.plan.shards(), "shard"));
+  const Index validates_every =
+      settings.valid_every > 0 ? settings.valid_every : ceil_div(run.train_samples, settings.batch);
+  if (settings.patience > 0 && validates_every < every)
+    refuse(
+        "--patience would run out on weights that stand still: they move every {} steps, and are "
+        "validated every {}. Raise --valid-every.",
+        every, validates_every);
+}
+
 void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRun& run,
                    Notes& notes) {
   TrainState& state = run.state = saved.state;
@@ -123,6 +137,7 @@ RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
   run.plan = saved && unchanged(*saved, run, {"shards", "allreduce", "codec"})
                  ? continue_exchange(saved->plan, settings.exchange, hardware, model.parameters())
                  : plan_exchange(settings.exchange, hardware, model.parameters());
+  check_local_steps(settings, run);
   if (saved) continue_from(*saved, settings, run, notes);
   return {std::move(model), std::move(data), std::move(run)};
 }

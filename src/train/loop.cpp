@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/base/trace.h"
+#include "src/checkpoint/worker_parts.h"
 #include "src/infer/evaluation.h"
 #include "src/job/together.h"
 #include "src/monitor/summary.h"
@@ -16,8 +17,7 @@ constexpr Index kMostSkippedInARow = 5;
 }  // namespace
 
 TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data,
-                     SavedRun& run, Replica& replica, Stepper& stepper, const OutFolder* folder,
-                     Index bytes_saved)
+                     SavedRun& run, Replica& replica, Stepper& stepper, const OutFolder* folder)
     : job_(job),
       settings_(settings),
       data_(data),
@@ -32,8 +32,10 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
   by_leader(job, [&] {
     metrics_ = std::make_unique<MetricsLog>(*folder / "metrics.jsonl", state_.step);
     progress_ = std::make_unique<Progress>(state_.step, total_steps_);
-    starts_ = std::make_unique<StartsLog>(*folder / "starts.json", run, job.hosts(),
-                                          static_cast<double>(bytes_saved), settings.local_flags);
+    starts_ = std::make_unique<StartsLog>(
+        *folder / "starts.json", run, job.hosts(),
+        stepper.sync().plain_bytes_per_step() - stepper.sync().bytes_per_step(),
+        settings.local_flags);
   });
 }
 
@@ -114,7 +116,9 @@ unsigned TrainLoop::requests(StopConditions& stop) {
   if (looks) data_checked_at_ = now();
   const bool touched = looks && std::ranges::any_of(data_.arrays(), &io::Array::was_touched);
   return (overdue ? kSaveRequest : kNoRequest) | (touched ? kCheckDataRequest : kNoRequest) |
-         (stop.must_stop(saver_.longest_save()) ? kStopRequest : kNoRequest);
+         (stop.must_stop(saver_.longest_save() + longest_parts_, stepper_.sync().steps_of_notice())
+              ? kStopRequest
+              : kNoRequest);
 }
 
 void TrainLoop::take_step(unsigned requests) {
@@ -122,16 +126,16 @@ void TrainLoop::take_step(unsigned requests) {
   report.rate = settings_.schedule.rate(settings_.optimizer.rate.value_or(0), state_.step,
                                         total_steps_, report.epoch);
   const double started = now();
-  const StepResult result = stepper_.step(state_, report.rate, requests);
+  const StepResult result =
+      stepper_.step(state_, report.rate, requests, state_.step + 1 == total_steps_);
   stopped_ = (result.requests & kStopRequest) != 0 && !paused();
   report.step = state_.step;
   report.seconds = now() - started;
   report.bytes_sent = result.bytes_sent;
-  report.skipped = result.bad_shard >= 0;
+  report.skipped = result.is_skipped;
   report.train = Scores::of(data_.task, result.totals, result.predictions);
-  const bool is_bad = report.skipped && !result.rescaled;
-  if (is_bad || (result.requests & kCheckDataRequest) != 0) check_data();
-  if (is_bad) handle_skipped_step(result, report);
+  if (result.fault || (result.requests & kCheckDataRequest) != 0) check_data();
+  if (result.fault) handle_fault(*result.fault, report);
 
   current_valid_.reset();
   if (data_.valid && (is_due(settings_.valid_every) || finished())) current_valid_ = validate();
@@ -144,21 +148,20 @@ void TrainLoop::take_step(unsigned requests) {
   const bool wanted =
       is_due(settings_.output.checkpoint_every) || (result.requests & kSaveRequest) != 0;
   // A step that was skipped may follow one that went astray, so keep the checkpoints from before.
-  if ((wanted && !report.skipped) || state_.is_best() || finished() || paused() || stopped_) save();
+  if ((wanted && !result.fault) || state_.is_best() || finished() || paused() || stopped_) save();
 }
 
 bool TrainLoop::is_due(Index every) const {
   return every > 0 ? state_.step % every == 0 : state_.offset == 0;
 }
 
-void TrainLoop::handle_skipped_step(const StepResult& result, const StepReport& report) {
+void TrainLoop::handle_fault(const Fault& fault, const StepReport& report) {
   if (job_.is_leader()) progress_->erase_bar();
-  const std::string fault =
-      fmt::format("at step {}, {} on {} is not finite", state_.step, result.bad_tensor,
-                  rank_name(job_, result.bad_shard % job_.size()));
-  if (state_.skipped_in_a_row == 1 || first_fault_.empty()) first_fault_ = fault;
-  if (state_.skipped_in_a_row < kMostSkippedInARow && !finished())
-    return note(job_, fault + ". The step was skipped.");
+  const std::string text = fmt::format("at step {}, {} on {} is not finite", fault.step,
+                                       fault.tensor, rank_name(job_, fault.rank));
+  if (fault.in_a_row == 1 || first_fault_.empty()) first_fault_ = text;
+  if (fault.in_a_row < kMostSkippedInARow && fault.step < total_steps_)
+    return note(job_, text + ". The step was skipped.");
   if (job_.is_leader()) metrics_->add(report);
   saver_.wait();
   throw SharedError(ExitStatus::kFailed,
@@ -169,6 +172,7 @@ void TrainLoop::handle_skipped_step(const StepResult& result, const StepReport& 
 
 Scores TrainLoop::score(const Dataset& data) {
   const TraceSpan span(replica_.device.trace, Activity::kOther, "validation");
+  stepper_.sync().settle();
   // Validation's layers are not traced, since they would blur the figures of a step.
   Stream& stream = *replica_.stream;
   stream.trace = nullptr;
@@ -189,8 +193,27 @@ Scores TrainLoop::validate() {
   return scores;
 }
 
+// A checkpoint must never list a part that is not on disk, so training waits for these.
+void TrainLoop::save_workers() {
+  Sync& sync = stepper_.sync();
+  if (sync.own_states().empty()) return;
+  saver_.wait();
+  const double started = now();
+  run_.part_digests =
+      save_parts(job_, sync, *replica_.stream, settings_.output.folder, state_.step);
+  longest_parts_ = std::max(longest_parts_, now() - started);
+  std::vector<Index> kept;
+  if (job_.is_leader()) kept = folder_->steps_kept_at(state_.step);
+  job_.broadcast(kept);
+  kept.push_back(state_.best_step);
+  if (job_.neighbours().front() == job_.rank())
+    remove_old_parts(settings_.output.folder, state_.step, kept);
+}
+
 void TrainLoop::save() {
+  stepper_.sync().settle();
   check_data();
+  save_workers();
   const std::vector<StepTimes> times = job_.gather(stepper_.times());
   by_leader(job_, [&] { metrics_->flush(); });
   saver_.save(
@@ -207,6 +230,9 @@ void TrainLoop::conclude(bool took_steps) {
                   .stopped_early = out_of_patience(),
                   .flops_per_step = flops_of_step(0),
                   .valid = current_valid_};
+  stepper_.sync().settle();
+  if (stepper_.sync().steps_of_notice() > 0)
+    outcome.bytes_per_step = std::llround(stepper_.sync().bytes_per_step());
   if (data_.valid && !outcome.valid && !stopped_) outcome.valid = score(*data_.valid);
   if (data_.test && finished()) outcome.test = score(*data_.test);
   check_data();

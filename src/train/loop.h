@@ -12,9 +12,9 @@ namespace lockstep {
 // Takes steps, with validation and checkpoints between them, until the run ends or must stop.
 class TrainLoop {
  public:
-  // Only the leader has a folder. `bytes_saved` is what the codec saves it in a step.
+  // Only the leader has a folder.
   TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
-            Replica& replica, Stepper& stepper, const OutFolder* folder, Index bytes_saved);
+            Replica& replica, Stepper& stepper, const OutFolder* folder);
 
   ExitStatus run(StopConditions stop, bool resumes);
 
@@ -28,24 +28,26 @@ class TrainLoop {
   void take_steps(StopConditions& stop);
   unsigned requests(StopConditions& stop);
   void take_step(unsigned requests);
-  void handle_skipped_step(const StepResult& result, const StepReport& report);
+  void handle_fault(const Fault& fault, const StepReport& report);
   Scores validate();
   Scores score(const Dataset& data);
   void check_data() const;
   void save();
+  void save_workers();
   void conclude(bool took_steps);
   void record_failure(const Error& error) const;
 
   const Job& job_;
   const TrainSettings& settings_;
   const TrainData& data_;
-  const SavedRun& run_;
+  SavedRun& run_;
   TrainState& state_;
   Replica& replica_;
   Stepper& stepper_;
   Index total_steps_;
   bool stopped_ = false;
   double data_checked_at_ = 0;
+  double longest_parts_ = 0;             // The seconds that saving the workers' state has taken.
   std::string first_fault_;              // Among the steps that were skipped in a row.
   std::optional<Scores> current_valid_;  // The scores of the weights as they are now.
   // Only the leader has these four.

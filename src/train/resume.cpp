@@ -5,11 +5,20 @@
 namespace lockstep {
 namespace {
 
+// Checkpoints from before these flags ran as if they had these values.
+constexpr auto kLaterFlags =
+    std::to_array<Named<std::string_view>>({{"freeze", ""}, {"sync-every", "1"}});
+
+const Named<std::string_view>* later_flag(const std::string& flag) {
+  const auto* found = std::ranges::find(kLaterFlags, flag, &Named<std::string_view>::name);
+  return found == kLaterFlags.end() ? nullptr : found;
+}
+
 std::string value_of(const SavedRun& run, const std::string& flag) {
   for (const auto* values : {&run.settings, &run.digests}) {
     if (const auto found = values->find(flag); found != values->end()) return found->second;
   }
-  return "";
+  return std::string(later_flag(flag) != nullptr ? later_flag(flag)->value : "");
 }
 
 Index count_of_flag(const SavedRun& run, const std::string& flag) {
@@ -27,12 +36,12 @@ bool is_harmless(const SavedRun& saved, const SavedRun& now, const std::string& 
   if (flag == "epochs" || flag == "steps") return true;  // check_length has the say.
   if (flag == "allreduce" || flag == "shards") return now.plan.gives_same_bits_as(saved.plan);
   if (flag == "valid-every") return value_of(now, "patience").empty();
-  // These come and go with the optimizer, whose change has to be allowed.
-  const std::set<std::string> of_optimizer{"momentum", "beta1", "beta2", "epsilon"};
-  if (of_optimizer.contains(flag))
-    return value_of(saved, flag).empty() || value_of(now, flag).empty();
-  return !saved.settings.contains(flag) && !saved.digests.contains(flag) &&
-         !now.digests.contains(flag);
+  // These come and go with the optimizer or with --sync-every, whose change has to be allowed.
+  const std::set<std::string> dependent{"momentum",   "beta1",    "beta2",         "epsilon",
+                                        "sync-delay", "outer-lr", "outer-momentum"};
+  if (dependent.contains(flag)) return value_of(saved, flag).empty() || value_of(now, flag).empty();
+  return later_flag(flag) == nullptr && !saved.settings.contains(flag) &&
+         !saved.digests.contains(flag) && !now.digests.contains(flag);
 }
 
 std::string describe_change(const SavedRun& saved, const SavedRun& now, const std::string& flag) {

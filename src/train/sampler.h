@@ -13,6 +13,8 @@ class Sampler {
  public:
   Sampler(const Dataset& data, const Task& task, const TrainSettings& settings, int shards);
 
+  int shards() const { return shards_; }
+  Index largest_shard() const { return ceil_div(batch_, shards_); }
   Index streams() const { return streams_; }  // 0 unless a text is read in order.
   // The most samples that go through the model at once.
   Index micro_batch() const { return micro_batch_; }

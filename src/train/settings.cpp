@@ -99,19 +99,20 @@ void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
   RateSchedule& schedule = settings.schedule;
   flags.topic("Optimizer", Role::kDefines);
   flags.add("optimizer", cli::choice(optimizer.rule, kOptimizers), "sgd", "The update rule.");
-  flags.add("lr", cli::number(optimizer.rate, cli::kNotNegative), "",
-            "The learning rate. Default: 0.01; 0.001 for adam and adamw, 0.0003 for signum, 0.0001 "
-            "for lion.");
+  flags.add(
+      "lr", cli::number(optimizer.rate, cli::kNotNegative), "",
+      "The learning rate. Default: 0.01; 0.001 for adam, adamw and muon, 0.0003 for signum, 0.0001 "
+      "for lion.");
   flags.add("momentum", cli::number(optimizer.momentum, cli::kBelowOne), "",
-            "Default: 0 for sgd, 0.9 for signum.");
+            "Default: 0 for sgd, 0.9 for signum, 0.95 for muon.");
   flags.add("beta1", cli::number(optimizer.beta1, cli::kBelowOne), "",
-            "For adam, adamw and lion. Default: 0.9.");
+            "For adam, adamw, lion and the AdamW inside muon. Default: 0.9.");
   flags.add("beta2", cli::number(optimizer.beta2, cli::kBelowOne), "",
-            "Default: 0.999 for adam and adamw, 0.99 for lion.");
+            "Default: 0.999 for adam, adamw and muon, 0.99 for lion.");
   flags.add("epsilon", cli::number(optimizer.epsilon, cli::kPositive), "",
-            "Default: 1e-8 for adam and adamw, 1e-7 for adagrad.");
+            "Default: 1e-8 for adam, adamw and muon, 1e-7 for adagrad.");
   flags.add("weight-decay", cli::number(optimizer.decay, cli::kNotNegative), "",
-            "On weights, not biases. Default: 0, or 0.01 for adamw.");
+            "On weights, not biases. Default: 0, or 0.01 for adamw and muon.");
   flags.add("clip-norm", cli::number(optimizer.clip_norm, cli::kNotNegative), "",
             "Limit the norm of the batch's gradient, not counting the codec's noise.");
   flags.add("clip-value", cli::number(optimizer.clip_value, cli::kNotNegative), "",
@@ -155,6 +156,18 @@ void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
   flags.add("shards", cli::whole(exchange.shards, 1, Index{1} << 16), "",
             "Cut each batch into N shards, and get the same bits on 1 to N ranks. Default: one for "
             "each rank.");
+  LocalStepSettings& local = exchange.local;
+  flags.topic("Local steps", Role::kDefines);
+  flags.add(
+      "sync-every", cli::whole(local.every, 1, Index{1} << 20, "H"), "1",
+      "Let each shard, or with hierarchical each node, take H steps by itself between averages.");
+  flags.add("sync-delay", cli::whole(local.delay, 0, Index{1} << 20, "STEPS"), "",
+            "Take in an average this many steps after it was sent. Default: a quarter of H.");
+  flags.add(
+      "outer-lr", cli::number(local.outer_rate, cli::kPositive), "",
+      "The rate of the Nesterov step that the shared weights take along an average. Default: 1.");
+  flags.add("outer-momentum", cli::number(local.outer_momentum, cli::kBelowOne), "",
+            "Its momentum. Default: 0.5.");
 }
 
 void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
@@ -323,8 +336,14 @@ std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings
         "--allreduce native --codec fp16 would overflow on the scaled gradients of --precision "
         "fp16. Use --codec bf16.");
   }
-  choose_sync(settings.exchange).update_for(settings.optimizer);  // Refuses it before data is read.
+  choose_sync(settings.exchange)
+      .update_for(settings.exchange, settings.optimizer);  // Before data is read.
   std::vector<std::string> notes;
+  settings.exchange.local.resolve();
+  for (const char* flag : {"sync-delay", "outer-lr", "outer-momentum"}) {
+    if (flags.given(flag) && settings.exchange.local.every == 1)
+      notes.push_back(fmt::format("--{} has no effect without --sync-every.", flag));
+  }
   for (const std::string& flag : settings.optimizer.resolve()) {
     if (!flags.given(flag)) continue;
     notes.push_back(fmt::format("--{} has no effect with --optimizer {}.", flag,

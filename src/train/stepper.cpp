@@ -7,69 +7,95 @@
 
 namespace lockstep {
 
-StepResult Stepper::step(TrainState& state, double rate, unsigned requests) {
+StepResult Stepper::step(TrainState& state, double rate, unsigned requests, bool is_last) {
   const TraceSpan whole(replica_.stream->trace, Activity::kOther, "step");
-  auto charge = [last = now()](double& part) mutable {
-    const double since = std::exchange(last, now());
-    part += last - since;
-  };
+  charged_until_ = now();
   const Index sent_before = sync_.bytes_sent();
-  const Range batch = sampler_.batch_at(state);
-  predictions_ = sampler_.select(state, batch).weight();
-  find_touched_rows(state);
-  sync_.begin_step(
-      {key_for(seed_, Purpose::kCodec).with(state.step), batch.size(), loss_scale(state)});
-  charge(times_.data);
-  for (int turn = 0; turn < plan_.turns(); ++turn) {
-    LossTotals* totals = sync_.begin_shard(turn, shard_at(state, turn).size());
-    charge(times_.waiting);
-    run_shard(state, turn, totals);
-    sync_.end_shard();
-    charge(times_.compute);
-  }
-  const TrainState before = std::exchange(state, sampler_.after_batch(state));
-  replica_.loader.prefetch(sampler_.first_micro_batch(state, shard_at(state, 0)));
-  charge(times_.data);
-  sync_.wait_for_device();
-  charge(times_.compute);
-  StepResult result{sync_.agree(requests), predictions_};
+  for (int index = 0; index < sync_.workers_here(); ++index)
+    sync_.leave_worker(index,
+                       step_worker({sync_.enter_worker(index, state), state}, rate, requests));
+  state = sampler_.after_batch(state);
+  StepResult result = sync_.end_step(state.step, is_last, state);
   charge(times_.waiting);
-  if (result.bad_shard < 0) {
-    state.skipped_in_a_row = 0;
-    sync_.finish_step(rate, ++state.updates);
-    if (replica_.model.precision() == Precision::kFp16) state.loss_scale.after_calm_step();
-  } else {
-    skip(before, state, result);
-  }
-  charge(times_.update);
   result.bytes_sent = sync_.bytes_sent() - sent_before;
   return result;
 }
 
-void Stepper::find_touched_rows(const TrainState& state) {
-  const std::vector<Parameter*>& tables = replica_.model.parameters().tables();
-  for (Parameter* table : tables) table->rows.clear();
-  for (int turn = 0; turn < plan_.turns() && !tables.empty(); ++turn) {
-    const TraceSpan span(replica_.stream->trace, Activity::kData, "touched rows");
-    const Range shard = shard_at(state, turn);
+StepResult Stepper::step_worker(Work work, double rate, unsigned requests) {
+  GradientSync& sync = work.sync;
+  const TrainState& state = work.state;
+  const int turns = sync.plan().turns();
+  Index samples = 0;
+  for (const int shard : work.shards) {
+    samples += sampler_.shard_at(state, shard).size();
+    work.predictions += sampler_.select(state, sampler_.shard_at(state, shard)).weight();
+  }
+  if (samples == 0) return {.requests = requests};  // The last batch of an epoch may be that short.
+  sync.touched_rows().unite(state.step, [&] { find_touched_rows(work, state); });
+  sync.begin_step({key_for(seed_, Purpose::kCodec).with(state.step), samples, loss_scale(work)});
+  charge(times_.data);
+  for (int turn = 0; turn < turns; ++turn) {
+    LossTotals* totals =
+        sync.begin_shard(turn, sampler_.shard_at(state, shard_in(work, turn)).size());
+    charge(times_.waiting);
+    run_shard(work, turn, totals);
+    sync.end_shard();
+    charge(times_.compute);
+  }
+  replica_.loader.prefetch(selection_after(work, turns - 1));
+  const TrainState next = sampler_.after_batch(state);
+  sync.touched_rows().look_ahead(next.step, turns * sampler_.largest_shard(),
+                                 [&] { find_touched_rows(work, next); });
+  charge(times_.data);
+  sync.wait_for_device();
+  charge(times_.compute);
+  const Agreement agreement = sync.agree(requests);
+  charge(times_.waiting);
+  StepResult result{
+      agreement.totals, work.predictions, agreement.bad_shard >= 0, {}, agreement.requests};
+  if (result.is_skipped) {
+    result.fault = skip(work, agreement);
+  } else {
+    work.counters.skipped_in_a_row = 0;
+    sync.finish_step(rate, ++work.counters.updates);
+    if (replica_.model.precision() == Precision::kFp16) work.counters.loss_scale.after_calm_step();
+  }
+  charge(times_.update);
+  return result;
+}
+
+// Past the worker's last shard, it gives a number that no shard has.
+int Stepper::shard_in(const Worker& worker, int turn) const {
+  const int index = worker.sync.plan().shard_in(turn, worker.sync.group().rank());
+  return index < std::ssize(worker.shards) ? worker.shards[index] : sampler_.shards();
+}
+
+// The micro-batch that this rank takes up after that turn. Its shards are its rank, and every
+// size-th number from there.
+Selection Stepper::selection_after(const Work& work, int turn) const {
+  const Range next_shard = sampler_.shard_at(work.state, shard_in(work, turn) + group_.size());
+  if (!next_shard.empty()) return sampler_.first_micro_batch(work.state, next_shard);
+  const TrainState next_step = sampler_.after_batch(work.state);
+  return sampler_.first_micro_batch(next_step, sampler_.shard_at(next_step, group_.rank()));
+}
+
+void Stepper::find_touched_rows(const Worker& worker, const TrainState& state) {
+  const TraceSpan span(replica_.stream->trace, Activity::kData, "touched rows");
+  for (int turn = 0; turn < worker.sync.plan().turns(); ++turn) {
+    const Range shard = sampler_.shard_at(state, shard_in(worker, turn));
     ids_.resize(shard.size() * size_of(replica_.task.input));
     labels_.resize(shard.size() * replica_.task.labels_in_sample());
     sampler_.select(state, shard).read({.ids = ids_, .labels = labels_});
-    for (const Parameter* table : tables) table->want_rows({ids_, labels_});
+    for (const Parameter* table : replica_.model.parameters().tables())
+      table->want_rows({ids_, labels_});
   }
 }
 
-void Stepper::run_shard(const TrainState& state, int turn, LossTotals* totals) {
-  Pass pass = pass_at(state);
-  pass.gradient_ready = [this](const Parameter& ready) { sync_.on_gradient(ready); };
-  if (const Range shard = shard_at(state, turn); !shard.empty()) {
-    const Range next_shard = shard_at(state, turn + 1);
-    const TrainState next_step = sampler_.after_batch(state);
-    return run_micro_batches(state, shard, pass, totals,
-                             next_shard.empty()
-                                 ? sampler_.first_micro_batch(next_step, shard_at(next_step, 0))
-                                 : sampler_.first_micro_batch(state, next_shard));
-  }
+void Stepper::run_shard(const Work& work, int turn, LossTotals* totals) {
+  Pass pass = pass_for(work);
+  pass.gradient_ready = [&sync = work.sync](const Parameter& ready) { sync.on_gradient(ready); };
+  if (const Range shard = sampler_.shard_at(work.state, shard_in(work, turn)); !shard.empty())
+    return run_micro_batches(work.state, shard, pass, totals, selection_after(work, turn));
   const Parameters& parameters = replica_.model.parameters();
   pass.stream.zero(parameters.gradient().first(parameters.exact().end));
   replica_.model.announce_gradients(pass.gradient_ready);  // Every rank must cut the same buckets.
@@ -96,38 +122,48 @@ void Stepper::run_micro_batches(const TrainState& state, Range shard, Pass pass,
   }
 }
 
-float Stepper::loss_scale(const TrainState& state) const {
-  return replica_.model.precision() == Precision::kFp16 ? state.loss_scale.value() : 1;
+float Stepper::loss_scale(const Work& work) const {
+  return replica_.model.precision() == Precision::kFp16 ? work.counters.loss_scale.value() : 1;
 }
 
-Pass Stepper::pass_at(const TrainState& state) const {
+Pass Stepper::pass_for(const Work& work) const {
   return {.stream = *replica_.stream,
           .training = true,
-          .key = key_for(seed_, Purpose::kDropout).with(state.step),
-          .continues = replica_.task.streams && state.offset > 0,
-          .gradient_scale = loss_scale(state) / static_cast<float>(predictions_)};
+          .key = key_for(seed_, Purpose::kDropout).with(work.state.step),
+          .continues = replica_.task.streams && work.state.offset > 0,
+          .gradient_scale = loss_scale(work) / static_cast<float>(work.predictions)};
 }
 
-void Stepper::skip(const TrainState& before, TrainState& state, StepResult& result) {
-  ++state.skipped;
-  result.rescaled = replica_.model.precision() == Precision::kFp16 &&
-                    std::isfinite(result.totals.loss) && state.loss_scale.after_overflow();
-  if (!result.rescaled) {
-    ++state.skipped_in_a_row;
-    const int culprit = result.bad_shard % plan_.ranks();
-    if (group_.rank() == culprit)
-      result.bad_tensor = find_bad_tensor(before, result.bad_shard / plan_.ranks());
-    group_.broadcast(result.bad_tensor, culprit);
+// There is no fault if the loss scale was to blame, and has shrunk.
+std::optional<Fault> Stepper::skip(const Work& work, const Agreement& agreement) {
+  ++work.counters.skipped;
+  std::optional<Fault> fault;
+  if (replica_.model.precision() != Precision::kFp16 || !std::isfinite(agreement.totals.loss) ||
+      !work.counters.loss_scale.after_overflow()) {
+    const ProcessGroup& ranks = work.sync.group();
+    const int culprit = agreement.bad_shard % ranks.size();
+    std::string tensor;
+    if (ranks.rank() == culprit) tensor = find_bad_tensor(work, agreement.bad_shard / ranks.size());
+    ranks.broadcast(tensor, culprit);
+    fault = {work.state.step + 1, work.shards[agreement.bad_shard] % group_.size(), tensor,
+             ++work.counters.skipped_in_a_row};
   }
   // The state that layers carry to the next batch may be as bad as the step was.
-  for (const Node& node : replica_.model.nodes()) replica_.stream->zero(node.layer->carried());
+  for (const Node& node : replica_.model.nodes()) {
+    const Floats carried = node.layer->carried();
+    for (const int shard : carried.empty() ? std::span<const int>() : work.shards) {
+      for (const Range part : carried_by(shard, carried))
+        replica_.stream->zero(slice(carried, part));
+    }
+  }
+  return fault;
 }
 
 // Takes the shard through the model again, and this time looks at every tensor on the way.
-std::string Stepper::find_bad_tensor(const TrainState& state, int turn) {
+std::string Stepper::find_bad_tensor(const Work& work, int turn) {
   std::string found;
   const Buffer<LossTotals> totals(replica_.device, 1);
-  Pass pass = pass_at(state);
+  Pass pass = pass_for(work);
   pass.stream.zero(totals.span());
   pass.probe = [&](const std::string& name, ConstTensor values) {
     if (!found.empty()) return;
@@ -138,24 +174,31 @@ std::string Stepper::find_bad_tensor(const TrainState& state, int turn) {
     if (is_gradient && !std::isfinite(read_back(pass.stream, totals.span())[0].loss))
       found = "the loss";
   };
-  run_micro_batches(state, shard_at(state, turn), pass, totals.span().data());
+  run_micro_batches(work.state, sampler_.shard_at(work.state, shard_in(work, turn)), pass,
+                    totals.span().data());
   return found.empty() ? "the gradient as a whole" : found;
 }
 
+// A rank has room for what all streams of the text carry, and keeps its own shards' up to date.
+std::array<Range, 2> Stepper::carried_by(int shard, ConstFloats carried) const {
+  const Index half = std::ssize(carried) / 2;
+  const Index width = half / sampler_.streams();
+  const Range own = piece_of({0, sampler_.streams()}, shard, sampler_.shards());
+  return {Range{own.begin * width, own.end * width},
+          Range{half + own.begin * width, half + own.end * width}};
+}
+
 StateDict Stepper::state_dict(bool with_sync) const {
+  sync_.settle();
   StateDict state = replica_.model.parameters().state_dict();
   if (with_sync) std::ranges::move(sync_.state_dict(), std::back_inserter(state));
-  // A rank has room for what all streams of the text carry, and keeps its own shards' up to date.
   const Index streams = sampler_.streams();
   for (const Node& node : replica_.model.nodes()) {
     const Floats carried = node.layer->carried();
-    for (int shard = 0; shard < plan_.shards() && !carried.empty(); ++shard) {
-      const Index width = std::ssize(carried) / (2 * streams);
-      const Range own = piece_of({0, streams}, shard, plan_.shards());
-      for (const Index first : {own.begin, streams + own.begin}) {
-        const Range part{first * width, (first + own.size()) * width};
+    for (int shard = 0; shard < sampler_.shards() && !carried.empty(); ++shard) {
+      for (const Range part : carried_by(shard, carried)) {
         state.push_back({"carried/" + node.name,
-                         {2, streams, width},
+                         {2, streams, std::ssize(carried) / (2 * streams)},
                          part,
                          shard % group_.size() == group_.rank() ? slice(carried, part) : Floats(),
                          shard,

@@ -1,6 +1,7 @@
 #include "src/train/train.h"
 
 #include "src/checkpoint/restore.h"
+#include "src/checkpoint/worker_parts.h"
 #include "src/infer/evaluation.h"
 #include "src/infer/library_plans.h"
 #include "src/job/together.h"
@@ -31,24 +32,6 @@ std::string describe_data(const TrainData& data, const TrainSettings& settings) 
                      task.streams ? ", as streams" : "");
 }
 
-std::string describe_exchange(const ExchangePlan& plan, const Reducer& reducer, bool has_tables) {
-  if (!plan.exchanges()) return "gradients: one rank, so 0 bytes a step and no codec";
-  const auto bytes = [&](Codec codec) {
-    return format_bytes(static_cast<double>(reducer.bytes_per_step(codec)));
-  };
-  std::string text =
-      fmt::format("gradients: {} in {}, by {} ({}) over {}\n  rank 0 sends {} a step",
-                  name_in(kCodecs, plan.coded.codec), count_of(plan.shards(), "shard"),
-                  name_in(kAlgorithms, plan.coded.algorithm), plan.reason,
-                  reducer.communicator().transport(), bytes(plan.coded.codec));
-  if (plan.coded.codec != Codec::kFp32)
-    text += fmt::format(", against {} in fp32", bytes(Codec::kFp32));
-  if (has_tables)
-    text += fmt::format("\n  and the rows that a step touches, in {}",
-                        name_in(kCodecs, plan.for_tables().codec));
-  return text;
-}
-
 void check_same_data(const Job& job, const TrainData& data) {
   std::map<std::string, std::string> digests;
   for (const auto& [flag, digest] : data.digests) digests["the digest of --" + flag] = digest;
@@ -60,12 +43,15 @@ void check_same_data(const Job& job, const TrainData& data) {
 int count_buffers(const TrainSettings& settings, const RunDefinition& defined,
                   const Device& device) {
   const SyncKind& sync = choose_sync(settings.exchange);
-  const int turns = defined.run.plan.turns();
-  const int state =
-      1 + static_cast<int>(
-              sync.update_for(settings.optimizer).state_names(defined.model.parameters()).size());
-  const int gradients = turns > 1 ? 2 : 1;
-  return state * (device.is_host() ? 2 : 1) + gradients + sync.buffers_per_shard * turns;
+  const int of_optimizer = static_cast<int>(sync.update_for(settings.exchange, settings.optimizer)
+                                                .state_names(defined.model.parameters())
+                                                .size());
+  const int snapshot =
+      device.is_host() &&
+              (1 + of_optimizer) * defined.model.parameters().flat_size() <= kLargestCpuSnapshot
+          ? 1 + of_optimizer
+          : 0;
+  return 2 + sync.buffers(defined.run.plan.turns(), of_optimizer) + snapshot;
 }
 
 // `passes` are those of training. A resumed run keeps to the fallbacks that it took before.
@@ -92,16 +78,20 @@ void adopt_library_plans(const Job& job, const std::optional<SavedRun>& saved,
 bool keeps_optimizer_state(const StartingPoint& start, const SavedRun& run,
                            const StateDict& needed) {
   return needed.empty() || start.checkpoint.find(needed.front().path) != nullptr ||
-         unchanged(start.saved.value(), run, {"optimizer", "momentum", "codec"});
+         unchanged(start.saved.value(), run, {"optimizer", "momentum", "codec", "sync-every"});
 }
 
 void load_state(const Job& job, const StartingPoint& start, const Stepper& stepper,
-                const Sync& sync, Replica& replica, SavedRun& run, Notes& notes) {
+                const io::Path& folder, Replica& replica, SavedRun& run, Notes& notes) {
+  Sync& sync = stepper.sync();
   const bool with_sync = keeps_optimizer_state(start, run, sync.state_dict());
   const StateDict state = stepper.state_dict(with_sync);
   together(job, [&] { check_holds(start.checkpoint, state); });
   restore(job, start.checkpoint, state, *replica.stream);
   replica.model.parameters().refresh_working_copy(*replica.stream);
+  notes.add(load_parts(job, sync, *replica.stream,
+                       {folder, io::Path(start.checkpoint.name).parent_path()}, run.state.step,
+                       start.saved.value().part_digests));
   by_leader(job, [&] {
     if (start.goes_back)
       return notes.add(start.folder->go_back_to(start.checkpoint.name, run.state));
@@ -145,16 +135,17 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   replica->loader.threads = hardware.threads;
   replica->loss.smoothing = static_cast<float>(settings.label_smoothing);
   Parameters& parameters = replica->model.parameters();
-  const std::unique_ptr<Sync> sync = choose_sync(settings.exchange)
-                                         .make({job, hardware.backend, run.plan, settings.optimizer,
-                                                parameters, device, *replica->stream});
-  Stepper stepper(job, run.plan, sampler, settings.seed, *replica, *sync);
+  const std::unique_ptr<Sync> sync =
+      choose_sync(settings.exchange)
+          .make({job, hardware.backend, run.plan, settings.optimizer, parameters, device,
+                 *replica->stream, settings.exchange.local, settings.key(Purpose::kCodec)});
+  Stepper stepper(job, sampler, settings.seed, *replica, *sync);
 
   std::optional<TrainLoop> loop;
   return abort_on_lone_failure(job, [&] {
     adopt_library_plans(job, start.saved, data, sampler.passes(), *replica, run, notes);
     if (start.saved) {
-      load_state(job, start, stepper, *sync, *replica, run, notes);
+      load_state(job, start, stepper, settings.output.folder, *replica, run, notes);
     } else {
       together(job, [&] {
         parameters.initialize(*replica->stream, settings.key(Purpose::kWeights));
@@ -163,10 +154,7 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
               load_initial_weights(std::move(*start.initial), settings.replace_last, *replica));
       });
     }
-    const Reducer& reducer = sync->reducer();
-    const Index bytes_saved =
-        reducer.bytes_per_step(Codec::kFp32) - reducer.bytes_per_step(run.plan.coded.codec);
-    loop.emplace(job, settings, data, run, *replica, stepper, start.folder.get(), bytes_saved);
+    loop.emplace(job, settings, data, run, *replica, stepper, start.folder.get());
 
     say(job, fmt::format("lockstep {}: {} on {}", version(), count_of(job.size(), "rank"),
                          count_of(job.topology().nodes(), "node")));
@@ -175,7 +163,7 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
     say(job, describe_data(data, settings));
     say(job, layer_table(replica->model, run.task.input));
     say(job, memory);
-    say(job, describe_exchange(run.plan, reducer, !parameters.tables().empty()));
+    say(job, sync->describe());
     for (const std::string& text : notes) note(job, text);
 
     const ExitStatus status = loop->run(stop, start.saved.has_value());

@@ -19,7 +19,7 @@ def tokenize(folder: str, text: str, out: str) -> float:
     """Seconds in the library's fastest call alone, on all cores."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     own = type(tokenizer.backend_tokenizer).from_file(f"{folder}/tokenizer.json")
-    documents = [json.loads(line)["text"] for line in Path(text).open()]
+    documents = [json.loads(line)["text"] for line in Path(text).read_bytes().splitlines()]
     start = time.perf_counter()
     encoded = own.encode_batch_fast(documents)
     seconds = time.perf_counter() - start

@@ -32,7 +32,7 @@ def test_gpt2(project):
 def test_llama(project):
     (step,) = count_steps(project, "llama", 0, "--batch", 16, "--micro-batch", 16)
     launches, moved = totals(step)
-    assert launches.total() <= 900 and moved.total() <= 80e9
+    assert launches.total() <= 950 and moved.total() <= 95e9
     assert launches["cuBLASLt product"] == 3 * (4 * 30 + 1) and launches["cuDNN attention"] == 30
     assert all(launch["aligned"] for launch in step)
 

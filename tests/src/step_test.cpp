@@ -104,8 +104,9 @@ TEST(EverySync, SkipsAStepThatIsBadOnOneRankAndPassesOnRequests) {
       trainer.step();  // Its samples were read ahead.
       const Vector before = trainer.values_under("");
       const StepResult result = trainer.step();
-      EXPECT_EQ(result.bad_shard, 2);
-      EXPECT_EQ(result.bad_tensor, "the output of dense_1");
+      const Fault fault = result.fault.value_or(Fault());
+      EXPECT_EQ(fault.rank, 2);
+      EXPECT_EQ(fault.tensor, "the output of dense_1");
       EXPECT_EQ(trainer.state.updates, 2);
       EXPECT_TRUE(same_bits(trainer.values_under(""), before));
     });

@@ -65,10 +65,11 @@ struct Trainer {
   Parameters& parameters = replica.model.parameters();
   ExchangePlan plan = plan_exchange(settings.exchange, hardware, parameters);
   Sampler sampler{data, task, settings, plan.shards()};
-  std::unique_ptr<Sync> sync = choose_sync(settings.exchange)
-                                   .make({job, hardware.backend, plan, settings.optimizer,
-                                          parameters, *hardware.device, stream});
-  Stepper stepper{job, plan, sampler, settings.seed, replica, *sync};
+  std::unique_ptr<Sync> sync =
+      choose_sync(settings.exchange)
+          .make({job, hardware.backend, plan, settings.optimizer, parameters, *hardware.device,
+                 stream, settings.exchange.local});
+  Stepper stepper{job, sampler, settings.seed, replica, *sync};
   TrainState state;
 };
 

@@ -1,5 +1,9 @@
 #include "src/diagnose/bench/advice.h"
 
+#include <cmath>
+
+#include "src/sync/exchange_plan.h"
+
 namespace lockstep::bench {
 namespace {
 
@@ -51,6 +55,35 @@ Advice advise(const std::vector<Result>& results) {
                              "arithmetic takes much longer than that, the codec matters little.",
                              size, 1e3 * chosen->seconds, 1e3 * finest->seconds,
                              name_in(kCodecs, finest->codec))};
+}
+
+Advice advise_local_steps(const std::vector<Result>& results, double step_seconds) {
+  constexpr double kBearableWait = 0.25;  // Of a step. The backward pass hides about as much.
+  constexpr Index kLongestRound = 200;
+  const Index bytes = std::ranges::max(results, {}, &Result::bytes).bytes;
+  // Per-step exchanges below 4 bits cost Adam and Muon more than local steps do.
+  double every_step = INFINITY;
+  const Result* average = nullptr;
+  for (const auto& [name, codec] : kCodecs) {
+    const Result* result = fastest(results, bytes, codec);
+    if (result == nullptr) continue;
+    if (block_bytes(codec) >= block_bytes(Codec::kFourBit))
+      every_step = std::min(every_step, result->seconds);
+    if (average == nullptr || block_bytes(codec) >= block_bytes(Codec::kTwoBit)) average = result;
+  }
+  const std::string step = fmt::format("a step of {:.3g} ms", 1e3 * step_seconds);
+  if (average == nullptr || every_step < kBearableWait * step_seconds)
+    return {"--sync-every 1", fmt::format("With {}, local steps would save little.", step)};
+  LocalStepSettings local{.every = 10};
+  for (local.resolve(); static_cast<double>(local.delay) * step_seconds < average->seconds &&
+                        local.every < kLongestRound;
+       local.resolve())
+    local = {.every = local.every + 10};
+  return {
+      fmt::format("--sync-every {} --optimizer muon --codec {}", local.every,
+                  name_in(kCodecs, average->codec)),
+      fmt::format("With {}, that leaves {:.3g} ms for an average that takes {:.3g} ms.", step,
+                  1e3 * static_cast<double>(local.delay) * step_seconds, 1e3 * average->seconds)};
 }
 
 }  // namespace lockstep::bench

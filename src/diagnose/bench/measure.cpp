@@ -133,6 +133,26 @@ class Bench {
 
 }  // namespace
 
+double measure_round_trip(const Job& job) {
+  constexpr int kTrips = 5;
+  double longest = 0;
+  for (int peer = 1; peer < job.size(); ++peer) {
+    if (peer > 1 && job.topology().local_rank(peer) > 0) continue;
+    std::array<double, kTrips> times{};
+    std::array<std::byte, 1> ball{};
+    for (double& time : times) {
+      const double start = now();
+      job.send(ball, 0, peer);
+      job.send(ball, peer, 0);
+      time = now() - start;
+    }
+    std::ranges::sort(times);
+    longest = std::max(longest, times[kTrips / 2]);
+  }
+  job.broadcast(longest);
+  return longest;
+}
+
 void measure(const Job& job, const Hardware& hardware, const Plan& plan,
              const std::function<void(const Result&)>& report) {
   together(job, [&] {

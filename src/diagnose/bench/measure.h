@@ -23,6 +23,9 @@ struct Result {
   double error = 0;
 };
 
+// In seconds, from the leader to the farthest node and back. Every rank calls it.
+double measure_round_trip(const Job& job);
+
 // Every rank calls it, and gets the same results. Fails at a wrong sum.
 void measure(const Job& job, const Hardware& hardware, const Plan& plan,
              const std::function<void(const Result&)>& report);

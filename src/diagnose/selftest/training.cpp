@@ -66,7 +66,7 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
   const std::unique_ptr<Sync> sync = choose_sync(settings.exchange)
                                          .make({job, hardware.backend, plan, settings.optimizer,
                                                 parameters, replica.device, *replica.stream});
-  Stepper stepper(job, plan, sampler, settings.seed, replica, *sync);
+  Stepper stepper(job, sampler, settings.seed, replica, *sync);
   choose_plans(job, replica, sampler.passes());
   std::vector<double> losses;
   abort_on_lone_failure(job, [&] {

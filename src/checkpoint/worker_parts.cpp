@@ -1,0 +1,164 @@
+#include "src/checkpoint/worker_parts.h"
+
+#include <charconv>
+
+#include "io/digest.h"
+#include "src/checkpoint/restore.h"
+#include "src/checkpoint/saved_json.h"
+#include "src/job/together.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kPartsFolder = "workers";
+constexpr std::string_view kPartPrefix = "step-";
+
+Json position_json(const WorkerState::Position& position) {
+  return {{"updates", position.updates},
+          {"skipped", position.skipped},
+          {"skipped_in_a_row", position.skipped_in_a_row},
+          {"loss_scale_exponent", position.loss_scale.exponent},
+          {"loss_scale_calm_steps", position.loss_scale.calm_steps},
+          {"merges_at", position.merges_at}};
+}
+
+WorkerState::Position position_in(const Json& json) {
+  const auto count = [&](const char* name) { return count_in(json.at(name), 0); };
+  return {{count("updates"),
+           count("skipped"),
+           count("skipped_in_a_row"),
+           {count_in(json.at("loss_scale_exponent"), 0, LossScale::kLargestExponent),
+            count("loss_scale_calm_steps")}},
+          count("merges_at"),
+          true};
+}
+
+// The weights that a worker last sent matter only until it has taken in that average.
+StateDict needed_tensors(const WorkerState& state, Index merges_at) {
+  StateDict tensors = state.tensors;
+  std::erase_if(tensors, [&](const StateTensor& tensor) {
+    return merges_at == 0 && tensor.path.starts_with("sent/");
+  });
+  return tensors;
+}
+
+// One tensor at a time goes through host memory.
+std::string write_part(const WorkerState& state, Stream& stream, const io::Path& folder,
+                       Index step) {
+  io::Checkpoint part{.kind = std::string(kWorkerKind), .format_version = 2};
+  put_json(part, "position", position_json(state.position));
+  io::Digest digest;
+  digest.add(part.texts["position"]);
+  for (const StateTensor& tensor : needed_tensors(state, state.position.merges_at)) {
+    const auto read = [&stream, values = tensor.values] { return read_back(stream, values); };
+    const std::vector<float> values = read();
+    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
+      fail(
+          "training diverged: /{} of worker {} is not finite after step {}, and was not saved. "
+          "Lower --lr.",
+          tensor.path, state.number, step);
+    digest.add(std::as_bytes(std::span(values)));
+    part.arrays.push_back({.path = tensor.path, .shape = tensor.shape, .make = read});
+  }
+  part.texts["digest"] = digest.hex();
+  std::error_code ignored;  // The write says what is wrong.
+  create_directories(folder / kPartsFolder, ignored);
+  io::write_checkpoint(folder / part_name(step, state.number, digest.hex()), part);
+  return digest.hex();
+}
+
+// Returns why the part cannot be had, or nothing.
+std::string open_part(const WorkerState& state, const std::vector<io::Path>& folders, Index step,
+                      const std::vector<std::string>& digests, io::Checkpoint& part) {
+  if (state.number >= std::ssize(digests)) return "the checkpoint lists no part for it.";
+  const io::Path name = part_name(step, state.number, digests[state.number]);
+  const auto folder =
+      std::ranges::find_if(folders, [&](const io::Path& one) { return exists(one / name); });
+  try {
+    part = io::open_checkpoint((folder == folders.end() ? folders.front() : *folder) / name);
+    if (part.texts["digest"] != digests[state.number])
+      refuse("{} is not the part that the checkpoint lists.", part.name);
+    const Index merges_at =
+        unless_damaged(part, [&] { return position_in(json_in(part, "position")); }).merges_at;
+    check_holds(part, needed_tensors(state, merges_at));
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+io::Path part_name(Index step, int worker, const std::string& digest) {
+  return io::Path(kPartsFolder) /
+         fmt::format("{}{}-worker-{}-{:.8}.h5", kPartPrefix, step, worker, digest);
+}
+
+std::vector<std::string> save_parts(const Job& job, Sync& sync, Stream& stream,
+                                    const io::Path& folder, Index step) {
+  const std::vector<WorkerState> states = sync.own_states();
+  if (states.empty() || !states.front().position.has_weights) return {};
+  Json mine = Json::array();
+  together(job, [&] {
+    for (const WorkerState& state : states) {
+      if (state.group.is_leader())
+        mine.push_back({state.number, write_part(state, stream, folder, step)});
+    }
+  });
+  std::vector<std::string> digests(sync.workers());
+  for (const std::string& theirs : job.gather(mine.dump())) {
+    for (const Json& entry : Json::parse(theirs)) digests.at(entry[0]) = entry[1];
+  }
+  return digests;
+}
+
+void remove_old_parts(const io::Path& folder, Index step, const std::vector<Index>& kept) {
+  std::error_code ignored;  // A file too many harms nothing, and other ranks remove the same.
+  for (const auto& entry : std::filesystem::directory_iterator(folder / kPartsFolder, ignored)) {
+    const std::string file = entry.path().filename();
+    const bool is_leftover = file.starts_with('.') && file.ends_with(".tmp");  // Of a kill.
+    const std::string_view name = std::string_view(file).substr(is_leftover ? 1 : 0);
+    Index own_step = step;
+    if (name.starts_with(kPartPrefix))
+      std::from_chars(&name[kPartPrefix.size()], name.data() + name.size(), own_step);
+    if (own_step < step && (is_leftover || (std::ranges::count(kept, own_step) == 0 &&
+                                            io::checkpoint_kind(entry.path()) == kWorkerKind)))
+      remove(entry.path(), ignored);
+  }
+}
+
+std::vector<std::string> load_parts(const Job& job, Sync& sync, Stream& stream,
+                                    const std::vector<io::Path>& folders, Index step,
+                                    const std::vector<std::string>& digests) {
+  const std::vector<WorkerState> states = sync.own_states();
+  if (states.empty() || step == 0) return {};
+  std::string complaint;
+  Index missing = 0;
+  for (const WorkerState& state : states) {
+    io::Checkpoint part;
+    std::string why;
+    if (state.group.is_leader())
+      job.while_busy([&] { why = open_part(state, folders, step, digests, part); });
+    state.group.broadcast(why);
+    if (why.empty()) {
+      share_checkpoint(state.group, part);
+      state.position = position_in(json_in(part, "position"));
+      restore(state.group, part, needed_tensors(state, state.position.merges_at), stream);
+    } else if (state.group.is_leader() && missing++ == 0) {
+      complaint =
+          fmt::format("For worker {} on {}, {}", state.number, rank_name(job, job.rank()), why);
+    }
+  }
+  const std::vector<Index> counts = job.gather(missing);
+  for (const std::string& first : job.gather(complaint)) {
+    if (first.empty()) continue;
+    return {
+        fmt::format("{} of {} must start from the shared weights, so the bits will differ from "
+                    "those of an unbroken run. {}",
+                    std::accumulate(counts.begin(), counts.end(), Index{0}),
+                    count_of(sync.workers(), "worker"), first)};
+  }
+  return {};
+}
+
+}  // namespace lockstep
