@@ -83,9 +83,9 @@ class Hosts:
 
 
 @contextmanager
-def hosts(rate: str | None, count: int = 2) -> Iterator[Hosts]:
+def hosts(rate: str | None, count: int = 2, round_trip_ms: int = 0) -> Iterator[Hosts]:
     if rate:
-        output_of(TESTNET, "up", str(count), rate)
+        output_of(TESTNET, "up", str(count), rate, str(round_trip_ms))
     try:
         yield Hosts(rate, count)
     finally:

@@ -48,7 +48,7 @@ def peer(*words: str, keeps_memory: bool = True) -> tuple[float, float]:
     """Told to keep what it frees, malloc spares PyTorch page faults, but takes more memory."""
     malloc = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**34}"] if keeps_memory else []
     script = str(ROOT / "tests/bench/pretrained_peer.py")
-    printed, _, mib = timed("env", *malloc, sys.executable, script, *words)
+    printed, _, mib = timed("env", "OMP_PROC_BIND=true", *malloc, sys.executable, script, *words)
     return float(printed.split()[-1]), mib
 
 

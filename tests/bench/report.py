@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import distance
 import hook_tables
 import large
 import measure
@@ -261,6 +262,44 @@ def generation() -> str:
     )
 
 
+def local_quality() -> str:
+    small = [f"`gpt.ini`, seed {seed}" for seed in (1, 2, 3)]
+    header = ["Validation loss", *small, "Times fewer bytes", "Twice as wide", "Times fewer bytes"]
+    return table(header, distance.quality_rows())
+
+
+def distant_steps() -> str:
+    return table(["Mean step, ms", "One host", "Two distant hosts", "Change"], distance.step_rows())
+
+
+def muon_cost() -> str:
+    return table(["ms a step", "AdamW", "Muon", "Muon's share of the step"], distance.muon_rows())
+
+
+def distant_race() -> str:
+    curves = distance.race()
+    goal = 1.4
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lockstep"}
+    figure, panel = pyplot.subplots(figsize=(8, 3.2), layout="tight")
+    for (name, curve), colour in zip(
+        curves.items(), ["#1f6fb2", "#d55e00", "#808080"], strict=True
+    ):
+        panel.plot(*zip(*curve, strict=True), ".-", color=colour, label=name)
+    panel.axhline(goal, color="#808080", linewidth=0.6, linestyle="--")
+    panel.set(xlabel="seconds", ylabel="validation loss", xlim=0, ylim=(1.15, 2.2))
+    panel.set_title("A small GPT on two CPU hosts, at 100 Mbit/s with a round trip of 80 ms")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(frameon=False)
+    figure.savefig(PAGE.with_name("distance.svg"), metadata={"Date": None, "Creator": None})
+    seconds = {name: distance.seconds_to(curve, goal) for name, curve in curves.items()}
+    ours = next(iter(seconds.values()))
+    rows = [
+        [name, f"{own:.0f}", f"{own / ours:.2f}", f"{curves[name][-1][1]:.3f}"]
+        for name, own in seconds.items()
+    ]
+    return table(["", f"Seconds to a loss of {goal}", "Times as long", "Loss at the end"], rows)
+
+
 def publish(part: str, text: str) -> None:
     marks = re.compile(f"(<!-- {part} -->\n).*?(<!-- end -->)", re.DOTALL)
     PAGE.write_text(marks.sub(lambda found: f"{found[1]}{text}\n{found[2]}", PAGE.read_text()))
@@ -276,6 +315,10 @@ PARTS: dict[str, Callable[[], str]] = {
     "tokenizing": tokenizing,
     "tuning": tuning,
     "generation": generation,
+    "distant-race": distant_race,
+    "distant-steps": distant_steps,
+    "local-quality": local_quality,
+    "muon": muon_cost,
     "race": race,
     "allreduce": allreduce,
     "bytes": link_bytes,

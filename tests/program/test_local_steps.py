@@ -10,11 +10,18 @@ import pytest
 from simulated import SIMULATED, needs_simulator
 
 MODEL = "flatten dense(200) batchnorm relu dropout(0.2) dense(64) tanh dense(outputs)"
-TEXT = {"train": "text.txt", "train_labels": None, "valid": None, "valid_labels": None, "tokens": "bytes"}
+TEXT = {
+    "train": "text.txt",
+    "train_labels": None,
+    "valid": None,
+    "valid_labels": None,
+    "tokens": "bytes",
+}
 CASES = {
     "muon": {},
     "fp16": {"precision": "fp16", "optimizer": "adamw", "codec": "1bit", "batch": 100},
-    "lstm": TEXT | {"model": "embedding(20) lstm(40) dense(outputs)", "optimizer": "sgd", "batch": 5},
+    "lstm": TEXT
+    | {"model": "embedding(20) lstm(40) dense(outputs)", "optimizer": "sgd", "batch": 5},
     "frozen": {"freeze": "dense_2", "precision": "bf16", "codec": "fp32", "sync_delay": 0},
 }
 
@@ -22,7 +29,13 @@ CASES = {
 @pytest.fixture
 def project(project):
     (project.folder / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20)
-    project.defaults |= {"model": MODEL, "optimizer": "muon", "lr": 0.01, "epochs": None, "steps": 27}
+    project.defaults |= {
+        "model": MODEL,
+        "optimizer": "muon",
+        "lr": 0.01,
+        "epochs": None,
+        "steps": 27,
+    }
     project.defaults |= {"sync_every": 6, "sync_delay": 3, "codec": "2bit"}
     return project
 
@@ -43,15 +56,28 @@ def test_validating_and_saving_change_no_bit_and_use_the_shared_weights(project)
     run = project.train(2, valid_every=1, checkpoint_every=1, keep=2)
     assert run.digest == project.train(2, valid_every=100, checkpoint_every=100).digest
     losses = [line["valid"]["loss"] for line in run.metrics]
-    assert [step for step in range(2, 28) if losses[step - 1] != losses[step - 2]] == [6, 12, 18, 24, 27]
-    scores = project.json("eval", run.folder / "best.h5", "--data", "valid.npy", "--labels", "valid-labels.npy")
+    assert [step for step in range(2, 28) if losses[step - 1] != losses[step - 2]] == [
+        6,
+        12,
+        18,
+        24,
+        27,
+    ]
+    scores = project.json(
+        "eval", run.folder / "best.h5", "--data", "valid.npy", "--labels", "valid-labels.npy"
+    )
     assert scores["loss"] == min(losses)
     steps = {int(part.name.split("-")[1]) for part in (run.folder / "workers").iterdir()}
     assert steps == {run.summary["best"]["step"], 26, 27}
 
 
 def test_a_node_is_one_worker(project):
-    project.defaults |= {"model": "flatten dense(200) relu dense(outputs)", "optimizer": "sgd", "batch": 100, "steps": 5}
+    project.defaults |= {
+        "model": "flatten dense(200) relu dense(outputs)",
+        "optimizer": "sgd",
+        "batch": 100,
+        "steps": 5,
+    }
     project.defaults |= {"sync_every": 2, "sync_delay": 1, "codec": "fp32"}
     project.train("aabb", out="run", stop_after=2)
     nodes = project.train("aabb", out="run")
@@ -74,12 +100,17 @@ def test_only_averages_are_sent_and_workers_state_stays_in_their_parts(project):
     assert "only one worker's own state" in project.call("inspect", parts[0]).stderr
 
 
-@pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_bytes(path.read_bytes()[:-999])])
+@pytest.mark.parametrize(
+    "damage", [os.remove, lambda path: path.write_bytes(path.read_bytes()[:-999])]
+)
 def test_a_worker_without_its_part_starts_from_the_shared_weights(project, damage):
     run = project.train(2, out="run", stop_after=13)
     damage(next((run.folder / "workers").glob("step-13-worker-1-*")))
     run = project.train(2, out="run")
-    assert "1 of 2 workers must start from the shared weights" in run.log and "worker 1 on rank 1" in run.log
+    assert (
+        "1 of 2 workers must start from the shared weights" in run.log
+        and "worker 1 on rank 1" in run.log
+    )
     assert run.summary["valid"]["accuracy"] > 0.9
 
 
@@ -92,7 +123,10 @@ def test_a_signal_stops_all_at_the_next_average_and_a_kill_loses_nothing(project
     process, pids = project.begin(2)
     os.kill(pids[1], signal.SIGKILL)
     assert project.end(process).status != 0
-    assert project.train(out="run").digest == project.train(checkpoint_every=600, valid_every=600).digest
+    assert (
+        project.train(out="run").digest
+        == project.train(checkpoint_every=600, valid_every=600).digest
+    )
 
 
 def test_a_bad_step_is_skipped_by_its_worker_alone(project):
@@ -110,7 +144,12 @@ def test_a_run_may_take_up_local_steps_and_leave_them(project):
     project.train(2, out="run", sync_every=None, sync_delay=None, stop_after=9)
     assert "--sync-every was 1 and is now 6" in project.attempt(2, out="run").error()
     project.train(2, out="run", allow_change="sync-every", stop_after=18)
-    assert project.train(2, out="run", allow_change="sync-every", sync_every=1).summary["valid"]["accuracy"] > 0.9
+    assert (
+        project.train(2, out="run", allow_change="sync-every", sync_every=1).summary["valid"][
+            "accuracy"
+        ]
+        > 0.9
+    )
 
 
 def test_what_cannot_work_is_refused(project):
@@ -122,7 +161,14 @@ def test_what_cannot_work_is_refused(project):
 
 @needs_simulator
 def test_the_simulated_gpu_agrees_and_keeps_its_bits(project):
-    project.defaults |= {"shards": 3, "steps": 8, "sync_every": 3, "sync_delay": 1, "codec": "fp16", "valid_size": 20}
+    project.defaults |= {
+        "shards": 3,
+        "steps": 8,
+        "sync_every": 3,
+        "sync_delay": 1,
+        "codec": "fp16",
+        "valid_size": 20,
+    }
     on_cpu = project.train()
     project.program = SIMULATED
     project.defaults["device"] = "cuda"

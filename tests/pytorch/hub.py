@@ -21,7 +21,23 @@ LLAMA_3_WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 PIECES = [
-    *["the", "of", "and", "to", "in", "it's", "we'll", "DON'T", "I'd", "lockstep", "gradient", "reproducible", "The", "'S", "'ſ"],
+    *[
+        "the",
+        "of",
+        "and",
+        "to",
+        "in",
+        "it's",
+        "we'll",
+        "DON'T",
+        "I'd",
+        "lockstep",
+        "gradient",
+        "reproducible",
+        "The",
+        "'S",
+        "'ſ",
+    ],
     *[
         "caf\u00e9",
         "cafe\u0301",

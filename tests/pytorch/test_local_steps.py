@@ -17,7 +17,13 @@ def project(tmp_path):
     np.save(tmp_path / "y.npy", np.arange(200) % 5)
     project = Project(tmp_path)
     model = "dense(131) tanh dense(37) tanh dense(21) tanh dense(outputs)"
-    project.defaults = {"train": "x.npy", "train_labels": "y.npy", "model": model, "device": "cpu", "codec": "fp32"}
+    project.defaults = {
+        "train": "x.npy",
+        "train_labels": "y.npy",
+        "model": model,
+        "device": "cpu",
+        "codec": "fp32",
+    }
     return project
 
 
@@ -46,7 +52,11 @@ def test_muon_is_pytorchs(project, device, ranks):
     start = project.train(ranks, stop_after=0).weights()
     run = project.train(ranks)
     w = trainable(start)
-    others = [{"params": [w[name]], "weight_decay": 0.3 * (w[name].ndim == 2)} for name in w if name not in HIDDEN]
+    others = [
+        {"params": [w[name]], "weight_decay": 0.3 * (w[name].ndim == 2)}
+        for name in w
+        if name not in HIDDEN
+    ]
     optimizers = [
         torch.optim.Muon([w[name] for name in HIDDEN], 0.01, 0.3, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, 0.01),
@@ -73,7 +83,12 @@ def test_local_steps_are_dilocos(project, delay):
     np.save(project.folder / "x.npy", x)
     np.save(project.folder / "y.npy", y + 3)
     project.defaults |= {"lr": 0.02, "momentum": 0.8, "batch": 2, "steps": 11, "out": "run"}
-    project.defaults |= {"sync_every": 3, "sync_delay": delay, "outer_lr": 0.7, "outer_momentum": 0.9}
+    project.defaults |= {
+        "sync_every": 3,
+        "sync_delay": delay,
+        "outer_lr": 0.7,
+        "outer_momentum": 0.9,
+    }
     start = project.train(2, stop_after=0).weights()
     run = project.train(2)
     shared, workers = trainable(start), [trainable(start), trainable(start)]
