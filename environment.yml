@@ -23,6 +23,9 @@ dependencies:
   - libunistring
   - rapidjson
   - pcre2
+  - libjpeg-turbo
+  - libspng
+  - libexif
   - gtest
   - gmock
   - pytest

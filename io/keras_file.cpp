@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/array.h"
+#include "io/encoding.h"
 #include "io/hdf5.h"
 #include "io/zip_file.h"
 #include "ops/base/machine.h"
@@ -79,9 +80,28 @@ void read_hdf5(const Handle& file, KerasFile& keras) {
   }
 }
 
+Path weights_beside(const Path& description) {
+  const std::string stem = description.stem();
+  for (const std::string& name : {stem + ".weights.h5", stem + ".h5", stem + "_weights.h5",
+                                  stem + "-weights.h5", std::string("model.weights.h5")}) {
+    if (exists(description.parent_path() / name)) return description.parent_path() / name;
+  }
+  refuse("{} describes a model, and no {}.weights.h5 lies beside it. Give --weights.",
+         description.string(), stem);
+}
+
 }  // namespace
 
-KerasFile read_keras_file(const Path& path) {
+KerasFile read_keras_file(const Path& path, const Path& weights) {
+  if (folded(as_utf8(path.extension().string())) == ".json") {
+    const Mapping description = Mapping::of_file(path);
+    KerasFile keras = read_keras_file(weights.empty() ? weights_beside(path) : weights);
+    keras.name = fmt::format("{} with {}", path.string(), keras.name);
+    keras.config = description.text();
+    return keras;
+  }
+  if (!weights.empty())
+    refuse("--weights goes with a .json description, and {} is none.", path.string());
   KerasFile keras{path.string()};
   if (std::filesystem::is_directory(path))
     refuse("{} is a folder, perhaps a SavedModel. Save the model as .keras or .h5.", keras.name);

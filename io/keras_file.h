@@ -19,6 +19,7 @@ struct KerasFile {
   bool is_named_by_class = false;
 };
 
-KerasFile read_keras_file(const Path& path);
+// A JSON description takes its weights from `weights`, or from a file beside it with its name.
+KerasFile read_keras_file(const Path& path, const Path& weights = {});
 
 }  // namespace lockstep::io

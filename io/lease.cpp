@@ -37,7 +37,7 @@ struct Holder {
   std::string job;
 
   static Holder this_process() {
-    const char* job = std::getenv("SLURM_JOB_ID");
+    const char* job = job_id();
     std::error_code ignored;
     const std::string space = std::filesystem::read_symlink("/proc/self/ns/pid", ignored);
     return {host_name(), "in-" + space, std::to_string(getpid()), birth_of("self"),
@@ -57,6 +57,11 @@ struct Holder {
 };
 
 }  // namespace
+
+const char* job_id() {
+  const char* own = std::getenv("LOCKSTEP_JOB_ID");
+  return own != nullptr ? own : std::getenv("SLURM_JOB_ID");
+}
 
 Lease::Lease(const Path& folder) : path_(folder / ".lease"), mine_(Holder::this_process().line()) {
   PendingFile pending(path_);
@@ -95,7 +100,7 @@ void Lease::refuse_if_held(const Path& fresh_file) const {
       "{} is in use by process {} on {}{}. Choose another --out; if that job is dead, try again in "
       "{}.",
       path_.parent_path().string(), printable(other.process), printable(other.host),
-      other.job == "none" ? "" : fmt::format(" (Slurm job {})", printable(other.job)),
+      other.job == "none" ? "" : fmt::format(" (job {})", printable(other.job)),
       format_duration(kExpirySeconds + 1 - silence));
 }
 

@@ -8,6 +8,9 @@
 
 namespace lockstep::io {
 
+// The number of the Slurm job or of the supervised run that this process belongs to, or null.
+const char* job_id();
+
 // Exclusive write access to a folder. It needs no file locks, which fail on some cluster file
 // systems: the holder writes its identity to a file, and touches that file as a heartbeat.
 class Lease {
@@ -15,7 +18,7 @@ class Lease {
   static constexpr double kExpirySeconds = 60;
 
   // Refuses a folder that another job holds. It takes over from a dead process of this host, from
-  // an earlier start of the same Slurm job, and from any holder that has been silent for too long.
+  // an earlier start of the same job, and from any holder that has been silent for too long.
   explicit Lease(const Path& folder);
   ~Lease();
   Lease(const Lease&) = delete;

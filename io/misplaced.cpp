@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <array>
 
+#include "io/picture_folder.h"
+
 namespace lockstep::io {
 namespace {
 
 using namespace std::string_view_literals;
 
 constexpr std::string_view kOnPictures =
-    "Lockstep reads pictures from an array, which scripts/pack_images.py makes from a folder.";
+    "Pictures go to --train, --valid, --test or --data, as JPEG or PNG files in a subfolder for "
+    "each class.";
 constexpr std::string_view kOnModels =
     "lockstep import makes a checkpoint from the whole folder of a Hugging Face model, with its "
     "config.json and safetensors, or from a Keras file.";
@@ -31,20 +34,26 @@ std::string_view model_format(std::string_view start) {
   return "";
 }
 
-// It looks at only a few files, since a folder of pictures may hold millions.
-bool holds_pictures(const Path& folder) {
+}  // namespace
+
+// It looks at only a few files, since a folder may hold millions. A picture may well have a file of
+// notes beside it.
+bool holds_pictures(const Path& path) {
+  std::error_code error;
+  if (is_regular_file(path, error)) return is_picture(start_of(path, 16));
   int pictures = 0;
   int others = 0;
-  std::error_code error;
-  std::filesystem::recursive_directory_iterator entry(folder, error);
-  for (int seen = 0; entry != end(entry) && seen < 50; entry.increment(error), ++seen) {
-    if (entry->is_regular_file(error))
+  std::filesystem::recursive_directory_iterator entry(
+      path, std::filesystem::directory_options::follow_directory_symlink, error);
+  for (int seen = 0; entry != end(entry) && seen < 200; entry.increment(error), ++seen) {
+    if (is_hidden(entry->path())) {
+      entry.disable_recursion_pending();
+    } else if (entry->is_regular_file(error)) {
       ++(is_picture(start_of(entry->path(), 16)) ? pictures : others);
+    }
   }
-  return pictures > others;
+  return 2 * pictures > others;
 }
-
-}  // namespace
 
 bool is_huggingface_folder(const Path& path) {
   std::error_code ignored;

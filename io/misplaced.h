@@ -11,4 +11,7 @@ std::string describe_misplaced(const Path& path);
 
 bool is_huggingface_folder(const Path& path);
 
+// Whether this is a picture, or a folder that is meant to hold them.
+bool holds_pictures(const Path& path);
+
 }  // namespace lockstep::io

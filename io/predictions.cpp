@@ -24,6 +24,10 @@ constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 Index likeliest(Doubles row) { return std::ranges::max_element(row) - row.begin(); }
 
+bool is_plain_ascii(const std::string& text) {
+  return std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; });
+}
+
 class StreamWriter : public PredictionWriter {
  public:
   explicit StreamWriter(const Path& path) : name_(path.empty() ? "standard output" : path) {
@@ -53,9 +57,15 @@ class CsvWriter : public StreamWriter {
       : StreamWriter(path),
         delimiter_(delimiter),
         has_classes_(!layout.class_column.empty()),
-        needs_double_(layout.needs_double) {
+        needs_double_(layout.needs_double),
+        kept_(layout.kept) {
     needs_double_.resize(layout.columns.size());
     std::vector<std::string> header;
+    bool is_ascii = true;
+    for (const auto& [name, cells] : kept_) {
+      header.push_back(cell(name));
+      is_ascii = is_ascii && std::ranges::all_of(cells, is_plain_ascii);
+    }
     if (has_classes_) header.push_back(cell(layout.class_column));
     for (const std::string& name : layout.columns) {
       names_.push_back(cell(name));
@@ -63,8 +73,7 @@ class CsvWriter : public StreamWriter {
     }
     const std::string line = join(header, {&delimiter_, 1}) + "\n";
     // Without a byte order mark, Excel reads UTF-8 in the local code page.
-    if (!path.empty() && std::ranges::any_of(line, [](unsigned char byte) { return byte >= 0x80; }))
-      write(kByteOrderMark);
+    if (!path.empty() && !(is_ascii && is_plain_ascii(line))) write(kByteOrderMark);
     write(line);
   }
 
@@ -72,6 +81,9 @@ class CsvWriter : public StreamWriter {
     std::string text;
     for (size_t start = 0; start < rows.size(); start += names_.size()) {
       const Doubles row = rows.subspan(start, names_.size());
+      for (const PredictionLayout::Kept& kept : kept_)
+        text.append(cell(kept.cells.at(written_))) += delimiter_;
+      ++written_;
       if (has_classes_) text.append(names_[likeliest(row)]) += delimiter_;
       for (size_t i = 0; i < row.size(); ++i) {
         text += needs_double_[i] ? fmt::format("{:.15g}", row[i])
@@ -96,7 +108,9 @@ class CsvWriter : public StreamWriter {
   char delimiter_;
   bool has_classes_;
   std::vector<bool> needs_double_;
+  std::vector<PredictionLayout::Kept> kept_;
   std::vector<std::string> names_;
+  size_t written_ = 0;
 };
 
 class NpyWriter : public StreamWriter {
@@ -133,6 +147,12 @@ class Hdf5Writer : public PredictionWriter {
                           std::array{layout_.rows, width}, values_)
           .close();
       hdf5::write_texts(file, "names", layout_.columns).close();
+      std::vector<std::string> kept_names;
+      for (const auto& [name, cells] : layout_.kept) {
+        hdf5::write_texts(file, fmt::format("kept_{}", kept_names.size()), cells).close();
+        kept_names.push_back(name);
+      }
+      if (!kept_names.empty()) hdf5::write_texts(file, "kept_names", kept_names).close();
       if (has_classes) {
         hdf5::write_numbers(file, "class", std::array{layout_.rows}, classes_, hdf5::Stored::kInt32)
             .close();
@@ -154,7 +174,9 @@ class Hdf5Writer : public PredictionWriter {
 bool holds_only_predictions(const Path& path) {
   const hdf5::Lock lock;
   try {
-    const std::string names = join(hdf5::datasets_in(hdf5::open_file(path)), " ");
+    std::vector<std::string> all = hdf5::datasets_in(hdf5::open_file(path));
+    std::erase_if(all, [](const std::string& name) { return name.starts_with("kept_"); });
+    const std::string names = join(all, " ");
     return names == "names values" || names == "class names probabilities";
   } catch (const hdf5::Failure&) {
     return false;
@@ -175,6 +197,9 @@ bool has_header_of(const PredictionLayout& layout, std::string start, char delim
   const auto is_spelled = [](std::string_view cell, const std::string& name) {
     return cell == name || cell == "'" + name;
   };
+  for (const PredictionLayout::Kept& kept : layout.kept) {
+    if (!cells.empty() && is_spelled(cells.front(), kept.name)) cells.erase(cells.begin());
+  }
   return (cells.size() > 2 && !is_probability(cells[0]) &&
           std::all_of(cells.begin() + 1, cells.end(), is_probability)) ||
          std::ranges::equal(cells, layout.columns, is_spelled);
@@ -190,6 +215,8 @@ OutputKind predictions_kind(const PredictionLayout& layout) {
             return has_header_of(layout, start, ',') || has_header_of(layout, start, '\t');
           }};
 }
+
+bool has_room_for_text(const Path& path) { return folded(path.extension().string()) != ".npy"; }
 
 std::unique_ptr<PredictionWriter> write_predictions(const Path& path, PredictionLayout layout) {
   const std::string extension = folded(path.extension().string());

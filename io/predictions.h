@@ -11,6 +11,12 @@ struct PredictionLayout {
   std::vector<std::string> columns;  // The names of the classes, or of the targets.
   std::string class_column;          // Not empty if a row holds the probability of each class.
   std::vector<bool> needs_double;    // By column, if not empty: fp32 would lose its digits in text.
+
+  struct Kept {
+    std::string name;
+    std::vector<std::string> cells;  // One for each row.
+  };
+  std::vector<Kept> kept;  // Text that goes before the predictions, such as ids.
 };
 
 // Takes rows in order. The file appears whole, at `finish`, or not at all.
@@ -23,6 +29,8 @@ class PredictionWriter {
 
 // Recognises earlier predictions by their names of columns or of arrays, or by a mark in a header.
 OutputKind predictions_kind(const PredictionLayout& layout);
+
+bool has_room_for_text(const Path& path);  // A .npy file has none.
 
 // The path's extension picks the format. With no path, the writer prints CSV.
 std::unique_ptr<PredictionWriter> write_predictions(const Path& path, PredictionLayout layout);

@@ -201,9 +201,26 @@ std::optional<Index> CsvFile::find(const std::string& column) const {
   return {};
 }
 
-Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
+CsvRecords CsvFile::rows() {
   CsvRecords records(name(), dialect_.delimiter,
                      [this] { return start_.empty() ? next_piece() : std::exchange(start_, {}); });
+  Cells cells;
+  for (Index skipped = dialect_.has_header ? -1 : 0; skipped < dialect_.title_rows; ++skipped)
+    records.next(cells);
+  return records;
+}
+
+std::vector<std::vector<std::string>> CsvFile::read_as_text(const std::vector<Index>& columns) {
+  std::vector<std::vector<std::string>> texts(columns.size());
+  CsvRecords records = rows();
+  for (Cells cells; records.next(cells);) {
+    for (size_t i = 0; i < columns.size(); ++i) texts[i].push_back(as_utf8(cells.at(columns[i])));
+  }
+  return texts;
+}
+
+Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
+  CsvRecords records = rows();
   Table table(std::ssize(columns));
   std::vector<ColumnReader> readers;
   readers.reserve(columns.size());
@@ -212,8 +229,6 @@ Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
     table.origins.push_back(columns[i].format.origin);
   }
   Cells cells;
-  for (Index skipped = dialect_.has_header ? -1 : 0; skipped < dialect_.title_rows; ++skipped)
-    records.next(cells);
   std::vector<float> row(columns.size());
   while (records.next(cells)) {
     if (cells.size() != dialect_.names.size())

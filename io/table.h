@@ -3,6 +3,7 @@
 #include <map>
 
 #include "io/csv_dialect.h"
+#include "io/csv_records.h"
 #include "io/encoding.h"
 #include "io/source.h"
 
@@ -70,10 +71,13 @@ class CsvFile {
   // By name, whatever its case and the spaces around it.
   std::optional<Index> find(const std::string& column) const;
 
-  Table read(const std::vector<ColumnRequest>& columns);  // Only once.
+  // Only one of these two may be called, once.
+  Table read(const std::vector<ColumnRequest>& columns);
+  std::vector<std::vector<std::string>> read_as_text(const std::vector<Index>& columns);
 
  private:
   std::string next_piece();
+  CsvRecords rows();
 
   Source source_;
   std::string encoding_;

@@ -5,6 +5,7 @@
 #SBATCH --array=1-3
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
 set -euo pipefail

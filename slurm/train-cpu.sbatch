@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Trains on CPU nodes, and goes on after preemption or the time limit.
+# Trains on CPU nodes, and goes on after preemption, the time limit or the loss of a node.
 #   sbatch --nodes 4 --cpus-per-task 32 slurm/train-cpu.sbatch --config my.ini
+# It takes one rank a node. With --ntasks-per-node=1, Slurm 22 would give a range its fewest nodes.
 #SBATCH --job-name=lockstep
-#SBATCH --ntasks-per-node=1
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
 set -euo pipefail

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on GPU nodes, and goes on after preemption or the time limit.
+# Trains on GPU nodes, and goes on after preemption, the time limit or the loss of a node.
 #   sbatch --nodes 4 --time 12:00:00 slurm/train.sbatch --config my.ini
 # For nodes with another number of GPUs, give sbatch both --ntasks-per-node and --gpus-per-node.
 # Each rank needs several CPUs: one launches, and others run NCCL, prepare batches and save.
@@ -8,6 +8,7 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
 set -euo pipefail

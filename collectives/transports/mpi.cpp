@@ -144,7 +144,7 @@ void check(int status, const char* call) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(status, text.data(), &length);
-  fail("{} failed: {}", call, text.data());
+  throw MpiError(ExitStatus::kFailed, fmt::format("{} failed: {}", call, text.data()));
 }
 
 MPI_Comm duplicate(MPI_Comm communicator, const Timeout& timeout) {

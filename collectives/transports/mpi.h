@@ -12,6 +12,11 @@ ProcessGroup make_group(MPI_Comm communicator, const Timeout& timeout, std::stri
 // A copy of a communicator that reports errors instead of aborting. MPI_Finalize frees it.
 MPI_Comm duplicate(MPI_Comm communicator, const Timeout& timeout);
 
+class MpiError : public Error {
+ public:
+  using Error::Error;
+};
+
 void check(int status, const char* call);
 
 }  // namespace lockstep::mpi

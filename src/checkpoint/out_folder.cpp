@@ -26,7 +26,7 @@ bool same_file(const io::Path& one, const io::Path& other) {
 }
 
 std::string abandoned_name() {
-  const char* job = std::getenv("SLURM_JOB_ID");
+  const char* job = io::job_id();
   return job == nullptr ? "abandoned"
                         : fmt::format("abandoned-by-job-{}", std::strtoll(job, nullptr, 10));
 }
@@ -159,7 +159,9 @@ void OutFolder::publish(const io::Path& checkpoint, bool is_best) const {
 }
 
 bool OutFolder::has_gone_back() const {
-  return std::getenv("SLURM_RESTART_COUNT") != nullptr && is_there(*this / abandoned_name());
+  return (std::getenv("SLURM_RESTART_COUNT") != nullptr ||
+          std::getenv("LOCKSTEP_RESTARTS") != nullptr) &&
+         is_there(*this / abandoned_name());
 }
 
 std::vector<std::string> OutFolder::go_back_to(const io::Path& checkpoint,

@@ -31,7 +31,7 @@ class OutFolder {
   // Makes an earlier checkpoint the latest. What came after it moves to a subfolder, and best.h5
   // becomes what it was then. Returns notes for the user.
   std::vector<std::string> go_back_to(const io::Path& checkpoint, const TrainState& state) const;
-  // Whether this is a Slurm job that did so before it was requeued, and must not do it again.
+  // Whether this is a job that did so before it was restarted, and must not do it again.
   bool has_gone_back() const;
 
   // Copies a checkpoint to latest.h5 and perhaps best.h5. That also completes a save that was cut

@@ -86,13 +86,15 @@ std::shared_ptr<const Pretrained> pretrained_in(const io::Checkpoint& checkpoint
 
 // Whether the Lockstep of format 1 would misread the model, or lose a part of it.
 bool needs_format_2(const SavedModel& saved) {
-  constexpr std::array kNewWords{"rmsnorm",   "swiglu",   "rope", "kv_heads",
-                                 "head_size", "qkv_bias", "max="};
+  constexpr std::array kNewWords{"rmsnorm",  "swiglu", "rope",    "kv_heads", "head_size",
+                                 "qkv_bias", "max=",   "zeropad", "shortcut"};
+  constexpr std::array kNewFlags{"freeze", "min-lr", "class-weights"};
   const auto is_new = [&](const auto& setting) {
     const std::string& value = setting.second;
     const auto is_used = [&](const char* word) { return value.find(word) != std::string::npos; };
     if (setting.first == "model") return std::ranges::any_of(kNewWords, is_used);
-    return (setting.first == "freeze" && !value.empty()) ||
+    return (std::ranges::count(kNewFlags, setting.first) > 0 && !value.empty()) ||
+           (setting.first == "schedule" && (value == "linear" || value == "wsd")) ||
            (setting.first == "optimizer" && value == "muon") ||
            (setting.first == "sync-every" && value != "1");
   };
@@ -113,6 +115,11 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
   for (const Json& extent : data.at("input_shape")) task.input.push_back(count_in(extent, 1));
   if (task.input.empty()) refuse("its input has no shape.");
   task.crops = data.value("crops", false);
+  task.classes = data.value("classes", std::vector<std::string>());
+  task.centre_share = data.value("centre_share", 1.0);
+  if (std::ssize(task.classes) > std::max<Index>(2, task.outputs) ||
+      !(task.centre_share >= 0.5 && task.centre_share <= 1))
+    refuse("what it says of its pictures does not fit its data.");
   task.byte_scale = value_in(kByteScales, data.value("bytes", "none"));
   task.channels_first = data.value("channels_first", false);
   task.as_stored = data.value("as_stored", checkpoint.kind != "weights");
@@ -164,6 +171,8 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
             {"outputs", task.outputs},
             {"evaluation_block", evaluation_block}};
   if (task.crops) data["crops"] = true;
+  if (!task.classes.empty())
+    data.update({{"classes", task.classes}, {"centre_share", task.centre_share}});
   if (task.channels_first) data["channels_first"] = true;
   data.update({{"bytes", name_in(kByteScales, task.byte_scale)}, {"as_stored", task.as_stored}});
   checkpoint.format_version = needs_format_2(*this) ? 2 : 1;

@@ -54,6 +54,7 @@ bool asks_for_help(const std::string& argument) {
 
 void check_not_misplaced(std::string_view flag, const cli::Value& value) {
   if (value.takes_model_folder && io::is_huggingface_folder(value.show())) return;
+  if (value.takes_pictures && io::holds_pictures(value.show())) return;
   if (const std::string what = io::describe_misplaced(value.show()); !what.empty())
     refuse("{}{}", flag, what);
 }

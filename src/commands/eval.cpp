@@ -24,8 +24,9 @@ ExitStatus run_eval(Job& job, CommandLine& flags) {
   const Scores scores =
       evaluate(job, *scoring.replica, *scoring.data, scoring.saved.evaluation_block);
   scoring.check_unchanged(job);
+  if (scores.by_class && !json) say(job, fmt::format("\n{}\n", scores.by_class->tables()));
   if (job.is_leader()) {
-    fmt::print("{}\n", json ? scores.to_json().dump()
+    fmt::print("{}\n", json ? scores.to_detailed_json().dump()
                             : fmt::format("{}  on {}", scores.describe(),
                                           count_of(scores.samples, "sample")));
   }

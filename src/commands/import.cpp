@@ -11,6 +11,9 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
   ImportSettings settings;
   flags.operand(cli::file_or_model_folder(path));
   flags.add("out", cli::path(out), "", "The checkpoint to write.");
+  flags.add(
+      "weights", cli::path(settings.weights), "",
+      "For a .json description from Keras. Default: the .weights.h5 or .h5 file of its name.");
   flags.add("model", cli::text(settings.layers, "LAYERS"), "",
             "For a file of weights alone: its layers, without a final softmax or sigmoid.");
   flags.add("input-shape", cli::text(settings.shape, "AxBxC"), "",
@@ -20,7 +23,8 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
             "model decides by its last activation, and with none takes mse.");
   flags.parse(
       "lockstep import FILE_OR_FOLDER --out CHECKPOINT [FLAGS]\n\nTurns a model into a checkpoint: "
-      "the Hugging Face folder of a GPT-2, Llama or Qwen2, or a\n.keras, .h5 or .weights.h5 file "
+      "the Hugging Face folder of a GPT-2, Llama or Qwen2, or a\n.keras, .h5, .weights.h5 or .json "
+      "file "
       "of Keras 2 or 3.",
       "  lockstep import SmolLM2-135M-Instruct/ --out base.h5\n"
       "  lockstep import model.keras --out model.h5\n"
@@ -29,9 +33,9 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
   settings.loss_is_given = flags.given("loss");
   by_leader(job, [&] {
     io::check_output("--out", out, io::OutputKind::checkpoint("an imported checkpoint", "weights"),
-                     {path});
+                     {path, settings.weights});
     if (!is_directory(path)) return import_keras(job, path, settings, out);
-    for (const char* name : {"model", "input-shape", "loss"}) {
+    for (const char* name : {"weights", "model", "input-shape", "loss"}) {
       if (flags.given(name))
         refuse("--{} is for Keras files. A folder describes its own model.", name);
     }

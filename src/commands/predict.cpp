@@ -1,3 +1,4 @@
+#include "io/predictions.h"
 #include "src/commands/command.h"
 #include "src/infer/scoring.h"
 
@@ -9,6 +10,8 @@ ExitStatus run_predict(Job& job, CommandLine& flags) {
   flags.add("out", cli::path(out), "",
             "A .csv, .tsv, .npy or .h5 file. Default: CSV on standard output, where mpirun hides a "
             "full disk.");
+  flags.add("keep-columns", cli::list(settings.kept_columns, "COLUMNS"), "",
+            "Copy these columns of a table, such as an id, before each prediction.");
   add_scoring_flags(flags, settings);
   flags.parse(
       "lockstep predict CHECKPOINT --data FILE [--out FILE] [FLAGS]\n\n"
@@ -20,9 +23,11 @@ ExitStatus run_predict(Job& job, CommandLine& flags) {
   by_leader(job, [&] {
     if (settings.tables.missing == Missing::kDrop)
       refuse("--missing drop would put predictions out of step with the rows. Use --missing fill.");
+    if (!settings.kept_columns.empty() && !io::has_room_for_text(out))
+      refuse("--keep-columns: a .npy file holds only numbers. Use .csv, .tsv or .h5.");
   });
   const Scoring scoring(job, flags, settings, false);
-  predict(job, scoring, out, {settings.checkpoint, settings.files.inputs});
+  predict(job, scoring, settings, out);
   if (!out.empty())
     say(job,
         fmt::format("wrote {} to {}", count_of(scoring.data->size(), "prediction"), out.string()));

@@ -1,4 +1,5 @@
 #include "src/train/train.h"
+#include "io/misplaced.h"
 #include "src/commands/command.h"
 
 namespace lockstep {
@@ -18,7 +19,10 @@ ExitStatus run_train(Job& job, CommandLine& flags) {
 )help");
 
   recall_local_flags(job, flags, settings);
-  together(job, [&] { check_train_flags(flags, settings); });
+  together(job, [&] {
+    settings.data.are_pictures = io::holds_pictures(settings.data.train.inputs);
+    check_train_flags(flags, settings);
+  });
   return train(job, flags, settings);
 }
 

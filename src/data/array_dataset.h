@@ -15,6 +15,7 @@ class ArrayDataset : public Dataset {
 
   Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& room, Index row) const override;
+  Index label_of(Index sample) const override { return class_of(subset.in_file(sample)); }
   bool has_bytes() const override;
   bool is_read_in_order() const override;
   Index shuffled(Key key, Index position) const override { return subset.shuffled(key, position); }

@@ -29,6 +29,12 @@ class Dataset {
   virtual Index size() const = 0;
   // Writes a sample to the given row of the batch.
   virtual void read(Index sample, const SampleBuffers& room, Index row) const = 0;
+  // The class of a sample, where the samples have classes. Cheaper than `read`.
+  virtual Index label_of(Index /*sample*/) const { return ops::kNoLabel; }
+  // If true, samples are read on other threads even where the model runs on the CPU.
+  virtual bool is_slow_to_read() const { return false; }
+  // The file that each sample is, where samples are files.
+  virtual std::vector<std::string> file_names() const { return {}; }
   virtual bool has_bytes() const { return false; }  // It can fill SampleBuffers::bytes.
   // If true, samples are unpacked in blocks, so one thread must read them all, in order.
   virtual bool is_read_in_order() const { return false; }

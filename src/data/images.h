@@ -7,6 +7,7 @@ namespace lockstep {
 struct Augmentation {
   Index pad = 0;  // A crop may reach this far past the edge, where it finds zeros.
   bool flip = false;
+  bool resizes = false;  // The random resized crop, for pictures.
 };
 
 // Cuts `image` to the shape of `out`: at random with a key, and else around its centre.

@@ -70,11 +70,13 @@ void Loader::read_ahead(const Selection& selection) {
                            .targets = slot.targets.host.span(),
                            .bytes = bytes_on_host(slot)};
   const Index values = selection.indices.size() * (input_size_ + id_size_);
-  const Index parts = on_host_ || selection.data->is_read_in_order()
+  const bool is_slow = selection.data->is_slow_to_read();
+  const Index parts = is_slow ? std::min<Index>(threads, selection.indices.size())
+                      : on_host_ || selection.data->is_read_in_order()
                           ? 1
                           : std::min<Index>(threads, ceil_div(values, kLeastValues));
-  // A CPU's threads are all busy with the model, so there `prefetch` does the reading.
-  const std::launch when = on_host_ ? std::launch::deferred : std::launch::async;
+  // A CPU's threads are all busy with the model, so there `prefetch` does any quick reading.
+  const std::launch when = on_host_ && !is_slow ? std::launch::deferred : std::launch::async;
   for (Index part = 0; part < parts; ++part) {
     slot.readers.push_back(
         std::async(when, [=] { selection.read(room, piece_of(selection.indices, part, parts)); }));

@@ -9,8 +9,8 @@
 namespace lockstep {
 
 // Builds batches in host memory and copies them to the device on its own stream. It is double
-// buffered: one slot fills while the other is in use. With a GPU, background threads fill it, and
-// uint8 images are converted on the device.
+// buffered: one slot fills while the other is in use. With a GPU or with pictures to decode,
+// background threads fill it. uint8 images are converted on a GPU.
 class Loader {
  public:
   Loader(Device& device, Stream& compute, const Task& task, Index most_samples);

@@ -1,6 +1,8 @@
 #include "src/data/new_data.h"
 
+#include "io/misplaced.h"
 #include "src/data/array_dataset.h"
+#include "src/data/picture_dataset.h"
 #include "src/data/table_dataset.h"
 #include "src/data/text_dataset.h"
 
@@ -28,6 +30,14 @@ std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tab
                                        const std::string& text_field, const Task& task, bool scored,
                                        int threads) {
   tables.as_stored = task.as_stored;
+  if (io::holds_pictures(files.inputs)) {
+    if (!files.labels.empty())
+      refuse("--labels is not for pictures: their subfolders name the classes.");
+    auto pictures = std::make_unique<PictureDataset>(files.inputs, scored);
+    pictures->serve(task);
+    pictures->check_pictures(false, threads);
+    return pictures;
+  }
   if (task.vocabulary) {
     if (!files.labels.empty()) refuse("--labels is not for a language model.");
     const auto text = std::make_shared<Corpus>(

@@ -19,6 +19,15 @@ namespace {
          printable(join(dialect.names, ", ")));
 }
 
+// What pandas and readr call a column of row numbers, once it has been read and saved again.
+bool is_made_up_name(std::string_view name) {
+  const size_t digits = name.find_last_not_of("0123456789") + 1;
+  return digits < name.size() &&
+         (name.substr(0, digits) == "Unnamed: " || name.substr(0, digits) == "...");
+}
+
+}  // namespace
+
 std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::string>& names,
                               std::string_view flag) {
   std::vector<Index> indices;
@@ -35,15 +44,6 @@ std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::st
   }
   return indices;
 }
-
-// What pandas and readr call a column of row numbers, once it has been read and saved again.
-bool is_made_up_name(std::string_view name) {
-  const size_t digits = name.find_last_not_of("0123456789") + 1;
-  return digits < name.size() &&
-         (name.substr(0, digits) == "Unnamed: " || name.substr(0, digits) == "...");
-}
-
-}  // namespace
 
 io::CsvFile open_table(const io::Path& path, const TableSettings& settings, const Schema* known) {
   io::CsvHints hints = settings.hints();

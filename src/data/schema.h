@@ -6,6 +6,10 @@
 
 namespace lockstep {
 
+// Finds the columns that a flag gives by name or by number.
+std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::string>& names,
+                              std::string_view flag);
+
 // Picks the feature and target columns. Their categories and scaling are learnt later.
 Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, LossKind loss);
 

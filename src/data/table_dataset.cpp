@@ -268,6 +268,10 @@ std::string TableDataset::describe_columns() const {
   return text + "  to predict: " + list_of(targets);
 }
 
+Index TableDataset::label_of(Index sample) const {
+  return category_of_.back()[static_cast<size_t>(table_->row(subset.in_file(sample)).back())];
+}
+
 void TableDataset::read(Index sample, const SampleBuffers& room, Index row) const {
   const ConstFloats cells = table_->row(subset.in_file(sample));
   size_t at = 0;

@@ -14,6 +14,7 @@ class TableDataset : public Dataset {
 
   Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& room, Index row) const override;
+  Index label_of(Index sample) const override;
 
   // Categories come from the whole file, and the scaling from the subset.
   void learn_features();

@@ -29,6 +29,14 @@ Model Task::build_model(const std::string& text) {
   return model;
 }
 
+std::vector<std::string> Task::class_names() const {
+  if (schema && schema->targets.front().is_text) return schema->targets.front().categories;
+  std::vector<std::string> names = classes;
+  while (std::ssize(names) < std::max<Index>(2, outputs))
+    names.push_back(std::to_string(names.size()));
+  return names;
+}
+
 void Task::set_context(Index tokens) {
   if (pretrained && tokens > pretrained->longest_context)
     refuse("--context {} is more than the {} that this model was made for.", tokens,

@@ -57,7 +57,9 @@ struct Task {
   std::shared_ptr<const Schema> schema;          // Null unless they are rows of a table.
   std::shared_ptr<const Pretrained> pretrained;  // Null unless it stems from Hugging Face.
   Normalization normalization;
-  bool crops = false;  // Larger images are cut to the input's size.
+  bool crops = false;                // Larger images are cut to the input's size.
+  std::vector<std::string> classes;  // The names of the folders that its pictures lay in.
+  double centre_share = 1;           // Of a picture's shorter side, outside training.
   ByteScale byte_scale = ByteScale::kNone;
   bool channels_first = false;  // In the training file. The model gets them last.
   // The model was trained by a Lockstep that knew no dates, JSON Lines, large numbers, index
@@ -79,6 +81,13 @@ struct Task {
 
   // For a language model. Refuses more tokens than a pretrained one was made for.
   void set_context(Index tokens);
+
+  // Whether each sample belongs to one class. One logistic output stands for two classes.
+  bool classifies() const {
+    return !vocabulary &&
+           (loss == LossKind::kSoftmax || (loss == LossKind::kLogistic && outputs == 1));
+  }
+  std::vector<std::string> class_names() const;  // Their numbers, where they have no names.
 
   Index labels_in_sample() const {
     return !takes_classes(loss) ? 0 : every_position ? input.front() : 1;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "src/infer/class_tally.h"
+
 namespace lockstep {
 namespace {
 
@@ -53,6 +55,8 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
   stream.zero(totals.span());
   const Index targets = replica.loss.units.size() > 1 ? replica.task.outputs : 0;
   std::vector<double> errors(turns * 2 * targets);
+  std::optional<ClassTally> tally;
+  if (replica.task.classifies()) tally.emplace(replica.task);
   const auto score_block = [&](Index number) {
     for (Index start = 0; start + number * block < data.size(); start += round) {
       const Range indices{start + number * block,
@@ -64,6 +68,7 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
                                                          .continues = start > 0},
                                                         batch.inputs);
       replica.loss.add(stream, batch, outputs, &totals.span()[number / job.size()]);
+      if (tally) tally->add(stream, batch, outputs);
       if (targets > 0)
         add_errors(stream, outputs, batch.targets,
                    std::span(errors).subspan(number / job.size() * 2 * targets, 2 * targets));
@@ -77,6 +82,7 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
 
   Scores scores = Scores::of(replica.task, sum_in_order(job, mine, blocks).front(),
                              Selection{&data, {}, {0, data.size()}, streams}.weight());
+  if (tally) scores.by_class = tally->total(job);
   if (targets > 0) errors = sum_in_order(job, errors, blocks);
   for (Index i = 0; i < targets; ++i) {
     const Column& column = replica.task.schema->targets[i];

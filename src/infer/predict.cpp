@@ -1,55 +1,51 @@
 #include <cmath>
 
+#include "io/array.h"
+#include "io/encoding.h"
 #include "io/predictions.h"
+#include "src/data/schema.h"
+#include "src/infer/outputs.h"
 #include "src/infer/scoring.h"
 #include "src/job/together.h"
 
 namespace lockstep {
 namespace {
 
-// One logistic output for a column of two texts stands for both classes.
-bool is_two_classes(const Task& task) {
-  return task.loss == LossKind::kLogistic && task.outputs == 1 && task.schema &&
-         task.schema->targets[0].width() == 2;
-}
-
 io::PredictionLayout layout_for(const Task& task, Index rows) {
   const bool has_classes = task.loss == LossKind::kSoftmax || is_two_classes(task);
-  if (task.schema && has_classes)
-    return {rows, task.schema->targets[0].categories, task.schema->targets[0].name};
-  io::PredictionLayout layout{rows, {}, has_classes ? "class" : ""};
+  if (has_classes)
+    return {rows, task.class_names(), task.schema ? task.schema->targets[0].name : "class"};
+  io::PredictionLayout layout{rows};
   for (Index i = 0; i < task.outputs; ++i) {
     const Column* target = task.schema ? &task.schema->targets[i] : nullptr;
-    layout.columns.push_back(
-        target == nullptr ? fmt::format("{}{}", has_classes ? "" : "output_", i)
-        : target->is_text ? fmt::format("{}_{}", target->name, target->categories.back())
-                          : target->name);
+    layout.columns.push_back(target == nullptr ? fmt::format("output_{}", i)
+                             : target->is_text
+                                 ? fmt::format("{}_{}", target->name, target->categories.back())
+                                 : target->name);
     layout.needs_double.push_back(target != nullptr && target->format.origin != 0);
   }
   return layout;
 }
 
-// Turns a sample's outputs into probabilities, or into the user's units.
-void interpret(const Task& task, ConstFloats outputs, std::span<double> out) {
-  if (task.loss == LossKind::kSoftmax) {
-    const double largest = std::ranges::max(outputs);
-    double total = 0;
-    for (const double logit : outputs) total += std::exp(logit - largest);
-    std::ranges::transform(outputs, out.begin(), [&](double logit) {
-      return static_cast<float>(std::exp(logit - largest) / total);
-    });
-    return;
+// The names of pictures, or the columns of a table that the user asks for.
+std::vector<io::PredictionLayout::Kept> texts_to_keep(const Scoring& scoring,
+                                                      const ScoringSettings& settings) {
+  const io::Path& path = settings.files.inputs;
+  std::vector<std::string> files = scoring.data->file_names();
+  if (settings.kept_columns.empty())
+    return files.empty() ? std::vector<io::PredictionLayout::Kept>()
+                         : std::vector<io::PredictionLayout::Kept>{{"file", std::move(files)}};
+  if (!files.empty() || io::holds_arrays(path))
+    refuse("--keep-columns is for a table, and {} is none.", path.string());
+  io::CsvFile file = open_table(path, settings.tables, scoring.saved.task.schema.get());
+  const std::vector<Index> columns = indices_of(file, settings.kept_columns, "keep-columns");
+  std::vector<io::PredictionLayout::Kept> kept;
+  for (std::vector<std::string>& cells : file.read_as_text(columns)) {
+    if (std::ssize(cells) != scoring.data->size())
+      fail("{} changed while it was read.", file.name());
+    kept.push_back({io::as_utf8(file.dialect().names[columns[kept.size()]]), std::move(cells)});
   }
-  const auto sigmoid = [](double logit) { return static_cast<float>(1 / (1 + std::exp(-logit))); };
-  if (is_two_classes(task))
-    return void(
-        std::ranges::copy(std::array{sigmoid(-outputs[0]), sigmoid(outputs[0])}, out.begin()));
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    out[i] = task.loss == LossKind::kLogistic ? sigmoid(outputs[i])
-             : !task.schema
-                 ? outputs[i]
-                 : outputs[i] * task.schema->targets[i].deviation + task.schema->targets[i].mean;
-  }
+  return kept;
 }
 
 void predict_block(const Scoring& scoring, Range samples, Index width, std::span<double> out) {
@@ -67,14 +63,17 @@ void predict_block(const Scoring& scoring, Range samples, Index width, std::span
 
 }  // namespace
 
-void predict(const Job& job, const Scoring& scoring, const io::Path& out,
-             const std::vector<io::Path>& inputs) {
+void predict(const Job& job, const Scoring& scoring, const ScoringSettings& settings,
+             const io::Path& out) {
   if (scoring.saved.task.vocabulary)
     throw SharedError(ExitStatus::kBadInput, "this is a language model. Use generate or eval.");
-  const io::PredictionLayout layout = layout_for(scoring.saved.task, scoring.data->size());
+  io::PredictionLayout layout = layout_for(scoring.saved.task, scoring.data->size());
   std::unique_ptr<io::PredictionWriter> writer;
   by_leader(job, [&] {
-    if (!out.empty()) io::check_output("--out", out, io::predictions_kind(layout), inputs);
+    layout.kept = texts_to_keep(scoring, settings);
+    if (!out.empty())
+      io::check_output("--out", out, io::predictions_kind(layout),
+                       {settings.checkpoint, settings.files.inputs});
     writer = io::write_predictions(out, layout);
   });
   const Index block = scoring.saved.evaluation_block;

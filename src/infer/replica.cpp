@@ -19,6 +19,12 @@ Replica::Replica(Device& on, Model built, const Task& for_task, const Capacity& 
   loss.units = target_units.send(*stream, units);
 }
 
+void Replica::weigh_classes(const std::vector<float>& weights) {
+  if (weights.empty()) return;
+  class_weights = {device, std::ssize(weights)};
+  loss.class_weights = ConstTensor(class_weights.send(*stream, weights)).with_columns(1);
+}
+
 std::string check_replica_fits(const Job& job, const Device& device, const Model& model,
                                const Task& task, Index most_samples, int copies) {
   const DType type = working_type(model.precision());

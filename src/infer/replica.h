@@ -11,6 +11,8 @@ namespace lockstep {
 struct Replica {
   Replica(Device& on, Model built, const Task& for_task, const Capacity& capacity);
 
+  void weigh_classes(const std::vector<float>& weights);
+
   Device& device;
   Task task;
   std::unique_ptr<Stream> stream;
@@ -18,6 +20,7 @@ struct Replica {
   Loss loss;
   Loader loader;
   Upload<float> target_units;
+  Upload<float> class_weights;
 };
 
 // Refuses a replica that would not fit, or says what it needs. `copies` counts the buffers of the

@@ -10,7 +10,7 @@ namespace lockstep {
 
 void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
   flags.operand(cli::path(settings.checkpoint, "CHECKPOINT"));
-  flags.add("data", cli::path(settings.files.inputs), "",
+  flags.add("data", cli::samples(settings.files.inputs), "",
             "Samples, in any format that train reads.");
   flags.add("text-field", cli::text(settings.text_field, "NAME"), "",
             "The field of JSON Lines that holds the text. Default: that of training.");
@@ -31,6 +31,12 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
     if (!flags.given("text-field"))
       settings.text_field =
           saved.settings.contains("text-field") ? saved.settings["text-field"] : "text";
+    if (!saved.task.schema) {  // Such a model takes all other columns as its features.
+      for (const std::string& column : settings.kept_columns) {
+        if (std::ranges::count(settings.tables.ignored, column) == 0)
+          settings.tables.ignored.push_back(column);
+      }
+    }
     if (settings.context > 0) {
       if (!saved.task.every_position)
         refuse("--context is for a model that predicts at every position.");

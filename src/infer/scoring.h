@@ -12,6 +12,7 @@ struct ScoringSettings {
   io::Path checkpoint;
   DataFiles files;
   TableSettings tables;
+  std::vector<std::string> kept_columns;
   std::string text_field;
   Index context = 0;
   HardwareSettings hardware;
@@ -37,8 +38,8 @@ struct Scoring {
 };
 
 // Writes a prediction for each sample, in their order. With no path they go to standard output.
-void predict(const Job& job, const Scoring& scoring, const io::Path& out,
-             const std::vector<io::Path>& inputs);
+void predict(const Job& job, const Scoring& scoring, const ScoringSettings& settings,
+             const io::Path& out);
 
 // Loads the weights of any kind of checkpoint.
 void load_weights(const io::Checkpoint& checkpoint, Replica& replica);

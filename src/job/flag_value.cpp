@@ -113,6 +113,12 @@ Value file_or_model_folder(io::Path& target) {
   return value;
 }
 
+Value samples(io::Path& target) {
+  Value value = path(target);
+  value.takes_pictures = true;
+  return value;
+}
+
 Value list(std::vector<std::string>& target, std::string placeholder) {
   return {.placeholder = std::move(placeholder),
           .parse =

@@ -40,6 +40,7 @@ struct Value {
   bool is_path = false;
   bool repeats = false;
   bool takes_model_folder = false;  // That of a Hugging Face model.
+  bool takes_pictures = false;
 };
 
 Value whole(Index& target, Index least, Index most = kLargestCount, std::string placeholder = "N");
@@ -51,6 +52,7 @@ Value on_off(bool& target);
 Value text(std::string& target, std::string placeholder);
 Value path(io::Path& target, std::string placeholder = "FILE");
 Value file_or_model_folder(io::Path& target);
+Value samples(io::Path& target);
 Value list(std::vector<std::string>& target, std::string placeholder);
 
 template <class Target, class Table>

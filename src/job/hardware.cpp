@@ -120,11 +120,15 @@ void add_hardware_flags(cli::Flags& flags, HardwareSettings& settings) {
   flags.add("threads", cli::whole(settings.threads, 1, 1024), "",
             "CPU threads for each rank. Beside a GPU they prepare batches. Default: its share of "
             "the cores it may use.");
-  flags.add("timeout", cli::duration(settings.timeout), "5m", "How long to wait for another rank.");
+  flags.add("timeout", cli::duration(settings.timeout), "5m",
+            "How long to wait for a rank that is alive.");
+  flags.add("heartbeat-timeout", cli::duration(settings.heartbeat_timeout), "30s",
+            "A rank that sends no heartbeat for this long counts as lost, which ends the job.");
 }
 
 Hardware open_hardware(Job& job, const HardwareSettings& settings) {
   job.set_timeout(settings.timeout);
+  job.start_heartbeat(settings.heartbeat_timeout);
   Hardware hardware{.backend = settings.backend, .topology = job.topology()};
   const int share = default_threads(job);
   hardware.threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;

@@ -16,6 +16,7 @@ struct HardwareSettings {
   Backend backend = Backend::kAuto;
   Index threads = 0;  // 0: this rank's share of the cores.
   double timeout = 0;
+  double heartbeat_timeout = 30;
   bool share_gpus = false;
 };
 

@@ -6,6 +6,7 @@
 #include "ops/base/machine.h"
 #include "ops/base/ticker.h"
 #include "src/job/heartbeat.h"
+#include "src/job/stall_probe.h"
 #include "src/job/together.h"
 
 namespace lockstep {
@@ -40,7 +41,7 @@ bool mpi_is_running() {
 // A blocked call cannot be unwound, so the process ends here, and the launcher ends the job.
 void exit_when_stuck(const std::string& message) {
   print_error(with_advice(TimedOut(message)));
-  std::_Exit(static_cast<int>(ExitStatus::kFailed));
+  Job::exit_at_once();
 }
 
 }  // namespace
@@ -55,24 +56,43 @@ Job Job::start() {
   mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided),
              "MPI_Init_thread");
   if (provided < MPI_THREAD_SERIALIZED) fail("this MPI library does not allow threads.");
-  const auto heartbeat = std::make_shared<Heartbeat>(mpi::duplicate(MPI_COMM_WORLD, timeout));
-  timeout.extends = [heartbeat](double /*waited*/) { return heartbeat->poll(); };
+  const auto probe = std::make_shared<StallProbe>(mpi::duplicate(MPI_COMM_WORLD, timeout));
+  timeout.extends = [probe](double /*waited*/) { return probe->poll(); };
   const char* node = std::getenv("LOCKSTEP_NODE");
   ProcessGroup group = mpi::make_group(MPI_COMM_WORLD, timeout, node == nullptr ? "" : node);
   if (group.size() == 1) refuse_lone_copies();
-  return Job(std::move(group), heartbeat);
+  return Job(std::move(group), probe);
 }
 
-Job::Job(ProcessGroup group, std::shared_ptr<Heartbeat> heartbeat)
-    : ProcessGroup(std::move(group)),
-      heartbeat_(std::move(heartbeat)),
-      hosts_(gather(host_name())) {}
+Job::Job(ProcessGroup group, std::shared_ptr<StallProbe> probe)
+    : ProcessGroup(std::move(group)), probe_(std::move(probe)), hosts_(gather(host_name())) {}
 
-void Job::leave() const {
+void Job::start_heartbeat(double limit) {
+  if (!probe_ || size() == 1 || heartbeat_) return;
+  std::vector<std::string> names(size());
+  for (int rank = 0; rank < size(); ++rank) names[rank] = rank_name(*this, rank);
+  heartbeat_ = std::make_shared<Heartbeat>(*this, std::move(names), limit);
+}
+
+void Job::set_failure_recorder(std::function<void(const Failure&)> recorder) const {
+  if (heartbeat_) heartbeat_->set_recorder(std::move(recorder));
+}
+
+void Job::report(const Failure& failure) const {
+  if (heartbeat_) heartbeat_->report(failure);
+}
+
+bool Job::claim_failure() const { return !heartbeat_ || heartbeat_->claim_failure(); }
+
+void Job::exit_at_once() { std::_Exit(static_cast<int>(ExitStatus::kFailed)); }
+
+void Job::leave() {
   if (!mpi_is_running()) return;
   // mpirun ends the job at the first non-zero exit, perhaps before the leader has printed why.
   std::fflush(nullptr);
+  if (heartbeat_) heartbeat_->stop_watching();
   barrier();
+  heartbeat_.reset();
   MPI_Finalize();
 }
 
@@ -86,15 +106,15 @@ void Job::abort(ExitStatus status) {
 
 void Job::while_busy(const std::function<void()>& work) const {
   constexpr double kLongest = 3600;  // A file system can hang too.
-  if (!heartbeat_ || size() == 1) return work();
+  if (!probe_ || size() == 1) return work();
   const Ticker beats(timeout().seconds / 4, [this, start = now()] {
-    if (now() - start < kLongest) heartbeat_->say_busy();
+    if (now() - start < kLongest) probe_->say_busy();
   });
   work();
 }
 
 std::vector<int> Job::unresponsive_ranks() const {
-  return heartbeat_ && size() > 1 ? heartbeat_->unresponsive_ranks() : std::vector<int>();
+  return probe_ && size() > 1 ? probe_->unresponsive_ranks() : std::vector<int>();
 }
 
 }  // namespace lockstep

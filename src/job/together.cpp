@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "collectives/transports/mpi.h"
 #include "collectives/transports/nccl.h"
 
 namespace lockstep {
@@ -25,6 +26,27 @@ Error current_error() {
   } catch (const std::exception& error) {
     return {ExitStatus::kFailed, error.what()};
   }
+}
+
+Failure current_failure() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return {with_advice(error), dynamic_cast<const TimedOut*>(&error) != nullptr ||
+                                    dynamic_cast<const NcclError*>(&error) != nullptr ||
+                                    dynamic_cast<const mpi::MpiError*>(&error) != nullptr};
+  } catch (const std::exception&) {
+    return {current_error().what()};
+  }
+}
+
+std::string list_ranks(const std::vector<int>& ranks,
+                       const std::function<std::string(int)>& name_of) {
+  constexpr size_t kMostNamed = 8;
+  std::vector<std::string> names(std::min(ranks.size(), kMostNamed));
+  for (size_t i = 0; i < names.size(); ++i) names[i] = name_of(ranks[i]);
+  if (ranks.size() > kMostNamed) names.push_back(fmt::format("{} more", ranks.size() - kMostNamed));
+  return join(names, ", ");
 }
 
 std::string rank_name(const Job& job, int rank) {
@@ -57,22 +79,19 @@ void share_outcome(const Job& job, const std::function<void()>& work, bool name_
 
 // All that wait time out together, so the lowest rank that still answers reports for all.
 void report_stall(const Job& job, const TimedOut& error) {
-  constexpr size_t kMostNamed = 8;
   const std::vector<int> silent = job.unresponsive_ranks();
   if (std::ranges::lower_bound(silent, job.rank()) - silent.begin() < job.rank())
     std::this_thread::sleep_for(std::chrono::seconds(3));
-  std::vector<std::string> names;
-  for (size_t i = 0; i < std::min(silent.size(), kMostNamed); ++i)
-    names.push_back(rank_name(job, silent[i]));
-  if (silent.size() > kMostNamed)
-    names.push_back(fmt::format("{} more", silent.size() - kMostNamed));
+  const std::string names = list_ranks(silent, [&](int rank) { return rank_name(job, rank); });
   const std::string me = rank_name(job, job.rank());
   const std::string verdict =
       silent.empty() ? ""
       : silent.size() > 1 && std::ssize(silent) + 1 == job.size()
           ? me + " seems to be cut off: no other rank answers. "
-          : fmt::format("no answer from {}: stopped, cut off or very slow. ", join(names, ", "));
-  print_error(fmt::format("{}{} {}", verdict, me, with_advice(error)));
+          : fmt::format("no answer from {}: stopped, cut off or very slow. ", names);
+  const Failure failure{fmt::format("{}{} {}", verdict, me, with_advice(error)), true, silent};
+  print_error(failure.message);
+  job.report(failure);
 }
 
 }  // namespace
@@ -110,9 +129,11 @@ ExitStatus abort_on_lone_failure(const Job& job, const std::function<ExitStatus(
     report_stall(job, error);
     Job::abort(error.status());
   } catch (const std::exception&) {
-    const Error error = current_error();
-    print_error((job.size() > 1 ? rank_name(job, job.rank()) + ": " : "") + error.what());
-    Job::abort(error.status());
+    Failure failure = current_failure();
+    if (job.size() > 1) failure.message.insert(0, rank_name(job, job.rank()) + ": ");
+    print_error(failure.message);
+    job.report(failure);
+    Job::abort(current_error().status());
   }
 }
 

@@ -46,7 +46,12 @@ std::string with_advice(const Error& error);
 // The exception being handled, as an Error with that advice.
 Error current_error();
 
+// The same, for the record. A time-out or an error of the network counts as a lost rank.
+Failure current_failure();
+
 std::string rank_name(const Job& job, int rank);  // rank 3 (node07)
+std::string list_ranks(const std::vector<int>& ranks,
+                       const std::function<std::string(int)>& name_of);
 
 // A line on standard error, printed by the leader alone.
 void say(const Job& job, std::string_view line);

@@ -29,11 +29,13 @@ constexpr auto kLayers = std::to_array<Named<LayerFactory>>({
     {"reshape", make_reshape},
     {"residual", nullptr},
     {"rmsnorm", make_rmsnorm},
+    {"shortcut", nullptr},
     {"sigmoid", make_sigmoid},
     {"softmax_forest", make_softmax_forest},
     {"softmax_tree", make_softmax_tree},
     {"swiglu", make_swiglu},
     {"tanh", make_tanh},
+    {"zeropad", make_zeropad},
 });
 
 constexpr Index kMostNodes = 4096;
@@ -65,7 +67,7 @@ class Builder {
   };
 
   // `outer` is the number of the enclosing block, as in "3.". Returns the layers spelled out.
-  std::string add_all(const std::vector<LayerSpec>& specs, Scope& scope, const std::string& outer) {
+  std::string add_all(std::span<const LayerSpec> specs, Scope& scope, const std::string& outer) {
     std::vector<std::string> spelled;
     for (const LayerSpec& spec : specs) {
       const std::string path = outer + std::to_string(spelled.size() + 1);
@@ -102,6 +104,7 @@ class Builder {
       refuse("{}", is_block ? "it needs layers in braces." : "it takes no layers in braces.");
     LayerArguments arguments(spec, outputs_);
     if (spec.kind == "residual") return add_residual(spec, arguments.finish(), name, path);
+    if (spec.kind == "shortcut") refuse("it must come last in a residual block, after the branch.");
     if (spec.kind == "repeat") {
       const Index times = arguments.size("times");
       const std::string head = arguments.finish();
@@ -132,10 +135,24 @@ class Builder {
     append({make_view(shape()), name});
     const ValueId start = last_;
     Scope inside{name + "/"};
-    const std::string body = add_all(spec.body, inside, path);
+    const LayerSpec& shortcut = spec.body.back();
+    const bool has_shortcut = shortcut.kind == "shortcut" && spec.body.size() > 1;
+    std::string body = add_all(
+        std::span(spec.body).first(spec.body.size() - (has_shortcut ? 1 : 0)), inside, path);
     check_not_ended();
     ValueId residual = start;
-    if (const Shape output = shape(); output != graph.shape_of(start)) {
+    if (const Shape output = shape(); has_shortcut) {
+      if (shortcut.body.empty() || !shortcut.arguments.empty())
+        refuse("shortcut takes only layers in braces.");
+      residual = std::exchange(last_, start);
+      Scope beside{name + "/shortcut/"};
+      body += fmt::format(" shortcut{{{}}}", add_all(shortcut.body, beside,
+                                                     fmt::format("{}{}.", path, spec.body.size())));
+      check_not_ended();
+      if (shape() != output)
+        refuse("its branch gives {}, and its shortcut {}.", format_shape(output),
+               format_shape(shape()));
+    } else if (output != graph.shape_of(start)) {
       const std::string last = graph.nodes.back().spelled;
       const bool normalised = last.starts_with("batchnorm");
       residual = std::exchange(last_, start);

@@ -6,7 +6,15 @@ Loss::Loss(LossKind kind, Device& device, Index most_rows)
     : kind_(kind),
       losses_(device, most_rows),
       scores_(device, most_rows),
-      second_scores_(device, most_rows) {}
+      second_scores_(device, most_rows),
+      weights_(device, most_rows) {}
+
+void Loss::weigh(Stream& stream, ConstIndices labels, const ops::LossRows& rows) const {
+  const Tensor weights = weights_.first(std::ssize(labels));
+  stream.run(ops::GatherRows{class_weights, labels, weights.with_columns(1)});
+  stream.run(ops::ScaleRows{rows.gradient, weights});
+  stream.run(ops::ScaleRows{rows.losses.with_columns(1), weights});
+}
 
 void Loss::add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTotals* totals,
                Tensor gradient, float gradient_scale) const {
@@ -22,6 +30,7 @@ void Loss::add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTota
   switch (kind_) {
     case LossKind::kSoftmax:
       stream.run(ops::SoftmaxLoss{rows, batch.labels, gradient.empty() ? 0 : smoothing, second});
+      if (!gradient.empty() && !class_weights.empty()) weigh(stream, batch.labels, rows);
       break;
     case LossKind::kTree:
     case LossKind::kForest: break;

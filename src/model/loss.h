@@ -60,15 +60,19 @@ class Loss {
   void add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTotals* totals,
            Tensor gradient = {}, float gradient_scale = 1) const;
 
-  float smoothing = 0;  // Label smoothing. It applies only in training.
+  float smoothing = 0;        // Label smoothing. It applies only in training.
+  ConstTensor class_weights;  // (classes, 1) on the device, or empty. Only for training too.
   bool counts_top_five = false;
   ConstTensor units;  // On the device: what each target was divided by. May be empty.
 
  private:
+  void weigh(Stream& stream, ConstIndices labels, const ops::LossRows& rows) const;
+
   LossKind kind_;
   Buffer<float> losses_;
   Buffer<float> scores_;
   Buffer<float> second_scores_;
+  Buffer<float> weights_;
 };
 
 }  // namespace lockstep

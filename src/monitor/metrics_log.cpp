@@ -65,6 +65,7 @@ void MetricsLog::add(const StepReport& report) {
                {"bytes_sent", bytes_sent_},
                {"step_ms", step_ms},
                {"seconds", thousandths(seconds())}});
+  if (report.gradient_norm) line["grad_norm"] = *report.gradient_norm;
   if (report.skipped) line["skipped"] = true;
   if (report.valid) line["valid"] = report.valid->to_json();
   pending_.append(line.dump()).append("\n");

@@ -15,6 +15,7 @@ struct StepReport {
   double seconds = 0;  // How long the step took.
   double flops = 0;    // Of all ranks together.
   Index bytes_sent = 0;
+  std::optional<double> gradient_norm;
   bool skipped = false;
   Scores train;
   std::optional<Scores> valid;

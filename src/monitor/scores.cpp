@@ -36,6 +36,8 @@ std::string Scores::describe() const {
       fmt::format("loss {}  {} {}", format_score(loss), score_name(), format_score(score));
   if (second_score)
     text += fmt::format("  {} {}", second_name(metric), format_score(*second_score));
+  if (by_class) text += "  macro_f1 " + format_score(by_class->macro_f1());
+  if (by_class && by_class->auc) text += "  auc " + format_score(*by_class->auc);
   for (const OfTarget& target : targets)
     text += fmt::format("  ({}: rmse {}, mae {})", printable(target.name),
                         format_score(target.rmse), format_score(target.mae));
@@ -47,7 +49,15 @@ nlohmann::ordered_json Scores::to_json() const {
   if (second_score) json[second_name(metric)] = *second_score;
   for (const OfTarget& target : targets)
     json["targets"][target.name] = {{"rmse", target.rmse}, {"mae", target.mae}};
+  if (by_class) json["macro_f1"] = by_class->macro_f1();
+  if (by_class && by_class->auc) json["auc"] = *by_class->auc;
   json["samples"] = samples;
+  return json;
+}
+
+nlohmann::ordered_json Scores::to_detailed_json() const {
+  nlohmann::ordered_json json = to_json();
+  if (by_class) by_class->add_details_to(json);
   return json;
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "src/data/task.h"
+#include "src/monitor/class_scores.h"
 
 namespace lockstep {
 
@@ -22,11 +23,13 @@ struct Scores {
     double mae;
   };
   std::vector<OfTarget> targets;  // Where a table has several.
+  std::optional<ClassScores> by_class;
 
   static Scores of(const Task& task, const LossTotals& totals, Index samples);
   const char* score_name() const;
   std::string describe() const;
   nlohmann::ordered_json to_json() const;
+  nlohmann::ordered_json to_detailed_json() const;  // With each class's scores.
 };
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "ops/base/types.h"
@@ -9,11 +10,15 @@ namespace lockstep {
 
 // How the learning rate moves through a run.
 struct RateSchedule {
-  bool cosine = false;
+  enum class Decay { kNone, kCosine, kLinear, kWarmupStableDecay };
+
+  Decay decay = Decay::kNone;
+  std::optional<double> floor;         // The rate at which a decay ends. Default: 0.
   std::map<Index, double> from_epoch;  // Epochs count from 1.
   Index warmup = 0;
 
-  void parse(const std::string& text);  // Leaves `warmup` alone.
+  bool decays() const { return decay != Decay::kNone; }
+  void parse(const std::string& text);  // Leaves `warmup` and `floor` alone.
   std::string show() const;
 
   // For the step that follows `steps_done`, in epoch number `epoch`.

@@ -66,14 +66,15 @@ Agreement GradientSync::agree(unsigned requests) {
 
   const ExchangePlan& plan = context_.plan;
   Agreement agreement;
-  coded_squares_ = 0;
+  squares_ = {};
   for (int shard = 0; shard < plan.shards(); ++shard) {
     Record record;
     std::memcpy(&record, &message_of(shard % plan.ranks())[shard / plan.ranks() * sizeof(Record)],
                 sizeof(Record));
     agreement.totals += record.totals;
     agreement.requests |= record.requests;
-    coded_squares_ += record.squares.coded;
+    squares_.coded += record.squares.coded;
+    squares_.exact += record.squares.exact;
     const bool finite = std::isfinite(record.totals.loss) &&
                         record.squares.coded + record.squares.exact < kLargestSquares;
     if (!finite && agreement.bad_shard < 0) agreement.bad_shard = shard;

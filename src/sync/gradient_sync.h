@@ -41,6 +41,8 @@ class GradientSync : public Sync {
   Agreement agree(unsigned requests);
   // Updates the weights, unless the step is skipped. `updates` counts this one too.
   virtual void finish_step(double rate, Index updates) = 0;
+  // After `finish_step`: that of the summed gradient without the codec's noise, if it is known.
+  virtual std::optional<double> gradient_norm() { return {}; }
 
   Worker enter_worker(int /*index*/, StepCounters& of_run) override {
     return {*this, of_run, shards_};
@@ -75,8 +77,8 @@ class GradientSync : public Sync {
   Optimizer optimizer_;
   Reducer reducer_;
   Step step_;
-  Buffer<Record> records_;    // One for each turn.
-  double coded_squares_ = 0;  // Summed over all shards' records.
+  Buffer<Record> records_;   // One for each turn.
+  GradientSquares squares_;  // Summed over all shards' records.
 
  private:
   TouchedRows touched_rows_;

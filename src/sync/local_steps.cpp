@@ -50,7 +50,9 @@ class LocalSync : public Sync {
 
   void leave_worker(int index, StepResult result) override {
     reports_.add(result);
-    if (index == 0) result_ = {result.totals, result.predictions, result.is_skipped};
+    if (index > 0) return;
+    result_ = {result.totals, result.predictions, result.is_skipped};
+    result_.gradient_norm = result.gradient_norm;
   }
 
   StepResult end_step(Index step, bool is_last, StepCounters& of_run) override {

@@ -33,6 +33,7 @@ struct StepResult {
   unsigned requests = kNoRequest;
 
   Index bytes_sent = 0;
+  std::optional<double> gradient_norm;  // Before clipping. Only a worker's first rank knows it.
 };
 
 class GradientSync;

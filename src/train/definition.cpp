@@ -6,6 +6,7 @@
 #include "src/job/together.h"
 #include "src/job/version.h"
 #include "src/monitor/trace_report.h"
+#include "src/train/class_weights.h"
 #include "src/train/initial_model.h"
 #include "src/train/resume.h"
 
@@ -73,6 +74,13 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
   StartingPoint start;
   bool resumes = false;
   by_leader(job, [&] {
+    if (settings.dry_run) {  // It only looks, so it may do so while the run goes on.
+      const io::Path latest =
+          settings.from.empty() ? settings.output.folder / "latest.h5" : settings.from;
+      resumes = !settings.from.empty() || (!settings.output.folder.empty() && exists(latest));
+      if (resumes) start.checkpoint = io::open_checkpoint(latest);
+      return;
+    }
     start.folder = std::make_unique<OutFolder>(settings.output.folder, settings.output.keep);
     if (const io::Path& trace = settings.output.trace; !trace.empty())
       io::check_output("--trace", trace, io::OutputKind::starting_with("a trace", kTraceStart));
@@ -117,6 +125,7 @@ RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
   settings.data.text.threads = hardware.threads;
   TrainData data;
   Model model = read_data(settings, inherited, data);
+  data.class_weights = class_weights_for(settings.class_weights, data);
   if (!settings.freeze.empty()) model.freeze(settings.freeze);
   if (inherited)
     data.digests["init"] =

@@ -36,6 +36,7 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
         *folder / "starts.json", run, job.hosts(),
         stepper.sync().plain_bytes_per_step() - stepper.sync().bytes_per_step(),
         settings.local_flags);
+    job.set_failure_recorder(failure_recorder());
   });
 }
 
@@ -72,9 +73,10 @@ ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
     saver_.wait();
     conclude(state_.step > first_step);
   } catch (const std::exception&) {
-    if (job_.is_leader()) record_failure(current_error());
+    if (job_.is_leader()) record_own_failure();
     throw;
   }
+  job_.set_failure_recorder({});
   return stopped_ ? ExitStatus::kStopped : ExitStatus::kDone;
 }
 
@@ -89,16 +91,25 @@ void TrainLoop::take_steps(StopConditions& stop) {
   }
 }
 
-void TrainLoop::record_failure(const Error& error) const {
+std::function<void(const Failure&)> TrainLoop::failure_recorder() const {
+  return [this, write = prepare_failure_summary(*folder_ / "summary.json", flops_of_step(0), run_,
+                                                *metrics_, job_.hosts())](const Failure& failure) {
+    try {
+      folder_->lease().check();
+      write(failure);
+    } catch (
+        const Error&) {  // The disk may be full, or the folder taken. The first error matters more.
+    }
+  };
+}
+
+void TrainLoop::record_own_failure() const {
   try {
     folder_->lease().check();
     metrics_->flush();
-    write_summary(*folder_ / "summary.json",
-                  {.status = "failed", .flops_per_step = flops_of_step(0), .error = error.what()},
-                  run_, *metrics_, true);
-  } catch (
-      const Error&) {  // The disk may be full, or the folder taken. The first error matters more.
+  } catch (const Error&) {  // As above.
   }
+  if (job_.claim_failure()) failure_recorder()(current_failure());
 }
 
 void TrainLoop::check_data() const {
@@ -132,6 +143,7 @@ void TrainLoop::take_step(unsigned requests) {
   report.step = state_.step;
   report.seconds = now() - started;
   report.bytes_sent = result.bytes_sent;
+  report.gradient_norm = result.gradient_norm;
   report.skipped = result.is_skipped;
   report.train = Scores::of(data_.task, result.totals, result.predictions);
   if (result.fault || (result.requests & kCheckDataRequest) != 0) check_data();
@@ -215,7 +227,10 @@ void TrainLoop::save() {
   check_data();
   save_workers();
   const std::vector<StepTimes> times = job_.gather(stepper_.times());
-  by_leader(job_, [&] { metrics_->flush(); });
+  by_leader(job_, [&] {
+    metrics_->flush();
+    job_.set_failure_recorder(failure_recorder());
+  });
   saver_.save(
       stepper_.state_dict(), run_, [this] { metrics_->sync(); },
       [this, times, step = state_.step] {

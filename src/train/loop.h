@@ -15,6 +15,9 @@ class TrainLoop {
   // Only the leader has a folder.
   TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
             Replica& replica, Stepper& stepper, const OutFolder* folder);
+  ~TrainLoop() { job_.set_failure_recorder({}); }
+  TrainLoop(const TrainLoop&) = delete;
+  TrainLoop& operator=(const TrainLoop&) = delete;
 
   ExitStatus run(StopConditions stop, bool resumes);
 
@@ -35,7 +38,8 @@ class TrainLoop {
   void save();
   void save_workers();
   void conclude(bool took_steps);
-  void record_failure(const Error& error) const;
+  std::function<void(const Failure&)> failure_recorder() const;
+  void record_own_failure() const;
 
   const Job& job_;
   const TrainSettings& settings_;

@@ -6,8 +6,11 @@ namespace lockstep {
 namespace {
 
 // Checkpoints from before these flags ran as if they had these values.
-constexpr auto kLaterFlags =
-    std::to_array<Named<std::string_view>>({{"freeze", ""}, {"sync-every", "1"}});
+constexpr auto kLaterFlags = std::to_array<Named<std::string_view>>({{"freeze", ""},
+                                                                     {"sync-every", "1"},
+                                                                     {"min-lr", ""},
+                                                                     {"class-weights", ""},
+                                                                     {"random-resized-crop", ""}});
 
 const Named<std::string_view>* later_flag(const std::string& flag) {
   const auto* found = std::ranges::find(kLaterFlags, flag, &Named<std::string_view>::name);
@@ -81,21 +84,21 @@ void check_length(const SavedRun& saved, const SavedRun& now, const TrainSetting
         unchanged(saved, now, {"batch"}) ? "the new number of samples" : "the new --batch",
         with_commas(before), with_commas(planned)));
   }
-  if (after != planned && settings.schedule.cosine && now.state.step < std::min(after, planned)) {
+  if (after != planned && settings.schedule.decays() && now.state.step < std::min(after, planned)) {
     const auto rate = [&](Index total) {
       return settings.schedule.rate(settings.optimizer.rate.value_or(0), now.state.step, total,
                                     now.state.epochs_done + 1);
     };
     notes.push_back(
-        fmt::format("the cosine schedule moves with the end of the run: the next step has a "
+        fmt::format("the {} schedule moves with the end of the run: the next step has a "
                     "learning rate of {:.3g}, in place of {:.3g}.",
-                    rate(after), rate(planned)));
+                    settings.schedule.show(), rate(after), rate(planned)));
   }
-  if (after != before && settings.schedule.cosine) {
+  if (after != before && settings.schedule.decays()) {
     notes.push_back(
-        fmt::format("--{} bends the cosine schedule: it now ends at step {}, not {}, so the result "
+        fmt::format("--{} bends the {} schedule: it now ends at step {}, not {}, so the result "
                     "will differ from that of a run of this length from the start.",
-                    flag, with_commas(after), with_commas(before)));
+                    flag, settings.schedule.show(), with_commas(after), with_commas(before)));
   }
 }
 

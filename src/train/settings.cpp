@@ -1,5 +1,6 @@
 #include "src/train/settings.h"
 
+#include "io/misplaced.h"
 #include "src/job/together.h"
 #include "src/monitor/starts.h"
 #include "src/sync/sync.h"
@@ -15,16 +16,15 @@ constexpr std::array<Named<std::optional<bool>>, 3> kChannelOrders{
 void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
   DataSettings& data = settings.data;
   flags.topic("Data");
-  flags.add("train", cli::path(data.train.inputs), "",
-            "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME. With --target: a CSV or "
+  flags.add("train", cli::samples(data.train.inputs), "",
+            "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME, or a folder with a "
+            "subfolder of JPEG and PNG files for each class. With --target: a CSV or "
             "TSV file. With neither that nor labels: token ids in a .npy or .bin file, or text or "
-            "JSON Lines in a file, "
-            ""
-            "a folder or files that match a pattern.");
+            "JSON Lines in a file, a folder or files that match a pattern.");
   flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
-  flags.add("valid", cli::path(data.valid.inputs), "", "Validation samples.");
+  flags.add("valid", cli::samples(data.valid.inputs), "", "Validation samples.");
   flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
-  flags.add("test", cli::path(data.test.inputs), "",
+  flags.add("test", cli::samples(data.test.inputs), "",
             "Samples to score once, with the final weights.");
   flags.add("test-labels", cli::path(data.test.labels), "", "Their classes or targets.");
   flags.topic("Data", Role::kDefines);
@@ -40,7 +40,12 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
       "crop",
       {"N|HxW", [&](const std::string& text) { data.images.crop = spell(parse_sides(text, 1)); },
        [&] { return data.images.crop; }},
-      "", "Cut images to this size: at random in training, and else around the centre.");
+      "",
+      "Cut images to this size: at random in training, and else around the centre. Pictures in a "
+      "folder are first scaled to cover it.");
+  flags.add(
+      "random-resized-crop", cli::on_off(data.images.augmentation.resizes), "",
+      "In training, scale a random 8% to 100% of each picture in a folder to the size of --crop.");
   flags.add("crop-pad", cli::whole(data.images.augmentation.pad, 0, 1 << 10), "",
             "In training, shift images at random up to N pixels past their edges.");
   flags.add("flip", cli::on_off(data.images.augmentation.flip), "",
@@ -81,12 +86,15 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
             "A list of dense(N), conv(CHANNELS, SIZE), maxpool(K), avgpool(K), globalpool, relu, "
             "tanh, sigmoid, gelu, dropout(P), flatten, reshape(AxB), batchnorm, layernorm, "
             "rmsnorm, embedding(D), positions, attention(HEADS), swiglu(N), lstm(H), softmax_tree, "
-            "softmax_forest, "
+            "softmax_forest, zeropad(TOP, BOTTOM, LEFT, RIGHT), "
             "residual{LAYERS} and repeat(TIMES){LAYERS}. "
             "N may be the word outputs: the number of classes, targets or tokens.");
   flags.add("loss", cli::choice(settings.loss, kLosses), "softmax", "What to minimise.");
   flags.add("label-smoothing", cli::number(settings.label_smoothing, cli::kBelowOne), "",
             "In training, spread this share of each label evenly over all classes.");
+  flags.add("class-weights", cli::text(settings.class_weights, "balanced|W,W,..."), "",
+            "In training, multiply each sample's loss by the weight of its class. balanced makes "
+            "all classes count alike.");
   flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
             "The type of activations, their gradients and the weights in products. Master weights "
             "and sums stay fp32.");
@@ -119,11 +127,15 @@ void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
             "Then limit each of its values.");
   flags.add("max-norm", cli::number(optimizer.max_norm, cli::kNotNegative), "",
             "After each step, limit the norm of each unit's weights and of each embedding.");
-  flags.add("schedule",
-            {"constant|cosine|EPOCH:LR,...", [&](const std::string& text) { schedule.parse(text); },
-             [&] { return schedule.show(); }},
-            "constant",
-            "How the rate moves. A listed rate holds from its epoch on; the first epoch is 1.");
+  flags.add(
+      "schedule",
+      {"constant|cosine|linear|wsd|EPOCH:LR,...",
+       [&](const std::string& text) { schedule.parse(text); }, [&] { return schedule.show(); }},
+      "constant",
+      "How the rate moves. wsd holds it, and lowers it linearly over the last fifth. A listed rate "
+      "holds from its epoch on; the first epoch is 1.");
+  flags.add("min-lr", cli::number(schedule.floor, cli::kNotNegative), "",
+            "The rate at which cosine, linear and wsd end. Default: 0.");
   flags.add("warmup", cli::steps(schedule.warmup), "0",
             "Raise the rate linearly over these steps.");
 }
@@ -175,6 +187,8 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Output");
   flags.add("out", cli::path(output.folder, "DIR"), "",
             "The folder for checkpoints and metrics. If it holds a run, that run is resumed.");
+  flags.add("dry-run", cli::on_off(settings.dry_run), "",
+            "Check the data, print the model and what a step costs, and write nothing.");
   flags.add("from", cli::path(settings.from, "CHECKPOINT"), "",
             "Go back to this checkpoint of the run, and go on from there. Its folder is the "
             "default for --out.");
@@ -196,6 +210,17 @@ void check_pair(const DataFiles& files, std::string_view flag, bool labelled) {
   if (files.inputs.empty() || files.labels.empty() != labelled) return;
   if (labelled) refuse("--{0} needs --{0}-labels.", flag);
   refuse("--{}-labels needs --train-labels.", flag);
+}
+
+void check_pictures(const cli::Flags& flags, const DataSettings& data) {
+  for (const char* name : {"train-labels", "target"}) {
+    if (data.are_pictures && flags.given(name))
+      refuse("--{} is not for a folder of pictures: its subfolders name the classes.", name);
+  }
+  if (flags.given("random-resized-crop") && !data.are_pictures)
+    refuse("--random-resized-crop is for a folder of pictures.");
+  if (flags.given("valid") && io::holds_pictures(data.valid.inputs) != data.are_pictures)
+    refuse("one of --train and --valid is a folder of pictures, and the other is not.");
 }
 
 // A tree is both a loss and the last layer. Either one implies the other.
@@ -285,15 +310,19 @@ void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
     refuse("--train is needed: the run in {} does not say where its data lies.",
            settings.output.folder.string());
   for (const char* name : {"train", "out"}) {
-    if (!flags.given(name)) refuse("--{} is needed. See lockstep train --help.", name);
+    if (!flags.given(name) && !(settings.dry_run && flags.given("train")))
+      refuse("--{} is needed. See lockstep train --help.", name);
   }
   const DataSettings& data = settings.data;
   if (data.is_table() && flags.given("train-labels"))
     refuse("give --target or --train-labels, not both.");
-  for (const char* name : {"crop", "crop-pad", "flip", "normalize", "channels"}) {
-    if (flags.given(name) && data.train.labels.empty())
-      refuse("--{} is for arrays, with --train-labels.", name);
+  for (const char* name : {"crop", "crop-pad", "flip", "normalize"}) {
+    if (flags.given(name) && data.train.labels.empty() && !data.are_pictures)
+      refuse("--{} is for arrays, with --train-labels, and for folders of pictures.", name);
   }
+  if (flags.given("channels") && data.train.labels.empty())
+    refuse("--channels is for arrays, with --train-labels.");
+  check_pictures(flags, data);
   if (flags.given("tokenizer") && !data.is_text())
     refuse("--tokenizer is for a text, with no labels.");
   if (flags.given("tokenizer") && flags.given("tokens") && data.text.tokens != TokenKind::kIds)
@@ -349,6 +378,11 @@ std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings
     notes.push_back(fmt::format("--{} has no effect with --optimizer {}.", flag,
                                 name_in(kOptimizers, settings.optimizer.rule)));
   }
+  if (flags.given("min-lr") && !settings.schedule.decays())
+    notes.emplace_back("--min-lr has no effect without --schedule cosine, linear or wsd.");
+  if (settings.schedule.decays() && settings.schedule.floor > settings.optimizer.rate)
+    refuse("--min-lr {} is above the learning rate of {}.", settings.schedule.floor.value_or(0),
+           settings.optimizer.rate.value_or(0));
   return notes;
 }
 

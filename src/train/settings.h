@@ -32,9 +32,10 @@ struct DataSettings {
   io::Path tokenizer;
   TableSettings tables;
   ImageSettings images;
+  bool are_pictures = false;  // --train is a folder of them.
 
   bool is_table() const { return !tables.targets.empty(); }
-  bool is_text() const { return !is_table() && train.labels.empty(); }
+  bool is_text() const { return !is_table() && !are_pictures && train.labels.empty(); }
 };
 
 struct OutputSettings {
@@ -57,6 +58,7 @@ struct TrainSettings {
   std::vector<std::string> freeze;
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
+  std::string class_weights;
   Precision precision = Precision::kFp32;
   OptimizerSettings optimizer;
   RateSchedule schedule;
@@ -72,6 +74,7 @@ struct TrainSettings {
   Index seed = 0;
   HardwareSettings hardware;
   OutputSettings output;
+  bool dry_run = false;
   std::vector<std::string> allow_change;
   // The flags that a checkpoint does not keep, but that `train --out RUN` alone needs again.
   std::map<std::string, std::string> local_flags;

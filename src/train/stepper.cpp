@@ -58,6 +58,7 @@ StepResult Stepper::step_worker(Work work, double rate, unsigned requests) {
   } else {
     work.counters.skipped_in_a_row = 0;
     sync.finish_step(rate, ++work.counters.updates);
+    result.gradient_norm = sync.gradient_norm();
     if (replica_.model.precision() == Precision::kFp16) work.counters.loss_scale.after_calm_step();
   }
   charge(times_.update);

@@ -6,31 +6,15 @@
 #include "src/infer/library_plans.h"
 #include "src/job/together.h"
 #include "src/job/version.h"
-#include "src/model/layer_table.h"
 #include "src/monitor/trace_report.h"
 #include "src/train/definition.h"
 #include "src/train/initial_model.h"
 #include "src/train/loop.h"
+#include "src/train/overview.h"
 #include "src/train/resume.h"
 
 namespace lockstep {
 namespace {
-
-std::string describe_data(const TrainData& data, const TrainSettings& settings) {
-  const Task& task = data.task;
-  std::string text = fmt::format("data: {} to train on", count_of(data.train->size(), "sample"));
-  if (data.valid) text += fmt::format(", {} to validate", with_commas(data.valid->size()));
-  if (data.test) text += fmt::format(", {} to test", with_commas(data.test->size()));
-  const std::string outputs = task.vocabulary
-                                  ? fmt::format("a vocabulary of {} {}", with_commas(task.outputs),
-                                                task.vocabulary->tokenizer()
-                                                    ? "tokens"
-                                                    : name_in(kTokenKinds, task.vocabulary->kind()))
-                              : takes_classes(task.loss) ? with_commas(task.outputs) + " classes"
-                                                         : count_of(task.outputs, "target");
-  return fmt::format("{}; {}; batch {}{}", text, outputs, settings.batch,
-                     task.streams ? ", as streams" : "");
-}
 
 void check_same_data(const Job& job, const TrainData& data) {
   std::map<std::string, std::string> digests;
@@ -134,12 +118,26 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   });
   replica->loader.threads = hardware.threads;
   replica->loss.smoothing = static_cast<float>(settings.label_smoothing);
+  replica->weigh_classes(data.class_weights);
   Parameters& parameters = replica->model.parameters();
   const std::unique_ptr<Sync> sync =
       choose_sync(settings.exchange)
           .make({job, hardware.backend, run.plan, settings.optimizer, parameters, device,
                  *replica->stream, settings.exchange.local, settings.key(Purpose::kCodec)});
   Stepper stepper(job, sampler, settings.seed, *replica, *sync);
+
+  const std::string overview = overview_of_run(settings, data, replica->model, memory, *sync);
+  if (settings.dry_run) {
+    print_ranks(job, hardware);
+    for (const std::string& text : notes) note(job, text);
+    const Index steps =
+        total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state);
+    if (job.is_leader())
+      fmt::print("{}\n{}\nThis was a dry run: nothing was written.\n", overview,
+                 cost_of_run(replica->model, *sync, std::min(settings.batch, run.train_samples),
+                             std::max<Index>(0, steps - run.state.step)));
+    return ExitStatus::kDone;
+  }
 
   std::optional<TrainLoop> loop;
   return abort_on_lone_failure(job, [&] {
@@ -159,11 +157,7 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
     say(job, fmt::format("lockstep {}: {} on {}", version(), count_of(job.size(), "rank"),
                          count_of(job.topology().nodes(), "node")));
     print_ranks(job, hardware);
-    for (const std::string& finding : data.findings) say(job, finding);
-    say(job, describe_data(data, settings));
-    say(job, layer_table(replica->model, run.task.input));
-    say(job, memory);
-    say(job, sync->describe());
+    say(job, overview);
     for (const std::string& text : notes) note(job, text);
 
     const ExitStatus status = loop->run(stop, start.saved.has_value());

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "src/data/array_dataset.h"
+#include "src/data/picture_dataset.h"
 #include "src/data/table_dataset.h"
 #include "src/data/text_dataset.h"
 #include "src/data/tokenizer/tokenizer.h"
@@ -156,6 +157,75 @@ Model read_arrays(const TrainSettings& settings, const std::optional<InheritedTa
   return model;
 }
 
+Task task_for_pictures(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                       const PictureDataset& train) {
+  const ImageSettings& images = settings.data.images;
+  Task task = inherited ? inherited->task : Task{.input = {0, 0, 3}};
+  task.loss = settings.loss;
+  task.crops = task.converts = true;
+  if (task.byte_scale == ByteScale::kNone) task.byte_scale = ByteScale::kDivided;
+  if (task.input.size() > 1 && (!inherited || !images.crop.empty()))
+    std::ranges::copy(images.crop.empty() ? train.common_size() : parse_sides(images.crop, 1),
+                      task.input.begin());
+  task.centre_share = images.augmentation.resizes ? 224.0 / 256 : 1;
+  const std::vector<std::string> classes = train.classes();
+  if (inherited && inherited->keeps_outputs) {
+    if (std::ssize(classes) > std::max<Index>(2, task.outputs) ||
+        (!task.classes.empty() && !std::ranges::includes(task.classes, classes)))
+      refuse("the subfolders of --train are not the classes of the model. {}",
+             advice_on_outputs(inherited));
+    return task;
+  }
+  if (classes.size() < 2)
+    refuse("{} has only one subfolder of pictures: there is nothing to learn.",
+           settings.data.train.inputs.string());
+  constexpr std::array kSplits{"train", "val", "valid", "validation", "test"};
+  if (std::ranges::all_of(
+          classes, [&](const std::string& name) { return std::ranges::count(kSplits, name) > 0; }))
+    refuse(
+        "{} has the subfolders {}, which look like no classes. Give them to --train, --valid and "
+        "--test.",
+        settings.data.train.inputs.string(), join(classes, ", "));
+  if (task.loss == LossKind::kLogistic && classes.size() > 2)
+    refuse("there are {} classes, and --loss logistic takes two. Use --loss softmax.",
+           classes.size());
+  task.classes = classes;
+  task.outputs = task.loss == LossKind::kLogistic ? 1 : std::ssize(classes);
+  return task;
+}
+
+Model read_pictures(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
+                    TrainData& data) {
+  const DataSettings& files = settings.data;
+  const auto open = [&](const std::string& flag, const io::Path& path) {
+    PictureDataset pictures(path, true);
+    pictures.check_pictures(settings.dry_run, files.text.threads);
+    data.digests[flag] = pictures.digest();
+    data.findings.push_back(pictures.findings.front());
+    return pictures;
+  };
+  PictureDataset train = open("train", files.train.inputs);
+  std::optional<PictureDataset> valid = hold_out(settings, train, files.train.inputs);
+  if (!files.valid.inputs.empty()) valid = open("valid", files.valid.inputs);
+  Task& task = data.task = task_for_pictures(settings, inherited, train);
+  Model model = task.build_model(settings.model);
+  if (const Index outputs = check_output(model, task, files.train.inputs); outputs != task.outputs)
+    refuse("--model does not fit the data: it has {}, and the subfolders need {}. {}",
+           count_of(outputs, "output"), task.outputs, advice_on_outputs(inherited));
+  train.serve(task);
+  if (files.images.normalize && task.normalization.mean.empty()) {
+    task.normalization = measure_channels(train, task.input);
+    train.serve(task);
+  }
+  train.augmentation = files.images.augmentation;
+  if (valid) {
+    valid->serve(task);
+    validate_on(settings, *valid, data);
+  }
+  data.train = std::make_unique<PictureDataset>(train);
+  return model;
+}
+
 Schema schema_for(const io::CsvFile& file, const TrainSettings& settings,
                   const std::optional<InheritedTask>& inherited) {
   Schema schema = choose_columns(file, settings.data.tables, settings.loss);
@@ -279,9 +349,10 @@ Model read_data(const TrainSettings& settings, const std::optional<InheritedTask
     refuse("the model of --init was trained on a table, and takes no other data. Give --target.");
   if (inherited && inherited->task.vocabulary && !files.is_text())
     refuse("the model of --init was trained on a text, and takes no other data.");
-  Model model = (files.is_table()  ? read_tables
-                 : files.is_text() ? read_texts
-                                   : read_arrays)(settings, inherited, data);
+  Model model = (files.is_table()     ? read_tables
+                 : files.is_text()    ? read_texts
+                 : files.are_pictures ? read_pictures
+                                      : read_arrays)(settings, inherited, data);
   data.task.as_stored = files.tables.as_stored;
   if (!files.test.inputs.empty()) {
     data.test = read_new_data(files.test, files.tables, files.text.field, data.task, true,

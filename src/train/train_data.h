@@ -13,6 +13,7 @@ struct TrainData {
   std::unique_ptr<Dataset> test;
   Task task;
   std::map<std::string, std::string> digests;  // By flag, of the files that shape the run.
+  std::vector<float> class_weights;            // May be empty.
   std::vector<std::string> findings;
 
   std::vector<const io::Array*> arrays() const;  // As in Dataset, of all three.

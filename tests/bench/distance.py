@@ -1,6 +1,7 @@
 """Local steps and Muon: the loss at equal tokens, and the time on a distant link."""
 
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -13,7 +14,7 @@ from measure import PROGRAM, ROOT, Hosts, Json, hosts, output_of
 
 WIDER = (
     "embedding(192) positions repeat(3){residual{layernorm attention(3)} residual{layernorm "
-    "dense(768) gelu(approx=true) dense(192)}} layernorm dense(outputs, bias=false, tied=true)"
+    "dense(896) gelu(approx=true) dense(192)}} layernorm dense(outputs, bias=false, tied=true)"
 )
 LOCAL = ["--optimizer", "muon", "--codec", "2bit"]
 METHODS = {
@@ -116,7 +117,7 @@ def race() -> dict[str, Curve]:
 
 def seconds_to(curve: Curve, loss: float) -> float:
     """Between the validations around it."""
-    for (before, higher), (after, lower) in zip(curve, curve[1:], strict=False):
+    for (before, higher), (after, lower) in itertools.pairwise(curve):
         if lower <= loss:
             return before + (after - before) * (higher - loss) / (higher - lower)
     return float("inf")

@@ -11,6 +11,7 @@ import distance
 import hook_tables
 import large
 import measure
+import pictures
 import pretrained
 import users_files
 from matplotlib import pyplot
@@ -235,6 +236,10 @@ def int8() -> str:
     return table(["", "Test accuracy", "Size", "Samples a second"], rows)
 
 
+def picture_speed() -> str:
+    return table(["Pictures a second", "`ImageFolder`", "Lockstep", "Speed-up"], pictures.rows())
+
+
 def hook_speed() -> str:
     header = ["", "ResNet-18, ms", "GPT-2, ms", "ResNet-18, MB sent", "GPT-2, MB sent"]
     return table(header, hook_tables.speed_rows())
@@ -331,6 +336,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "vocabulary": vocabulary,
     "perplexity": perplexity,
     "files": files,
+    "pictures": picture_speed,
     "int8": int8,
     "accuracy": accuracy,
 }

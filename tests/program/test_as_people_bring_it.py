@@ -341,7 +341,9 @@ def test_what_does_not_belong_is_named_for_what_it_is(plain):
         ("smol/model.safetensors", "a safetensors file"),
         ("run", "the folder of a run"),
     ]:
-        for flag in ("train", "init", "model"):
+        are_samples = "picture" in what
+        for flag in ("init", "model") if are_samples else ("train", "init", "model"):
             assert f"--{flag}: {name} is {what}" in plain.attempt(**{flag: name}).error()
         assert what in plain.call("inspect", name).stderr
-        assert what in plain.call("predict", "run/latest.h5", "--data", name).stderr
+        error = plain.call("predict", "run/latest.h5", "--data", name).stderr
+        assert ("is a damaged" if are_samples else what) in error

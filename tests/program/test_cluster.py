@@ -1,15 +1,17 @@
-"""Test hosts in network namespaces, and a real Slurm on two of them."""
+"""Test hosts in network namespaces, and a real Slurm on them."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
-from launch import PROGRAM, ROOT, processes_in, wait_until
+from launch import LONG, PROGRAM, ROOT, processes_in, wait_until
 
 TESTNET = ROOT / "tests/cluster/testnet"
 TESTSLURM = ROOT / "tests/cluster/testslurm"
@@ -47,16 +49,22 @@ def test_with_keepalives_mpirun_ends_too(project, three_hosts):
     wait_until(lambda: not processes_in(project.folder), 10)
 
 
-@pytest.fixture(scope="module")
-def state():
+@contextlib.contextmanager
+def cluster(*options):
     if not shutil.which("slurmctld"):
         pytest.skip("needs slurm-wlm, munge and libpmix-dev")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Sockets need a short path.
         try:
-            subprocess.run([TESTSLURM, "up", folder], check=True)
+            subprocess.run([TESTSLURM, "up", folder, *map(str, options)], check=True)
             yield folder
         finally:
             subprocess.run([TESTSLURM, "down", folder], check=True)
+
+
+@pytest.fixture(scope="module")
+def state():
+    with cluster() as folder:
+        yield folder
 
 
 class Slurm:
@@ -93,13 +101,121 @@ class Slurm:
         return self.states().pop(), (self.project.folder / "log").read_text()
 
 
+def digest_in(folder):
+    return json.loads(Path(folder / "summary.json").read_text())["weights_digest"]
+
+
+# These make their own hosts, so they must come before the tests that share a cluster. The long
+# tests keep the default time-outs, Lockstep's and Slurm's.
+ELASTIC = {"shards": 4, "codec": "1bit", "epochs": 10**5, "checkpoint_every": 20}
+ELASTIC |= {"valid_every": 10**7, "heartbeat_timeout": None if LONG else 3}
+
+
+def harm(how, host):
+    subprocess.run([TESTNET, how, str(host)], check=True)
+
+
+def wait_for_restart(run, ranks, seconds=90):
+    """Returns once a start on so many ranks has saved."""
+    began = time.monotonic()
+    starts = run / "starts.json"
+    wait_until(
+        lambda: starts.exists() and len(json.loads(starts.read_text())[-1]["hosts"]) == ranks,
+        seconds,
+    )
+    print(f"training on {ranks} ranks after {time.monotonic() - began:.0f} s")
+
+
+def assert_undisturbed(project):
+    summary = json.loads((project.folder / "run/summary.json").read_text())
+    assert summary["status"] == "stopped"
+    assert (
+        summary["weights_digest"] == project.train(out="calm", stop_after=summary["steps"]).digest
+    )
+
+
+def test_a_host_file_outlives_its_first_host_and_another(project):
+    project.defaults |= ELASTIC
+    (project.folder / "hosts").write_text("".join(f"lsnode{i} slots=1\n" for i in range(4)))
+    project.environment |= {"LOCKSTEP": str(PROGRAM), "LOCKSTEP_SSH": f"{TESTNET} agent"}
+    project.environment |= {
+        "OMPI_MCA_btl": "self,tcp",
+        "OMPI_MCA_rtc": "^hwloc",
+        "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
+    }
+    subprocess.run([TESTNET, "up", "5", "none"], check=True)
+    try:
+        process = project.start(
+            TESTNET,
+            "exec",
+            4,
+            ROOT / "slurm/train-hostfile",
+            "hosts",
+            *project.train_words(out="run")[1:],
+        )
+        for ranks, how, host in ((4, "cut", 2), (3, "kill", 0)):
+            wait_for_restart(project.folder / "run", ranks)
+            harm(how, host)
+        wait_for_restart(project.folder / "run", 2)
+        process.terminate()
+        wait_until(lambda: process.poll() is not None)
+    finally:
+        subprocess.run([TESTNET, "down"], check=True)
+    run = project.end(process)
+    assert run.status == 75 and "no answer from rank 2 (lsnode2)" in run.log, run.log
+    assert_undisturbed(project)
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"] if LONG else ["srun"])
+def test_a_job_outlives_a_cut_node_a_killed_one_and_a_kill_in_a_save(project, launcher):
+    project.defaults |= ELASTIC
+    project.environment |= {"LOCKSTEP_LAUNCHER": launcher, "OMPI_MCA_rtc": "^hwloc"}
+    run = project.folder / "run"
+    with cluster(4) as state:
+        slurm = Slurm(project, state)
+        slurm.train(out="run", options=["--nodes", "2-6"])
+        for ranks, how, host in ((4, "cut", 1), (3, "kill", 3)):
+            wait_for_restart(run, ranks)
+            harm(how, host)
+        wait_for_restart(run, 2)
+        leader = int((run / ".lease").read_text().split()[2])
+        while True:  # Holds the leader still, to be sure that a save is under way.
+            os.kill(leader, signal.SIGSTOP)
+            if list(run.glob(".checkpoint-*")):
+                break
+            os.kill(leader, signal.SIGCONT)
+            time.sleep(0.002)
+        os.kill(leader, signal.SIGKILL)
+        starts = len(json.loads((run / "starts.json").read_text()))
+        wait_until(lambda: len(json.loads((run / "starts.json").read_text())) > starts, 90)
+        slurm.run("scancel", slurm.job)
+        wait_until(lambda: '"stopped"' in (run / "summary.json").read_text())
+    log = (project.folder / "log").read_text()
+    assert log.count("Starting again") == 3 and "Requeueing" not in log, log
+    assert_undisturbed(project)
+
+
+@pytest.mark.parametrize(("lost", "fewest"), [(0, 1), (2, 3)])
+def test_without_its_first_node_or_with_too_few_a_job_is_requeued(project, lost, fewest):
+    project.defaults |= ELASTIC
+    project.environment["LOCKSTEP_MIN_NODES"] = str(fewest)
+    with cluster(3, 300 if LONG else 10) as state:
+        slurm = Slurm(project, state)
+        slurm.train(out="run", options=["--nodes", "2-3"])
+        wait_for_restart(project.folder / "run", 3)
+        harm("kill", lost)
+        wait_until(lambda: slurm.states() == {"PENDING"}, 600 if LONG else 90)
+        time.sleep(3)
+        slurm.run("scontrol", "update", f"job={slurm.job}", "StartTime=now")
+        wait_for_restart(project.folder / "run", 2)
+        slurm.run("scancel", slurm.job)
+        assert slurm.outcome()[0] == "CANCELLED"
+    assert_undisturbed(project)
+
+
 @pytest.fixture
 def slurm(project, state):
     return Slurm(project, state)
-
-
-def digest_in(folder):
-    return json.loads(Path(folder / "summary.json").read_text())["weights_digest"]
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])

@@ -54,11 +54,12 @@ def test_a_run_stops_before_its_time_is_up(project, by_slurm):
 
 def test_kills_at_random_moments_lose_nothing(project):
     chance = random.Random(1)
-    project.defaults |= ENDLESS | {"codec": "1bit"}
-    for _ in range(200 if LONG else 12):
-        process, ranks = project.begin(2, checkpoint_every=1)
+    project.defaults |= ENDLESS | {"codec": "1bit", "shards": 4}
+    for _ in range(1000 if LONG else 12):
+        count = chance.randint(1, 4)
+        process, ranks = project.begin(count, checkpoint_every=1)
         time.sleep(chance.uniform(0, 0.05))
-        os.kill(ranks[chance.randrange(2)], signal.SIGKILL)
+        os.kill(ranks[chance.randrange(count)], signal.SIGKILL)
         assert "damaged" not in project.end(process).log
     steps = project.json("inspect", "run/latest.h5")["step"] + 10
     survivor, calm = (project.train(2, out=out, stop_after=steps) for out in ("run", "calm"))
@@ -83,7 +84,9 @@ def test_a_rank_that_is_loading_is_not_taken_for_stuck(project):
     os.mkfifo(lease)
     os.utime(lease, (0, 0))
     process = project.start(
-        *launcher(2), project.program, *project.train_words(out="run", timeout=1)
+        *launcher(2),
+        project.program,
+        *project.train_words(out="run", timeout=1, heartbeat_timeout=1),
     )
     time.sleep(4)
     assert process.poll() is None
@@ -300,3 +303,72 @@ def test_the_batch_scripts_fail_when_mpirun_loses_a_node_and_exits_with_0(projec
         project.start("bash", "-euc", f"{stand_in}; . {ROOT}/slurm/common.sh; launch train")
     )
     assert (result.returncode, result.stderr) == (status, words + "\n")
+
+
+@pytest.mark.parametrize("settings", [{}, {"allreduce": "native"}, {"sync_every": 50}])
+def test_a_silent_rank_is_marked_as_lost_long_before_the_timeout(project, settings):
+    process, ranks = project.begin(3, heartbeat_timeout=1, **ENDLESS, **settings)
+    os.kill(ranks[1], signal.SIGSTOP)
+    run = project.end(process, timeout=15)
+    assert f"no answer from rank 1 ({socket.gethostname()}):" in run.error(status=1)
+    assert run.summary["failure"] == "lost_rank"
+    assert run.summary["lost"] == [{"rank": 1, "host": socket.gethostname()}]
+
+
+def test_a_killed_rank_is_marked_as_lost(project):
+    del project.environment["OMPI_MCA_odls_base_sigkill_timeout"]
+    process, ranks = project.begin(3, **ENDLESS)
+    time.sleep(0.5)
+    os.kill(ranks[2], signal.SIGKILL)
+    assert project.end(process).summary["lost"][0]["rank"] == 2
+
+
+def test_a_job_that_is_suspended_whole_goes_on(project):
+    process, ranks = project.begin(2, heartbeat_timeout=1, **ENDLESS)
+    for number in (signal.SIGSTOP, signal.SIGCONT, signal.SIGUSR1):
+        for pid in ranks.values():
+            os.kill(pid, number)
+        time.sleep(2 if number == signal.SIGSTOP else 0.3)
+    assert project.end(process).status == 75
+
+
+def supervised(project, **settings):
+    (project.folder / "hosts").write_text("# This machine\r\nlocalhost slots=3\r\n")
+    project.environment["LOCKSTEP"] = str(project.program)
+    words = project.train_words(out="run", **settings)[1:]
+    return project.start(ROOT / "slurm/train-hostfile", "hosts", *words)
+
+
+def test_a_failure_that_would_repeat_is_marked_so_and_not_restarted(project):
+    run = project.end(
+        supervised(project, lr=1e20, model="flatten dense(9) dense(outputs)", shards=2)
+    )
+    assert "diverged" in run.error(status=1) and "Starting again" not in run.log
+    assert run.summary["failure"] == "error" and "2 ranks" in run.log
+
+
+def test_restarts_without_progress_are_bounded(project):
+    project.environment["LOCKSTEP_MAX_RESTARTS"] = "2"
+    process = supervised(project, checkpoint_every=10**7, valid_every=10**7, **ENDLESS)
+    while process.poll() is None:
+        for pid in processes_in(project.folder):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.1)
+    run = project.end(process)
+    assert run.status == 1 and run.log.count("Starting again") == 2 and "Giving up" in run.log
+    assert run.summary["failure"] == "lost_rank"
+
+
+def test_a_restart_does_not_go_back_again_and_a_signal_ends_it(project):
+    project.defaults |= ENDLESS | {"checkpoint_every": 20, "keep": 10**4, "shards": 2}
+    project.train(out="run", stop_after=40)
+    process = supervised(project, **{"from": "run/checkpoint-20.h5"})
+    wait_until((project.folder / "run/checkpoint-100.h5").exists)
+    first = processes_in(project.folder)
+    os.kill(min(first), signal.SIGKILL)
+    wait_until(lambda: len(processes_in(project.folder).keys() - first.keys()) == 2)
+    time.sleep(1)
+    process.terminate()
+    run = project.end(process)
+    assert run.status == 75 and run.log.count("going back to step") == 1, run.log

@@ -1,8 +1,10 @@
 """What the README and the docs tell users to do, and what is installed for them."""
 
 import re
+import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,15 @@ def shell(script, folder):
     return done
 
 
+def grey_png(pixels):
+    header = b"IHDR" + struct.pack(">IIB4x", *pixels.shape[::-1], 8)
+    data = b"IDAT" + zlib.compress(np.pad(pixels, ((0, 0), (1, 0))).tobytes())
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (header, data, b"IEND")
+    )
+
+
 @pytest.fixture
 def checkout(tmp_path):
     (tmp_path / "build").symlink_to(BUILD)
@@ -44,6 +55,10 @@ def checkout(tmp_path):
     for name, values in {"x": x, "y": y, "test-x": x[:50], "test-y": y[:50]}.items():
         np.save(tmp_path / name, values)
     np.savez(tmp_path / "data", x=x, y=y)
+    for number in range(20):
+        path = tmp_path / f"photos/class-{y[number]}/{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(grey_png(x[number]))
     return tmp_path
 
 

@@ -1,5 +1,7 @@
 """predict, quantize and --init."""
 
+import csv
+
 import h5py
 import numpy as np
 import pytest
@@ -89,3 +91,25 @@ def test_init_takes_all_weights_or_all_but_the_last_layer(project):
     assert weights["dense_3/weight"].shape == (64, 7)
     assert (weights["dense_2/weight"] == first.weights()["dense_2/weight"]).all()
     assert "[72, 200]" in project.attempt(replace_last=True, model="flatten dense(outputs)").error()
+
+
+def test_kept_columns_stay_text_and_in_step(project):
+    ids = ["007", "=1+1", "a,b", "Zoë", ""] * 8
+    with (project.folder / "t.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["Id", "x", "y"], *([own, i, i % 2] for i, own in enumerate(ids))]
+        )
+    project.defaults = {"train": "t.csv", "target": "y", "ignore": "id", "model": "dense(outputs)"}
+    project.train(out="run", batch=7)
+    words = ["predict", "run/latest.h5", "--data", "t.csv", "--keep-columns", "id,2", "--out"]
+    for out in ("p.csv", "p.csv", "p.h5", "p.h5"):
+        assert project.call(*words, out, ranks=2).returncode == 0
+    header, *rows = csv.reader((project.folder / "p.csv").open(encoding="utf-8-sig"))
+    assert header == ["Id", "x", "y", "p_0", "p_1"]
+    assert [row[:2] for row in rows] == [
+        [own.replace("=", "'="), str(i)] for i, own in enumerate(ids)
+    ]
+    with h5py.File(project.folder / "p.h5") as file:
+        assert list(file["kept_0"].asstr()) == ids
+    assert "only numbers" in project.call(*words, "p.npy").stderr
+    assert 'no column "name"' in project.call(*words[:-2], "name").stderr

@@ -29,9 +29,11 @@ def test_a_page_on_two_runs_loads_nothing_and_keeps_names_as_text(project):
     assert odd in page.texts
     assert not [tag for tag, more in page.tags if tag == "script" or more.keys() & {"src", "href"}]
     lines = [more["points"].split() for tag, more in page.tags if tag == "polyline"]
-    assert [len(points) for points in lines] == [27] * 4 + [3] * 8
+    assert [len(points) for points in lines] == [27] * 4 + [3] * 12 + [27] * 4
     heights = [-float(point.split(",")[1]) for point in lines[1]]
     assert heights.index(max(heights)) == plain.losses.index(max(plain.losses))
+    shaded = [more for tag, more in page.tags if tag == "td" and "style" in more]
+    assert len(shaded) == 2 * 5 * 5 and str(plain.summary["valid"]["confusion"][0][0]) in page.texts
     assert "restart 1" in page.texts and "restart 2" not in page.texts
     in_fp32 = project.train(2, codec="fp32", stop_after=1).summary["bytes_sent_per_step"]
     saved = re.search(r"\((\d+)%\)", " ".join(page.texts))[1]
@@ -59,3 +61,14 @@ def test_event_files_hold_each_loss(project):
     (events,) = run.folder.glob("events.out.tfevents.*")
     found = re.findall(rb"train/loss\x15(....)", events.read_bytes(), re.DOTALL)
     assert [struct.unpack("<f", value)[0] for value in found] == pytest.approx(run.losses)
+
+
+def test_a_logarithmic_axis_has_powers_of_ten(project):
+    (project.folder / "run").mkdir()
+    lines = [{"step": i, "seconds": i, "bytes_sent": 0, "loss": 0.3 * 7**i} for i in range(1, 5)]
+    (project.folder / "run/metrics.jsonl").write_text(
+        "".join(json.dumps(own) + "\n" for own in lines)
+    )
+    assert project.call("report", "run").returncode == 0
+    ticks = re.findall(r'text-anchor="end">(.*?)<', (project.folder / "report.html").read_text())
+    assert ticks == ["1", "10", "100", "1000"] * 2

@@ -185,3 +185,18 @@ def test_selftest_passes_and_times_kernels(project):
     result = project.call("selftest", "--device", "cpu", "--timed-mib", 1, ranks="aab")
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(text in result.stdout for text in ("GB/s", "hierarchical 1bit", "run repeats"))
+
+
+def test_a_dry_run_tells_the_costs_and_writes_nothing(project):
+    before = sorted(project.folder.rglob("*"))
+    words = project.train_words(dry_run=True, trace="t.json", codec="1bit")
+    for more in ([], ["--out", "run"]):
+        dry = project.call(*words, *more, ranks=2)
+        assert dry.returncode == 0 and sorted(project.folder.rglob("*")) == before, dry.stderr
+    run = project.train(2, out="run", codec="1bit", stop_after=7)
+    assert all(line in run.log for line in dry.stdout.splitlines()[:-3]) and "memory:" in dry.stdout
+    assert f"{run.summary['flops_per_step'] / 1e6:.3g} MFLOP" in dry.stdout
+    assert f"{run.summary['bytes_sent_per_step'] / 1024:.1f} KiB sent" in dry.stdout
+    times = {path: path.stat().st_mtime_ns for path in project.folder.rglob("*")}
+    assert "to go: 20 steps" in project.call("train", "--out", "run", "--dry-run").stdout
+    assert times == {path: path.stat().st_mtime_ns for path in project.folder.rglob("*")}

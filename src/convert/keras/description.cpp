@@ -1,6 +1,6 @@
 #include "src/convert/keras/description.h"
 
-#include "src/checkpoint/saved_json.h"
+#include "src/convert/keras/wiring.h"
 #include "src/model/graph.h"
 
 namespace lockstep {
@@ -22,26 +22,80 @@ Shape input_in(const Json& config) {
   return {};
 }
 
-// Keras 2 has ["name", 0, 0, {}], and Keras 3 has that list without its last item.
-void find_sources(const Json& json, std::vector<std::string>& names) {
-  if (json.is_array() && json.size() >= 3 && json[0].is_string() && json[1].is_number()) {
-    names.push_back(json[0]);
-  } else if (json.is_structured()) {
-    for (const Json& item : json) find_sources(item, names);
-  }
-}
-
 class Translator {
  public:
-  explicit Translator(KerasModel& model) : model_(model) {}
+  Translator(KerasModel& model, const Json& described)
+      : model_(model), described_(described), shape_(model.input) {}
+
+  void add_chain(const std::vector<WiredLayer>& chain) {
+    for (const WiredLayer& layer : chain) {
+      if (layer.branch.empty()) {
+        naming(layer.index, [&](const std::string& kind, const std::string& name,
+                                const Json& config) { add(kind, name, config); });
+      } else {
+        add_block(layer);
+      }
+    }
+  }
+
+  // A final sigmoid becomes part of the loss, as a softmax does.
+  void finish() {
+    if (!model_.loss && !layers_.empty() && layers_.back() == "sigmoid") {
+      layers_.pop_back();
+      model_.loss = LossKind::kLogistic;
+    }
+    model_.layers = join(layers_, " ");
+  }
+
+ private:
+  template <class Work>
+  void naming(size_t index, const Work& work) {
+    index_ = index;
+    const Json& layer = described_.at(index);
+    const std::string kind = layer.at("class_name");
+    const std::string name = layer.at("config").at("name");
+    try {
+      if (layer.contains("registered_name") && !layer["registered_name"].is_null() &&
+          !layer.value("module", "").starts_with("keras"))
+        refuse("it is a class of your own, which cannot be imported.");
+      if (model_.loss) refuse("it follows a softmax, which can only be last.");
+      work(kind, name, layer.at("config"));
+    } catch (const Error& error) {
+      refuse(R"(layer "{}" ({}): {})", printable(name), printable(kind), error.what());
+    }
+  }
+
+  // Returns the text of a chain that starts with this shape.
+  std::string translate_apart(const std::vector<WiredLayer>& chain, const Shape& input) {
+    std::vector<std::string> outer = std::exchange(layers_, {});
+    shape_ = input;
+    add_chain(chain);
+    return join(std::exchange(layers_, std::move(outer)), " ");
+  }
+
+  void add_block(const WiredLayer& add) {
+    const Shape input = shape_;
+    const std::string branch = translate_apart(add.branch, input);
+    const Shape output = shape_;
+    const std::string shortcut = translate_apart(add.shortcut, input);
+    naming(add.index, [&](const auto&... /*layer*/) {
+      if (output != shape_)
+        refuse("it adds {} to {}, and only equal shapes can be imported.", format_shape(output),
+               format_shape(shape_));
+    });
+    layers_.push_back(shortcut.empty()
+                          ? fmt::format("residual{{{}}}", branch)
+                          : fmt::format("residual{{{} shortcut{{{}}}}}", branch, shortcut));
+  }
 
   void add(const std::string& kind, const std::string& name, const Json& config) {
     using Method = void (Translator::*)();
-    static constexpr std::array<Named<Method>, 22> kClasses{{
+    static constexpr std::array<Named<Method>, 25> kClasses{{
         {"Activation", &Translator::activation},
         {"AveragePooling1D", &Translator::pool},
         {"AveragePooling2D", &Translator::pool},
         {"BatchNormalization", &Translator::normalization},
+        {"Conv1D", &Translator::conv},
         {"Conv2D", &Translator::conv},
         {"Dense", &Translator::dense},
         {"Dropout", &Translator::dropout},
@@ -60,10 +114,11 @@ class Translator {
         {"ReLU", &Translator::relu},
         {"Reshape", &Translator::reshape},
         {"Softmax", &Translator::softmax},
+        {"ZeroPadding1D", &Translator::zero_padding},
+        {"ZeroPadding2D", &Translator::zero_padding},
     }};
     const auto* entry = std::ranges::find(kClasses, kind, &Named<Method>::name);
     if (entry == kClasses.end()) refuse("Lockstep cannot import this class of layer.");
-    if (model_.loss) refuse("it follows a softmax, which can only be last.");
     kind_ = kind;
     name_ = name;
     config_ = &config;
@@ -79,16 +134,6 @@ class Translator {
     (this->*entry->value)();
   }
 
-  // A final sigmoid becomes part of the loss, as a softmax does.
-  void finish() {
-    if (!model_.loss && !layers_.empty() && layers_.back() == "sigmoid") {
-      layers_.pop_back();
-      model_.loss = LossKind::kLogistic;
-    }
-    model_.layers = join(layers_, " ");
-  }
-
- private:
   const Json& at(const char* key) const { return config_->at(key); }
   bool flag(const char* key, bool fallback) const { return config_->value(key, fallback); }
   Index count(const char* key) const { return count_in(at(key), 1); }
@@ -101,15 +146,28 @@ class Translator {
   template <class... Args>
   void put(fmt::format_string<Args...> format, Args&&... args) {
     layers_.push_back(fmt::format(format, std::forward<Args>(args)...));
+    shape_ = build_graph(layers_.back(), shape_, 1).nodes.back().layer->output_shape();
   }
 
   void weigh(bool has_gain = true, bool has_bias = true) {
-    model_.weighted.push_back({name_, has_gain, has_bias});
+    model_.weighted.push_back(
+        {name_, has_gain, has_bias, kind_ == "Conv1D", earlier_of_its_class()});
   }
 
-  Shape shape() const {
-    if (layers_.empty()) return model_.input;
-    return build_graph(join(layers_, " "), model_.input, 1).nodes.back().layer->output_shape();
+  Index earlier_of_its_class() const {
+    return std::count_if(described_.begin(), described_.begin() + static_cast<Index>(index_),
+                         [&](const Json& layer) { return layer.at("class_name") == kind_; });
+  }
+
+  Shape shape() const { return shape_; }
+
+  // A layer for sequences works on an image that is one pixel wide.
+  template <class Work>
+  void on_images(const Work& work) {
+    const bool is_sequence = kind_.ends_with("1D");
+    if (is_sequence) put_reshape({shape_.front(), 1, shape_.back()});
+    work();
+    if (is_sequence) put_reshape({shape_.front(), shape_.back()});
   }
 
   void put_reshape(const Shape& to) {
@@ -180,28 +238,35 @@ class Translator {
   }
 
   void conv() {
-    expect("dilation_rate", {1, 1});
+    expect("dilation_rate", kind_ == "Conv1D" ? Json::array({1}) : Json::array({1, 1}));
     expect("groups", 1);
-    const Sides size = sides("kernel_size");
-    std::string pad = padding();
-    // Only a pad in numbers lets a kernel be larger than its image.
-    if (const Shape image = shape(); pad == "same" && image.size() == 3 &&
-                                     (size[0] > image[0] || size[1] > image[1]) &&
-                                     size[0] * size[1] % 2 == 1 && sides("strides") == Sides{1, 1})
-      pad = spell(Sides{size[0] / 2, size[1] / 2});
-    put("conv({}, {}, stride={}, pad={}, bias={})", count("filters"), spell(size),
-        spell(sides("strides")), pad, flag("use_bias", true));
+    on_images([&] {
+      const Sides size = sides("kernel_size");
+      const bool is_causal = at("padding") == "causal";
+      if (is_causal) put("zeropad(top={})", size[0] - 1);
+      std::string pad = is_causal ? "valid" : padding();
+      // Only a pad in numbers lets a kernel be larger than its image.
+      if (pad == "same" && shape_.size() == 3 && (size[0] > shape_[0] || size[1] > shape_[1]) &&
+          size[0] * size[1] % 2 == 1 && sides("strides") == Sides{1, 1})
+        pad = spell(Sides{size[0] / 2, size[1] / 2});
+      put("conv({}, {}, stride={}, pad={}, bias={})", count("filters"), spell(size),
+          spell(sides("strides")), pad, flag("use_bias", true));
+    });
     weigh();
     activation();
   }
 
-  // A sequence is pooled as an image that is one pixel wide.
+  void zero_padding() {
+    const Json pads = kind_.ends_with("1D") ? Json::array({at("padding"), {0, 0}}) : at("padding");
+    const auto pad = [&](size_t axis, size_t end) { return count_in(pads.at(axis).at(end), 0); };
+    on_images([&] { put("zeropad({}, {}, {}, {})", pad(0, 0), pad(0, 1), pad(1, 0), pad(1, 1)); });
+  }
+
   void pool() {
-    const bool is_sequence = kind_.ends_with("1D");
-    if (is_sequence) put_reshape({shape().front(), 1, shape().back()});
-    put("{}pool({}, stride={}, pad={})", kind_.starts_with("Max") ? "max" : "avg",
-        spell(sides("pool_size")), spell(sides("strides")), padding());
-    if (is_sequence) put_reshape({shape().front(), shape().back()});
+    on_images([&] {
+      put("{}pool({}, stride={}, pad={})", kind_.starts_with("Max") ? "max" : "avg",
+          spell(sides("pool_size")), spell(sides("strides")), padding());
+    });
   }
 
   void global_pool() {
@@ -239,20 +304,14 @@ class Translator {
   }
 
   KerasModel& model_;
+  const Json& described_;
   std::vector<std::string> layers_;
+  Shape shape_;  // After those.
+  size_t index_ = 0;
   std::string kind_;
   std::string name_;
   const Json* config_ = nullptr;
 };
-
-void check_follows(const Json& json, const char* key, const std::string& previous,
-                   std::string_view complaint) {
-  if (!json.contains(key)) return;
-  std::vector<std::string> sources;
-  find_sources(json[key], sources);
-  if (sources != (previous.empty() ? std::vector<std::string>() : std::vector{previous}))
-    refuse("{} Only a plain chain of layers can be imported.", complaint);
-}
 
 KerasModel translate(const Json& description, const Shape& input) {
   const std::string family = description.at("class_name");
@@ -268,25 +327,9 @@ KerasModel translate(const Json& description, const Shape& input) {
   if (model.input.empty()) model.input = input_in(config);
   if (model.input.empty()) refuse("it does not say the shape of its input. Give --input-shape.");
   check_size(model.input);
-  Translator translator(model);
-  std::string previous;
-  for (const Json& layer : layers) {
-    const std::string kind = layer.at("class_name");
-    const std::string name = layer.at("config").at("name");
-    try {
-      if (layer.contains("registered_name") && !layer["registered_name"].is_null() &&
-          !layer.value("module", "").starts_with("keras"))
-        refuse("it is a class of your own, which cannot be imported.");
-      translator.add(kind, name, layer.at("config"));
-      check_follows(layer, "inbound_nodes", previous,
-                    "it does not take the output of the layer before it, once.");
-    } catch (const Error& error) {
-      refuse(R"(layer "{}" ({}): {})", printable(name), printable(kind), error.what());
-    }
-    previous = name;
-  }
-  check_follows(config, "output_layers", previous,
-                "its output is not just that of its last layer.");
+  Translator translator(model, layers);
+  translator.add_chain(wire_keras_layers(
+      layers, config.contains("output_layers") ? config["output_layers"] : Json()));
   translator.finish();
   return model;
 }

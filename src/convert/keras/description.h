@@ -14,6 +14,8 @@ struct KerasModel {
     std::string name;
     bool has_gain = true;
     bool has_bias = true;
+    bool is_1d = false;
+    Index number_in_class = 0;  // In Keras's order, which mixes the two sides of a block.
   };
 
   std::string layers;

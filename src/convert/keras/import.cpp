@@ -45,7 +45,8 @@ Shape given_shape(const ImportSettings& settings) {
 
 KerasModel as_told(const io::KerasFile& file, const ImportSettings& settings) {
   if (settings.layers.empty())
-    refuse("{} holds weights alone. Give its layers as --model.", file.name);
+    refuse("{} holds weights alone. Import its .json description, or give its layers as --model.",
+           file.name);
   std::vector<LayerSpec> layers = parse_model(settings.layers);
   use_keras_epsilon(layers);
   KerasModel keras{spell(layers), given_shape(settings)};
@@ -81,7 +82,7 @@ KerasModel as_described(const io::KerasFile& file, const ImportSettings& setting
 
 void import_keras(const Job& job, const io::Path& path, const ImportSettings& settings,
                   const io::Path& out) {
-  io::KerasFile file = io::read_keras_file(path);
+  io::KerasFile file = io::read_keras_file(path, settings.weights);
   const KerasModel keras =
       file.config.empty() ? as_told(file, settings) : as_described(file, settings);
   SavedModel saved{.task = {keras.loss.value_or(settings.loss), keras.input, last_units(file)}};

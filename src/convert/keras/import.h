@@ -8,6 +8,7 @@ namespace lockstep {
 
 // What the user says about a file that does not describe its own model.
 struct ImportSettings {
+  io::Path weights;
   std::string layers;
   std::string shape;
   LossKind loss = LossKind::kSoftmax;

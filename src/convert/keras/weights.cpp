@@ -26,6 +26,8 @@ void complete(std::vector<io::NamedArray>& weights, const Node& node,
                    {"", parameters[i]->shape,
                     std::vector<float>(size_of(parameters[i]->shape), is_gain ? 1 : 0)});
   }
+  if (described.is_1d && !weights.empty() && weights[0].shape.size() == 3)
+    weights[0].shape.insert(weights[0].shape.begin() + 1, 1);
   if (node.word() != "batchnorm" || weights.size() != 4 || weights[2].shape != weights[3].shape)
     return;
   weights[2].shape.insert(weights[2].shape.begin(), 2);
@@ -57,10 +59,11 @@ std::vector<io::NamedArray> match_keras_weights(
         std::ranges::find(kKerasClasses, node.word(), &Named<std::string_view>::name);
     if (keras_class == kKerasClasses.end())
       refuse("Keras has no weights for a layer such as {}.", node.name);
-    const int before = counts[keras_class->value]++;
+    const std::string_view class_name = own.is_1d ? "conv1d" : keras_class->value;
+    const Index before = described.empty() ? counts[class_name]++ : own.number_in_class;
     const std::string key = !file.is_named_by_class ? own.name
-                            : before == 0           ? std::string(keras_class->value)
-                                          : fmt::format("{}_{}", keras_class->value, before);
+                            : before == 0           ? std::string(class_name)
+                                                    : fmt::format("{}_{}", class_name, before);
     auto layer = key.empty() ? file.layers.begin()
                              : std::ranges::find(file.layers, key, &io::KerasFile::Layer::name);
     std::vector<io::NamedArray> weights =

@@ -57,6 +57,7 @@ Layers make_softmax_forest(const LayerSetup& setup);
 Layers make_softmax_tree(const LayerSetup& setup);
 Layers make_swiglu(const LayerSetup& setup);
 Layers make_tanh(const LayerSetup& setup);
+Layers make_zeropad(const LayerSetup& setup);
 
 // Makes a dense layer that is part of another, such as attention's qkv projection.
 NamedLayer make_projection(const std::string& name, const Shape& input, Index units, bool bias);

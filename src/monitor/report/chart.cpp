@@ -30,11 +30,16 @@ void average_down(std::vector<std::pair<double, double>>& points) {
   points = std::move(means);
 }
 
-// An axis that starts and ends at round numbers, with evenly spaced ticks.
+// An axis that starts and ends at round numbers, with evenly spaced ticks. On a logarithmic one
+// they are powers of ten.
 class Axis {
  public:
-  Axis(double low, double high, double from, double to) : from_(from), to_(to) {
-    const double rough = std::max({high - low, 1e-3 * std::abs(high), 1e-30}) / 5;
+  Axis(double low, double high, double from, double to, bool is_logarithmic = false)
+      : from_(from), to_(to), is_logarithmic_(is_logarithmic) {
+    low = scaled(low);
+    high = scaled(high);
+    const double rough =
+        std::max({high - low, 1e-3 * std::abs(high), is_logarithmic ? 5 : 1e-30}) / 5;
     const double power = std::pow(10, std::floor(std::log10(rough)));
     step_ = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
     first_ = std::floor(low / step_);
@@ -44,14 +49,20 @@ class Axis {
   }
 
   int steps() const { return steps_; }
-  double tick(int number) const { return (first_ + number) * step_; }
+  double tick(int number) const {
+    const double value = (first_ + number) * step_;
+    return is_logarithmic_ ? std::pow(10, value) : value;
+  }
   double place(double value) const {
-    return from_ + (value / step_ - first_) / steps_ * (to_ - from_);
+    return from_ + (scaled(value) / step_ - first_) / steps_ * (to_ - from_);
   }
 
  private:
+  double scaled(double value) const { return is_logarithmic_ ? std::log10(value) : value; }
+
   double from_;
   double to_;
+  bool is_logarithmic_;
   double step_;
   double first_;
   int steps_;
@@ -94,7 +105,8 @@ std::string swatch(size_t number, std::string_view label) {
                      colour_of(number), escaped(label));
 }
 
-std::string line_chart(std::string_view title, std::string_view x_label, std::vector<Line> lines) {
+std::string line_chart(std::string_view title, std::string_view x_label, std::vector<Line> lines,
+                       bool may_be_logarithmic) {
   double right = 0;
   double low = INFINITY;
   double high = -INFINITY;
@@ -108,21 +120,19 @@ std::string line_chart(std::string_view title, std::string_view x_label, std::ve
   }
   if (low > high) return "";
   // One run that diverged would flatten all others on a linear scale.
-  const bool is_logarithmic = low > 0 && high > 100 * low;
-  const auto scaled = [&](double y) { return is_logarithmic ? std::log10(y) : y; };
+  const bool is_logarithmic = may_be_logarithmic && low > 0 && high > 100 * low;
   const Axis across(0, right, kLeft, kRight);
-  const Axis up(scaled(low), scaled(high), kBottom, kTop);
+  const Axis up(low, high, kBottom, kTop, is_logarithmic);
   std::string svg = grid(across, up, x_label);
   for (const Line& line : lines) {
     std::string points;
     for (const auto& [x, y] : line.points)
-      points += fmt::format("{:.1f},{:.1f} ", across.place(x), up.place(scaled(y)));
+      points += fmt::format("{:.1f},{:.1f} ", across.place(x), up.place(y));
     svg += fmt::format(R"(<g stroke="{}"><title>{}</title><polyline points="{}"/>)",
                        colour_of(line.colour), escaped(line.name), points);
     for (size_t i = 0; line.points.size() <= 30 && i < line.points.size(); ++i)
-      svg +=
-          fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="1.5"/>)",
-                      across.place(line.points[i].first), up.place(scaled(line.points[i].second)));
+      svg += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="1.5"/>)",
+                         across.place(line.points[i].first), up.place(line.points[i].second));
     for (const double mark : line.marks)
       svg += fmt::format(R"(<path class="restart" d="M{:.1f},{}V{}"/>)", across.place(mark), kTop,
                          kBottom);
@@ -130,7 +140,7 @@ std::string line_chart(std::string_view title, std::string_view x_label, std::ve
   }
   return fmt::format(
              R"(<figure><figcaption>{0}{1}</figcaption><svg viewBox="0 0 530 282" role="img" aria-label="{0}">{2}</svg></figure>)",
-             escaped(title), is_logarithmic ? ", as its power of ten" : "", svg) +
+             escaped(title), is_logarithmic ? ", on a logarithmic scale" : "", svg) +
          "\n";
 }
 

@@ -18,7 +18,8 @@ struct Line {
 };
 
 // Empty if no line has points. Long lines are averaged down.
-std::string line_chart(std::string_view title, std::string_view x_label, std::vector<Line> lines);
+std::string line_chart(std::string_view title, std::string_view x_label, std::vector<Line> lines,
+                       bool may_be_logarithmic = true);
 
 // Draws a stacked horizontal bar, scaled so that `whole` fills the width.
 std::string bar(const std::vector<std::pair<std::string_view, double>>& coloured_parts,

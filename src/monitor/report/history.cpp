@@ -18,6 +18,9 @@ void read_metrics(std::istream& file, History& run) {
       return Sample{static_cast<double>(run.steps), run.seconds, value};
     };
     if (line.at("loss").is_number()) run.training_loss.push_back(sample(line["loss"]));
+    if (line.contains("lr")) run.rate.push_back(sample(line["lr"]));
+    if (line.value("grad_norm", Json()).is_number())
+      run.gradient_norm.push_back(sample(line["grad_norm"]));
     const Json valid = line.value("valid", Json::object());
     for (const auto& [name, score] : valid.items()) {
       if (score.is_number() && name != "samples") run.validation[name].push_back(sample(score));
@@ -48,6 +51,16 @@ void read_starts(const Json& starts, History& run) {
   }
 }
 
+void read_confusion(const Json& scores, const char* data, History& run) {
+  if (!scores.contains("confusion")) return;
+  History::Confusion confusion{data, {}, scores["confusion"]};
+  for (const Json& own : scores.at("classes")) confusion.classes.push_back(own.at("name"));
+  const auto fits = [&](const auto& list) { return list.size() == confusion.classes.size(); };
+  if (!fits(confusion.counts) || !std::ranges::all_of(confusion.counts, fits))
+    refuse("its confusion matrix does not fit its classes.");
+  run.confusions.push_back(std::move(confusion));
+}
+
 Json whole_json(std::istream& file) {
   return parse_json(std::string(std::istreambuf_iterator<char>(file), {}));
 }
@@ -69,8 +82,11 @@ History read_history(const io::Path& folder) {
     refuse("{} is not the folder of a run: it has no metrics.jsonl that can be read.", run.name);
   read("starts.json", [&](std::istream& file) { read_starts(whole_json(file), run); });
   read("summary.json", [&](std::istream& file) {
-    if (const Json summary = whole_json(file); summary.at("steps") == run.steps)
-      run.status = summary.at("status");
+    const Json summary = whole_json(file);
+    if (summary.at("steps") != run.steps) return;
+    run.status = summary.at("status");
+    read_confusion(summary.value("valid", Json()), "validation", run);
+    read_confusion(summary.value("test", Json()), "test", run);
   });
   return run;
 }

@@ -24,6 +24,12 @@ struct History {
     std::vector<StepTimes> times;  // Indexed by rank.
   };
 
+  struct Confusion {
+    std::string data;  // validation or test
+    std::vector<std::string> classes;
+    std::vector<std::vector<Index>> counts;  // By true class, and then by prediction.
+  };
+
   std::string name;
   std::string status;
   Index steps = 0;
@@ -31,8 +37,11 @@ struct History {
   double bytes_sent = 0;  // Counts only what rank 0 sent.
   double bytes_saved = 0;
   std::vector<Sample> training_loss;
+  std::vector<Sample> rate;
+  std::vector<Sample> gradient_norm;
   std::map<std::string, std::vector<Sample>> validation;  // By the name of the score.
   std::vector<Start> starts;
+  std::vector<Confusion> confusions;
   std::map<std::string, std::string> settings;
 };
 

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "src/monitor/report/chart.h"
@@ -34,6 +36,7 @@ svg g:hover { stroke-width: 3.5 }
 .restart { stroke-width: 1; stroke-dasharray: 3 4 }
 .key { margin-right: 1em; display: inline-block; max-width: 24em; overflow-wrap: break-word }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
+.matrix th, .matrix td { text-align: right; padding: .25em .6em; border: 0; max-width: 9em; overflow-wrap: break-word }
 .bar { display: flex; width: 300px; height: 1.2em }
 </style></head><body><h1>Lockstep report</h1>
 )";
@@ -95,6 +98,48 @@ std::string curves(const Runs& runs, const std::string& score) {
   return html;
 }
 
+std::string curve_by_step(const Runs& runs, std::string_view title,
+                          std::vector<Sample> History::*samples) {
+  std::vector<Line> lines;
+  for (const History& run : runs) {
+    Line& line = lines.emplace_back(Line{lines.size(), run.name});
+    for (const Sample& sample : run.*samples) line.points.emplace_back(sample.step, sample.value);
+  }
+  return line_chart(title, "step", std::move(lines), samples != &History::rate);
+}
+
+// A cell is shaded by its share of its row.
+std::string confusion_matrix(const History::Confusion& confusion) {
+  std::string html = R"(<div class="wide"><table class="matrix"><tr><th></th>)";
+  for (const std::string& name : confusion.classes)
+    html += fmt::format("<th>{}</th>", escaped(name));
+  for (size_t row = 0; row < confusion.classes.size(); ++row) {
+    const std::vector<Index>& counts = confusion.counts[row];
+    const double all = std::max(1.0, std::accumulate(counts.begin(), counts.end(), 0.0));
+    html += fmt::format("</tr>\n<tr><th>{}</th>", escaped(confusion.classes[row]));
+    for (size_t column = 0; column < counts.size(); ++column)
+      html += fmt::format(
+          R"(<td style="background:{}{:02x}">{}</td>)", colour_of(row == column ? 0 : 1),
+          std::lround(150 *
+                      std::sqrt(std::clamp(static_cast<double>(counts[column]) / all, 0.0, 1.0))),
+          with_commas(counts[column]));
+  }
+  return html + "</tr></table></div>\n";
+}
+
+std::string confusion_matrices(const Runs& runs) {
+  std::string html;
+  for (size_t number = 0; number < runs.size(); ++number) {
+    for (const History::Confusion& confusion : runs[number].confusions)
+      html += fmt::format("<p>{}on the {} samples</p>{}", swatch(number, runs[number].name),
+                          confusion.data, confusion_matrix(confusion));
+  }
+  return html.empty() ? ""
+                      : "<h2>Confusion matrix</h2><p>A row for each true class, and a column for "
+                        "each prediction, with the last weights.</p>" +
+                            html;
+}
+
 std::string all_curves(const Runs& runs) {
   std::set<std::string> scores;
   std::string html = "<h2>Learning</h2><p>";
@@ -107,7 +152,9 @@ std::string all_curves(const Runs& runs) {
       R"(</p><p>Dashed lines are restarts. Wall time leaves out the time between starts.</p><div class="charts">)" +
       curves(runs, "") + curves(runs, "loss");
   for (const std::string& score : scores) html += curves(runs, score);
-  return html + "</div>\n";
+  return html + curve_by_step(runs, "Learning rate", &History::rate) +
+         curve_by_step(runs, "Gradient norm, before clipping", &History::gradient_norm) +
+         "</div>\n";
 }
 
 double milliseconds(const History::Start& start, size_t rank, double StepTimes::*part) {
@@ -191,7 +238,8 @@ std::string settings(const Runs& runs) {
 
 std::string page_of(const Runs& runs) {
   return std::string(kPageStart).append(kHead) + overview(runs) + all_curves(runs) +
-         step_split(runs) + restarts(runs) + settings(runs) + "</body></html>\n";
+         confusion_matrices(runs) + step_split(runs) + restarts(runs) + settings(runs) +
+         "</body></html>\n";
 }
 
 }  // namespace lockstep::report

@@ -1,0 +1,34 @@
+#include "src/infer/outputs.h"
+
+#include <cmath>
+
+namespace lockstep {
+
+bool is_two_classes(const Task& task) {
+  return task.loss == LossKind::kLogistic && task.outputs == 1 &&
+         (task.schema ? task.schema->targets[0].width() == 2 : !task.classes.empty());
+}
+
+void interpret(const Task& task, ConstFloats outputs, std::span<double> out) {
+  if (task.loss == LossKind::kSoftmax) {
+    const double largest = std::ranges::max(outputs);
+    double total = 0;
+    for (const double logit : outputs) total += std::exp(logit - largest);
+    std::ranges::transform(outputs, out.begin(), [&](double logit) {
+      return static_cast<float>(std::exp(logit - largest) / total);
+    });
+    return;
+  }
+  const auto sigmoid = [](double logit) { return static_cast<float>(1 / (1 + std::exp(-logit))); };
+  if (is_two_classes(task))
+    return void(
+        std::ranges::copy(std::array{sigmoid(-outputs[0]), sigmoid(outputs[0])}, out.begin()));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    out[i] = task.loss == LossKind::kLogistic ? sigmoid(outputs[i])
+             : !task.schema
+                 ? outputs[i]
+                 : outputs[i] * task.schema->targets[i].deviation + task.schema->targets[i].mean;
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,53 @@
+#include "src/train/overview.h"
+
+#include "src/model/layer_table.h"
+#include "src/train/class_weights.h"
+
+namespace lockstep {
+namespace {
+
+std::string describe_data(const TrainData& data, const TrainSettings& settings) {
+  const Task& task = data.task;
+  std::string text = fmt::format("data: {} to train on", count_of(data.train->size(), "sample"));
+  if (data.valid) text += fmt::format(", {} to validate", with_commas(data.valid->size()));
+  if (data.test) text += fmt::format(", {} to test", with_commas(data.test->size()));
+  const std::string outputs = task.vocabulary
+                                  ? fmt::format("a vocabulary of {} {}", with_commas(task.outputs),
+                                                task.vocabulary->tokenizer()
+                                                    ? "tokens"
+                                                    : name_in(kTokenKinds, task.vocabulary->kind()))
+                              : takes_classes(task.loss) ? with_commas(task.outputs) + " classes"
+                                                         : count_of(task.outputs, "target");
+  return fmt::format("{}; {}; batch {}{}", text, outputs, settings.batch,
+                     task.streams ? ", as streams" : "");
+}
+
+std::string format_flops(double count) {
+  size_t prefix = 0;
+  constexpr std::array kPrefixes{"", "k", "M", "G", "T", "P", "E", "Z"};
+  for (; count >= 999.5 && prefix + 1 < kPrefixes.size(); ++prefix) count /= 1000;
+  return fmt::format("{:.3g} {}FLOP", count, kPrefixes[prefix]);
+}
+
+}  // namespace
+
+std::string overview_of_run(const TrainSettings& settings, const TrainData& data,
+                            const Model& model, const std::string& memory, const Sync& sync) {
+  std::vector<std::string> lines = data.findings;
+  lines.push_back(describe_data(data, settings));
+  if (!data.class_weights.empty())
+    lines.push_back(describe_class_weights(data.class_weights, data.task));
+  lines.insert(lines.end(), {layer_table(model, data.task.input), memory, sync.describe()});
+  return join(lines, "\n");
+}
+
+std::string cost_of_run(const Model& model, const Sync& sync, Index batch, Index steps_left) {
+  const double flops = model.flops_per_sample() * static_cast<double>(batch);
+  const auto steps = static_cast<double>(steps_left);
+  return fmt::format(
+      "a step: {} of operations on all ranks, and {} sent by rank 0\nto go: {}, with {} and {}",
+      format_flops(flops), format_bytes(sync.bytes_per_step()), count_of(steps_left, "step"),
+      format_flops(flops * steps), format_bytes(sync.bytes_per_step() * steps));
+}
+
+}  // namespace lockstep
