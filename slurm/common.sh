@@ -37,7 +37,7 @@ launch() {
 }
 
 # shellcheck disable=SC2317  # those_that_answer calls it.
-node_answers() { timeout -k 2 10 srun --mpi=none --nodes=1 --ntasks=1 --nodelist="$1" true; }
+node_answers() { timeout -k 2 10 srun --overlap --input=none --mpi=none --nodes=1 --ntasks=1 --nodelist="$1" true; }
 
 # Slurm does not count a job that was cancelled as running. A node that is cut off keeps asking: if
 # its script ended, the job would count as failed once the node is back.
@@ -53,6 +53,30 @@ requeue() {
   scontrol requeue "$1"
 }
 
+# Runs on another node, and requeues the job if the first node falls silent. Under --no-kill,
+# Slurm 22 would leave such a job running without its script.
+# shellcheck disable=SC2317  # post_deputies sends it there.
+deputy() {
+  local first=$1 job=$2 status=0
+  trap '' USR1
+  node_answers "$first" || return 0  # Then it could not tell a lost node either.
+  while ((status != 1)); do          # 1 is the end of the input.
+    read -r -t 20 && continue || status=$?
+    if is_running "$job" && ! node_answers "$first" && ! node_answers "$first"; then requeue "$job"; fi
+  done
+}
+
+post_deputies() {
+  local chosen=("${nodes[@]:1:2}")
+  [[ -z ${deputies:-} ]] || kill "$deputies" 2>/dev/null || true
+  ((${#chosen[@]} > 0)) || return 0
+  srun --overlap --gres=none --mem=0 --mpi=none --job-name=deputy --nodes=${#chosen[@]} \
+    --ntasks=${#chosen[@]} --nodelist="$(IFS=, && echo "${chosen[*]}")" \
+    bash -c "$(declare -f deputy node_answers is_running requeue); deputy \"\$@\" &>/dev/null" - "${all_nodes[0]}" "$1" \
+    < <(while echo; do sleep 5; done 2>/dev/null) &>/dev/null &
+  deputies=$!
+}
+
 # Trains. After a lost rank it goes on with the nodes that still answer. It requeues the job if too
 # few do, or if the run stopped with a checkpoint.
 train() {
@@ -61,6 +85,7 @@ train() {
   [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
   out=$(out_folder "" "$@")
   while true; do
+    post_deputies "$job"
     launch train "$@" && status=0 || status=$?
     if ! lost_a_rank "$status"; then
       ((status != 75)) || requeue "$job"

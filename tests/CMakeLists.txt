@@ -72,8 +72,12 @@ set_tests_properties(gpu cluster faults networks same_bits language
 
 set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, as install_pytorch in scripts/common.sh makes it")
 if(LOCKSTEP_PYTORCH)
-  add_test(NAME pytorch COMMAND "${LOCKSTEP_PYTORCH}" -B -m pytest -q -rs -p no:cacheprovider
-                                "${CMAKE_CURRENT_SOURCE_DIR}/pytorch")
-  set_tests_properties(pytorch PROPERTIES LABELS pytorch TIMEOUT 900 ENVIRONMENT
-    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/program:${PROJECT_BINARY_DIR}/python;OMP_NUM_THREADS=1")
+  file(GLOB pytorch_tests CONFIGURE_DEPENDS pytorch/test_*.py)
+  foreach(file IN LISTS pytorch_tests)
+    cmake_path(GET file STEM name)
+    string(REPLACE test_ pytorch_ name ${name})
+    add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTORCH}" -B -m pytest -q -rs -p no:cacheprovider "${file}")
+    set_tests_properties(${name} PROPERTIES LABELS pytorch TIMEOUT 900 ENVIRONMENT
+      "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/program:${PROJECT_BINARY_DIR}/python;OMP_NUM_THREADS=1")
+  endforeach()
 endif()

@@ -2,8 +2,8 @@
 // of reading the weights, so those are packed once into panels that are read from start to end, and
 // in bf16 if that loses nothing, as with most published models.
 //
-// Each result is one chain of multiply-adds in the order of the depth, so a row's bits do not
-// depend on how many rows there are.
+// Each result is summed in the order of the depth, so a row's bits do not depend on how many rows
+// there are. It goes in short chains: one long one would put GPT-2's large logits off by 1e-3.
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/packed_weights.h"
 
@@ -36,25 +36,30 @@ template <class T, Index kRows>
 HWY_NOINLINE void multiply_rows(const ConstTensor left, const T* panel, const Tensor sums) {
   constexpr Index kBytesAhead = 2048;
   constexpr Index kCacheLine = 64;
+  constexpr Index kChain = 64;
   const float* factors = left.get<float>();
-  FloatVector totals[kRows * kPanelVectors];
-  for (FloatVector& total : totals) total = hn::Zero(kFloats);
-  for (Index k = 0; k < left.columns; ++k, panel += kPanel) {
-    for (Index byte = 0; byte < kPanel * Index{sizeof(T)}; byte += kCacheLine)
-      hwy::Prefetch(reinterpret_cast<const char*>(panel) + kBytesAhead + byte);
+  for (Index start = 0; start < left.columns; start += kChain) {
+    FloatVector totals[kRows * kPanelVectors];
+    for (FloatVector& total : totals) total = hn::Zero(kFloats);
+    for (Index k = start; k < std::min(start + kChain, left.columns); ++k, panel += kPanel) {
+      for (Index byte = 0; byte < kPanel * Index{sizeof(T)}; byte += kCacheLine)
+        hwy::Prefetch(reinterpret_cast<const char*>(panel) + kBytesAhead + byte);
 #pragma GCC unroll 4
-    for (Index i = 0; i < kPanelVectors; ++i) {
-      const FloatVector weights = load_weights(panel + i * kLanes);
+      for (Index i = 0; i < kPanelVectors; ++i) {
+        const FloatVector weights = load_weights(panel + i * kLanes);
 #pragma GCC unroll 3
-      for (Index row = 0; row < kRows; ++row) {
-        FloatVector& total = totals[row * kPanelVectors + i];
-        total = hn::MulAdd(hn::Set(kFloats, factors[row * left.stride + k]), weights, total);
+        for (Index row = 0; row < kRows; ++row) {
+          FloatVector& total = totals[row * kPanelVectors + i];
+          total = hn::MulAdd(hn::Set(kFloats, factors[row * left.stride + k]), weights, total);
+        }
       }
     }
-  }
 #pragma GCC unroll 12
-  for (Index i = 0; i < kRows * kPanelVectors; ++i)
-    hn::StoreU(totals[i], kFloats, sums.get<float>(i / kPanelVectors) + i % kPanelVectors * kLanes);
+    for (Index i = 0; i < kRows * kPanelVectors; ++i) {
+      float* sum = sums.get<float>(i / kPanelVectors) + i % kPanelVectors * kLanes;
+      hn::StoreU(start == 0 ? totals[i] : hn::Add(totals[i], hn::LoadU(kFloats, sum)), kFloats, sum);
+    }
+  }
 }
 
 template <class T>

@@ -203,6 +203,7 @@ def test_without_its_first_node_or_with_too_few_a_job_is_requeued(project, lost,
         slurm = Slurm(project, state)
         slurm.train(out="run", options=["--nodes", "2-3"])
         wait_for_restart(project.folder / "run", 3)
+        time.sleep(3)  # The deputies have to see the first node alive once.
         harm("kill", lost)
         wait_until(lambda: slurm.states() == {"PENDING"}, 600 if LONG else 90)
         time.sleep(3)

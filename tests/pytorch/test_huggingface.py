@@ -56,9 +56,8 @@ def check_greedy(project, checkpoint, folder, *flags, prompt=PROMPT, length=50):
     )
     words = ["--prompt", prompt, "--temperature", 0, "--length", length, "--logits", "logits.npy"]
     ours = done(project, "generate", checkpoint, *words, *flags)
-    assert np.load(project.folder / "logits.npy") == pytest.approx(
-        torch.cat(theirs.logits).numpy(), abs=1e-3
-    )
+    logits = np.load(project.folder / "logits.npy")
+    np.testing.assert_allclose(logits, torch.cat(theirs.logits).numpy(), rtol=0, atol=1e-3)
     new = [i for i in theirs.sequences[0, ids.shape[1] :].tolist() if i != tokenizer.eos_token_id]
     text = prompt + tokenizer.decode(new, clean_up_tokenization_spaces=False)
     assert ours.removesuffix("\n") == text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(

@@ -1,5 +1,6 @@
 """Models that Keras makes on the spot, on PyTorch."""
 
+import importlib
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from launch import Project
 
 os.environ["KERAS_BACKEND"] = "torch"
-keras = pytest.importorskip("keras")
+keras = importlib.import_module("keras")  # It reads that variable as it loads.
 layers = keras.layers
 
 

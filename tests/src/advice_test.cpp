@@ -21,5 +21,15 @@ TEST(Advice, TakesACoarserCodecOnlyWhereItPays) {
   EXPECT_EQ(advice_for(0.5, 0.1).flags, "--codec 1bit --allreduce auto");
 }
 
+TEST(Advice, TakesARoundLongEnoughToHideTheAverage) {
+  const auto flags_for = [](double step_seconds) {
+    return bench::advise_local_steps({{100, "auto", Algorithm::kAuto, Codec::kFp16, 0.3},
+                                      {100, "auto", Algorithm::kAuto, Codec::kTwoBit, 0.1}}, step_seconds).flags;
+  };
+  EXPECT_EQ(flags_for(2), "--sync-every 1");
+  EXPECT_EQ(flags_for(0.025), "--sync-every 20 --optimizer muon --codec 2bit");
+  EXPECT_EQ(flags_for(0.009), "--sync-every 50 --optimizer muon --codec 2bit");
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -31,8 +31,9 @@ class Network {
     const Index samples = std::ssize(ids_) / kContext;
     model_.set_precision(precision);
     model_.allocate(bench.device(), bench.stream(), {samples, samples});
-    for (const Parameter* table : parameters().tables()) table->want_rows({ids_, labels_});
-    unite_rows(ProcessGroup(), parameters().tables());
+    TouchedRows(ProcessGroup(), parameters().tables()).unite(0, [&] {
+      for (const Parameter* table : parameters().tables()) table->want_rows({ids_, labels_});
+    });
   }
 
   const Parameters& parameters() const { return model_.parameters(); }
