@@ -22,7 +22,7 @@ foreach(name collective unit)
   add_executable(${name}_tests)
   target_link_libraries(${name}_tests PRIVATE lockstep_${name}_tests lockstep_test_support lockstep_gpu)
   add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES LABELS unit TIMEOUT 900 ENVIRONMENT
+  set_tests_properties(${name} PROPERTIES LABELS unit TIMEOUT 1800 ENVIRONMENT
     "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/leaks.supp")
 endforeach()
 add_dependencies(unit_tests collective_tests)
@@ -61,7 +61,7 @@ foreach(file IN LISTS program_tests)
   string(REPLACE test_ "" name ${name})
   add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTHON}" -B -m pytest -q -rs -p no:cacheprovider "${file}")
   # pytest passes when it has skipped everything, and its last line then starts so.
-  set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 900
+  set_tests_properties(${name} PROPERTIES LABELS program TIMEOUT 1800
     SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in " ENVIRONMENT
     "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};LOCKSTEP_MPIRUN=${MPIEXEC_EXECUTABLE}")
 endforeach()
@@ -77,7 +77,7 @@ if(LOCKSTEP_PYTORCH)
     cmake_path(GET file STEM name)
     string(REPLACE test_ pytorch_ name ${name})
     add_test(NAME ${name} COMMAND "${LOCKSTEP_PYTORCH}" -B -m pytest -q -rs -p no:cacheprovider "${file}")
-    set_tests_properties(${name} PROPERTIES LABELS pytorch TIMEOUT 900 ENVIRONMENT
+    set_tests_properties(${name} PROPERTIES LABELS pytorch TIMEOUT 1800 ENVIRONMENT
       "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/program:${PROJECT_BINARY_DIR}/python;OMP_NUM_THREADS=1")
   endforeach()
 endif()

@@ -57,7 +57,8 @@ HWY_NOINLINE void multiply_rows(const ConstTensor left, const T* panel, const Te
 #pragma GCC unroll 12
     for (Index i = 0; i < kRows * kPanelVectors; ++i) {
       float* sum = sums.get<float>(i / kPanelVectors) + i % kPanelVectors * kLanes;
-      hn::StoreU(start == 0 ? totals[i] : hn::Add(totals[i], hn::LoadU(kFloats, sum)), kFloats, sum);
+      hn::StoreU(start == 0 ? totals[i] : hn::Add(totals[i], hn::LoadU(kFloats, sum)), kFloats,
+                 sum);
     }
   }
 }

@@ -16,17 +16,16 @@ WIDER = (
     "embedding(192) positions repeat(3){residual{layernorm attention(3)} residual{layernorm "
     "dense(896) gelu(approx=true) dense(192)}} layernorm dense(outputs, bias=false, tied=true)"
 )
-LOCAL = ["--optimizer", "muon", "--codec", "2bit"]
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+LOCAL = ["--optimizer", "muon", "--momentum", "0.9", "--codec", "2bit"]
 METHODS = {
     "AdamW, every step, `fp32`": ["--codec", "fp32"],
     "Muon, every step, `fp32`": ["--optimizer", "muon", "--codec", "fp32"],
     "Muon, H = 20, `2bit`": [*LOCAL, "--sync-every", "20"],
     "Muon, H = 50, `2bit`": [*LOCAL, "--sync-every", "50"],
 }
-# By method: the best of several rates, each twice the last, for the small and the wide model.
-RATES = dict(
-    zip(METHODS, [(0.003, 0.003), (0.006, 0.006), (0.006, 0.006), (0.006, 0.006)], strict=True)
-)
+# The best of several rates on gpt.ini.
+RATES = dict(zip(METHODS, [0.003, 0.006, 0.004, 0.004], strict=True))
 ROUND_TRIP_MS = 80
 SCORED_TOKENS = 16384
 
@@ -35,7 +34,14 @@ Curve = list[tuple[float, float]]  # Seconds, and the validation loss.
 
 def flags_of(method: str, is_wide: bool = False) -> list[str]:
     model = ["--model", WIDER] if is_wide else []
-    return [*METHODS[method], "--lr", str(RATES[method][is_wide]), "--precision", "bf16", *model]
+    return [
+        *METHODS[method],
+        "--lr",
+        str(RATES[method]),
+        "--precision",
+        "bf16" if HAS_BF16 else "fp32",
+        *model,
+    ]
 
 
 @functools.cache
@@ -91,9 +97,7 @@ def step_rows() -> Iterator[list[str]]:
 
 
 def peer_curve(on: Hosts, exchange: str, optimizer: str, steps: int = 1500) -> Curve:
-    rate = RATES[list(METHODS)[{"adamw": 0, "muon": 2 if exchange == "diloco" else 1}[optimizer]]][
-        0
-    ]
+    rate = RATES[list(METHODS)[{"adamw": 0, "muon": 2 if exchange == "diloco" else 1}[optimizer]]]
     address = f"tcp://{'10.77.0.1' if on.rate else '127.0.0.1'}:29517"
     script = str(ROOT / "tests/bench/distant_peer.py")
     printed = on.run(sys.executable, script, address, exchange, optimizer, str(rate), str(steps))
@@ -125,7 +129,7 @@ def seconds_to(curve: Curve, loss: float) -> float:
 
 def muon_rows() -> Iterator[list[str]]:
     """On one rank with one thread. The two take turns."""
-    for name, is_wide in (("`gpt.ini`", False), ("Twice as wide", True)):
+    for name, is_wide in (("`gpt.ini`", False), ("Wide", True)):
         turns = [
             [
                 brief(Hosts(None, 1), flags_of(m, is_wide), 20)["step_ms_median"]

@@ -13,10 +13,11 @@ import time
 import torch
 import torch.distributed as dist
 from ddp import CONTEXT, TEXT, distributed
-from distance import SCORED_TOKENS
+from distance import HAS_BF16, SCORED_TOKENS
 from peer_models import Gpt
 from torch import nn
 from torch.nn.utils import parameters_to_vector
+from torch.optim import _muon
 
 STEPS = 1500
 WARMUP = 400
@@ -27,7 +28,7 @@ class DiLoCo:
     """With Lockstep's outer settings, and its average in fp16 behind the next steps."""
 
     EVERY = 20
-    DELAY = 10
+    DELAY = 5
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -62,7 +63,22 @@ class DiLoCo:
         return self.shared
 
 
-def optimizers_for(model: Gpt, name: str, rate: float) -> list[torch.optim.Optimizer]:
+def orthogonalize_in_fp32(
+    matrix: torch.Tensor, coefficients: tuple[float, float, float], steps: int, epsilon: float
+) -> torch.Tensor:
+    """PyTorch's Muon insists on bf16, which is slow on a CPU that lacks it."""
+    first, second, third = coefficients
+    is_tall = len(matrix) > len(matrix.T)
+    x = (matrix.T if is_tall else matrix) / matrix.norm().clamp(min=epsilon)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=second, alpha=third), x, beta=first)
+    return x.T if is_tall else x
+
+
+def optimizers_for(
+    model: Gpt, name: str, rate: float, momentum: float
+) -> list[torch.optim.Optimizer]:
     hidden = [own for own in model.body.parameters() if own.ndim == 2]
     groups = [
         {"params": [model.table, model.positions, *(hidden if name == "adamw" else [])]},
@@ -71,7 +87,7 @@ def optimizers_for(model: Gpt, name: str, rate: float) -> list[torch.optim.Optim
     adamw = torch.optim.AdamW(groups, rate, (0.8, 0.99), weight_decay=0.1, fused=True)
     if name == "adamw":
         return [adamw]
-    return [adamw, torch.optim.Muon(hidden, rate, 0.1, adjust_lr_fn="match_rms_adamw")]
+    return [adamw, torch.optim.Muon(hidden, rate, 0.1, momentum, adjust_lr_fn="match_rms_adamw")]
 
 
 def windows(text: bytes) -> torch.Tensor:
@@ -81,7 +97,7 @@ def windows(text: bytes) -> torch.Tensor:
 
 
 def loss_of(model: nn.Module, samples: torch.Tensor) -> torch.Tensor:
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16, HAS_BF16):
         return model(samples[:, :-1], samples[:, 1:])
 
 
@@ -96,13 +112,15 @@ def main(address: str, exchange: str, optimizer_name: str, rate: str, steps: str
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(1)
+    if not HAS_BF16:
+        _muon._zeropower_via_newtonschulz = orthogonalize_in_fp32
     dist.init_process_group("gloo", address, rank=rank, world_size=ranks)
     train = windows(TEXT.read_bytes())
     valid = windows(TEXT.with_name("valid.txt").read_bytes()[:SCORED_TOKENS])[rank::ranks]
     layers = Gpt()
     local = DiLoCo(layers) if exchange == "diloco" else None
     model = layers if local else distributed(layers, exchange)
-    optimizers = optimizers_for(layers, optimizer_name, float(rate))
+    optimizers = optimizers_for(layers, optimizer_name, float(rate), 0.9 if local else 0.95)
     schedules = [torch.optim.lr_scheduler.LambdaLR(own, share_of_rate) for own in optimizers]
     times, losses = [], []
     dist.barrier()

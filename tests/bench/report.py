@@ -269,7 +269,7 @@ def generation() -> str:
 
 def local_quality() -> str:
     small = [f"`gpt.ini`, seed {seed}" for seed in (1, 2, 3)]
-    header = ["Validation loss", *small, "Times fewer bytes", "Twice as wide", "Times fewer bytes"]
+    header = ["Validation loss", *small, "Times fewer bytes", "Wide", "Times fewer bytes"]
     return table(header, distance.quality_rows())
 
 

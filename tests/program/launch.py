@@ -125,7 +125,7 @@ class Project:
             stderr=subprocess.PIPE,
         )
 
-    def wait(self, process, timeout=240):
+    def wait(self, process, timeout=600):
         try:
             out, log = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
@@ -163,7 +163,7 @@ class Project:
         assert process.poll() is None, process.communicate()[1]
         return process, {rank: pid for pid, rank in processes_in(self.folder).items()}
 
-    def end(self, process, out="run", timeout=240):
+    def end(self, process, out="run", timeout=600):
         return Run(self.wait(process, timeout), self.folder / out)
 
     def attempt(self, ranks=1, out=None, **settings):

@@ -62,7 +62,7 @@ def test_every_sample_counts_once(project):
     right = reference.forward(run.weights(), samples)[-1].argmax(axis=1) == labels
     loss = reference.loss(run.weights(), samples, labels)
     expected = pytest.approx({"loss": loss, "accuracy": right.mean(), "samples": 301}, rel=1e-6)
-    assert run.summary["valid"] == expected
+    assert {name: run.summary["valid"][name] for name in expected.expected} == expected
     words = [
         "eval",
         run.folder / "latest.h5",

@@ -47,7 +47,13 @@ def test_muon_is_pytorchs(project, device, ranks):
         if not SIMULATED.exists():
             pytest.skip("the build has no simulated GPU")
         project.program = SIMULATED
-    project.defaults |= {"optimizer": "muon", "lr": 0.03, "momentum": 0.6, "weight_decay": 0.3, "clip_norm": 0.2}
+    project.defaults |= {
+        "optimizer": "muon",
+        "lr": 0.03,
+        "momentum": 0.6,
+        "weight_decay": 0.3,
+        "clip_norm": 0.2,
+    }
     project.defaults |= {"batch": 200, "steps": 6, "device": device, "out": "run"}
     start = project.train(ranks, stop_after=0).weights()
     run = project.train(ranks)
@@ -58,7 +64,9 @@ def test_muon_is_pytorchs(project, device, ranks):
         if name not in HIDDEN
     ]
     optimizers = [
-        torch.optim.Muon([w[name] for name in HIDDEN], 0.03, 0.3, 0.6, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(
+            [w[name] for name in HIDDEN], 0.03, 0.3, 0.6, adjust_lr_fn="match_rms_adamw"
+        ),
         torch.optim.AdamW(others, 0.03),
     ]
     for ours in run.losses:

@@ -24,7 +24,9 @@ TEST(Advice, TakesACoarserCodecOnlyWhereItPays) {
 TEST(Advice, TakesARoundLongEnoughToHideTheAverage) {
   const auto flags_for = [](double step_seconds) {
     return bench::advise_local_steps({{100, "auto", Algorithm::kAuto, Codec::kFp16, 0.3},
-                                      {100, "auto", Algorithm::kAuto, Codec::kTwoBit, 0.1}}, step_seconds).flags;
+                                      {100, "auto", Algorithm::kAuto, Codec::kTwoBit, 0.1}},
+                                     step_seconds)
+        .flags;
   };
   EXPECT_EQ(flags_for(2), "--sync-every 1");
   EXPECT_EQ(flags_for(0.025), "--sync-every 20 --optimizer muon --codec 2bit");

@@ -24,7 +24,7 @@ struct Reference {
     const double epsilon = settings.epsilon.value_or(0);
     if (settings.clip_value > 0)
       gradient = std::clamp(gradient, -settings.clip_value, settings.clip_value);
-    if (settings.rule == UpdateRule::kAdamW || settings.steps_by_sign()) {
+    if (settings.rule == UpdateRule::kAdamW || settings.is_muon() || settings.steps_by_sign()) {
       weight -= rate * decay * weight;
     } else {
       gradient += decay * weight;
@@ -54,9 +54,10 @@ struct Reference {
 
 class Optimizers : public OnBackend {
  protected:
+  // Muon leaves an output layer to AdamW. Its own step is checked against PyTorch's.
   void check(OptimizerSettings settings) {
     settings.resolve();
-    Model model("dense(70) dense(3)", {61}, 3);
+    Model model(settings.is_muon() ? "dense(70)" : "dense(70) dense(3)", {61}, 3);
     model.allocate(device(), stream(), {1, 1});
     Parameters& parameters = model.parameters();
     Optimizer optimizer(settings, parameters, device(), stream());
