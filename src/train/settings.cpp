@@ -215,7 +215,9 @@ void check_pair(const DataFiles& files, std::string_view flag, bool labelled) {
 void check_pictures(const cli::Flags& flags, const DataSettings& data) {
   for (const char* name : {"train-labels", "target"}) {
     if (data.are_pictures && flags.given(name))
-      refuse("--train: {} is {}, so --{} has no use: subfolders name the classes.", data.train.inputs.string(), is_directory(data.train.inputs) ? "a folder of pictures" : "a picture", name);
+      refuse("--train: {} is {}, so --{} has no use: subfolders name the classes.",
+             data.train.inputs.string(),
+             is_directory(data.train.inputs) ? "a folder of pictures" : "a picture", name);
   }
   if (flags.given("random-resized-crop") && !data.are_pictures)
     refuse("--random-resized-crop is for a folder of pictures.");
