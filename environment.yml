@@ -24,7 +24,7 @@ dependencies:
   - rapidjson
   - pcre2
   - libjpeg-turbo
-  - libspng
+  - libpng
   - libexif
   - gtest
   - gmock

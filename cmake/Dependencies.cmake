@@ -13,7 +13,7 @@ pkg_check_modules(Highway REQUIRED IMPORTED_TARGET libhwy>=1.0)
 pkg_check_modules(XxHash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip>=1.5)
-pkg_check_modules(Pictures REQUIRED IMPORTED_TARGET libturbojpeg>=2.1 spng>=0.7 libexif)
+pkg_check_modules(Pictures REQUIRED IMPORTED_TARGET libturbojpeg>=2.1 libpng>=1.6.32 libexif)
 
 # Looks for the header beside the library first, so that two installations are never mixed.
 function(find_library_and_header prefix library header)

@@ -1,7 +1,7 @@
 #include "io/picture.h"
 
 #include <libexif/exif-data.h>
-#include <spng.h>
+#include <png.h>
 #include <turbojpeg.h>
 
 #include <algorithm>
@@ -103,22 +103,70 @@ Picture decode_jpeg(std::string_view bytes, const std::string& name) {
   return upright(std::move(picture), exif_orientation(bytes));
 }
 
+// Owns libpng's state. Its errors arrive as exceptions.
+class PngReader {
+ public:
+  PngReader(std::string_view bytes, std::string name) : rest_(bytes), name_(std::move(name)) {
+    png_set_read_fn(png_, this, read);
+    // The caller has a limit of its own, with a clearer message.
+    png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
+    // Text and colour profiles are of no use here, and could unpack to any size.
+    for (const char* chunk : {"zTXt", "iTXt", "iCCP"})
+      png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, unsigned_data(chunk), 1);
+  }
+  PngReader(const PngReader&) = delete;
+  PngReader& operator=(const PngReader&) = delete;
+  ~PngReader() { png_destroy_read_struct(&png_, &info_, nullptr); }
+
+  Picture read_pixels() {
+    png_read_info(png_, info_);
+    Picture picture = blank_picture(png_get_image_height(png_, info_),
+                                    png_get_image_width(png_, info_), 3, name_);
+    png_set_expand(png_);
+    png_set_strip_16(png_);
+    png_set_strip_alpha(png_);
+    png_set_gray_to_rgb(png_);
+    const int passes = png_set_interlace_handling(png_);
+    png_read_update_info(png_, info_);
+    for (int pass = 0; pass < passes; ++pass) {
+      for (Index row = 0; row < picture.height; ++row)
+        png_read_row(png_, &picture.rgb[3 * row * picture.width], nullptr);
+    }
+    return picture;
+  }
+
+  // EXIF data may also follow the pixels.
+  int read_orientation() {
+    png_read_end(png_, info_);
+    png_uint_32 size = 0;
+    png_bytep exif = nullptr;
+    if (png_get_eXIf_1(png_, info_, &size, &exif) == 0) return 1;
+    return exif_orientation(std::string("Exif\0\0", 6).append(exif, exif + size));
+  }
+
+ private:
+  static void read(png_structp png, png_bytep to, size_t count) {
+    std::string_view& rest = static_cast<PngReader*>(png_get_io_ptr(png))->rest_;
+    if (count > rest.size()) png_error(png, "it ends early");
+    std::copy_n(rest.begin(), count, to);
+    rest.remove_prefix(count);
+  }
+  static void fail(png_structp png, png_const_charp cause) {
+    refuse("{} is a damaged PNG file: {}.", static_cast<PngReader*>(png_get_error_ptr(png))->name_,
+           printable(cause));
+  }
+  static void ignore(png_structp /*png*/, png_const_charp /*warning*/) {}
+
+  std::string_view rest_;
+  std::string name_;
+  png_structp png_ = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, fail, ignore);
+  png_infop info_ = png_create_info_struct(png_);
+};
+
 Picture decode_png(std::string_view bytes, const std::string& name) {
-  constexpr size_t kLargestChunk = size_t{64} << 20;
-  const std::unique_ptr<spng_ctx, void (*)(spng_ctx*)> decoder(spng_ctx_new(0), spng_ctx_free);
-  const auto check = [&](int status) {
-    if (status != 0) refuse("{} is a damaged PNG file: {}.", name, spng_strerror(status));
-  };
-  check(spng_set_chunk_limits(decoder.get(), kLargestChunk, kLargestChunk));
-  check(spng_set_png_buffer(decoder.get(), bytes.data(), bytes.size()));
-  spng_ihdr header{};
-  check(spng_get_ihdr(decoder.get(), &header));
-  Picture picture = blank_picture(header.height, header.width, 3, name);
-  check(spng_decode_image(decoder.get(), picture.rgb.data(), picture.rgb.size(), SPNG_FMT_RGB8, 0));
-  spng_exif exif{};
-  if (spng_get_exif(decoder.get(), &exif) != 0) return picture;
-  return upright(std::move(picture),
-                 exif_orientation(std::string("Exif\0\0", 6).append(exif.data, exif.length)));
+  PngReader reader(bytes, name);
+  Picture picture = reader.read_pixels();
+  return upright(std::move(picture), reader.read_orientation());
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ build=${LOCKSTEP_BUILD:-$root/build}
 build_packages=(g++ cmake ninja-build ccache pkg-config libopenmpi-dev openmpi-bin libhdf5-dev
   libdnnl-dev libhwy-dev libboost-program-options-dev libfmt-dev nlohmann-json3-dev zlib1g-dev
   libxxhash-dev libzip-dev liblzf-dev libunistring-dev rapidjson-dev libpcre2-dev
-  libturbojpeg0-dev libspng-dev libexif-dev)
+  libturbojpeg0-dev libpng-dev libexif-dev)
 
 # Open MPI refuses root unless told twice, and in a container everyone is root.
 if ((EUID == 0)); then

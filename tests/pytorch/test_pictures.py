@@ -40,6 +40,21 @@ def project(tmp_path):
     return project
 
 
+def interlaced_png(pixels):
+    """Pillow reads these, but cannot write them."""
+    adam7 = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2)]
+    passes = [pixels[y::down, x::across] for y, down, x, across in [*adam7, (1, 2, 0, 1)]]
+    chunks = [
+        b"IHDR" + struct.pack(">II5B", *pixels.shape[1::-1], 8, 2, 0, 0, 1),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for rows in passes for row in rows)),
+        b"IEND",
+    ]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
 def as_the_model_sees(project, folder):
     """Predicts with a model whose output is its input."""
     count = 3 * SIZE[0] * SIZE[1]
@@ -68,6 +83,7 @@ def test_every_kind_of_picture_is_read_as_pillow_reads_it(project):
     save(picture, folder / "really-png.jpg", format="PNG")
     save(picture.quantize(16), folder / "four-bits.png", bits=4, transparency=3)
     save(Image.fromarray(np.array(picture.convert("L")).astype(np.uint16) * 257), folder / "16.png")
+    (folder / "interlaced.png").write_bytes(interlaced_png(np.array(picture)))
     for name, sides in {"tiny": (3, 2), "large": (1500, 900), "tall": (9, 400)}.items():
         save(photo(2, *sides), folder / f"{name}.png")
     for orientation in range(1, 9):
