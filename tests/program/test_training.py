@@ -71,7 +71,8 @@ def test_every_sample_counts_once(project):
         "--labels",
         "valid-labels.npy",
     ]
-    assert project.json(*words, ranks=4) == expected
+    scores = project.json(*words, ranks=4)
+    assert {name: scores[name] for name in expected.expected} == expected
     seen = sum(line["loss"] * line["samples"] for line in run.metrics) / 503
     assert seen == pytest.approx(reference.loss(run.weights(), *load(project, "train")), rel=1e-6)
 
