@@ -18,11 +18,12 @@ constexpr std::array<Named<Activity>, 6> kActivities{{{"compute", Activity::kCom
                                                       {"checkpoint", Activity::kCheckpoint},
                                                       {"other", Activity::kOther}}};
 
-// What to add to this rank's clock to get the leader's, from the quickest of some round trips.
+// What to add to this rank's clock to get the leader's. Each round trip bounds it from both sides.
+// Ranks on one host share a clock, so it is zero wherever the bounds allow that.
 double clock_offset(const Job& job) {
   constexpr int kTrips = 10;
-  double offset = 0;
-  double quickest = std::numeric_limits<double>::max();
+  double least = std::numeric_limits<double>::lowest();
+  double most = std::numeric_limits<double>::max();
   for (int rank = 1; rank < job.size(); ++rank) {
     for (int trip = 0; trip < kTrips; ++trip) {
       double time = 0;
@@ -31,13 +32,12 @@ double clock_offset(const Job& job) {
       job.send(bytes, rank, 0);
       time = now();
       job.send(bytes, 0, rank);
-      const double received = now();
-      if (job.rank() != rank || received - sent >= quickest) continue;
-      quickest = received - sent;
-      offset = time - (sent + received) / 2;
+      if (job.rank() != rank) continue;
+      least = std::max(least, time - now());
+      most = std::min(most, time - sent);
     }
   }
-  return offset;
+  return least <= 0 && most >= 0 ? 0 : (least + most) / 2;
 }
 
 std::string events_of(const Job& job, const Trace& trace, double offset) {

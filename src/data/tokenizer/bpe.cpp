@@ -27,10 +27,11 @@ std::uint64_t pair_key(TokenId left, TokenId right) { return std::uint64_t{left}
 void check_plain_bpe(const nlohmann::json& model) {
   if (const nlohmann::json& type = io::member(model, "type"); !type.is_null() && type != "BPE")
     refuse("model.type is {}, and only byte-level BPE is built.", printable(type.dump()));
+  const std::array<nlohmann::json, 4> unset{nullptr, false, 0, ""};
   for (const char* name :
        {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const nlohmann::json& value = io::member(model, name);
-    if (!value.is_null() && value != false && value != 0 && value != "")
+    if (std::ranges::find(unset, value) == unset.end())
       refuse("model.{} is {}, and only plain byte-level BPE is built.", name,
              printable(value.dump()));
   }
