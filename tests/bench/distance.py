@@ -45,7 +45,7 @@ def flags_of(method: str, is_wide: bool = False) -> list[str]:
 
 
 @functools.cache
-def final_loss(method: str, is_wide: bool, seed: int) -> float:
+def final_loss(method: str, is_wide: bool, seed: int, steps: int = 1500) -> float:
     """One rank with four shards has the bits of four ranks. A sum in fp32 needs no shards."""
     shards = ["--shards", "4"] if "--sync-every" in METHODS[method] else []
     with tempfile.TemporaryDirectory() as out:
@@ -53,6 +53,7 @@ def final_loss(method: str, is_wide: bool, seed: int) -> float:
             *[PROGRAM, "train", "--config", str(ROOT / "examples/gpt.ini"), "--out", out],
             *[*flags_of(method, is_wide), *shards, "--seed", str(seed), "--valid-every", "100000"],
             *["--device", "cpu", "--threads", "1"],
+            *["--steps", str(steps), "--warmup", str(steps * 4 // 15)],
         )
         return json.loads(Path(out, "summary.json").read_text())["valid"]["loss"]
 
@@ -90,7 +91,7 @@ def step_rows() -> Iterator[list[str]]:
             steps = 200 if "--sync-every" in METHODS[method] else 20
             turns = [
                 [mean_step(brief(on, flags_of(method), steps)) for on in (Hosts(None), far)]
-                for _ in range(3)
+                for _ in range(7)
             ]
             near_ms, far_ms = (statistics.median(each) for each in zip(*turns, strict=True))
             yield [method, f"{near_ms:.1f}", f"{far_ms:.1f}", f"{far_ms / near_ms - 1:+.0%}"]
@@ -127,15 +128,29 @@ def seconds_to(curve: Curve, loss: float) -> float:
     return float("inf")
 
 
+def optimizer_share(flags: list[str]) -> float:
+    """Both times come from one trace, so a drift of the machine's speed cancels."""
+    with tempfile.NamedTemporaryFile("r") as trace:
+        brief(Hosts(None, 1), [*flags, "--trace", trace.name], 60)
+        spans = json.loads(Path(trace.name).read_text())["traceEvents"]
+    optimizer, step = (
+        sum(span["dur"] for span in spans if span["name"] == name) for name in ("optimizer", "step")
+    )
+    return optimizer / step
+
+
+def steps_to_match(is_wide: bool) -> str:
+    """The shortest schedule with which Muon reaches the loss that AdamW has after 1,500 steps."""
+    adamw, muon = list(METHODS)[:2]
+    goal = final_loss(adamw, is_wide, 1)
+    enough = (n for n in range(600, 1501, 150) if final_loss(muon, is_wide, 1, n) <= goal)
+    return str(next(enough, "Never"))
+
+
 def muon_rows() -> Iterator[list[str]]:
-    """On one rank with one thread. The two take turns."""
+    """On one rank with one thread."""
+    with ThreadPoolExecutor(2) as pool:
+        needed = list(pool.map(steps_to_match, (False, True)))
     for name, is_wide in (("`gpt.ini`", False), ("Wide", True)):
-        turns = [
-            [
-                brief(Hosts(None, 1), flags_of(m, is_wide), 20)["step_ms_median"]
-                for m in list(METHODS)[:2]
-            ]
-            for _ in range(3)
-        ]
-        adamw, muon = (statistics.median(each) for each in zip(*turns, strict=True))
-        yield [name, f"{adamw:.1f}", f"{muon:.1f}", f"{1 - adamw / muon:.0%}"]
+        shares = [optimizer_share(flags_of(method, is_wide)) for method in list(METHODS)[:2]]
+        yield [name, *(f"{share:.1%}" for share in shares), needed[is_wide]]

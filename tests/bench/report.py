@@ -278,7 +278,10 @@ def distant_steps() -> str:
 
 
 def muon_cost() -> str:
-    return table(["ms a step", "AdamW", "Muon", "Muon's share of the step"], distance.muon_rows())
+    return table(
+        ["", "AdamW's share of a step", "Muon's share of a step", "Muon's steps to AdamW's loss"],
+        distance.muon_rows(),
+    )
 
 
 def distant_race() -> str:
