@@ -80,6 +80,7 @@ build_target() {
   if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then
     generator=(-G Ninja)
   fi
-  cmake -S "$root" -B "$build" --log-level=NOTICE -DCMAKE_UNITY_BUILD=ON "${generator[@]}" "$@"
+  cmake -S "$root" -B "$build" --log-level=NOTICE "${generator[@]}" \
+    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=24 "$@"
   cmake --build "$build" --parallel "$(nproc)" --target "$target"
 }
