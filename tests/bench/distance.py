@@ -48,12 +48,13 @@ def flags_of(method: str, is_wide: bool = False) -> list[str]:
 def final_loss(method: str, is_wide: bool, seed: int, steps: int = 1500) -> float:
     """One rank with four shards has the bits of four ranks. A sum in fp32 needs no shards."""
     shards = ["--shards", "4"] if "--sync-every" in METHODS[method] else []
+    warmup = steps * 400 // 1500  # The same share of the run as in gpt.ini.
     with tempfile.TemporaryDirectory() as out:
         output_of(
             *[PROGRAM, "train", "--config", str(ROOT / "examples/gpt.ini"), "--out", out],
             *[*flags_of(method, is_wide), *shards, "--seed", str(seed), "--valid-every", "100000"],
             *["--device", "cpu", "--threads", "1"],
-            *["--steps", str(steps), "--warmup", str(steps * 4 // 15)],
+            *["--steps", str(steps), "--warmup", str(warmup)],
         )
         return json.loads(Path(out, "summary.json").read_text())["valid"]["loss"]
 

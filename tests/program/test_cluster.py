@@ -188,9 +188,14 @@ def test_a_job_outlives_a_cut_node_a_killed_one_and_a_kill_in_a_save(project, la
         os.kill(leader, signal.SIGKILL)
         starts = len(json.loads((run / "starts.json").read_text()))
         wait_until(lambda: len(json.loads((run / "starts.json").read_text())) > starts, 90)
-        log = (project.folder / "log").read_text()
-        slurm.run("scancel", "--batch", "--signal", "USR1", slurm.job)
+        if launcher == "srun":
+            slurm.run("scancel", slurm.job)
+        else:  # A cancel leaves mpirun's ranks no time to save. The warning does, but requeues.
+            log = (project.folder / "log").read_text()
+            slurm.run("scancel", "--batch", "--signal", "USR1", slurm.job)
         wait_until(lambda: '"stopped"' in (run / "summary.json").read_text())
+    if launcher == "srun":
+        log = (project.folder / "log").read_text()
     assert log.count("Starting again") == 3 and "Requeueing" not in log, log
     assert_undisturbed(project)
 
