@@ -1,4 +1,4 @@
-"""Writes an archive of small checkpoints in the built program's format."""
+"""Writes an archive of small paused runs in the built program's format."""
 
 import json
 import shutil
@@ -7,50 +7,67 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from launch import ROOT, Project
+from launch import Project
+from PIL import Image
 from test_compatibility import observe
 
-IMAGES = "train = ../x.npy\ntrain-labels = ../y.npy\n"
-TEXT = "train = ../text.txt\ncontext = 4\n"
+TEXT = "train = ../text.txt\ncontext = 8\n"
+LLAMA = (
+    "model = embedding(8) repeat(2){residual{rmsnorm attention(2,kv_heads=1,bias=false,rope=100)} "
+    "residual{rmsnorm swiglu(12)}} rmsnorm dense(outputs,bias=false,tied=true)\n"
+)
+ADAMW = "optimizer = adamw\nepsilon = 1e-4\n"
 CONFIGS = {
-    "mlp": IMAGES + "model = flatten dense(9) gelu dropout(0.2) dense(outputs)\nmomentum = 0.9",
-    "vote": IMAGES + "model = flatten dense(outputs)\noptimizer = lion\ncodec = vote\nshards = 2",
-    "resnet": IMAGES + "crop = 5\nflip = true\nnormalize = true\nlabel-smoothing = 0.1\n"
-    "model = conv(3,3) tanh residual{conv(4,3,stride=2) batchnorm} avgpool(2) maxpool(1) globalpool dense(outputs)",
-    "table": "train = ../houses.csv\ntarget = price,rent\nloss = mse\nmodel = dense(5) sigmoid dense(outputs)",
-    "nnlm": TEXT + "model = embedding(3) flatten softmax_tree(branching=3)\noptimizer = adagrad",
-    "lstm": TEXT
-    + "model = embedding(3) lstm(4) softmax_forest(branching=3,gate=2)\noptimizer = adam",
-    "gpt": TEXT + "optimizer = adamw\nepsilon = 1e-4\n"
-    "model = embedding(4) positions residual{layernorm attention(2)} dense(outputs,tied=true)",
+    "llama": TEXT
+    + LLAMA
+    + ADAMW
+    + "tokens = bytes\nschedule = wsd\nvalid-split = 0.2\nvalid-every = 2",
+    "frozen": TEXT + ADAMW + "init = ../imported/latest.h5\nfreeze = embedding,residual_[1-2]",
+    # Step 4 lies inside a round, and an average is under way.
+    "local": TEXT + LLAMA + "optimizer = muon\nepsilon = 1e-4\nshards = 2\ncodec = fp32\n"
+    "sync-every = 3\nsync-delay = 2",
+    "dates": "train = ../dated.csv\ntarget = sales\nloss = mse\nmodel = dense(5) tanh dense(outputs)",
+    "pictures": "train = ../photos\ncrop = 6\nrandom-resized-crop = true\nflip = true\n"
+    "class-weights = balanced\nmomentum = 0.9\nmodel = zeropad(1,0,1,0) "
+    "residual{conv(4,3,stride=2) batchnorm shortcut{conv(4,1,stride=2)}} globalpool dense(outputs)",
 }
+
+
+def write_data(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    (folder / "text.txt").write_text("one two three four five six\nseven two one\n" * 24)
+    rows = [f"2021-{1 + i % 12:02}-{1 + i:02},{i % 3},{random.normal(i):.3f}\n" for i in range(20)]
+    (folder / "dated.csv").write_text("day,shop,sales\n" + "".join(rows))
+    for number in range(14):
+        path = folder / "photos" / ("cat" if number % 3 else "dog") / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 256, (9, 8, 3), np.uint8)).save(path)
+
+
+def run(project: Project, *words: object) -> None:
+    result = project.call(*words)
+    assert result.returncode == 0, result.stderr
+
+
+def import_the_llama(project: Project) -> None:
+    (project.folder / "imported").mkdir()
+    run(project, "export", "llama/latest.h5", "--format=huggingface", "--dtype=bf16", "--out=hub")
+    run(project, "import", "hub", "--out", "imported/latest.h5")
+    shutil.rmtree(project.folder / "hub")
 
 
 def freeze(folder: Path) -> int:
     project = Project(folder)
-    random = np.random.default_rng(0)
-    np.save(folder / "x.npy", random.integers(0, 256, (20, 6, 6, 2), np.uint8))
-    np.save(folder / "y.npy", np.arange(20) % 3)
-    (folder / "text.txt").write_text("one two three four five six\nseven two one\n" * 12)
-    houses = (ROOT / "examples/houses.csv").read_text().splitlines(keepends=True)
-    (folder / "houses.csv").write_text("".join(houses[:21]))
+    write_data(folder)
     for name, config in CONFIGS.items():
         (folder / name).mkdir()
-        (folder / name / "run.ini").write_text(f"{config}\nbatch = 6\nsteps = 6\nlr = 0.05\n")
-        project.call("train", "--config", f"{name}/run.ini", "--stop-after", 3, "--out", "run")
-        shutil.copy(folder / "run/latest.h5", folder / name)
-        shutil.rmtree(folder / "run")
-    with tarfile.open(ROOT / "tests/keras/fixtures.tar.xz") as archive:
-        archive.extract("keras3/pooled.keras", folder)
-    for name in ("int8", "imported"):
-        (folder / name).mkdir()
-    project.call("quantize", "resnet/latest.h5", "--data", "x.npy", "--out", "int8/latest.h5")
-    project.call("import", "keras3/pooled.keras", "--out", "imported/latest.h5")
-    shutil.rmtree(folder / "keras3")
-    np.save(folder / "grey.npy", np.load(folder / "x.npy")[..., 0])
-    for name in [*CONFIGS, "int8", "imported"]:
+        (folder / name / "run.ini").write_text(f"{config}\nbatch = 6\nsteps = 8\nlr = 0.02\n")
+        run(project, "train", "--config", f"{name}/run.ini", "--stop-after", 4, "--out", name)
+        if name == "llama":
+            import_the_llama(project)
+    for name in [*CONFIGS, "imported"]:
         (folder / name / "expected.json").write_text(json.dumps(observe(project, name)))
-    return int(project.json("inspect", "mlp/latest.h5")["format_version"])
+    return int(project.json("inspect", "llama/latest.h5")["format_version"])
 
 
 if __name__ == "__main__":

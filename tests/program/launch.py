@@ -24,6 +24,7 @@ ENVIRONMENT = os.environ | {
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
 }
 LONG = os.environ.get("LOCKSTEP_LONG_TESTS") == "1"
+MULTIPLIES_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 CODECS = ["fp32", "fp16", "bf16", "4bit", "2bit", "1bit"]
 DEFAULTS = {
     "train": "train.npy",
@@ -120,6 +121,7 @@ class Project:
             cwd=self.folder,
             env=self.environment,
             text=True,
+            errors="backslashreplace",  # A model of bytes may write any.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

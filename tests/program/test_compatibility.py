@@ -6,20 +6,20 @@ import tarfile
 
 import numpy as np
 import pytest
-from launch import ROOT, Project, Run
+from launch import MULTIPLIES_BF16, ROOT, Project, Run
 
-KINDS = ["mlp", "vote", "resnet", "table", "nnlm", "lstm", "gpt", "int8", "imported"]
+KINDS = {
+    1: ["mlp", "vote", "resnet", "table", "nnlm", "lstm", "gpt", "int8", "imported"],
+    2: ["llama", "frozen", "local", "dates", "pictures", "imported"],
+}
+DATA = {"table": "houses.csv", "imported": "grey.npy", "dates": "dated.csv", "pictures": "photos"}
 
 
 def observe(project, name):
     model = f"{name}/latest.h5"
     described = project.json("inspect", model)
     is_text = described["model"].startswith("embedding")
-    data = (
-        "text.txt"
-        if is_text
-        else {"table": "houses.csv", "imported": "grey.npy"}.get(name, "x.npy")
-    )
+    data = "text.txt" if is_text else DATA.get(name, "x.npy")
     labels = ["--labels", "y.npy"] if data.endswith(".npy") else []
     seen = {
         "digest": described["weights_digest"],
@@ -33,20 +33,23 @@ def observe(project, name):
         (project.folder / "p.npy").unlink()
     if described["kind"] == "training":
         out = project.folder / "resumed"
-        out.mkdir()
-        shutil.copy(project.folder / model, out)
+        shutil.copytree(project.folder / name, out)
         run = Run(project.call("train", "--config", f"{name}/run.ini", "--out", out), out)
-        assert "from step 3" in run.log
+        assert f"from step {described['step']}" in run.log and "must start" not in run.log
         seen["losses"] = run.losses
+        seen["final loss"] = project.json("eval", out / "latest.h5", "--data", data, *labels)[
+            "loss"
+        ]
         shutil.rmtree(out)
     return seen
 
 
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize(("version", "name"), [(v, name) for v in KINDS for name in KINDS[v]])
 def test_a_checkpoint_loads_predicts_and_resumes_as_it_did(tmp_path, version, name):
     with tarfile.open(ROOT / f"tests/checkpoints/format-{version}.tar.xz") as archive:
         archive.extractall(tmp_path)
     seen = observe(Project(tmp_path), name)
+    # Muon iterates in bf16 on a CPU that multiplies it, and the archive comes from one that does not.
+    tolerance = {"int8": 2e-3, "local": 1e-2 if MULTIPLIES_BF16 else 1e-4}.get(name, 1e-4)
     for key, expected in json.loads((tmp_path / name / "expected.json").read_text()).items():
-        assert seen[key] == pytest.approx(expected, rel=2e-3 if name == "int8" else 1e-4), key
+        assert seen[key] == pytest.approx(expected, rel=tolerance), key
