@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LOCKSTEP_CUDA "Build the CUDA back end if there is a toolkit" ON)
+option(LOCKSTEP_LOCAL_GPUS "Build for this machine's GPUs, and not for every generation" OFF)
 option(LOCKSTEP_LIBRARY_ONLY "Build only liblockstep, which needs no MPI, HDF5 or oneDNN" OFF)
 option(LOCKSTEP_TESTS "Build the tests" OFF)
 option(LOCKSTEP_FUZZ "Build the libFuzzer target, with Clang" OFF)

@@ -12,17 +12,7 @@ if(NOT LOCKSTEP_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE
 endif()
 set(LOCKSTEP_HAS_CUDA TRUE)
 
-# Code for the first architecture of a generation runs on the rest of it. The newest also gets PTX.
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" --list-gpu-code
-                  OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
-  string(REGEX MATCHALL "[0-9]+" known "${known}")
-  list(SORT known COMPARE NATURAL)
-  list(POP_BACK known newest)
-  list(FILTER known INCLUDE REGEX "^(70|75|[89]0|1[0-9]0)$")
-  list(TRANSFORM known APPEND -real)
-  set(CMAKE_CUDA_ARCHITECTURES ${known} ${newest} CACHE STRING "GPU architectures to build for")
-endif()
+include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
 endif()
@@ -47,22 +37,47 @@ if(LOCKSTEP_LIBRARY_ONLY)
   return()
 endif()
 
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+# Sets ${prefix}_INCLUDE_DIR. The variable ${prefix}_HOME wins over what an earlier run has cached.
+function(find_header_in_home prefix header)
+  set(home "$ENV{${prefix}_HOME}")
+  if(home AND EXISTS "${home}/include/${header}")
+    file(REAL_PATH "${home}/include" folder)
+    set(${prefix}_INCLUDE_DIR "${folder}" CACHE PATH "The folder of ${header}" FORCE)
+  elseif(NOT EXISTS "${${prefix}_INCLUDE_DIR}/${header}")
+    unset(${prefix}_INCLUDE_DIR CACHE)
+  endif()
+  find_path(${prefix}_INCLUDE_DIR ${header} HINTS ${home} ${ARGN} PATH_SUFFIXES include)
+endfunction()
+
+# Tells the program where the library beside that header is. Python wheels have it only under its
+# versioned name.
+function(remember_library_folder prefix file)
+  find_path(beside ${file} NO_CACHE NO_DEFAULT_PATH
+            PATHS "${${prefix}_INCLUDE_DIR}/.." PATH_SUFFIXES lib lib64)
+  if(NOT beside)
+    set(beside "${CUDAToolkit_LIBRARY_DIR}")
+  endif()
+  target_compile_definitions(lockstep_cuda_headers INTERFACE LOCKSTEP_${prefix}_LIBRARIES="${beside}")
+endfunction()
+
+find_header_in_home(NCCL nccl.h ${CUDAToolkit_INCLUDE_DIRS})
 if(NCCL_INCLUDE_DIR)
   set(LOCKSTEP_HAS_NCCL TRUE)
-  target_include_directories(lockstep_cuda_headers SYSTEM INTERFACE "${NCCL_INCLUDE_DIR}")
+  target_include_directories(lockstep_cuda_headers SYSTEM BEFORE INTERFACE "${NCCL_INCLUDE_DIR}")
+  remember_library_folder(NCCL libnccl.so.2)
 else()
   message(NOTICE "Building without NCCL; set NCCL_HOME if you have it")
 endif()
 
-find_path(CUDNN_INCLUDE_DIR cudnn_graph.h
-          HINTS ENV CUDNN_HOME ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
-find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ENV CUDNN_FRONTEND_HOME PATH_SUFFIXES include)
+find_header_in_home(CUDNN cudnn_graph.h ${CUDAToolkit_INCLUDE_DIRS})
+# The scripts fetch the frontend into this folder.
+find_header_in_home(CUDNN_FRONTEND cudnn_frontend.h "${PROJECT_SOURCE_DIR}/build/cudnn-frontend")
 if(NOT CUDNN_INCLUDE_DIR)
   message(NOTICE "Building without cuDNN; set CUDNN_HOME if you have version 9")
 elseif(NOT CUDNN_FRONTEND_INCLUDE_DIR)
   message(NOTICE "Building without cuDNN; set CUDNN_FRONTEND_HOME if you have its frontend")
 else()
   set(LOCKSTEP_HAS_CUDNN TRUE)
+  remember_library_folder(CUDNN libcudnn.so.9)
   message(NOTICE "Building with cuDNN")
 endif()

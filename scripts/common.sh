@@ -61,26 +61,42 @@ install_pytorch() {
   "$peer/bin/pip" install --quiet --no-compile lightning transformers accelerate keras scikit-learn pillow
 }
 
-# Where CUDA is installed, fetches the headers of NVIDIA's cuDNN frontend and tells CMake of them.
+# Succeeds if CMake has found the path of this name.
+cmake_found() {
+  grep -qE "^$1:[A-Z]+=/" "$build/CMakeCache.txt"
+}
+
+# Fetches the headers of NVIDIA's cuDNN frontend into a folder. They are the same in every wheel, so
+# naming a version of Python lets the pip of any other fetch them.
 install_cudnn_frontend() {
-  command -v nvcc >/dev/null || return 0
-  export CUDNN_FRONTEND_HOME=${CUDNN_FRONTEND_HOME:-$root/build/cudnn-frontend}
-  [[ ! -e $CUDNN_FRONTEND_HOME/include/cudnn_frontend.h ]] || return 0
-  install_packages python3-pip
-  /usr/bin/python3 -m pip install --quiet --no-deps --no-compile --root-user-action ignore \
-    --target "$CUDNN_FRONTEND_HOME" 'nvidia-cudnn-frontend==1.35.*' ||
-    echo "The cuDNN frontend could not be installed, so the build goes on without cuDNN." >&2
+  local python=python3
+  if ! "$python" -m pip --version &>/dev/null; then
+    python=/usr/bin/python3
+    install_packages python3-pip
+  fi
+  echo "Fetching the cuDNN frontend into $1" >&2
+  PIP_ROOT_USER_ACTION=ignore PIP_USER=0 "$python" -m pip install --quiet --disable-pip-version-check \
+    --no-deps --no-compile --only-binary :all: --python-version 3.12 --upgrade \
+    --target "$1" 'nvidia-cudnn-frontend==1.35.*' ||
+    echo "pip could not fetch the cuDNN frontend, so the build goes on without cuDNN." >&2
 }
 
 # Builds one target. Further arguments go to CMake. Files are joined into a few large ones, so that
 # each library's headers are parsed less often.
 build_target() {
-  local target=$1 generator=()
+  local target=$1 frontend=${CUDNN_FRONTEND_HOME:-$root/build/cudnn-frontend}
   shift
+  local configure=(cmake -S "$root" -B "$build" -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=24 "$@")
   if [[ ! -e $build/CMakeCache.txt ]] && command -v ninja >/dev/null; then
-    generator=(-G Ninja)
+    configure+=(-G Ninja)
   fi
-  cmake -S "$root" -B "$build" --log-level=NOTICE "${generator[@]}" \
-    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=24 "$@"
+  # Only CMake knows whether there is a cuDNN to fetch the frontend for.
+  if [[ ! -e $frontend/include/cudnn_frontend.h ]]; then
+    "${configure[@]}" --log-level=ERROR >/dev/null
+    if cmake_found CUDNN_INCLUDE_DIR && ! cmake_found CUDNN_FRONTEND_INCLUDE_DIR; then
+      install_cudnn_frontend "$frontend"
+    fi
+  fi
+  "${configure[@]}" --log-level=NOTICE
   cmake --build "$build" --parallel "$(nproc)" --target "$target"
 }

@@ -13,7 +13,7 @@ namespace lockstep {
 namespace {
 
 struct NcclLibrary {
-  SharedLibrary file{"libnccl.so.2", LOCKSTEP_CUDA_LIBRARIES};
+  SharedLibrary file{"libnccl.so.2", LOCKSTEP_NCCL_LIBRARIES, "NCCL_HOME"};
   LOCKSTEP_IMPORT(file, ncclAllReduce);
   LOCKSTEP_IMPORT(file, ncclCommDestroy);
   LOCKSTEP_IMPORT(file, ncclCommGetAsyncError);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace lockstep {
 
@@ -8,8 +9,15 @@ namespace lockstep {
 // loaded: GPU libraries keep threads of their own.
 class SharedLibrary {
  public:
-  // Looks where the system does, and then in `folder`. Fails with the loader's reason.
-  explicit SharedLibrary(const std::string& name, const std::string& folder = "");
+  // Takes the copy that the process already has, since two would clash. Otherwise it looks in lib/
+  // and lib64/ under the value of `home_variable`, in LD_LIBRARY_PATH, in `folder`, and last where
+  // the system does. Fails with the loader's reason.
+  //
+  // `parts` are files that the library opens by name. Those beside it are loaded first, in their
+  // order, so that it cannot pick up those of another installation.
+  explicit SharedLibrary(const std::string& name, const std::string& folder = "",
+                         const std::string& home_variable = "",
+                         const std::vector<std::string>& parts = {});
 
   template <class Function>
   Function* find(const char* symbol) const {

@@ -14,13 +14,23 @@ namespace fe = cudnn_frontend;
 using Kind = GraphSpec::Kind;
 using FrontendTensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
+// Those that the graph API uses, each after those that it needs.
+std::vector<std::string> cudnn_sublibraries() {
+  std::vector<std::string> names;
+  for (const char* part : {"graph", "ops", "engines_precompiled", "engines_runtime_compiled",
+                           "engines_tensor_ir", "heuristic"})
+    names.push_back(fmt::format("libcudnn_{}.so.{}", part, CUDNN_MAJOR));
+  return names;
+}
+
 struct CudnnLibrary {
   CudnnLibrary() { fe::cudnn_dlhandle = file.handle(); }
 
   // The frontend loads this by name, and finds it once it is loaded.
   SharedLibrary runtime{fmt::format("libcudart.so.{}", CUDART_VERSION / 1000),
                         LOCKSTEP_CUDA_LIBRARIES};
-  SharedLibrary file{fmt::format("libcudnn.so.{}", CUDNN_MAJOR), LOCKSTEP_CUDA_LIBRARIES};
+  SharedLibrary file{fmt::format("libcudnn.so.{}", CUDNN_MAJOR), LOCKSTEP_CUDNN_LIBRARIES,
+                     "CUDNN_HOME", cudnn_sublibraries()};
   LOCKSTEP_IMPORT(file, cudnnCreate);
   LOCKSTEP_IMPORT(file, cudnnDestroy);
   LOCKSTEP_IMPORT(file, cudnnGetErrorString);
