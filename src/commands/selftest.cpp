@@ -6,41 +6,62 @@ namespace {
 
 using selftest::Finding;
 
-// Prints the worst that any rank found, and returns the number of checks that failed.
-int print_findings(const Job& job, std::string_view title, const std::vector<Finding>& findings) {
-  if (findings.empty()) return 0;
-  const bool timed = findings.front().bytes_per_second > 0;
-  std::string table =
-      fmt::format("\n{:<32}{:>9}{:>9}{}\n", title, "error", "allowed",
-                  timed ? fmt::format("     GB/s{:>11}",
-                                      findings.front().name == "copy" ? "of a copy" : "of first")
-                        : "");
-  int failed = 0;
-  for (const Finding& mine : findings) {
+// Prints a row for each check as it ends, with the worst that any rank found.
+class FindingsTable {
+ public:
+  explicit FindingsTable(const Job& job) : job_(job) {}
+
+  // The heading waits for the first row, which decides whether there are columns for speed.
+  selftest::OnFinding section(std::string_view title) {
+    first_.reset();
+    return [this, title](const Finding& mine) {
+      if (!first_) print(heading(title, first_.emplace(mine)));
+      add_row(mine, first_->bytes_per_second);
+    };
+  }
+  int rows() const { return rows_; }
+  int failed() const { return failed_; }
+
+ private:
+  static std::string heading(std::string_view title, const Finding& first) {
+    const std::string speed =
+        fmt::format("     GB/s{:>11}", first.name == "copy" ? "of a copy" : "of first");
+    return fmt::format("\n{:<32}{:>9}{:>9}{}\n", title, "error", "allowed",
+                       first.bytes_per_second > 0 ? speed : "");
+  }
+
+  void add_row(const Finding& mine, double first_rate) {
     Finding worst = mine;
     std::string verdict = "ok";
-    const std::vector<double> errors = job.gather(mine.error);
-    for (int rank = job.size() - 1; rank >= 0; --rank) {
+    const std::vector<double> errors = job_.gather(mine.error);
+    for (int rank = job_.size() - 1; rank >= 0; --rank) {
       worst.add_case(errors[rank]);
-      if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(job, rank);
+      if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(job_, rank);
     }
-    const std::vector<std::string> remarks = job.gather(mine.remark);
+    const std::vector<std::string> remarks = job_.gather(mine.remark);
     if (const std::string remark = std::ranges::max(remarks); !remark.empty())
       verdict += "; " + remark;
-    const std::vector<double> rates = job.gather(mine.bytes_per_second);
-    const std::string speed =
-        mine.bytes_per_second == 0
-            ? ""
-            : fmt::format("{:>9.1f}{:>10.0f}%", std::ranges::min(rates) / 1e9,
-                          100 * mine.bytes_per_second / findings.front().bytes_per_second);
-    table += fmt::format("{:<32}{:>9.2g}{:>9.2g}{:<{}}  {}\n", mine.name, worst.error, mine.allowed,
-                         speed, timed ? 20 : 0, verdict);
-    failed += worst.holds() ? 0 : 1;
+    const std::vector<double> rates = job_.gather(mine.bytes_per_second);
+    const std::string speed = mine.bytes_per_second == 0
+                                  ? ""
+                                  : fmt::format("{:>9.1f}{:>10.0f}%", std::ranges::min(rates) / 1e9,
+                                                100 * mine.bytes_per_second / first_rate);
+    print(fmt::format("{:<32}{:>9.2g}{:>9.2g}{:<{}}  {}\n", mine.name, worst.error, mine.allowed,
+                      speed, first_rate > 0 ? 20 : 0, verdict));
+    ++rows_;
+    failed_ += worst.holds() ? 0 : 1;
   }
-  if (job.is_leader()) fmt::print("{}", table);
-  std::fflush(stdout);
-  return failed;
-}
+
+  void print(const std::string& text) const {
+    if (job_.is_leader()) fmt::print("{}", text);
+    std::fflush(stdout);  // Output to a pipe or a file would otherwise wait in the buffer.
+  }
+
+  const Job& job_;
+  std::optional<Finding> first_;  // Of the current section.
+  int rows_ = 0;
+  int failed_ = 0;
+};
 
 }  // namespace
 
@@ -68,21 +89,19 @@ ExitStatus run_selftest(Job& job, CommandLine& flags) {
   // Unless it is told to be quick, long enough for several segments to be under way at once.
   const Index longest = timed_mib == 0 ? 70001 : (timed_mib << 18) / 7 + 1;
   return abort_on_lone_failure(job, [&] {
-    const auto kernels = selftest::check_kernels(*hardware.device, timed_mib << 18, only);
-    int failed = print_findings(job, "kernel", kernels);
-    const auto libraries = selftest::check_libraries(*hardware.device, only);
-    failed += print_findings(job, "library", libraries);
+    FindingsTable table(job);
+    selftest::check_kernels(*hardware.device, timed_mib << 18, only, table.section("kernel"));
+    selftest::check_libraries(*hardware.device, only, table.section("library"));
     const auto wants = [&](const char* part) {
       return only.empty() || std::ranges::count(only, part) > 0;
     };
-    if (kernels.empty() && libraries.empty() && !wants("allreduce") && !wants("training"))
+    if (table.rows() == 0 && !wants("allreduce") && !wants("training"))
       throw SharedError(ExitStatus::kBadInput, "--only: no check has such a name.");
     if (wants("allreduce"))
-      failed +=
-          print_findings(job, "allreduce", selftest::check_collectives(job, hardware, longest));
-    if (wants("training"))
-      failed += print_findings(job, "training", selftest::check_training(job, hardware));
-    if (failed > 0) throw SharedError(ExitStatus::kFailed, count_of(failed, "check") + " failed.");
+      selftest::check_collectives(job, hardware, longest, table.section("allreduce"));
+    if (wants("training")) selftest::check_training(job, hardware, table.section("training"));
+    if (table.failed() > 0)
+      throw SharedError(ExitStatus::kFailed, count_of(table.failed(), "check") + " failed.");
     if (job.is_leader()) fmt::print("\nAll checks hold.\n");
     return ExitStatus::kDone;
   });

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import reference
-from launch import CODECS
+from launch import CODECS, launcher
 
 PLAIN = "flatten dense(100) relu dense(outputs)"
 
@@ -186,6 +186,18 @@ def test_selftest_passes_and_times_kernels(project):
     result = project.call("selftest", "--device", "cpu", "--timed-mib", 1, ranks="aab")
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(text in result.stdout for text in ("GB/s", "hierarchical 1bit", "run repeats"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_selftest_prints_each_result_as_it_comes(project, ranks):
+    words = ["selftest", "--device", "cpu", "--timed-mib", 128]
+    process = project.start(*launcher(ranks), project.program, *words)
+    first = next(line for line in process.stdout if line.endswith("  ok\n"))
+    process.terminate()
+    rest = process.stdout.read()
+    project.wait(process)
+    # The whole table of kernels has over a hundred rows.
+    assert first.startswith("copy") and rest.count("  ok") < 20
 
 
 def test_a_dry_run_tells_the_costs_and_writes_nothing(project):

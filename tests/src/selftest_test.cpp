@@ -57,10 +57,13 @@ class FaultyDevice : public Device {
 
 TEST(Selftest, FindsTheOneKernelThatIsWrong) {
   FaultyDevice device;
-  for (const selftest::Finding& finding : selftest::check_kernels(device, 0)) {
+  int failed = 0;
+  selftest::check_kernels(device, 0, {}, [&](const selftest::Finding& finding) {
     EXPECT_EQ(finding.holds(), !finding.name.starts_with("dropout"))
         << finding.name << " " << finding.error;
-  }
+    failed += finding.holds() ? 0 : 1;
+  });
+  EXPECT_GT(failed, 0);
 }
 
 }  // namespace

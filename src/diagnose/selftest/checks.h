@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "src/job/hardware.h"
 
 namespace lockstep::selftest {
@@ -18,19 +20,24 @@ struct Finding {
   bool holds() const { return error <= allowed; }
 };
 
+// Gets each finding as soon as its check ends, so that a later check that hangs cannot hide it.
+using OnFinding = std::function<void(const Finding&)>;
+
 // These take the checks whose names start with one of `only`, or with none all. They do not
 // communicate.
 using Prefixes = std::vector<std::string>;
 
 // Runs each op on the device and on the CPU's plainest kernels. Times those that memory limits on
 // arrays of `timed_values`, unless that is 0.
-std::vector<Finding> check_kernels(Device& device, Index timed_values, const Prefixes& only = {});
+void check_kernels(Device& device, Index timed_values, const Prefixes& only,
+                   const OnFinding& report);
 // Likewise through the plans of the device's libraries. A wrong plan fails, and a missing one gets
 // a remark.
-std::vector<Finding> check_libraries(Device& device, const Prefixes& only = {});
+void check_libraries(Device& device, const Prefixes& only, const OnFinding& report);
 
 // Every rank calls these.
-std::vector<Finding> check_collectives(const Job& job, const Hardware& hardware, Index longest);
-std::vector<Finding> check_training(const Job& job, const Hardware& hardware);
+void check_collectives(const Job& job, const Hardware& hardware, Index longest,
+                       const OnFinding& report);
+void check_training(const Job& job, const Hardware& hardware, const OnFinding& report);
 
 }  // namespace lockstep::selftest

@@ -6,20 +6,20 @@
 
 namespace lockstep::selftest {
 
-std::vector<Finding> check_collectives(const Job& job, const Hardware& hardware, Index longest) {
+void check_collectives(const Job& job, const Hardware& hardware, Index longest,
+                       const OnFinding& report) {
   Device& device = *hardware.device;
   const std::unique_ptr<Stream> stream = device.make_stream();
   std::deque<KnownSum> sums;
   for (const Index length : {Index{33}, Index{1000}, longest})
     sums.emplace_back(job, device, *stream, length);
-  std::vector<Finding> findings;
   const auto check = [&](Communicator& communicator, const Method& method) {
     if (objection_to(method, hardware.native_sum())) return;
-    findings.push_back({fmt::format("{} {}", name_in(kAlgorithms, method.algorithm),
-                                    name_in(kCodecs, method.codec)),
-                        0, sums[0].allowed_error(method)});
-    for (KnownSum& sum : sums)
-      findings.back().add_case(sum.error_of(communicator, method, sum.output()));
+    Finding finding{fmt::format("{} {}", name_in(kAlgorithms, method.algorithm),
+                                name_in(kCodecs, method.codec)),
+                    0, sums[0].allowed_error(method)};
+    for (KnownSum& sum : sums) finding.add_case(sum.error_of(communicator, method, sum.output()));
+    report(finding);
   };
   for (const bool native : {false, true}) {
     if (native && hardware.native_sum() == NativeSum::kNone) continue;
@@ -35,7 +35,6 @@ std::vector<Finding> check_collectives(const Job& job, const Hardware& hardware,
       return ExitStatus::kDone;
     });
   }
-  return findings;
 }
 
 }  // namespace lockstep::selftest

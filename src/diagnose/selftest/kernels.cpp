@@ -63,62 +63,61 @@ double bandwidth(Device& device, const KernelCheck& check, Index values) {
 }
 
 // Calls examine(check, finding) for those that are wanted and that the device can run.
-std::vector<Finding> findings_of(const Checks& checks, const Device& device, const Prefixes& only,
-                                 const std::function<void(const KernelCheck&, Finding&)>& examine) {
-  std::vector<Finding> findings;
+void run_checks(const Checks& checks, const Device& device, const Prefixes& only,
+                const OnFinding& report,
+                const std::function<void(const KernelCheck&, Finding&)>& examine) {
   for (const KernelCheck& check : checks) {
     const auto starts_name = [&](const std::string& prefix) {
       return check.name.starts_with(prefix);
     };
     if (!only.empty() && std::ranges::none_of(only, starts_name)) continue;
-    Finding& finding =
-        findings.emplace_back(Finding{.name = check.name, .allowed = tolerance_of(check)});
+    Finding finding{.name = check.name, .allowed = tolerance_of(check)};
     if (device.is_host() || device.multiplies(check.type)) {
       examine(check, finding);
     } else {
       finding.name += " (not here)";
     }
+    report(finding);
   }
-  return findings;
 }
 
 }  // namespace
 
-std::vector<Finding> check_libraries(Device& device, const Prefixes& only) {
+void check_libraries(Device& device, const Prefixes& only, const OnFinding& report) {
   const std::unique_ptr<Device> cpu = make_cpu_device(1);
-  return findings_of(library_checks(), device, only,
-                     [&](const KernelCheck& check, Finding& finding) {
-                       Workbench bench(device, 1, 1, check.type);
-                       const Trial trial = check.prepare(bench);
-                       for (const PlanCheck& plan : device.adopt_plans({&trial.op, 1})) {
-                         if (plan.is_wrong)
-                           finding.add_case(std::numeric_limits<double>::infinity());
-                         if (!plan.fault.empty())
-                           finding.remark = "the fallback path is taken: " + plan.fault;
-                       }
-                       const Results found = results_of(trial, bench.stream());
-                       const PlainCpuKernels plain;
-                       compare(found, results_on(*cpu, check, 1, 1), finding);
-                     });
+  run_checks(library_checks(), device, only, report,
+             [&](const KernelCheck& check, Finding& finding) {
+               Workbench bench(device, 1, 1, check.type);
+               const Trial trial = check.prepare(bench);
+               for (const PlanCheck& plan : device.adopt_plans({&trial.op, 1})) {
+                 if (plan.is_wrong) finding.add_case(std::numeric_limits<double>::infinity());
+                 if (!plan.fault.empty())
+                   finding.remark = "the fallback path is taken: " + plan.fault;
+               }
+               const Results found = results_of(trial, bench.stream());
+               const PlainCpuKernels plain;
+               compare(found, results_on(*cpu, check, 1, 1), finding);
+             });
 }
 
-std::vector<Finding> check_kernels(Device& device, Index timed_values, const Prefixes& only) {
+void check_kernels(Device& device, Index timed_values, const Prefixes& only,
+                   const OnFinding& report) {
   const std::unique_ptr<Device> cpu = make_cpu_device(1);
-  return findings_of(kernel_checks(), device, only,
-                     [&](const KernelCheck& check, Finding& finding) {
-                       for (const auto& [rows, columns] : kShapes) {
-                         const Results found = results_on(device, check, rows, columns);
-                         const PlainCpuKernels plain;
-                         compare(found, results_on(*cpu, check, rows, columns), finding);
-                       }
-                       if (timed_values == 0) return;
-                       if (check.type == DType::kFp32)
-                         finding.bytes_per_second = bandwidth(device, check, timed_values);
-                       if (device.is_host()) return;
-                       constexpr Index kSide = 3000;  // More than one turn of the largest grid.
-                       compare(results_on(device, check, kSide, kSide),
-                               results_on(*cpu, check, kSide, kSide), finding);
-                     });
+  run_checks(kernel_checks(), device, only, report,
+             [&](const KernelCheck& check, Finding& finding) {
+               for (const auto& [rows, columns] : kShapes) {
+                 const Results found = results_on(device, check, rows, columns);
+                 const PlainCpuKernels plain;
+                 compare(found, results_on(*cpu, check, rows, columns), finding);
+               }
+               if (timed_values == 0) return;
+               if (check.type == DType::kFp32)
+                 finding.bytes_per_second = bandwidth(device, check, timed_values);
+               if (device.is_host()) return;
+               constexpr Index kSide = 3000;  // More than one turn of the largest grid.
+               compare(results_on(device, check, kSide, kSide),
+                       results_on(*cpu, check, kSide, kSide), finding);
+             });
 }
 
 }  // namespace lockstep::selftest

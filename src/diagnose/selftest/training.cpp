@@ -81,10 +81,9 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
 
 }  // namespace
 
-std::vector<Finding> check_training(const Job& job, const Hardware& hardware) {
+void check_training(const Job& job, const Hardware& hardware, const OnFinding& report) {
   std::unique_ptr<ArrayDataset> data;
   together(job, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
-  std::vector<Finding> findings;
   constexpr const char* kPerceptron = "dense(128) relu dropout(0.1) dense(outputs)";
   constexpr const char* kMixed =
       "reshape(2x2x20) conv(16,3,pad=1) batchnorm relu reshape(4x16) residual{attention(2)} "
@@ -102,10 +101,9 @@ std::vector<Finding> check_training(const Job& job, const Hardware& hardware) {
         job.gather(train_briefly(job, hardware, *data, recipe).digest);
     const auto unequal =
         static_cast<double>(job.size() - std::ranges::count(digests, first.digest));
-    findings.push_back({recipe.name + " repeats", unequal, 0});
-    findings.push_back({recipe.name + " learns", first.loss_left, 0.6});
+    report({recipe.name + " repeats", unequal, 0});
+    report({recipe.name + " learns", first.loss_left, 0.6});
   }
-  return findings;
 }
 
 }  // namespace lockstep::selftest
