@@ -2,10 +2,20 @@
 
 import array
 import importlib.util
-import os
+import re
 import sys
 
-from node import BUNDLE, PROGRAM, Stage, StageFailed, StageSkipped, find_sanitizer
+from node import (
+    BUNDLE,
+    PROGRAM,
+    Stage,
+    StageFailed,
+    StageSkipped,
+    Trained,
+    find_sanitizer,
+    first_gpu,
+    require_loopback,
+)
 
 SMALL_GPT = (
     "embedding(32) positions residual{layernorm attention(2)} "
@@ -23,24 +33,35 @@ def selftest_words(stage: Stage, timed: bool) -> list[object]:
     return words if timed else [*words, "--timed-mib", 0]
 
 
-def selftest(stage: Stage) -> None:
+def run_selftest(stage: Stage, *words: object) -> None:
+    """Says how far it came, also if it fails or is cut off."""
     try:
-        stage.run(*selftest_words(stage, timed=True))
+        stage.run(*words)
     finally:
-        lines = stage.log[-1].splitlines()
-        stage.findings += [line for line in lines if "FAILED" in line or "fallback path" in line]
+        lines = stage.last_output().splitlines()
+        signs = ("FAILED", "fallback path", "SUMMARY")
+        stage.findings += [line.lstrip("= ") for line in lines if any(s in line for s in signs)]
         stage.findings.append(f"checks that hold: {sum('  ok' in line for line in lines)}")
+        rows = [line for line in lines if "  ok" in line or "  FAILED" in line]
+        if rows and "All checks hold." not in lines:
+            stage.findings.append(f"the last check that ended: {rows[-1].split('  ')[0]}")
+
+
+def selftest(stage: Stage) -> None:
+    run_selftest(stage, *selftest_words(stage, timed=True))
 
 
 def sanitize(stage: Stage, *flags: str) -> None:
     sanitizer = find_sanitizer()
     if sanitizer is None or stage.device != "cuda":
         raise StageSkipped("it needs a GPU and compute-sanitizer")
-    output = stage.run(
-        *[sanitizer, *flags, "--error-exitcode", 1, "--target-processes", "all"],
-        *selftest_words(stage, timed=False),
-    )
-    stage.findings += [line.lstrip("= ") for line in output.splitlines() if "SUMMARY" in line]
+    words = [sanitizer, *flags, "--error-exitcode", 1, "--target-processes", "all"]
+    try:
+        run_selftest(stage, *words, *selftest_words(stage, timed=False))
+    except StageFailed:
+        if "Device not supported" in stage.last_output():  # It says so under gVisor.
+            raise StageSkipped("compute-sanitizer does not support this device") from None
+        raise
 
 
 def memcheck(stage: Stage) -> None:
@@ -52,59 +73,83 @@ def racecheck(stage: Stage) -> None:
     sanitize(stage, "--tool", "racecheck", "--kernel-name", "kns=lockstep")
 
 
-def short_run(stage: Stage) -> list[object]:
+def short_run(stage: Stage, optimizer: str = "adamw") -> list[object]:
     """A text in which each token decides the next."""
     tokens = 37
     ids = array.array("H", (7 * i % tokens for i in range(4096)))
     text = stage.save_array("cycle", "<u2", (len(ids),), ids.tobytes())
+    steps = 16 if stage.small else 200
     return [
         *["--train", text, "--vocab-size", tokens, "--context", 16, "--model", SMALL_GPT],
-        *[
-            "--optimizer",
-            "adamw",
-            "--lr",
-            0.01,
-            "--batch",
-            4,
-            "--steps",
-            16 if stage.small else 200,
-        ],
+        *["--optimizer", optimizer, "--lr", 0.01, "--batch", 4, "--steps", steps],
     ]
+
+
+def check_learns(stage: Stage, run: Trained) -> None:
+    start, end = run.metrics[0]["loss"], run.metrics[-1]["loss"]
+    stage.findings.append(f"the loss goes from {start:.3f} to {end:.3f}")
+    if not end < 0.6 * start:
+        raise StageFailed("it does not learn")
 
 
 def repeat(stage: Stage) -> None:
     first, second = (stage.train(*short_run(stage)) for _ in range(2))
-    start, end = first.metrics[0]["loss"], first.metrics[-1]["loss"]
-    digests = [run.summary["weights_digest"] for run in (first, second)]
-    stage.findings += [f"the loss goes from {start:.3f} to {end:.3f}", f"digests: {digests}"]
-    if not end < 0.6 * start:
-        raise StageFailed("it does not learn")
-    if digests[0] != digests[1]:
+    stage.findings.append(f"digests: {first.digest}, {second.digest}")
+    check_learns(stage, first)
+    if first.digest != second.digest:
         raise StageFailed("two runs give different bits")
 
 
-def nccl(stage: Stage) -> None:
-    """Two ranks share a GPU, and pose as two hosts, without which NCCL would refuse them."""
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+def transport(stage: Stage) -> str:
+    return "nccl" if stage.device == "cuda" else "mpi"
+
+
+def train_on_two_ranks(stage: Stage, *flags: object, resume: bool = False) -> Trained:
+    """They share a GPU, and pose as two hosts, without which NCCL would refuse them."""
     ranks = [
-        [f"NCCL_HOSTID={host}", f"LOCKSTEP_NODE={host}", f"CUDA_VISIBLE_DEVICES={gpu}"]
+        [f"NCCL_HOSTID={host}", f"LOCKSTEP_NODE={host}", f"CUDA_VISIBLE_DEVICES={first_gpu()}"]
         for host in ("first", "second")
     ]
-    transport = "nccl" if stage.device == "cuda" else "mpi"
+    link = ["--transport", transport(stage), "--timeout", "20s"]
+    return stage.train(*flags, *link, ranks=ranks, resume=resume)
+
+
+def nccl(stage: Stage) -> None:
     for codec in ("1bit",) if stage.small else ("1bit", "fp16"):
         flags = [*short_run(stage), "--shards", 2, "--codec", codec]
-        alone = stage.train(*flags)
-        together = stage.train(*flags, "--transport", transport, "--timeout", "20s", ranks=ranks)
-        if alone.summary["weights_digest"] != together.summary["weights_digest"]:
+        if train_on_two_ranks(stage, *flags).digest != stage.train(*flags).digest:
             raise StageFailed(f"under {codec}, two ranks give other bits than one")
-        stage.findings.append(f"{codec}: two ranks over {transport} give the bits of one rank")
+        stage.findings.append(
+            f"{codec}: two ranks over {transport(stage)} give the bits of one rank"
+        )
+
+
+def local_steps(stage: Stage) -> None:
+    flags = [*short_run(stage, "muon"), "--shards", 2, "--codec", "2bit"]
+    flags += ["--sync-every", 4, "--sync-delay", 2]
+    alone = stage.train(*flags)
+    check_learns(stage, alone)
+    train_on_two_ranks(stage, *flags, "--stop-after", 9)  # An average is then on its way.
+    if train_on_two_ranks(stage, *flags, resume=True).digest != alone.digest:
+        raise StageFailed("two workers that pause in a round give other bits than one rank")
+    stage.findings.append("two workers that pause in a round give the bits of one rank")
 
 
 def hook(stage: Stage) -> None:
     if importlib.util.find_spec("torch") is None:
         raise StageSkipped("it needs PyTorch")
-    script = BUNDLE / "gpu_check/two_ranks.py"
+    require_loopback()
+    script = [sys.executable, "-B", BUNDLE / "gpu_check/two_ranks.py"]
     environment = stage.environment | {"PYTHONPATH": ":".join([str(BUNDLE / "python"), *sys.path])}
     for backend in ("gloo", "nccl") if stage.device == "cuda" else ("gloo",):
-        stage.run(sys.executable, "-B", script, stage.device, backend, environment=environment)
+        try:
+            stage.run(*script, stage.device, backend, environment=environment)
+        except StageFailed:
+            # A process has one libstdc++. If PyTorch's is too old for liblockstep, the bundle's is
+            # the newer, and serves both.
+            too_old = rf"(GLIBCXX|CXXABI)_\S+ not found \(required by {re.escape(str(BUNDLE))}"
+            if not re.search(too_old, stage.last_output()):
+                raise
+            environment["LD_PRELOAD"] = str(BUNDLE / "lib/libstdc++.so.6")
+            stage.run(*script, stage.device, backend, environment=environment)
         stage.findings.append(f"over {backend}, lockstep.torch gives the CPU's bits, and learns")

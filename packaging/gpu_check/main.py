@@ -1,8 +1,10 @@
 """Checks Lockstep on this node's GPU, goes on after any failure, and writes one report."""
 
 import argparse
+import functools
 import platform
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -12,29 +14,32 @@ from pathlib import Path
 
 import correctness
 import speed
-from node import PROGRAM, Stage, StageFailed, StageSkipped, find_libraries, lockstep_environment
+from node import (
+    PROGRAM,
+    Stage,
+    StageFailed,
+    StageSkipped,
+    find_libraries,
+    lockstep_environment,
+    loopback_fault,
+)
 
 # With what it takes to end a stage that overruns, this keeps the whole under eight minutes.
 TOTAL_SECONDS = 465
-RESERVED_SECONDS = 40  # Of those, for each stage that is yet to come.
 LONGEST_LOG = 40_000
-# Each with its limit in seconds. Those that compile PyTorch's models go last.
-STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
-    "selftest": (correctness.selftest, 100),
-    "repeat": (correctness.repeat, 30),
-    "nccl": (correctness.nccl, 60),
-    "hook": (correctness.hook, 60),
-    "codecs": (speed.codecs, 30),
-    "memcheck": (correctness.memcheck, 60),
-    "racecheck": (correctness.racecheck, 60),
-    "gpt2": (speed.gpt2, 150),
-    "resnet50": (speed.resnet50, 180),
-}
+
+
+class Interrupted(BaseException):
+    """A signal has ended the check. No stage may take that for a failure and go on."""
 
 
 def describe_node(stage: Stage) -> None:
     stage.findings += [platform.platform(), f"Python {platform.python_version()}"]
     stage.findings += [f"found {path}" for path in find_libraries()]
+    homes = [name for name in ("CUDNN_HOME", "NCCL_HOME") if name in stage.environment]
+    stage.findings += [f"{name} is {stage.environment[name]}" for name in homes]
+    if fault := loopback_fault():
+        stage.findings.append(fault)
     stage.findings.append(stage.run(PROGRAM, "--version").strip())
     if shutil.which("nvidia-smi"):
         query = [
@@ -42,6 +47,32 @@ def describe_node(stage: Stage) -> None:
             "--format=csv",
         ]
         stage.findings += stage.run("nvidia-smi", *query).splitlines()
+
+
+# Each with the seconds that are reserved for it. What a first run on a GPU needs most goes first.
+STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
+    "node": (describe_node, 10),
+    "selftest": (correctness.selftest, 90),
+    "llama": (speed.llama, 85),
+    "gpt2": (speed.gpt2, 40),
+    "resnet50": (speed.resnet50, 55),
+    "codecs": (speed.codecs, 10),
+    "repeat": (correctness.repeat, 10),
+    "nccl": (correctness.nccl, 30),
+    "local-steps": (correctness.local_steps, 25),
+    "hook": (correctness.hook, 35),
+    "memcheck": (correctness.memcheck, 25),
+    "racecheck": (correctness.racecheck, 25),
+    "compiled": (speed.compiled, 25),
+}
+
+
+def deadlines(names: list[str]) -> dict[str, int]:
+    """In seconds from the start. A stage may use all but what is reserved for those after it."""
+    return {
+        name: TOTAL_SECONDS - sum(STAGES[later][1] for later in names[number + 1 :])
+        for number, name in enumerate(names)
+    }
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -92,36 +123,49 @@ def verdict_of(work: Callable[[Stage], None], stage: Stage) -> str:
     return "ok"
 
 
+def interrupt(number: int, _frame: object) -> None:
+    raise Interrupted(signal.Signals(number).name)
+
+
 def main() -> int:
     arguments = parse_arguments()
-    environment = lockstep_environment(find_libraries())
-    chosen = {name: STAGES[name] for name in arguments.stages or STAGES}
-    end = time.monotonic() + TOTAL_SECONDS
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, interrupt)
+    new_stage = functools.partial(
+        Stage,
+        arguments.device,
+        arguments.precision,
+        arguments.small,
+        arguments.peak_tflops,
+        lockstep_environment(find_libraries()),
+        arguments.report,
+        [],
+    )
+    names = list(dict.fromkeys(["node", *(arguments.stages or STAGES)]))
+    began = time.monotonic()
     summaries: list[str] = []
     logs: list[str] = []
-    failed = False
-    for number, (name, (work, limit)) in enumerate(
-        ({"node": (describe_node, 15)} | chosen).items()
-    ):
+    failed = interrupted = False
+    for name, latest in deadlines(names).items():
         start = time.monotonic()
-        latest = end - RESERVED_SECONDS * (len(chosen) - number)
-        deadline = start + arguments.seconds if arguments.seconds else min(start + limit, latest)
+        deadline = start + arguments.seconds if arguments.seconds else began + latest
+        logs.append(f"\n==== {name}")
+        # Before each stage, so that a job that is killed still leaves a report.
+        arguments.report.write_text("\n".join([*summaries, *logs]) + "\n")
         with tempfile.TemporaryDirectory() as scratch:
-            settings = (
-                arguments.device,
-                arguments.precision,
-                arguments.small,
-                arguments.peak_tflops,
-            )
-            stage = Stage(*settings, environment, Path(scratch), deadline)
-            verdict = verdict_of(work, stage)
+            stage = new_stage(Path(scratch), deadline)
+            try:
+                verdict = verdict_of(STAGES[name][0], stage)
+            except Interrupted as cause:
+                verdict, interrupted = f"FAILED: {cause} ended the check", True
         failed |= verdict.startswith("FAILED")
         heading = f"{name} ({time.monotonic() - start:.0f} s): {verdict}"
         summaries.append("\n    ".join([heading, *stage.findings]))
         print(summaries[-1], flush=True)
-        logs += [f"\n==== {name}", *(text[-LONGEST_LOG:] for text in stage.log)]
-        # After each stage, so that a job that is cut off still leaves a report.
-        arguments.report.write_text("\n".join([*summaries, *logs]) + "\n")
+        logs += [text[-LONGEST_LOG:] for text in stage.log]
+        if interrupted:
+            break
+    arguments.report.write_text("\n".join([*summaries, *logs]) + "\n")
     print(f"The report is {arguments.report}. It names this host, and paths on it.")
     return 1 if failed else 0
 

@@ -3,10 +3,13 @@
 import os
 import sys
 
-import lockstep
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+# isort: split
+# The first to be imported chooses the libstdc++, and the bundle's may be too old for PyTorch.
+import lockstep
 
 
 def check(rank: int, device: str, backend: str) -> None:

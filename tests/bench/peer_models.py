@@ -46,6 +46,75 @@ class Gpt(nn.Module):
         return nn.functional.cross_entropy(logits, labels.long().flatten())
 
 
+class LlamaBlock(nn.Module):
+    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int) -> None:
+        super().__init__()
+        self.head_size = width // heads
+        self.head_counts = [heads, kv_heads, kv_heads]
+        fused = sum(self.head_counts) * self.head_size
+        self.qkv = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, fused, bias=False))
+        self.output = nn.Linear(width, width, bias=False)
+        self.gate_up = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 2 * hidden, bias=False))
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        def rotated(heads: torch.Tensor) -> torch.Tensor:
+            first, second = heads.chunk(2, -1)
+            swapped = torch.cat([-second, first], -1)
+            return heads * cos.to(heads.dtype) + swapped * sin.to(heads.dtype)
+
+        fused = self.qkv(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
+        q, k, v = fused.split(self.head_counts, 1)
+        mixed = nn.functional.scaled_dot_product_attention(
+            rotated(q), rotated(k), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.gate_up(x).chunk(2, -1)
+        return x + self.down(nn.functional.silu(gate) * up)
+
+
+class TiedHead(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(width)
+
+    def forward(self, x: torch.Tensor, table: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = nn.functional.linear(self.norm(x), table).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, labels.flatten())
+
+
+class Llama(nn.Module):
+    """The defaults are the shape of Llama 3.2 1B."""
+
+    def __init__(
+        self,
+        width: int = 2048,
+        depth: int = 16,
+        heads: int = 32,
+        kv_heads: int = 8,
+        hidden: int = 8192,
+        context: int = 8192,
+        tokens: int = 128256,
+    ) -> None:
+        super().__init__()
+        self.table = nn.Parameter(0.02 * torch.randn(tokens, width))
+        self.blocks = nn.ModuleList(
+            LlamaBlock(width, heads, kv_heads, hidden) for _ in range(depth)
+        )
+        self.head = TiedHead(width)
+        head_size = width // heads
+        rates = 500000 ** -(torch.arange(0, head_size, 2) / head_size)
+        angles = torch.outer(torch.arange(context), rates).repeat(1, 2)
+        self.register_buffer("cos", angles.cos())
+        self.register_buffer("sin", angles.sin())
+
+    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        x = nn.functional.embedding(ids, self.table)
+        for block in self.blocks:
+            x = block(x, self.cos, self.sin)
+        return self.head(x, self.table, labels)
+
+
 def normalised_conv(inputs: int, channels: int, size: int, stride: int = 1) -> nn.Module:
     conv = nn.Conv2d(inputs, channels, size, stride, size // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(channels))

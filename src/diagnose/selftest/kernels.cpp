@@ -114,7 +114,7 @@ void check_kernels(Device& device, Index timed_values, const Prefixes& only,
                if (check.type == DType::kFp32)
                  finding.bytes_per_second = bandwidth(device, check, timed_values);
                if (device.is_host()) return;
-               constexpr Index kSide = 3000;  // More than one turn of the largest grid.
+               constexpr Index kSide = 3000;  // More than one turn of a grid-stride loop.
                compare(results_on(device, check, kSide, kSide),
                        results_on(*cpu, check, kSide, kSide), finding);
              });
