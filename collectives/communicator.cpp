@@ -7,6 +7,24 @@
 #include "collectives/transports/staged.h"
 
 namespace lockstep {
+namespace {
+
+// A launch needs more work than a core does.
+Pipeline pipeline_for(const Device& device) {
+  return device.is_host() ? Pipeline() : Pipeline{Index{1} << 22, 4};
+}
+
+}  // namespace
+
+Index Communicator::scratch_bytes(const Method& method, const Topology& topology,
+                                  const Device& device, Index length) {
+  if (length == 0) return 0;
+  if (method.algorithm == Algorithm::kNative)
+    return method.codec == Codec::kFp32 ? 0 : ceil_div(length, kBlock) * block_bytes(method.codec);
+  const Pipeline pipeline = pipeline_for(device);
+  const Index segment = std::min(length, pipeline.segment_for(method, topology.ranks()));
+  return pipeline.lanes * make_schedule(method, topology, 0, segment).scratch_bytes;
+}
 
 NativeSum native_sum(const Device& device, Backend backend, int ranks) {
   if (device.is_host() || ranks == 1) return NativeSum::kFp32;
@@ -32,7 +50,6 @@ Communicator::Communicator(int rank, int ranks, Device& device, AllToAll exchang
 }
 
 void Communicator::connect() {
-  constexpr Pipeline kGpuPipeline{Index{1} << 22, 4};  // A launch needs more work than a core does.
   const bool alone = group_.size() == 1;
   const bool nccl = backend_ == Backend::kNccl && !alone;
   Network* network = group_.network();
@@ -50,7 +67,7 @@ void Communicator::connect() {
     transport_ += " through pinned host memory";
   }
   engine_ = std::make_unique<Executor>(group_.self(), *device_, *stream_, std::move(transport),
-                                       device_->is_host() ? Pipeline() : kGpuPipeline);
+                                       pipeline_for(*device_));
   if (alone || !device_->is_host() || backend_ != Backend::kAuto || group_.topology().nodes() > 1)
     return;
   const Allreduce* executor = engine_.get();

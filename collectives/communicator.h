@@ -39,6 +39,10 @@ class Communicator {
   // This one moves bytes only in `wait`, through the caller's own exchange, and cannot be split.
   Communicator(int rank, int ranks, Device& device, AllToAll exchange);
 
+  // The device's memory that rank 0 takes to sum vectors of up to this length.
+  static Index scratch_bytes(const Method& method, const Topology& topology, const Device& device,
+                             Index length);
+
   const ProcessGroup& group() const { return group_; }
   // The communicator of the ranks that give the same color.
   Communicator split(int color) const { return {group_.split(color), *device_, backend_, native_}; }

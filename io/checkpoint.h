@@ -7,29 +7,33 @@
 
 #include "io/file.h"
 #include "ops/base/error.h"
+#include "ops/tensor.h"
 
 // docs/checkpoints.md describes the file.
 namespace lockstep::io {
 
-constexpr Index kNewestFormat = 2;
+constexpr Index kNewestFormat = 3;
 
 // Arrays go through memory in pieces of this many values, so that none needs a second copy.
 constexpr Index kArrayPiece = Index{1} << 20;
 
-// Its values are in its own vector, in the caller's memory, or still in the file.
 struct NamedArray {
   std::string path;  // Such as model/dense_1/weight.
   std::vector<Index> shape;
   std::vector<float> values;
-  bool is_int8 = false;  // The file holds it so. In memory it is fp32.
-  ConstFloats borrowed;
-  Index file_offset = 0;
-  std::function<std::vector<float>()> make;  // If set, it gives them when they are to be written.
+  // The file holds it as int8, or else in `type`. Callers always see fp32.
+  bool is_int8 = false;
+  DType type = DType::kFp32;
+  // If it has no `values`, this gives those from index `first` on, from a file or a device.
+  std::function<void(Index first, Floats out)> source;
+  std::string checksum;  // If its source is a checkpoint. A copy is checked against it.
 
   Index size() const {
     return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
   }
-  ConstFloats in_memory() const { return values.empty() ? borrowed : values; }
+  void read(Index first, Floats out) const;
+  std::vector<float> read_all() const;
+  void load();  // Into `values`, where they may then be changed.
 };
 
 struct Checkpoint {
@@ -38,13 +42,9 @@ struct Checkpoint {
   std::vector<NamedArray> arrays;
   Index format_version = 1;  // The oldest that can hold its contents.
   std::string name;          // Of the file it was read from, for messages.
-  std::shared_ptr<Descriptor> file;
 
   const NamedArray* find(std::string_view path) const;
-  // Copies an array's values from index `first` on, wherever they are.
-  void read(const NamedArray& array, Index first, Floats out) const;
-  std::vector<float> values_of(const NamedArray& array) const;
-  // The digest of the arrays under model/, in their order.
+  // The digest of the arrays under model/, in their order, with all floats as fp32.
   std::string weights_digest() const;
 };
 
@@ -62,9 +62,10 @@ std::string checkpoint_kind(const Path& path);
 // Verifies every checksum, and leaves the arrays' values in the file. Refuses a file that is
 // foreign, damaged or of a newer format.
 Checkpoint open_checkpoint(const Path& path);
-// Loads the values of the arrays whose paths start so, and drops the other arrays.
-void load_arrays(Checkpoint& checkpoint, std::string_view prefix);
-// Opens it, loads the arrays under model/, and drops the others, which only a resume needs.
-Checkpoint read_model(const Path& path);
+// For one that this process has just written. It does not verify the arrays.
+Checkpoint reopen_checkpoint(const Path& path);
+// Opens it, and drops the arrays outside model/, which only a resume needs. It loads those of an
+// int8 checkpoint.
+Checkpoint open_model(const Path& path);
 
 }  // namespace lockstep::io

@@ -59,6 +59,19 @@ Handle text_type(const std::string& text) {
   return type;
 }
 
+// HDF5 1.10 has no 16-bit floats of its own, but converts any layout that is described to it.
+Handle number_type(Stored stored) {
+  if (stored == Stored::kInt8) return Handle(H5Tcopy(H5T_STD_I8LE));
+  if (stored == Stored::kInt32) return Handle(H5Tcopy(H5T_STD_I32LE));
+  Handle type(H5Tcopy(H5T_IEEE_F32LE));
+  if (stored == Stored::kFloat32) return type;
+  const size_t exponent = stored == Stored::kBfloat16 ? 8 : 5;
+  checked(H5Tset_fields(type.id(), 15, 15 - exponent, exponent, 0, 15 - exponent));
+  checked(H5Tset_size(type.id(), 2));
+  checked(H5Tset_ebias(type.id(), (size_t{1} << (exponent - 1)) - 1));
+  return type;
+}
+
 Handle create_dataset(const Handle& file, const std::string& path, hid_t type,
                       const Handle& space) {
   for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
@@ -127,15 +140,30 @@ Handle create_file(const Path& path) {
   return Handle(H5Fcreate(path.c_str(), H5F_ACC_EXCL, timeless(H5P_FILE_CREATE).id(), access.id()));
 }
 
-Handle write_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
-                     ConstFloats values, Stored as) {
+Handle create_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
+                      Stored as) {
   const std::vector<hsize_t> extents(shape.begin(), shape.end());
   const Handle space(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr));
-  Handle dataset = create_dataset(file, path,
-                                  as == Stored::kFloat32 ? H5T_IEEE_F32LE
-                                  : as == Stored::kInt8  ? H5T_STD_I8LE
-                                                         : H5T_STD_I32LE,
-                                  space);
+  return create_dataset(file, path, number_type(as).id(), space);
+}
+
+void write_rows(const Handle& dataset, Range rows, ConstBytes bytes) {
+  const std::vector<Index> shape = shape_of(dataset);
+  std::vector<hsize_t> start(shape.size());
+  std::vector<hsize_t> counts(shape.begin(), shape.end());
+  start.at(0) = rows.begin;
+  counts.at(0) = rows.size();
+  const Handle in_file(H5Dget_space(dataset.id()));
+  checked(H5Sselect_hyperslab(in_file.id(), H5S_SELECT_SET, start.data(), nullptr, counts.data(),
+                              nullptr));
+  const Handle in_memory(H5Screate_simple(static_cast<int>(counts.size()), counts.data(), nullptr));
+  checked(H5Dwrite(dataset.id(), Handle(H5Dget_type(dataset.id())).id(), in_memory.id(),
+                   in_file.id(), H5P_DEFAULT, bytes.data()));
+}
+
+Handle write_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
+                     ConstFloats values, Stored as) {
+  Handle dataset = create_numbers(file, path, shape, as);
   if (!values.empty()) {
     checked(H5Dwrite(dataset.id(), H5T_NATIVE_FLOAT, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
   }
@@ -293,14 +321,16 @@ std::vector<Index> shape_of(const Handle& dataset) {
   return {extents.begin(), extents.end()};
 }
 
-bool holds_int8(const Handle& dataset) {
-  return H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_STD_I8LE) > 0;
+Stored type_of_numbers(const Handle& dataset) {
+  const Handle type(H5Dget_type(dataset.id()));
+  for (const Stored stored :
+       {Stored::kFloat32, Stored::kBfloat16, Stored::kFloat16, Stored::kInt8}) {
+    if (H5Tequal(type.id(), number_type(stored).id()) > 0) return stored;
+  }
+  throw Failure("an array is not fp32, bf16, fp16 or int8");
 }
 
 Index offset_of_numbers(const Handle& dataset) {
-  require(
-      holds_int8(dataset) || H5Tequal(Handle(H5Dget_type(dataset.id())).id(), H5T_IEEE_F32LE) > 0,
-      "an array is not fp32");
   const haddr_t offset = H5Dget_offset(dataset.id());
   require(offset < haddr_t{1} << 62 || std::ranges::count(shape_of(dataset), 0) > 0,
           "an array has no values");

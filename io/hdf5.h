@@ -43,12 +43,16 @@ class Handle {
   std::int64_t id_;
 };
 
-enum class Stored { kFloat32, kInt8, kInt32 };
+enum class Stored { kFloat32, kBfloat16, kFloat16, kInt8, kInt32 };
 
 // Files carry no times and no locks, and all their metadata has checksums.
 Handle create_file(const Path& path);
 Handle write_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
                      ConstFloats values, Stored as = Stored::kFloat32);
+// For an array that is written in pieces: `bytes` are some rows of its first axis, in its own type.
+Handle create_numbers(const Handle& file, const std::string& path, std::span<const Index> shape,
+                      Stored as);
+void write_rows(const Handle& dataset, Range rows, ConstBytes bytes);
 Handle write_texts(const Handle& file, const std::string& path,
                    const std::vector<std::string>& texts);
 Handle write_text(const Handle& file, const std::string& path, const std::string& text);
@@ -72,8 +76,8 @@ Index number_attribute(const Handle& object, const char* name);
 // else could make HDF5 open other files or run filter code.
 Handle open_dataset(const Handle& file, const std::string& path);
 std::vector<Index> shape_of(const Handle& dataset);
-bool holds_int8(const Handle& dataset);
-// Where the values of a data set of fp32 or int8 begin in the file, in bytes.
+Stored type_of_numbers(const Handle& dataset);  // Any but kInt32.
+// Where the values of a data set begin in the file, in bytes.
 Index offset_of_numbers(const Handle& dataset);
 std::string read_text(const Handle& dataset);
 

@@ -79,14 +79,22 @@ void check_apart(const std::map<std::string, Safetensors::Entry>& entries) {
 }
 
 template <class Stored, class Convert>
-std::vector<float> widened(ConstBytes bytes, const Convert& convert) {
-  std::vector<float> values(bytes.size() / sizeof(Stored));
+void widen_from(const std::byte* bytes, const Convert& convert, Floats values) {
   for (size_t i = 0; i < values.size(); ++i) {
     Stored stored{};
     std::memcpy(&stored, &bytes[i * sizeof(Stored)], sizeof(Stored));
     values[i] = static_cast<float>(convert(stored));
   }
-  return values;
+}
+
+void widen(std::string_view type, const std::byte* bytes, Floats values) {
+  if (type == "F64") return widen_from<double>(bytes, std::identity(), values);
+  if (type == "F32") return widen_from<float>(bytes, std::identity(), values);
+  if (type == "F16") return widen_from<std::uint16_t>(bytes, from_fp16, values);
+  if (type == "BF16") return widen_from<std::uint16_t>(bytes, from_bf16, values);
+  if (type == "F8_E4M3") return widen_from<std::uint8_t>(bytes, from_e4m3, values);
+  widen_from<std::uint8_t>(
+      bytes, [](std::uint8_t bits) { return from_fp16(bits << 8); }, values);
 }
 
 template <class Stored, class Convert>
@@ -126,21 +134,29 @@ Safetensors::Safetensors(const Path& path) : name_(path.string()), file_(Mapping
 
 std::vector<float> Safetensors::read(const std::string& name) const {
   const Entry& entry = entries_.at(name);
-  const ConstBytes bytes = slice(file_.bytes(), entry.bytes);
-  const auto from_e5m2 = [](std::uint8_t bits) { return from_fp16(bits << 8); };
+  const Index size = entry.bytes.size() / value_in(kTypeBytes, entry.type);
+  std::vector<float> values(size);
+  read(name, size, {0, 1}, {0, size}, values);
+  return values;
+}
+
+void Safetensors::read(const std::string& name, Index width, Range rows, Range columns,
+                       Floats out) const {
+  constexpr Index kMostMapped = Index{16} << 20;
+  const Entry& entry = entries_.at(name);
   if (entry.type.find('F') == std::string::npos)
     refuse("{}: {} holds {}, not floats. A quantized model cannot be read.", name_, printable(name),
            entry.type);
-  std::vector<float> values = entry.type == "F64"       ? widened<double>(bytes, std::identity())
-                              : entry.type == "F32"     ? widened<float>(bytes, std::identity())
-                              : entry.type == "F16"     ? widened<std::uint16_t>(bytes, from_fp16)
-                              : entry.type == "BF16"    ? widened<std::uint16_t>(bytes, from_bf16)
-                              : entry.type == "F8_E4M3" ? widened<std::uint8_t>(bytes, from_e4m3)
-                                                        : widened<std::uint8_t>(bytes, from_e5m2);
-  file_.forget(entry.bytes);
-  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
+  const Index value_bytes = value_in(kTypeBytes, entry.type);
+  const auto start_of = [&](Index row) { return entry.bytes.begin + row * width * value_bytes; };
+  for (Index row = rows.begin, mapped = start_of(row); row < rows.end; ++row) {
+    widen(entry.type, file_.bytes().data() + start_of(row) + columns.begin * value_bytes,
+          out.subspan((row - rows.begin) * columns.size(), columns.size()));
+    if (const Index end = start_of(row + 1); row + 1 == rows.end || end - mapped > kMostMapped)
+      file_.forget({std::exchange(mapped, end), end});
+  }
+  if (!std::ranges::all_of(out, [](float value) { return std::isfinite(value); }))
     refuse("{}: {} holds a value that is not finite in fp32.", name_, printable(name));
-  return values;
 }
 
 void write_safetensors(const Path& path, const std::vector<TensorToWrite>& tensors,

@@ -22,6 +22,8 @@ class Safetensors {
   const std::map<std::string, Entry>& entries() const { return entries_; }
   // Converts a tensor to fp32. Refuses one that is not of floats, or not finite.
   std::vector<float> read(const std::string& name) const;
+  // The same for a block of a tensor whose rows have `width` values.
+  void read(const std::string& name, Index width, Range rows, Range columns, Floats out) const;
 
  private:
   std::string name_;

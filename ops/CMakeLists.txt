@@ -2,7 +2,7 @@ set(vector_sources
   cpu/blocks.cpp cpu/codecs.cpp cpu/decoding_product.cpp cpu/elementwise.cpp cpu/int8.cpp
   cpu/packed_product.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
-  lowering.cpp op.cpp tensor.cpp
+  lowering.cpp meta_device.cpp op.cpp tensor.cpp
   base/deadline.cpp base/machine.cpp base/shared_library.cpp base/text.cpp base/trace.cpp
   base/watchdog.cpp
   cpu/attention.cpp cpu/bf16_matmul.cpp cpu/convolution.cpp cpu/convolution_plan.cpp

@@ -68,4 +68,13 @@ inline std::vector<float> read_back(Stream& stream, const ConstTensor& from) {
   return values;
 }
 
+// Copies values from the host to a contiguous tensor of any type, and waits until they are there.
+inline void write_values(Stream& stream, ConstFloats values, const Tensor& to) {
+  std::vector<std::uint16_t> halves(to.is_16_bit() ? values.size() : 0);
+  if (to.is_16_bit()) narrow_values(values, to.type, halves);
+  stream.copy(to.is_16_bit() ? std::as_bytes(std::span(halves)) : std::as_bytes(values),
+              to.bytes());
+  stream.synchronize();
+}
+
 }  // namespace lockstep

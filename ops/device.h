@@ -23,6 +23,13 @@ class Event {
   virtual double seconds_since(Event& /*earlier*/) { return 0; }
 };
 
+// The event of a device whose ops are complete when `run` returns.
+class ReachedEvent : public Event {
+ public:
+  bool reached() override { return true; }
+  void synchronize() override {}
+};
+
 // Runs ops in order, perhaps long after `run` has returned. Work on different streams is ordered
 // only by events.
 class Stream {
@@ -72,9 +79,9 @@ class Device {
   virtual bool is_host() const = 0;
   // Whether it has instructions to multiply that type. A CPU can emulate them; a GPU cannot.
   virtual bool multiplies(DType /*type*/) const { return true; }
-  // The extra bytes that the device takes for packed copies of each 16-bit weight.
-  virtual Index packed_bytes_of_a_weight() const { return 0; }
   virtual Index available_bytes() const = 0;
+  // The memory that a stream takes for itself to run these ops, whose tensors are not touched.
+  virtual Index workspace_bytes(std::span<const Op> /*ops*/) { return 0; }
 
   virtual std::unique_ptr<Stream> make_stream(Priority priority = Priority::kNormal) = 0;
   virtual std::unique_ptr<Event> make_event() = 0;

@@ -41,7 +41,7 @@ struct Window {
 };
 
 // Weights are (height * width * channels, filters). The two operands have one type, and `out` has
-// that type or fp32.
+// that type or fp32. A CPU also takes fp32 weights, and rounds them to that type.
 struct Convolve {
   enum class Kind {
     kForward,         // out = epilogue(images * weights)

@@ -91,7 +91,7 @@ struct Operand {
   bool transposed = false;
   // Not 0 for weights. It changes when they do, so a device may cache a packed copy under it.
   Index version = 0;
-  // Weights that are read many times, by few rows at a time, as when text is generated.
+  // Weights that only a few rows at a time read, as when text is generated.
   bool is_for_decoding = false;
 
   constexpr Index rows() const { return transposed ? matrix.columns : matrix.rows; }
@@ -110,8 +110,8 @@ struct BatchStrides {
   Index out = 0;
 };
 
-// out = epilogue(left * right), summed in fp32. The operands have one type, and `out` has that type
-// or fp32.
+// out = epilogue(left * right), summed in fp32. `out` has the type of `left`, or fp32. Unless there
+// is a batch, `right` may have another type, and is converted to that of `left` as it is read.
 struct Matmul {
   Operand left;
   Operand right;

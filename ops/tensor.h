@@ -143,6 +143,10 @@ constexpr Index padded_length(Index values) {
   return values % 8 == 0 ? values : round_up(values, 64);
 }
 
+// These convert between fp32 and a 16-bit type in host memory.
+void narrow_values(ConstFloats values, DType type, std::span<std::uint16_t> halves);
+void widen_values(std::span<const std::uint16_t> halves, DType type, Floats values);
+
 using Tensor = BasicTensor<std::byte>;
 using ConstTensor = BasicTensor<const std::byte>;
 

@@ -24,21 +24,21 @@ add_library(lockstep_src STATIC
   diagnose/selftest/network_trials.cpp diagnose/selftest/norm_trials.cpp
   diagnose/selftest/row_trials.cpp diagnose/selftest/training.cpp diagnose/selftest/trials.cpp
   diagnose/selftest/workbench.cpp
-  infer/class_tally.cpp infer/evaluation.cpp infer/generate.cpp infer/library_plans.cpp
-  infer/outputs.cpp infer/predict.cpp infer/predictor.cpp infer/replica.cpp infer/sampling.cpp
+  infer/class_tally.cpp infer/evaluation.cpp infer/footprint.cpp infer/generate.cpp infer/library_plans.cpp
+  infer/outputs.cpp infer/predict.cpp infer/predictor.cpp infer/sampling.cpp
   infer/scoring.cpp
   infer/int8/calibration.cpp infer/int8/quantize.cpp infer/int8/weights.cpp
   job/datagrams.cpp job/flag_value.cpp job/flags.cpp job/hardware.cpp job/heartbeat.cpp job/job.cpp
   job/stall_probe.cpp job/stop_conditions.cpp job/together.cpp job/version.cpp
-  model/graph.cpp model/layer.cpp model/layer_table.cpp model/loss.cpp model/model.cpp
-  model/parameters.cpp model/spec.cpp model/window.cpp
+  model/graph.cpp model/layer.cpp model/layer_table.cpp model/model.cpp
+  model/parameters.cpp model/program.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
   model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/linear.cpp
-  model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp model/layers/rotary.cpp
+  model/layers/loss.cpp model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp model/layers/rotary.cpp
   model/layers/softmax_tree.cpp model/layers/swiglu.cpp model/layers/view.cpp
   model/layers/zeropad.cpp
   model/passes/causality.cpp model/passes/freezing.cpp model/passes/fusion.cpp model/passes/int8.cpp
-  model/passes/memory_plan.cpp
+  model/passes/backward_needs.cpp model/passes/memory_plan.cpp
   monitor/class_scores.cpp monitor/metrics_log.cpp monitor/progress.cpp monitor/scores.cpp
   monitor/starts.cpp monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
   monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
@@ -46,7 +46,7 @@ add_library(lockstep_src STATIC
   sync/average.cpp sync/exchange_plan.cpp sync/gradient_sync.cpp sync/local_steps.cpp
   sync/reducer.cpp sync/round_reports.cpp sync/sum.cpp sync/touched_rows.cpp sync/vote.cpp
   train/class_weights.cpp train/definition.cpp train/initial_model.cpp train/loop.cpp
-  train/overview.cpp train/resume.cpp train/sampler.cpp train/settings.cpp train/stepper.cpp
+  train/memory.cpp train/overview.cpp train/resume.cpp train/sampler.cpp train/settings.cpp train/stepper.cpp
   train/train.cpp train/train_data.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src

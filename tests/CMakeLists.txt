@@ -13,7 +13,8 @@ add_library(lockstep_unit_tests OBJECT
   ops/attention_test.cpp ops/codecs_test.cpp ops/convolution_test.cpp ops/layers_test.cpp
   ops/losses_test.cpp ops/products_test.cpp ops/random_test.cpp ops/shared_library_test.cpp
   src/advice_test.cpp src/checkpoint_test.cpp src/language_model_test.cpp src/model_test.cpp
-  src/optimizer_test.cpp src/passes_test.cpp src/samples_test.cpp src/sampling_test.cpp src/selftest_test.cpp
+  src/optimizer_test.cpp src/passes_test.cpp src/random_graph_test.cpp
+  src/samples_test.cpp src/sampling_test.cpp src/selftest_test.cpp
   src/step_test.cpp)
 target_link_libraries(lockstep_unit_tests PUBLIC lockstep_src lockstep_test_support)
 

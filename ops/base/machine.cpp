@@ -71,22 +71,35 @@ int core_quota() {
   return static_cast<int>(cores);
 }
 
-Index available_host_bytes() {
-  Index bytes = 1024 * number_after("/proc/meminfo", "MemAvailable:");
-  if (bytes == 0) bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  const Index resident = 1024 * number_after("/proc/self/status", "RssAnon:");
+HostMemory available_host_memory() {
+  Index shared = 1024 * number_after("/proc/meminfo", "MemAvailable:");
+  if (shared == 0) shared = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const std::string& group : control_groups()) {
+    // The group's cache of files does not count, since the kernel drops it on demand.
+    Index used = 0;
+    for (const char* kind : {"anon ", "shmem ", "total_rss "})
+      used += number_after(group + "memory.stat", kind);
     for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
       const Index limit = number_after(group + file, "");
-      if (limit > 0) bytes = std::min(bytes, limit - resident);
+      if (limit > 0) shared = std::min(shared, limit - used);
     }
   }
-  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    const Index mapped = 1024 * number_after("/proc/self/status", "VmSize:");
-    bytes = std::min(bytes, static_cast<Index>(limit.rlim_cur) - mapped);
+  Index own = std::numeric_limits<Index>::max();
+  for (const auto& [resource, taken] :
+       {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+      own = std::min(own, static_cast<Index>(limit.rlim_cur) -
+                              1024 * number_after("/proc/self/status", taken));
   }
-  return std::max<Index>(bytes, 0);
+  return {std::max<Index>(shared, 0), std::max<Index>(own, 0)};
 }
+
+Index available_host_bytes() {
+  const HostMemory memory = available_host_memory();
+  return std::min(memory.shared, memory.own);
+}
+
+Index resident_bytes() { return 1024 * number_after("/proc/self/status", "VmRSS:"); }
 
 std::string host_name() {
   std::array<char, 256> name{};

@@ -19,8 +19,15 @@ int thread_share(const CoreSet& mine, std::span<const CoreSet> on_node);
 // The number of cores' worth of time that the control group grants, rounded up.
 int core_quota();
 
-// The least of the free memory and what the control group and the resource limits leave.
-Index available_host_bytes();
+// The bytes that are left to this process.
+struct HostMemory {
+  Index shared;  // By the machine and the control group, which other ranks draw on too.
+  Index own;     // By its resource limits.
+};
+
+HostMemory available_host_memory();
+Index available_host_bytes();  // The lesser of the two.
+Index resident_bytes();
 
 std::string host_name();
 std::string processor_name();

@@ -3,11 +3,20 @@
 #include "ops/lowering.h"
 
 namespace lockstep::ops::cpu {
+namespace {
+
+// Small tiles skip more of the masked keys, and large ones multiply more efficiently.
+Index queries_in_tile(const Attention& op) { return op.seq_len < 384 ? 48 : 96; }
+
+}  // namespace
+
+Index scratch_bytes(const Attention& op, int threads) {
+  return threads * workspace_bytes(op, {queries_in_tile(op), 1, DType::kFp32});
+}
 
 // A task is one key/value head of one sample, whose scores never leave the cache.
 void run(ThreadPool& pool, const Attention& op) {
-  // Small tiles skip more of the masked keys, and large ones multiply more efficiently.
-  AttentionTiling tiling{.queries = op.seq_len < 384 ? 48 : 96};
+  AttentionTiling tiling{.queries = queries_in_tile(op)};
   if (op.qkv.is_16_bit()) tiling.gathered_type = multiplied_as(op.qkv.type);
   pool.for_each_with_progress(op.samples() * op.kv_heads, [&](Index task) {
     thread_local Scratch room;

@@ -61,9 +61,11 @@ const onednn::Kernel& kernel_for(const BlockProduct& block) {
   return kernels[block] = {describe(block, right), {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}};
 }
 
-// Returns the operand as a contiguous row-major matrix, copied to `room` if needed.
+// Returns the operand as a contiguous row-major matrix of bf16, copied to `room` if needed.
 const std::byte* dense(const Operand& operand, Scratch& room) {
-  const ConstTensor& matrix = operand.matrix;
+  thread_local Scratch rounded;
+  const ConstTensor matrix =
+      as_type(DType::kBf16, operand.matrix, operand.transposed ? rounded : room);
   if (!operand.transposed && matrix.is_contiguous()) return matrix.data;
   const Tensor copy = room.matrix(matrix.type, operand.rows(), operand.columns());
   operand.transposed ? transpose_block(matrix, copy) : copy_block(matrix, copy);
@@ -108,16 +110,15 @@ class Bf16Product {
 
   void multiply_weights(ThreadPool& pool, PackedWeights& cache) const {
     const Range all{0, columns_.count()};
-    using Use = PackedWeights::Use;
     const PackedWeights::Copy copy = cache.find(
-        op_.right.matrix, op_.right.version, op_.right.transposed ? Use::kTransposed : Use::kPlain,
-        {depths_.size, columns_.size}, all.size() * strip_bytes());
+        op_.right.matrix, op_.right.version,
+        {op_.right.transposed ? 1 : 0, depths_.size, columns_.size}, all.size() * strip_bytes());
     if (copy.is_stale) pack_strips(pool, all, copy.bytes);
     multiply(pool, all, copy.bytes);
   }
 
   // Packs as many columns at a time as the last-level cache should hold.
-  void multiply_activations(ThreadPool& pool) const {
+  void multiply_in_groups(ThreadPool& pool) const {
     constexpr Index kPackedBytes = Index{8} << 20;
     thread_local Scratch room;
     const Cuts groups(columns_.count(), std::max<Index>(1, kPackedBytes / strip_bytes()), 1);
@@ -194,8 +195,11 @@ void multiply_bf16(ThreadPool& pool, const Matmul& op, PackedWeights* cache) {
   const Bf16Product product(
       op, is_flat ? std::clamp(op.out.columns / 8 / kPanel * kPanel, kPanel, kBlockColumns)
                   : kBlockColumns);
-  if (op.right.version != 0) return product.multiply_weights(pool, *cache);
-  op.out.rows > kBlockRows ? product.multiply_activations(pool) : product.multiply_unpacked(pool);
+  const bool is_weight = op.right.version != 0;
+  if (is_weight && op.right.matrix.size() <= PackedWeights::kMostValues)
+    return product.multiply_weights(pool, *cache);
+  is_weight || op.out.rows > kBlockRows ? product.multiply_in_groups(pool)
+                                        : product.multiply_unpacked(pool);
 }
 
 }  // namespace lockstep::ops::cpu

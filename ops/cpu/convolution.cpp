@@ -115,14 +115,11 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
     const ConvolutionPlan& plan = tiles.plan(tile, result);
     const Index samples = tiles.samples(tile).size();
     const bool backward = mirrors || op.kind == Convolve::Kind::kInputGradient;
-    using Use = PackedWeights::Use;
-    const Use use = samples < tiles.size
-                        ? (backward ? Use::kTransposedInLastTile : Use::kPlainInLastTile)
-                        : (backward ? Use::kTransposed : Use::kPlain);
-    const PackedWeights::Copy copy = cache.find(op.weights, op.weights_version, use,
-                                                {samples, mirrors ? 1 : 0}, plan.packed_bytes());
+    const PackedWeights::Copy copy =
+        cache.find(op.weights, op.weights_version, {backward ? 1 : 0, samples, mirrors ? -1 : 0},
+                   plan.packed_bytes(), samples < tiles.size);
     if (copy.is_stale) {
-      const ConstTensor weights = as_type(multiplied_type(op), op.weights, room[0]);
+      const ConstTensor weights = as_operand(op.type(), multiplied_type(op), op.weights, room[0]);
       plan.pack_weights(mirrors ? mirrored(weights, op.window.taps(), room[1]) : weights,
                         copy.bytes.data());
     }
@@ -231,6 +228,17 @@ void lower_to_products(ThreadPool& pool, const Convolve& op, PackedWeights& cach
 }
 
 }  // namespace
+
+// The weights are converted, mirrored and packed twice, and their gradient comes in parts.
+Index scratch_bytes(const Convolve& op, int threads) {
+  const Index weights = op.window.patch() * op.filters();
+  const Index sample =
+      op.window.pixels_in() * op.window.channels + op.window.pixels_out() * op.filters();
+  const Index tile = std::clamp(std::max(2 * kTaskValues, weights), sample, 8 * sample);
+  const bool in_parts = op.kind == Convolve::Kind::kWeightGradient && !goes_faster_as_product(op);
+  const Index parts = in_parts ? std::min(op.samples(), kMostPartials) : 0;
+  return Index{sizeof(float)} * ((4 + parts) * weights + threads * (2 * tile + weights));
+}
 
 void run(ThreadPool& pool, const Convolve& op, PackedWeights& cache) {
   if (op.kind == Convolve::Kind::kWeightGradient && multiplied_type(op) == DType::kBf16 &&

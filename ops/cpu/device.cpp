@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 #include "ops/base/error.h"
 #include "ops/base/machine.h"
@@ -44,13 +45,6 @@ bool uses_plain_kernels() {
 
 namespace {
 
-// An op is complete when `run` returns, so there is never anything to wait for.
-class CpuEvent : public Event {
- public:
-  bool reached() override { return true; }
-  void synchronize() override {}
-};
-
 class CpuStream : public Stream {
  public:
   CpuStream(ThreadPool& pool, Trace* inherited) : pool_(pool) { trace = inherited; }
@@ -88,14 +82,28 @@ class CpuDevice : public Device {
   }
   bool is_host() const override { return true; }
   bool multiplies(DType type) const override { return multiplied_as(type) == type; }
-  // It keeps a bf16 copy each for forward and backward, or one fp32 copy for both.
-  Index packed_bytes_of_a_weight() const override { return 4; }
   Index available_bytes() const override { return available_host_bytes(); }
+
+  // Each kind of op has scratch of its own, which grows to its largest need.
+  Index workspace_bytes(std::span<const Op> ops) override {
+    std::array<Index, std::variant_size_v<Op>> of_kinds{};
+    for (const Op& op : ops) {
+      std::visit(
+          [&](const auto& chosen) {
+            if constexpr (requires { scratch_bytes(chosen, 1); }) {
+              of_kinds[op.index()] =
+                  std::max(of_kinds[op.index()], scratch_bytes(chosen, pool_.threads()));
+            }
+          },
+          op);
+    }
+    return std::accumulate(of_kinds.begin(), of_kinds.end(), Index{0});
+  }
 
   std::unique_ptr<Stream> make_stream(Priority /*priority*/) override {
     return std::make_unique<CpuStream>(pool_, trace);
   }
-  std::unique_ptr<Event> make_event() override { return std::make_unique<CpuEvent>(); }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<ReachedEvent>(); }
 
   void set_progress_callback(const std::function<void()>& callback) override {
     pool_.set_progress_callback(callback);

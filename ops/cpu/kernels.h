@@ -37,6 +37,11 @@ void run(ThreadPool& pool, const Ballot& op);
 void run(ThreadPool& pool, const Encode& op);
 void run(ThreadPool& pool, const DecodeSum& op);
 
+// The most scratch that these ops take on so many threads, whatever their type.
+Index scratch_bytes(const Matmul& op, int threads);
+Index scratch_bytes(const Convolve& op, int threads);
+Index scratch_bytes(const Attention& op, int threads);
+
 void run_rows(ThreadPool& pool, const Op& op, Extent extent);
 void run(ThreadPool& pool, const RowOp auto& op) { run_rows(pool, op, op.extent()); }
 
@@ -81,6 +86,14 @@ inline ConstTensor as_type(DType type, const ConstTensor& tensor, Scratch& room)
   return copy;
 }
 
+// Rounds an operand to `rounding` if that has 16 bits, and returns it in `type`.
+inline ConstTensor as_operand(DType rounding, DType type, const ConstTensor& tensor,
+                              Scratch& room) {
+  thread_local Scratch rounded;
+  if (rounding == DType::kFp32 || rounding == type) return as_type(type, tensor, room);
+  return as_type(type, as_type(rounding, tensor, rounded), room);
+}
+
 // Applies the epilogue to a tile of a product and stores it, while it is in the cache. If `sums` is
 // `out` itself, the product has already done any accumulation.
 inline void store_sums(const Tensor& sums, const Tensor& out, Epilogue epilogue, bool accumulate) {
@@ -101,7 +114,7 @@ DType multiplied_as(DType type);
 void multiply_bf16(ThreadPool& pool, const Matmul& op, PackedWeights* cache);
 
 // Computes a product whose right operand is_for_decoding.
-void multiply_for_decoding(ThreadPool& pool, const Matmul& op, PackedWeights& cache);
+void multiply_for_decoding(ThreadPool& pool, const Matmul& op);
 
 // The instruction set that the vector kernels dispatch to.
 std::string vector_target();

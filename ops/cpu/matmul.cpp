@@ -35,7 +35,7 @@ void sgemm(const Matmul& op) {
 void multiply_tile(const Matmul& op, Range rows, Range columns) {
   constexpr Index kWidenedDepth = 256;
   thread_local std::array<Scratch, 3> room;
-  const bool widens = op.left.matrix.is_16_bit();
+  const bool widens = op.left.matrix.is_16_bit() || op.right.matrix.is_16_bit();
   const Tensor out = op.out.block(rows, columns);
   const Tensor sums = out.is_16_bit() ? room[0].matrix(DType::kFp32, out.rows, out.columns) : out;
   const Index blocks = widens ? ceil_div(op.depth(), kWidenedDepth) : 1;
@@ -44,27 +44,17 @@ void multiply_tile(const Matmul& op, Range rows, Range columns) {
     Matmul block{op.left.block(rows, depth), op.right.block(depth, columns), sums,
                  i > 0 || (op.accumulate && !out.is_16_bit())};
     block.left.matrix = as_type(DType::kFp32, block.left.matrix, room[1]);
-    block.right.matrix = as_type(DType::kFp32, block.right.matrix, room[2]);
+    block.right.matrix = as_operand(op.left.matrix.type, DType::kFp32, block.right.matrix, room[2]);
     sgemm(block);
   }
   store_sums(sums, out, op.epilogue.block(rows, columns), op.accumulate);
 }
 
-// A CPU that cannot multiply 16-bit weights widens them once a step.
-ConstTensor widened_weights(ThreadPool& pool, const Operand& weights, PackedWeights& cache) {
-  const ConstTensor& narrow = weights.matrix;
-  const PackedWeights::Copy copy = cache.find(narrow, weights.version, PackedWeights::Use::kWidened,
-                                              {}, narrow.size() * element_bytes(DType::kFp32));
-  const Tensor wide(copy.bytes.data(), DType::kFp32, narrow.rows, narrow.columns);
-  if (copy.is_stale) run(pool, cast(narrow, wide));
-  return wide;
-}
-
-void multiply_one(ThreadPool& pool, Matmul op, PackedWeights* cache) {
-  if (cache != nullptr && op.right.is_for_decoding) return multiply_for_decoding(pool, op, *cache);
-  if (multiplied_as(op.left.matrix.type) == DType::kBf16) return multiply_bf16(pool, op, cache);
-  if (cache != nullptr && op.right.version != 0 && op.right.matrix.is_16_bit())
-    op.right.matrix = widened_weights(pool, op.right, *cache);
+void multiply_one(ThreadPool& pool, const Matmul& op, PackedWeights* cache) {
+  const DType type = op.left.matrix.type;
+  if (op.right.is_for_decoding && (type == DType::kFp32 || type == op.right.matrix.type))
+    return multiply_for_decoding(pool, op);
+  if (multiplied_as(type) == DType::kBf16) return multiply_bf16(pool, op, cache);
   const Index down = ceil_div(op.out.rows, kTileRows);
   const Index across = ceil_div(op.out.columns, kTileColumns);
   pool.for_each_with_progress(down * across, [&](Index tile) {
@@ -96,6 +86,13 @@ void multiply_in_parts(ThreadPool& pool, const Matmul& op, Index parts) {
 }
 
 }  // namespace
+
+Index scratch_bytes(const Matmul& op, int threads) {
+  constexpr Index kTileBytes = Index{2} << 20;
+  const Index packed = std::min(op.right.matrix.size(), PackedWeights::kMostValues);
+  return threads * kTileBytes +
+         (packed + (depth_parts(op) - 1) * op.out.size()) * Index{sizeof(float)};
+}
 
 void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache) {
   const Index parts = cache != nullptr ? depth_parts(op) : 1;

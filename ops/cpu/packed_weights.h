@@ -1,52 +1,45 @@
 #pragma once
 
 #include <array>
-#include <map>
+#include <tuple>
 #include <utility>
 
 #include "ops/cpu/scratch.h"
 
 namespace lockstep::ops::cpu {
 
-// Copies of weights in the layouts that products want. Each is made once for each version of the
-// weights, and so once a step, however many micro-batches or time steps read it.
+// Holds the weights that were last packed for a product or convolution, which the time steps of an
+// LSTM then share. A copy of every matrix would save little time, and cost as much as the model.
 class PackedWeights {
  public:
+  static constexpr Index kMostValues = Index{1} << 22;  // A product packs larger ones in strips.
+
   struct Copy {
     Bytes bytes;
     bool is_stale;  // If set, the caller must fill `bytes`.
-    DType& type;    // For a caller that chooses the type as it fills them.
-  };
-
-  // Tells apart the copies of one matrix.
-  enum class Use {
-    kPlain,
-    kTransposed,
-    kPlainInLastTile,
-    kTransposedInLastTile,
-    kWidened,
-    kPanels
   };
 
   // Whatever else decides the layout of a copy, such as the sizes of its blocks.
-  using Cuts = std::array<Index, 2>;
+  using Layout = std::array<Index, 3>;
 
-  // Version 0 is not cached: its copy lasts only until the next call with the same `use`.
-  Copy find(const ConstTensor& weights, Index version, Use use, Cuts cuts, Index bytes) {
-    Entry& entry = entries_[{version == 0 ? nullptr : weights.data, use}];
-    const std::pair contents(version, cuts);
+  // Version 0 is never found again. A convolution's last tile may need a `spare` beside the first.
+  Copy find(const ConstTensor& weights, Index version, Layout layout, Index bytes,
+            bool spare = false) {
+    Entry& entry = entries_[spare ? 1 : 0];
+    const Contents contents(weights.data, version, layout);
     const bool is_stale = std::exchange(entry.contents, contents) != contents || version == 0;
-    return {entry.memory.take<std::byte>(bytes), is_stale, entry.type};
+    return {entry.memory.take<std::byte>(bytes), is_stale};
   }
 
  private:
+  using Contents = std::tuple<const void*, Index, Layout>;
+
   struct Entry {
-    std::pair<Index, Cuts> contents{};
+    Contents contents;
     Scratch memory;
-    DType type = DType::kFp32;
   };
 
-  std::map<std::pair<const void*, Use>, Entry> entries_;
+  std::array<Entry, 2> entries_;
 };
 
 }  // namespace lockstep::ops::cpu

@@ -10,8 +10,6 @@
 namespace lockstep::ops::cuda {
 namespace {
 
-constexpr Index kWorkspaceBytes = Index{32} << 20;  // What NVIDIA advises from Hopper on.
-
 // The header also has overloads for old callers, so decltype cannot name these.
 using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
                               const void*, const void*, cudaDataType, int, const void*,

@@ -14,6 +14,8 @@ inline cudaDataType cuda_type(DType type) {
 // cuBLAS products for one stream. Its own handle and workspace keep cuBLAS deterministic.
 class Blas {
  public:
+  static constexpr Index kWorkspaceBytes = Index{32} << 20;  // What NVIDIA advises from Hopper on.
+
   Blas(Device& device, const Queue& queue);
   ~Blas();
   Blas(const Blas&) = delete;

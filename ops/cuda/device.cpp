@@ -44,6 +44,16 @@ class CudaDevice : public Device {
     return static_cast<Index>(available);
   }
 
+  Index workspace_bytes(std::span<const Op> ops) override {
+    Index most = 0;
+    for (const Op& op : ops) {
+      const Plan* plan = may_have_plan(op) ? candidate_for(op).plan.get() : nullptr;
+      most = std::max(
+          most, plan != nullptr ? plan->workspace_bytes() : CudaStream::fallback_workspace(op));
+    }
+    return most + CudaStream::kOwnBytes;
+  }
+
   std::unique_ptr<Stream> make_stream(Priority priority) override {
     return std::make_unique<CudaStream>(*this, waiter_, plans_, priority);
   }
@@ -69,11 +79,12 @@ class CudaDevice : public Device {
       PlanCheck& verdict = checks.emplace_back(PlanCheck{name_of(op)});
       if (plans_.contains(verdict.name)) continue;
       if (!stream) stream.emplace(*this, waiter_, plans_, Priority::kNormal);
+      const Candidate& candidate = candidate_for(op);
       try {
-        std::unique_ptr<Plan> plan = plan_for(op);
-        verdict.fault = fault_of(*plan, op, *this, *stream);
+        if (!candidate.plan) throw NoPlan(candidate.refusal);
+        verdict.fault = fault_of(*candidate.plan, op, *this, *stream);
         verdict.is_wrong = !verdict.fault.empty();
-        if (!verdict.is_wrong) plans_[verdict.name] = std::move(plan);
+        if (!verdict.is_wrong) plans_[verdict.name] = candidate.plan;
       } catch (const NoPlan& refusal) {
         verdict.fault = refusal.what();
       }
@@ -112,6 +123,23 @@ class CudaDevice : public Device {
   }
 
  private:
+  // A plan that has not been checked yet, or why there is none.
+  struct Candidate {
+    std::shared_ptr<const Plan> plan;
+    std::string refusal;
+  };
+
+  // cuDNN may take seconds to build a plan, so each is built once.
+  const Candidate& candidate_for(const Op& op) {
+    const auto [entry, is_new] = candidates_.try_emplace(name_of(op));
+    try {
+      if (is_new) entry->second.plan = plan_for(op);
+    } catch (const NoPlan& refusal) {
+      entry->second.refusal = refusal.what();
+    }
+    return entry->second;
+  }
+
   // Each library is set up when an op first wants it.
   std::unique_ptr<Plan> plan_for(const Op& op) {
     try {
@@ -133,6 +161,7 @@ class CudaDevice : public Device {
   std::string libraries_;
   std::unique_ptr<BlasLt> blas_lt_;
   std::unique_ptr<Cudnn> cudnn_;
+  std::map<std::string, Candidate> candidates_;
   Plans plans_;
 };
 

@@ -21,7 +21,7 @@ class Plan {
   virtual void run(const Queue& queue, const Op& op, Workspace room) const = 0;
 };
 
-using Plans = std::map<std::string, std::unique_ptr<Plan>>;  // Keyed by name_of(op).
+using Plans = std::map<std::string, std::shared_ptr<const Plan>>;  // Keyed by name_of(op).
 
 // A library has no plan for an op, or will not run the one that it made. The message is a sentence.
 class NoPlan : public Error {
@@ -31,7 +31,8 @@ class NoPlan : public Error {
 
 inline bool may_have_plan(const Op& op) {
   if (const auto* product = std::get_if<Matmul>(&op))
-    return product->batch == 1 && !product->out.empty();
+    return product->batch == 1 && !product->out.empty() &&
+           product->left.matrix.type == product->right.matrix.type;
   return std::holds_alternative<Convolve>(op) || std::holds_alternative<Attention>(op);
 }
 

@@ -13,7 +13,33 @@ bool is_pageable(const void* pointer) {
   return attributes.type == cudaMemoryTypeUnregistered;
 }
 
+// How many columns of a right operand of another type are converted at a time.
+Index converted_columns(const Matmul& op) {
+  const Index fitting = kLoweringBytes / (op.depth() * element_bytes(op.left.matrix.type));
+  return std::min(op.out.columns, std::max<Index>(64, fitting / 64 * 64));
+}
+
+// Each product serves one head of as many samples as fit.
+AttentionTiling tiling_of(const Attention& op) {
+  AttentionTiling tiling{.queries = 256};
+  tiling.samples = std::clamp<Index>(kLoweringBytes / workspace_bytes(op, tiling), 1, op.samples());
+  return tiling;
+}
+
 }  // namespace
+
+Index CudaStream::fallback_workspace(const Op& op) {
+  if (const auto* attention = std::get_if<Attention>(&op))
+    return workspace_bytes(*attention, tiling_of(*attention));
+  if (const auto* convolution = std::get_if<Convolve>(&op)) {
+    const Index patch = convolution->window.patch() * element_bytes(DType::kFp32);
+    const Index all = convolution->samples() * convolution->window.pixels_out() * patch;
+    return std::max(patch, std::min(all, kLoweringBytes));
+  }
+  const auto* product = std::get_if<Matmul>(&op);
+  if (product == nullptr || product->left.matrix.type == product->right.matrix.type) return 0;
+  return product->depth() * converted_columns(*product) * element_bytes(product->left.matrix.type);
+}
 
 CudaStream::CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Priority priority)
     : device_(device),
@@ -80,20 +106,30 @@ void CudaStream::enqueue(const Copy& op) {
 
 void CudaStream::enqueue(const Matmul& op) {
   if (!blas_) blas_ = std::make_unique<Blas>(device_, queue_);
-  blas_->multiply(op);
+  op.left.matrix.type == op.right.matrix.type ? blas_->multiply(op) : convert_and_multiply(op);
   if (!op.epilogue.empty()) enqueue(Pointwise{op.out, op.out, op.epilogue});
 }
 
-void CudaStream::enqueue(const Convolve& op) {
-  const Index patch = op.window.patch() * element_bytes(DType::kFp32);
-  const Index all = op.samples() * op.window.pixels_out() * patch;
-  lower(op, workspace(std::max(patch, std::min(all, kLoweringBytes))), enqueue_any_);
+// cuBLAS wants operands of one type.
+void CudaStream::convert_and_multiply(const Matmul& op) {
+  const Bytes scratch = workspace(fallback_workspace(op));
+  for_each_piece(op.out.columns, converted_columns(op), [&](Range columns) {
+    Matmul strip = op;
+    strip.right = op.right.block({0, op.depth()}, columns);
+    strip.out = op.out.column_range(columns);
+    const Tensor converted(scratch.data(), op.left.matrix.type, strip.right.matrix.rows,
+                           strip.right.matrix.columns);
+    enqueue(cast(std::exchange(strip.right.matrix, converted), converted));
+    blas_->multiply(strip);
+  });
 }
 
-// Each product serves one head of as many samples as fit.
+void CudaStream::enqueue(const Convolve& op) {
+  lower(op, workspace(fallback_workspace(op)), enqueue_any_);
+}
+
 void CudaStream::enqueue(const Attention& op) {
-  AttentionTiling tiling{.queries = 256};
-  tiling.samples = std::clamp<Index>(kLoweringBytes / workspace_bytes(op, tiling), 1, op.samples());
+  const AttentionTiling tiling = tiling_of(op);
   const Bytes room = workspace(workspace_bytes(op, tiling));
   for (Index first = 0; first < op.samples(); first += tiling.samples) {
     const Range samples{first, std::min(first + tiling.samples, op.samples())};

@@ -16,6 +16,9 @@ class CudaStream : public Stream {
 
   const Queue& queue() const { return queue_; }
   Index workspace_size() const { return workspace_.size(); }  // It grows as ops need more.
+  // The workspace that the op takes without a plan, and what every stream takes beside it.
+  static Index fallback_workspace(const Op& op);
+  static constexpr Index kOwnBytes = kPartialBytes + Blas::kWorkspaceBytes;
 
   // Uses the op's plan if the device has adopted one.
   void run(const Op& op) override;
@@ -36,6 +39,7 @@ class CudaStream : public Stream {
   void enqueue(const Matmul& op);
   void enqueue(const Convolve& op);
   void enqueue(const Attention& op);
+  void convert_and_multiply(const Matmul& op);
   Bytes workspace(Index bytes) { return workspace_.at_least(bytes, device_, *this); }
 
   Device& device_;

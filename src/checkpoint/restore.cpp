@@ -37,12 +37,12 @@ Arrays sources_of(const StateTensor& tensor, const io::Checkpoint& checkpoint) {
   return sources;
 }
 
-void read_mean(const io::Checkpoint& checkpoint, const Arrays& sources, Index first, Floats out) {
-  if (sources.size() == 1) return checkpoint.read(*sources.front(), first, out);
+void read_mean(const Arrays& sources, Index first, Floats out) {
+  if (sources.size() == 1) return sources.front()->read(first, out);
   std::ranges::fill(out, 0);
   std::vector<float> term(out.size());
   for (const io::NamedArray* source : sources) {
-    checkpoint.read(*source, first, term);
+    source->read(first, term);
     for (size_t i = 0; i < out.size(); ++i)
       out[i] += 1 / static_cast<float>(sources.size()) * term[i];
   }
@@ -66,16 +66,24 @@ void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
   for (io::NamedArray& array : checkpoint.arrays) {
     group.broadcast(array.path);
     group.broadcast(array.is_int8);
+    group.broadcast(array.type);
     group.broadcast(array.shape);
     group.broadcast(array.values);
   }
 }
 
-io::Checkpoint read_shared_model(const Job& job, const io::Path& path) {
+io::Checkpoint open_shared_model(const Job& job, const io::Path& path) {
   io::Checkpoint checkpoint;
-  by_leader(job, [&] { checkpoint = io::read_model(path); });
+  by_leader(job, [&] { checkpoint = io::open_model(path); });
   share_checkpoint(job, checkpoint);
   return checkpoint;
+}
+
+void take_stored_types(const Parameters& parameters, const io::Checkpoint& checkpoint) {
+  for (Parameter* parameter : parameters.all()) {
+    const io::NamedArray* array = checkpoint.find("model/" + parameter->name);
+    if (array != nullptr) parameter->stored_type = array->type;
+  }
 }
 
 void check_holds(const io::Checkpoint& checkpoint, const StateDict& state) {
@@ -90,11 +98,10 @@ void restore(const ProcessGroup& group, const io::Checkpoint& checkpoint, const 
     const Arrays sources = sources_of(tensor, checkpoint);
     for_each_piece(sources.empty() ? 0 : tensor.part.size(), io::kArrayPiece, [&](Range piece) {
       values.resize(piece.size());
-      if (group.is_leader())
-        read_mean(checkpoint, sources, tensor.part.begin + piece.begin, values);
+      if (group.is_leader()) read_mean(sources, tensor.part.begin + piece.begin, values);
       group.broadcast_bytes(std::as_writable_bytes(std::span(values)));
-      if (!tensor.values.empty()) stream.copy(values, slice(tensor.values, piece));
-      stream.synchronize();
+      if (!tensor.on_device().empty())
+        write_values(stream, values, tensor.on_device().column_range(piece));
     });
   }
 }

@@ -1,6 +1,7 @@
 #include "src/checkpoint/saved_model.h"
 
 #include "io/json.h"
+#include "src/checkpoint/restore.h"
 #include "src/checkpoint/saved_json.h"
 #include "src/data/table_settings.h"
 #include "src/data/tokenizer/tokenizer.h"
@@ -163,6 +164,13 @@ Model SavedModel::model() const {
   // Between int8 layers the values are fp32, however the model was trained.
   if (!is_int8) model.set_precision(value_in(kPrecisions, settings.at("precision")));
   return model;
+}
+
+Model SavedModel::frozen_model(const io::Checkpoint& checkpoint) const {
+  Model frozen = model();
+  frozen.freeze_all();
+  take_stored_types(frozen.parameters(), checkpoint);
+  return frozen;
 }
 
 void SavedModel::write_to(io::Checkpoint& checkpoint) const {

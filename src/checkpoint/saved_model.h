@@ -17,6 +17,8 @@ struct SavedModel {
   bool is_int8 = false;
 
   Model model() const;
+  // For inference. It holds its weights in no more bits than the checkpoint and its products have.
+  Model frozen_model(const io::Checkpoint& checkpoint) const;
 
   void write_to(io::Checkpoint& checkpoint) const;
   static SavedModel read_from(const io::Checkpoint& checkpoint);

@@ -1,38 +1,31 @@
 #include "src/checkpoint/saver.h"
 
-#include "io/digest.h"
 #include "ops/base/trace.h"
 #include "src/job/together.h"
 
 namespace lockstep {
-namespace {
 
-void check_finite(const io::Checkpoint& checkpoint, Index step) {
-  for (const io::NamedArray& array : checkpoint.arrays) {
-    std::uint32_t largest = 0;
-    for (const float value : array.in_memory())
-      largest = std::max(largest, bits_of(value) & kMagnitudeMask);
-    if (largest >= kInfinityBits)
-      fail("training diverged: /{} is not finite after step {}, and was not saved. Lower --lr.",
-           array.path, step);
-  }
+io::NamedArray array_on_device(const StateTensor& tensor, Stream& stream) {
+  return {.path = tensor.path,
+          .shape = tensor.shape,
+          .source = [&stream, values = tensor.values](Index first, Floats out) {
+            stream.copy(values.subspan(first, out.size()), out);
+            stream.synchronize();
+          }};
 }
 
-}  // namespace
+bool are_finite(ConstFloats values) {
+  std::uint32_t largest = 0;
+  for (const float value : values) largest = std::max(largest, bits_of(value) & kMagnitudeMask);
+  return largest < kInfinityBits;
+}
 
-std::string weights_digest(const StateDict& state, Stream& stream) {
-  io::Digest digest;
-  std::vector<float> values;
+std::string replica_digest(const StateDict& state, Stream& stream) {
+  io::Checkpoint weights;
   for (const StateTensor& tensor : state) {
-    if (!tensor.path.starts_with("model/")) continue;
-    for_each_piece(tensor.part.size(), io::kArrayPiece, [&](Range piece) {
-      values.resize(piece.size());
-      stream.copy(slice(tensor.values, piece), Floats(values));
-      stream.synchronize();
-      digest.add(std::as_bytes(std::span(values)));
-    });
+    if (tensor.narrow.empty()) weights.arrays.push_back(array_on_device(tensor, stream));
   }
-  return digest.hex();
+  return weights.weights_digest();
 }
 
 void check_replicas(const Job& job, const std::vector<std::string>& digests, Index step) {
@@ -50,24 +43,43 @@ void check_replicas(const Job& job, const std::vector<std::string>& digests, Ind
       rank_name(job, static_cast<int>(std::ranges::find_if(digests, is_usual) - digests.begin())));
 }
 
-// Gives the checkpoint an array in the snapshot for each tensor. Returns where each entry goes.
-std::vector<Floats> Saver::lay_out(const StateDict& state, bool in_place,
-                                   io::Checkpoint& checkpoint) {
+io::NamedArray Saver::array_in_place(const StateTensor& tensor) const {
+  if (tensor.narrow.empty()) return array_on_device(tensor, stream_);
+  const io::NamedArray* original = options_.frozen.find(tensor.path);
+  if (original == nullptr) fail("/{} is frozen, and its source is not known.", tensor.path);
+  return *original;
+}
+
+std::string Saver::weights_digest(const StateDict& state) const {
+  io::Checkpoint weights;
+  for (const StateTensor& tensor : state) weights.arrays.push_back(array_in_place(tensor));
+  return weights.weights_digest();
+}
+
+// Gives the checkpoint an array for each tensor. Returns where in the snapshot each entry goes, if
+// anywhere.
+std::vector<Floats> Saver::lay_out(const StateDict& state, io::Checkpoint& checkpoint) {
   const auto stays = [&](const StateTensor& tensor) {
-    return in_place && tensor.shard == StateTensor::kReplicated;
+    return !tensor.narrow.empty() ||
+           (!options_.takes_snapshot && tensor.shard == StateTensor::kReplicated);
   };
   Index total = 0;
   for (const StateTensor& tensor : state) total += stays(tensor) ? 0 : tensor.part.size();
-  Floats room = snapshot_.at_least(total, device_, stream_);
+  Floats left = snapshot_.at_least(total, device_, stream_);
   Floats array;
   std::vector<Floats> targets;
   for (const StateTensor& tensor : state) {
-    if (checkpoint.arrays.empty() || checkpoint.arrays.back().path != tensor.path) {
-      array = stays(tensor) ? tensor.values : room.first(size_of(tensor.shape));
-      if (!stays(tensor)) room = room.subspan(array.size());
-      checkpoint.arrays.push_back({.path = tensor.path, .shape = tensor.shape, .borrowed = array});
+    if (stays(tensor)) {
+      checkpoint.arrays.push_back(array_in_place(tensor));
+    } else if (checkpoint.arrays.empty() || checkpoint.arrays.back().path != tensor.path) {
+      array = left.first(size_of(tensor.shape));
+      left = left.subspan(array.size());
+      checkpoint.arrays.push_back(
+          {.path = tensor.path, .shape = tensor.shape, .source = [array](Index first, Floats out) {
+             std::ranges::copy(array.subspan(first, out.size()), out.begin());
+           }});
     }
-    targets.push_back(slice(array, tensor.part));
+    targets.push_back(stays(tensor) ? Floats() : slice(array, tensor.part));
   }
   return targets;
 }
@@ -88,18 +100,15 @@ void Saver::save(const StateDict& state, const SavedRun& run, io::Check before, 
   const TraceSpan span(device_.trace, Activity::kCheckpoint, "checkpoint");
   wait();  // The snapshot is about to be overwritten.
   saved_at_ = now();
-  Index values = 0;
-  for (const StateTensor& tensor : state) values += tensor.part.size();
-  const bool in_place = device_.is_host() && values > kLargestCpuSnapshot;
   io::Checkpoint checkpoint;
   std::vector<Floats> targets;
   std::string digest;
   // The others take their digests while the leader copies. Its own waits for the writing thread.
   together(job_, [&] {
-    if (!job_.is_leader()) return void(digest = weights_digest(state, stream_));
-    targets = lay_out(state, in_place, checkpoint);
+    if (!job_.is_leader()) return void(digest = replica_digest(state, stream_));
+    targets = lay_out(state, checkpoint);
     for (size_t i = 0; i < state.size(); ++i) {
-      if (!state[i].values.empty() && state[i].values.data() != targets[i].data())
+      if (!targets[i].empty() && !state[i].values.empty())
         stream_.copy(state[i].values, targets[i]);
     }
     stream_.synchronize();
@@ -107,19 +116,41 @@ void Saver::save(const StateDict& state, const SavedRun& run, io::Check before, 
   collect_shards(state, targets);
   std::vector<std::string> digests = job_.gather(digest);
   if (job_.is_leader())
-    writing_ =
-        std::async(std::launch::async, [this, checkpoint, digests, run, before = std::move(before),
-                                        after = std::move(after)]() mutable {
-          if (job_.size() > 1) digests[0] = checkpoint.weights_digest();
-          check_replicas(job_, digests, run.state.step);
-          check_finite(checkpoint, run.state.step);
-          run.write_to(checkpoint);
-          before();
-          folder_->save(checkpoint, run.state.step, run.state.is_best());
-          after();
-          return seconds_since_save();
-        });
-  if (in_place) wait();
+    writing_ = std::async(options_.takes_snapshot ? std::launch::async : std::launch::deferred,
+                          [this, checkpoint, digests, run, before = std::move(before),
+                           after = std::move(after)]() mutable {
+                            if (job_.size() > 1) digests[0] = digest_of_unfrozen(checkpoint);
+                            check_replicas(job_, digests, run.state.step);
+                            before();
+                            write(std::move(checkpoint), run);
+                            after();
+                            return seconds_since_save();
+                          });
+  if (!options_.takes_snapshot) wait();
+}
+
+std::string Saver::digest_of_unfrozen(io::Checkpoint checkpoint) const {
+  std::erase_if(checkpoint.arrays, [&](const io::NamedArray& array) {
+    return options_.frozen.find(array.path) != nullptr;
+  });
+  return checkpoint.weights_digest();
+}
+
+void Saver::write(io::Checkpoint checkpoint, const SavedRun& run) {
+  for (io::NamedArray& array : checkpoint.arrays) {
+    array.source = [&run, unchecked = array](Index first, Floats out) {
+      unchecked.read(first, out);
+      if (!are_finite(out))
+        fail("training diverged: /{} is not finite after step {}, and was not saved. Lower --lr.",
+             unchecked.path, run.state.step);
+    };
+  }
+  run.write_to(checkpoint);
+  folder_->save(checkpoint, run.state.step, run.state.is_best());
+  if (options_.frozen.arrays.empty()) return;
+  // From now on the run's own file serves, so the one that it started from may go.
+  const io::Checkpoint newest = io::reopen_checkpoint(*folder_ / "latest.h5");
+  for (io::NamedArray& array : options_.frozen.arrays) array = *newest.find(array.path);
 }
 
 void Saver::join() {

@@ -5,6 +5,7 @@
 #include "io/digest.h"
 #include "src/checkpoint/restore.h"
 #include "src/checkpoint/saved_json.h"
+#include "src/checkpoint/saver.h"
 #include "src/job/together.h"
 
 namespace lockstep {
@@ -42,23 +43,25 @@ StateDict needed_tensors(const WorkerState& state, Index merges_at) {
   return tensors;
 }
 
-// One tensor at a time goes through host memory.
 std::string write_part(const WorkerState& state, Stream& stream, const io::Path& folder,
                        Index step) {
   io::Checkpoint part{.kind = std::string(kWorkerKind), .format_version = 2};
   put_json(part, "position", position_json(state.position));
   io::Digest digest;
   digest.add(part.texts["position"]);
+  std::vector<float> values;
   for (const StateTensor& tensor : needed_tensors(state, state.position.merges_at)) {
-    const auto read = [&stream, values = tensor.values] { return read_back(stream, values); };
-    const std::vector<float> values = read();
-    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
-      fail(
-          "training diverged: /{} of worker {} is not finite after step {}, and was not saved. "
-          "Lower --lr.",
-          tensor.path, state.number, step);
-    digest.add(std::as_bytes(std::span(values)));
-    part.arrays.push_back({.path = tensor.path, .shape = tensor.shape, .make = read});
+    const io::NamedArray& array = part.arrays.emplace_back(array_on_device(tensor, stream));
+    for_each_piece(array.size(), io::kArrayPiece, [&](Range piece) {
+      values.resize(piece.size());
+      array.read(piece.begin, values);
+      if (!are_finite(values))
+        fail(
+            "training diverged: /{} of worker {} is not finite after step {}, and was not saved. "
+            "Lower --lr.",
+            tensor.path, state.number, step);
+      digest.add(std::as_bytes(std::span(values)));
+    });
   }
   part.texts["digest"] = digest.hex();
   std::error_code ignored;  // The write says what is wrong.

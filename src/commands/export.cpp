@@ -15,11 +15,8 @@ constexpr std::array<Named<std::string_view>, 4> kExportTypes{
     {{"auto", ""}, {"fp32", "F32"}, {"bf16", "BF16"}, {"fp16", "F16"}}};
 
 io::Checkpoint open_weights(const io::Path& path) {
-  io::Checkpoint checkpoint = io::open_checkpoint(path);
-  if (checkpoint.kind == "int8") {
-    io::load_arrays(checkpoint, "model/");
-    dequantize(checkpoint);
-  }
+  io::Checkpoint checkpoint = io::open_model(path);
+  if (checkpoint.kind == "int8") dequantize(checkpoint);
   check_holds(checkpoint, SavedModel::read_from(checkpoint).model().parameters().state_dict());
   return checkpoint;
 }

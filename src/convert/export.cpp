@@ -21,7 +21,7 @@ void export_safetensors(const io::Checkpoint& checkpoint, std::string_view type,
     std::string name = array.path.substr(kWeights.size());
     std::ranges::replace(name, '/', '.');
     tensors.push_back({name, std::string(type.empty() ? "F32" : type), array.shape,
-                       [&, name] { return checked_for(type, checkpoint.values_of(array), name); }});
+                       [&, name] { return checked_for(type, array.read_all(), name); }});
   }
   io::write_safetensors(out, tensors,
                         {{"model", SavedModel::read_from(checkpoint).settings.at("model")}});

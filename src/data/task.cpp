@@ -37,6 +37,14 @@ std::vector<std::string> Task::class_names() const {
   return names;
 }
 
+LossSettings Task::loss_settings() const {
+  LossSettings settings{loss, has_many_classes()};
+  if (!schema || !is_regression(loss)) return settings;
+  for (const Column& target : schema->targets)
+    settings.units.push_back(static_cast<float>(target.deviation));
+  return settings;
+}
+
 void Task::set_context(Index tokens) {
   if (pretrained && tokens > pretrained->longest_context)
     refuse("--context {} is more than the {} that this model was made for.", tokens,

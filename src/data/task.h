@@ -79,6 +79,8 @@ struct Task {
   // model that `was_trained` only gets a warning, since every checkpoint must still open.
   std::vector<std::string> check_causality(const Model& model, bool was_trained) const;
 
+  LossSettings loss_settings() const;  // Those that do not depend on how it is trained.
+
   // For a language model. Refuses more tokens than a pretrained one was made for.
   void set_context(Index tokens);
 

@@ -53,7 +53,7 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
   Stream& stream = *replica.stream;
   const Buffer<LossTotals> totals(replica.device, turns);
   stream.zero(totals.span());
-  const Index targets = replica.loss.units.size() > 1 ? replica.task.outputs : 0;
+  const Index targets = replica.task.loss_settings().units.size() > 1 ? replica.task.outputs : 0;
   std::vector<double> errors(turns * 2 * targets);
   std::optional<ClassTally> tally;
   if (replica.task.classifies()) tally.emplace(replica.task);
@@ -62,12 +62,10 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
       const Range indices{start + number * block,
                           std::min(data.size(), start + std::min(round, (number + 1) * block))};
       const Batch batch = replica.loader.fetch({&data, std::nullopt, indices, streams});
-      const ConstTensor outputs = replica.model.forward({.stream = stream,
-                                                         .samples = batch.samples,
-                                                         .tokens = batch.tokens,
-                                                         .continues = start > 0},
-                                                        batch.inputs);
-      replica.loss.add(stream, batch, outputs, &totals.span()[number / job.size()]);
+      Pass pass{
+          .stream = stream, .totals = &totals.span()[number / job.size()], .continues = start > 0};
+      pass.take(batch);
+      const ConstTensor outputs = replica.model.forward(pass, batch.inputs);
       if (tally) tally->add(stream, batch, outputs);
       if (targets > 0)
         add_errors(stream, outputs, batch.targets,

@@ -58,8 +58,7 @@ bool ends_text(const Task& task, Index token) {
 }  // namespace
 
 void generate(const io::Path& path, const GenerateSettings& settings, Device& device) {
-  io::Checkpoint checkpoint = io::open_checkpoint(path);
-  if (checkpoint.kind == "int8") io::load_arrays(checkpoint, "model/");
+  const io::Checkpoint checkpoint = io::open_model(path);
   const SavedModel saved = SavedModel::read_from(checkpoint);
   if (!saved.task.vocabulary) refuse("{} is not a language model.", checkpoint.name);
   const Vocabulary& vocabulary = *saved.task.vocabulary;

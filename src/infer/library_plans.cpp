@@ -6,35 +6,6 @@
 namespace lockstep {
 namespace {
 
-// Notes ops, and runs none.
-class Recorder : public Stream {
- public:
-  void run(const Op& op) override { ops.push_back(op); }
-  void record(Event& /*event*/) override {}
-  void wait(Event& /*event*/) override {}
-  void synchronize() override {}
-
-  std::vector<Op> ops;
-};
-
-std::vector<Op> ops_of(Replica& replica, const std::set<PassShape>& passes) {
-  Recorder recorder;
-  const Index input_size = size_of(replica.task.input);
-  for (const PassShape& shape : passes) {
-    const std::vector<Index> ids(replica.task.ids > 0 ? shape.samples * input_size : 0);
-    const std::vector<Index> labels(shape.samples * replica.task.labels_in_sample());
-    const Pass pass{.stream = recorder,
-                    .samples = shape.samples,
-                    .training = shape.training,
-                    .accumulate = shape.accumulate,
-                    .tokens = {ids, labels}};
-    replica.model.forward(pass,
-                          {nullptr, DType::kFp32, 1, ids.empty() ? shape.samples * input_size : 0});
-    if (shape.training) replica.model.backward(pass);
-  }
-  return std::move(recorder.ops);
-}
-
 using Faults = std::map<std::string, std::string>;  // By the name of the op.
 
 // Those that any rank found. Unless all found it, a fault names the first that did.
@@ -58,15 +29,10 @@ Faults faults_of_all(const Job& job, const Faults& mine) {
 
 }  // namespace
 
-PlanChoice choose_plans(const Job& job, Replica& replica, const std::set<PassShape>& passes,
+PlanChoice choose_plans(const Job& job, Device& device, std::span<const Op> ops,
                         const std::vector<std::string>& kept_plain) {
-  if (replica.device.is_host()) return {};
-  std::vector<PlanCheck> checks;
-  together(job, [&] {
-    const std::vector<Op> ops = ops_of(replica, passes);
-    replica.model.without_activations(replica.device,
-                                      [&] { checks = replica.device.adopt_plans(ops); });
-  });
+  if (device.is_host()) return {};
+  const std::vector<PlanCheck> checks = together_get(job, [&] { return device.adopt_plans(ops); });
   Faults mine;
   for (const PlanCheck& check : checks) {
     if (!check.fault.empty()) {
@@ -78,7 +44,7 @@ PlanChoice choose_plans(const Job& job, Replica& replica, const std::set<PassSha
   PlanChoice choice;
   std::map<std::string, std::vector<std::string>> names_by_fault;
   for (const auto& [name, fault] : faults_of_all(job, mine)) {
-    replica.device.drop_plan(name);
+    device.drop_plan(name);
     choice.plain.push_back(name);
     names_by_fault[fault].push_back(name);
   }

@@ -14,8 +14,9 @@ class PlainPredictor : public Predictor {
       : task_(saved.task) {
     if (task_.streams) saved.task.input = {1};
     context_ = saved.task.input.front();
-    replica_ = std::make_unique<Replica>(device, saved.model(), saved.task, Capacity{1});
-    load_weights(checkpoint, *replica_);
+    replica_ =
+        std::make_unique<Replica>(device, saved.frozen_model(checkpoint), saved.task, Capacity{1});
+    load_weights(ProcessGroup(), checkpoint, *replica_);
   }
 
   std::vector<double> scores_after(const std::vector<Index>& text) override {
@@ -84,9 +85,9 @@ class CachingPredictor : public Predictor {
     saved.settings["model"] = spell(layers);
     task.input = {1};
     replica_ = std::make_unique<Replica>(
-        device, saved.model(), task,
+        device, saved.frozen_model(checkpoint), task,
         Capacity{.samples = kMostAtOnce, .cached_positions = std::min(context_, longest + 1)});
-    load_weights(checkpoint, *replica_);
+    load_weights(ProcessGroup(), checkpoint, *replica_);
     replica_->model.parameters().fix_for_decoding();
   }
 

@@ -2,6 +2,7 @@
 
 #include "src/checkpoint/restore.h"
 #include "src/infer/evaluation.h"
+#include "src/infer/footprint.h"
 #include "src/infer/int8/weights.h"
 #include "src/infer/library_plans.h"
 #include "src/job/together.h"
@@ -22,7 +23,7 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
   if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
   Hardware hardware = open_hardware(job, settings.hardware);
   device = std::move(hardware.device);
-  checkpoint = read_shared_model(job, settings.checkpoint);
+  checkpoint = open_shared_model(job, settings.checkpoint);
   std::vector<std::string> notes;
   together(job, [&] {
     saved = SavedModel::read_from(checkpoint);
@@ -44,34 +45,54 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
     }
     data = read_new_data(settings.files, settings.tables, settings.text_field, saved.task,
                          needs_labels, hardware.threads);
-    Model model = saved.model();
-    notes = saved.task.check_causality(model, true);
-    const Index block = std::min(saved.evaluation_block, data->size());
-    check_replica_fits(job, *device, model, saved.task, block, 1);
-    replica = std::make_unique<Replica>(*device, std::move(model), saved.task, Capacity{block});
-    replica->loader.threads = hardware.threads;
-    load_weights(checkpoint, *replica);
+    const Model checked = saved.model();
+    notes = saved.task.check_causality(checked, true);
+    check_holds(checkpoint, checked.parameters().state_dict());
+    for (const Node& node : checked.nodes()) int8_weights_in(checkpoint, node);  // It may refuse.
   });
   check_same(job, {{"the size of --data", std::to_string(data->size())}});
   for (const std::string& finding : data->findings) say(job, finding);
-  const PlanChoice choice =
-      choose_plans(job, *replica, evaluation_passes(saved.task, *data, saved.evaluation_block));
-  notes.insert(notes.end(), choice.notes.begin(), choice.notes.end());
+  make_replica(job, notes);
+  replica->loader.threads = hardware.threads;
+  load_weights(job, checkpoint, *replica);
   for (const std::string& text : notes) note(job, text);
+}
+
+Model Scoring::model() const {
+  Model frozen = saved.frozen_model(checkpoint);
+  frozen.add_loss(saved.task.loss_settings());
+  return frozen;
+}
+
+void Scoring::make_replica(const Job& job, std::vector<std::string>& notes) {
+  const Capacity capacity{std::min(saved.evaluation_block, data->size())};
+  std::optional<Rehearsal> rehearsal;
+  together(job, [&] {
+    rehearsal.emplace(*device, model(), saved.task, capacity,
+                      evaluation_passes(saved.task, *data, saved.evaluation_block));
+  });
+  const MemoryBudget budget(job, *device);
+  by_leader(job, [&] {
+    if (budget.holds(rehearsal->footprint)) return;
+    refuse("{}{}", budget.shortfall(rehearsal->footprint, count_of(capacity.samples, "sample")),
+           saved.task.every_position ? " A shorter --context needs less." : "");
+  });
+  std::ranges::move(choose_plans(job, *device, rehearsal->meta.library_ops()).notes,
+                    std::back_inserter(notes));
+  together(job,
+           [&] { replica = std::make_unique<Replica>(*device, model(), saved.task, capacity); });
 }
 
 ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {
   const Batch batch = replica->loader.fetch(selection);
-  return replica->model.forward({.stream = *replica->stream,
-                                 .samples = batch.samples,
-                                 .tokens = batch.tokens,
-                                 .watch_input = watch_input},
-                                batch.inputs);
+  Pass pass{.stream = *replica->stream, .watch_input = watch_input};
+  pass.take(batch);
+  return replica->model.forward(pass, batch.inputs);
 }
 
-void load_weights(const io::Checkpoint& checkpoint, Replica& replica) {
+void load_weights(const ProcessGroup& group, const io::Checkpoint& checkpoint, Replica& replica) {
   Parameters& parameters = replica.model.parameters();
-  restore(ProcessGroup(), checkpoint, parameters.state_dict(), *replica.stream);
+  restore(group, checkpoint, parameters.state_dict(), *replica.stream);
   parameters.refresh_working_copy(*replica.stream);
   for (Node& node : replica.model.nodes()) {
     if (const std::optional<Int8Weights> weights = int8_weights_in(checkpoint, node))

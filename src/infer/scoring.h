@@ -21,7 +21,8 @@ struct ScoringSettings {
 void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings);
 
 // Every rank makes it at the same time.
-struct Scoring {
+class Scoring {
+ public:
   Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bool needs_labels);
 
   // Takes at most saved.evaluation_block samples.
@@ -35,13 +36,17 @@ struct Scoring {
   SavedModel saved;
   std::unique_ptr<Dataset> data;
   std::unique_ptr<Replica> replica;
+
+ private:
+  Model model() const;
+  void make_replica(const Job& job, std::vector<std::string>& notes);
 };
 
 // Writes a prediction for each sample, in their order. With no path they go to standard output.
 void predict(const Job& job, const Scoring& scoring, const ScoringSettings& settings,
              const io::Path& out);
 
-// Loads the weights of any kind of checkpoint.
-void load_weights(const io::Checkpoint& checkpoint, Replica& replica);
+// Loads the weights of any kind of checkpoint. Every rank of the group calls it.
+void load_weights(const ProcessGroup& group, const io::Checkpoint& checkpoint, Replica& replica);
 
 }  // namespace lockstep

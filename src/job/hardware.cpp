@@ -139,17 +139,19 @@ Hardware open_hardware(Job& job, const HardwareSettings& settings) {
   const std::string why_none = first_complaint(job, visible.why_none);
   if (why_none.empty()) {
     open_gpu(job, settings, visible.gpus, hardware);
-    return hardware;
+  } else {
+    // Going on with CPUs because one node has lost its GPU would waste all the others.
+    const bool some_have_one = !first_complaint(job, visible.gpus.empty() ? "" : "has one").empty();
+    if (settings.device == DeviceChoice::kCuda || some_have_one) {
+      refuse_all("--device {} found no GPU: {}. Use --device cpu to do without.",
+                 name_in(kDeviceChoices, settings.device), why_none);
+    }
+    if (settings.device == DeviceChoice::kAuto)
+      hardware.remarks.push_back(fmt::format("using the CPU: {}.", why_none));
+    open_cpu(job, settings, hardware);
   }
-  // Going on with CPUs because one node has lost its GPU would waste all the others.
-  const bool some_have_one = !first_complaint(job, visible.gpus.empty() ? "" : "has one").empty();
-  if (settings.device == DeviceChoice::kCuda || some_have_one) {
-    refuse_all("--device {} found no GPU: {}. Use --device cpu to do without.",
-               name_in(kDeviceChoices, settings.device), why_none);
-  }
-  if (settings.device == DeviceChoice::kAuto)
-    hardware.remarks.push_back(fmt::format("using the CPU: {}.", why_none));
-  open_cpu(job, settings, hardware);
+  hardware.multiplies_bf16 =
+      first_complaint(job, hardware.device->multiplies(DType::kBf16) ? "" : "no").empty();
   return hardware;
 }
 

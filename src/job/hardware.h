@@ -25,6 +25,7 @@ struct Hardware {
   Backend backend = Backend::kAuto;
   Topology topology;
   int threads = 1;                   // Beside a GPU they prepare batches.
+  bool multiplies_bf16 = false;      // On every rank.
   std::vector<std::string> remarks;  // Why it is not what the user may have hoped for.
 
   NativeSum native_sum() const { return lockstep::native_sum(*device, backend, topology.ranks()); }

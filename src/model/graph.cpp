@@ -109,7 +109,7 @@ class Builder {
       const Index times = arguments.size("times");
       const std::string head = arguments.finish();
       std::string body;
-      for (Index i = 0; i < times; ++i) body = add_all(spec.body, scope, path);
+      for (Index i = 0; i < times; ++i) body = add_turn(spec, scope, path);
       return fmt::format("{}{{{}}}", head, body);
     }
     const bool embeds = !graph.nodes.empty() && graph.nodes.front().word() == "embedding";
@@ -123,6 +123,16 @@ class Builder {
     return spelled;
   }
 
+  std::string add_turn(const LayerSpec& spec, Scope& scope, const std::string& path) {
+    const size_t begin = graph.nodes.size();
+    const size_t blocks = graph.blocks.size();
+    std::string body = add_all(spec.body, scope, path);
+    // A softmax tree holds on to its input, so that must stay where it is.
+    if (graph.blocks.size() == blocks && !graph.nodes.back().traits().computes_loss)
+      graph.blocks.push_back({begin, graph.nodes.size()});
+    return body;
+  }
+
   void add_part(const std::string& text, const std::string& name) {
     Scope unused;
     add(parse_model(text).front(), name, unused, "");
@@ -132,6 +142,7 @@ class Builder {
   // those two readers, so the order in which its gradients are added cannot matter.
   std::string add_residual(const LayerSpec& spec, const std::string& head, const std::string& name,
                            const std::string& path) {
+    const size_t outer_blocks = graph.blocks.size();
     append({make_view(shape()), name});
     const ValueId start = last_;
     Scope inside{name + "/"};
@@ -162,11 +173,13 @@ class Builder {
     }
     append({make_pointwise(shape()), name, head});
     graph.nodes.back().residual = residual;
+    graph.blocks.resize(outer_blocks);
+    graph.blocks.push_back({start - 1, graph.nodes.size()});
     return fmt::format("{}{{{}}}", head, body);
   }
 
   void check_not_ended() const {
-    if (!graph.nodes.empty() && graph.nodes.back().spelled.starts_with("softmax_"))
+    if (!graph.nodes.empty() && graph.nodes.back().traits().computes_loss)
       refuse("nothing may follow {}.", graph.nodes.back().name);
   }
 

@@ -17,21 +17,38 @@ struct Node {
   ValueId input = 0;
   std::optional<ValueId> residual;  // Added in the epilogue, before its activation.
   LayerEpilogue epilogue;
-  // For a residual add: the layer norm that it is fused into. Only views lie between the two.
+  // The node that it is fused into: for a residual add the next layer norm, with only views between
+  // the two, and for the output layer the loss.
   std::optional<size_t> done_by;
 
   std::string_view word() const { return std::string_view(spelled).substr(0, spelled.find('(')); }
   const LayerTraits& traits() const { return layer->traits(); }
   bool is(LayerKind kind) const { return traits().kind == kind; }
+  bool is_dense() const { return is(LayerKind::kProduct) && traits().reach == Reach::kRow; }
 };
 
-// A model's layers, in the order in which they run. The last one gives the output.
+// Consecutive nodes with one input and one output: an outermost `residual`, or one turn of a
+// `repeat` that holds no other block.
+struct Block {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+// A model's layers, in the order in which they run. A loss may follow the one that gives the
+// output.
 struct Graph {
   Shape input;
   std::vector<Node> nodes;
   std::string spelled;  // The model's text, with every default written out.
+  std::vector<Block> blocks;
 
-  ValueId output() const { return nodes.size(); }
+  bool has_loss() const { return !nodes.empty() && nodes.back().is(LayerKind::kLoss); }
+  ValueId output() const { return nodes.size() - (has_loss() ? 1 : 0); }
+  // The value whose memory this one is a view of, or else itself.
+  ValueId behind_views(ValueId value) const {
+    while (value > 0 && nodes[value - 1].is(LayerKind::kView)) value = nodes[value - 1].input;
+    return value;
+  }
   // The last node that has weights, or shares them. The graph must have one.
   const Node& last_weighted() const {
     return *std::find_if(nodes.rbegin(), nodes.rend(), [](const Node& node) {

@@ -9,10 +9,13 @@ namespace lockstep {
 
 // The sizes that a model allocates memory for.
 struct Capacity {
-  Index samples = 0;           // The largest micro-batch.
+  Index samples = 0;           // The most samples in a pass.
   Index batch = 0;             // The global batch size, or 0 if the model will not be trained.
   Index streams = 0;           // The number of sequences whose state is carried from step to step.
   Index cached_positions = 0;  // The length of the key/value cache. See Pass::position.
+  std::optional<Index> micro_batch;  // The most samples in a training pass, if those are fewer.
+  size_t recomputed_blocks = 0;      // The first so many blocks keep only their input.
+  std::optional<Index> chunk_rows;   // The rows of logits at a time. Default: by their length.
 };
 
 // A layer's receptive field: which elements of a sample go into one element of its output.
@@ -48,6 +51,7 @@ enum class LayerKind {
   kAveragePool,
   kBatchNorm,
   kLayerNorm,
+  kLoss,
 };
 
 // All that the graph passes know about a layer. Shapes and counts are for one sample.
@@ -63,8 +67,11 @@ struct LayerTraits {
   Shape output;
   Reach reach = Reach::kElement;
   ops::Window window;
-  double multiply_adds = 0;  // In the matrix products of its forward pass.
-  LayerEpilogue epilogue;    // Before fusion.
+  double multiply_adds = 0;           // In the matrix products of its forward pass.
+  LayerEpilogue epilogue;             // Before fusion.
+  const Parameter* weight = nullptr;  // A product's matrix, which may be another layer's.
+  bool wants_16_bits = false;         // Libraries have fast kernels for it only in 16 bits.
+  bool computes_loss = false;         // Its output is each row's loss, so nothing may follow it.
 
   bool keeps_input = false;  // The input is saved for the backward pass.
   bool keeps_output = false;
@@ -72,13 +79,15 @@ struct LayerTraits {
   GradientStorage gradient_storage = GradientStorage::kApart;
   bool can_accumulate = false;  // It can add to an existing grad_input.
   std::vector<Scratch> scratch;
-  Index own_bytes = 0;  // The memory that `allocate` takes.
 };
 
 // One layer's tensors for one micro-batch. The memory plan decides where each one lies.
 struct LayerContext {
   const Pass& pass;
   bool tf32 = false;
+  // This is the micro-batch's second forward pass. It must give the same bits as the first, and
+  // leave the layer's state as that one did.
+  bool recomputes = false;
   ConstTensor input;
   Tensor output;
   std::span<const Tensor> scratch;
@@ -88,7 +97,7 @@ struct LayerContext {
   ConstTensor residual;
   Tensor sum;
 
-  // The rest is for the backward pass.
+  // The rest is for the backward pass, in which the tensors above are empty unless they are kept.
   Tensor grad_output;
   Tensor grad_input;  // Empty if nothing needs it.
   bool accumulate_grad_input = false;

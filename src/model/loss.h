@@ -51,28 +51,12 @@ struct LossTotals {
   }
 };
 
-class Loss {
- public:
-  Loss(LossKind kind, Device& device, Index most_rows);
-
-  // Adds to `totals`, which is on the device. Unless `gradient` is empty, it receives the gradient
-  // of each sample's loss, times `gradient_scale`.
-  void add(Stream& stream, const Batch& batch, ConstTensor outputs, LossTotals* totals,
-           Tensor gradient = {}, float gradient_scale = 1) const;
-
-  float smoothing = 0;        // Label smoothing. It applies only in training.
-  ConstTensor class_weights;  // (classes, 1) on the device, or empty. Only for training too.
+struct LossSettings {
+  LossKind kind = LossKind::kSoftmax;
   bool counts_top_five = false;
-  ConstTensor units;  // On the device: what each target was divided by. May be empty.
-
- private:
-  void weigh(Stream& stream, ConstIndices labels, const ops::LossRows& rows) const;
-
-  LossKind kind_;
-  Buffer<float> losses_;
-  Buffer<float> scores_;
-  Buffer<float> second_scores_;
-  Buffer<float> weights_;
+  std::vector<float> units;          // What each target was divided by. May be empty.
+  float smoothing = 0;               // Label smoothing. It applies only in training.
+  std::vector<float> class_weights;  // Only for training too. May be empty.
 };
 
 }  // namespace lockstep

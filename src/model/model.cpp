@@ -2,15 +2,36 @@
 
 #include "ops/base/error.h"
 #include "ops/base/trace.h"
+#include "src/model/layers/layers.h"
+#include "src/model/passes/backward_needs.h"
 #include "src/model/passes/freezing.h"
 #include "src/model/passes/fusion.h"
 
 namespace lockstep {
+namespace {
+
+// Each chunk reads the output layer's weights twice and adds to their gradient, which takes many
+// rows to pay for. Chunks change the order of that sum, so free memory has no say in their size.
+Index chunk_rows_for(const Device& device, Index row_bytes) {
+  constexpr Index kUnit = 256;
+  const Index bytes = Index{device.is_host() ? 64 : 512} << 20;
+  return std::max(kUnit, bytes / row_bytes / kUnit * kUnit);
+}
+
+void probe_gradients(const Node& node, const LayerContext& context) {
+  for (const Parameter* parameter : node.layer->parameters()) {
+    if (parameter->role == Parameter::Role::kDense && !parameter->is_frozen)
+      context.pass.probe("the gradient of " + parameter->name, parameter->gradient);
+  }
+  context.pass.probe("the gradient from " + node.name, context.grad_input);
+}
+
+}  // namespace
 
 Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndices counts,
              const std::string& prefix)
     : graph_(build_graph(text, input, outputs, counts, prefix)),
-      predicts_tokens_(!counts.empty() && !has("softmax_tree") && !has("softmax_forest")) {
+      predicts_tokens_(!counts.empty() && !graph_.nodes.back().traits().computes_loss) {
   lay_out_parameters();
   if (parameters_.all().empty())
     refuse("--model has nothing to train. End it with dense(outputs).");
@@ -22,21 +43,30 @@ Model::Model(std::string_view text, const Shape& input, Index outputs, ConstIndi
 
 void Model::lay_out_parameters() {
   std::vector<Parameter*> parameters;
-  first_trained_ = graph_.nodes.size();
-  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
-    for (Parameter* parameter : graph_.nodes[i].layer->parameters()) {
-      parameters.push_back(parameter);
-      if (!parameter->is_frozen && parameter->role != Parameter::Role::kStatistics)
-        first_trained_ = std::min(first_trained_, i);
-    }
-  }
+  for (const Node& node : graph_.nodes)
+    std::ranges::copy(node.layer->parameters(), std::back_inserter(parameters));
   parameters_ = Parameters(std::move(parameters));
 }
 
 void Model::freeze(const std::vector<std::string>& patterns) {
   for (const std::string& pattern : patterns) freeze_matching(parameters_.all(), pattern);
   lay_out_parameters();
-  if (first_trained_ == graph_.nodes.size()) refuse("--freeze leaves nothing to train.");
+  if (std::ranges::none_of(parameters_.all(), &Parameter::is_trained))
+    refuse("--freeze leaves nothing to train.");
+}
+
+void Model::freeze_all() {
+  for (Parameter* parameter : parameters_.all()) parameter->is_frozen = true;
+  lay_out_parameters();
+}
+
+void Model::add_loss(LossSettings settings) {
+  const Index predictions = size_of(output_shape()) / output_shape().back();
+  graph_.nodes.push_back(
+      {.name = "loss",
+       .layer = make_loss(std::move(settings), predicts_tokens_ ? predictions : 1),
+       .input = graph_.output()});
+  if (predicts_tokens_) fuse_output_with_loss(graph_);
 }
 
 bool Model::has(std::string_view word) const {
@@ -45,157 +75,170 @@ bool Model::has(std::string_view word) const {
 
 // A product of the forward pass has one as large for each operand that needs a gradient.
 double Model::flops_per_sample() const {
+  const std::vector<bool> needs_gradient = find_gradients(graph_);
   double multiply_adds = 0;
   for (size_t i = 0; i < graph_.nodes.size(); ++i) {
     const Node& node = graph_.nodes[i];
-    const std::vector<Parameter*>& own = node.layer->parameters();
-    // A product with no weight of its own is tied to the embedding.
-    const Parameter& weight =
-        own.empty() || own.front()->shape.size() < 2 ? *parameters_.all().front() : *own.front();
-    const bool is_frozen = i < first_trained_ || (node.is(LayerKind::kProduct) && weight.is_frozen);
-    multiply_adds += node.traits().multiply_adds *
-                     (1 + (is_frozen ? 0 : 1) + (node.input < first_gradient(true) ? 0 : 1));
+    const Parameter* weight = node.traits().weight;
+    const bool trains = weight != nullptr ? weight->is_trained() : needs_gradient[i + 1];
+    multiply_adds +=
+        node.traits().multiply_adds * (1 + (trains ? 1 : 0) + (needs_gradient[node.input] ? 1 : 0));
   }
   return 2 * multiply_adds;
 }
 
-ValueId Model::first_gradient(bool training) const {
-  return (training ? first_trained_ : graph_.output()) + 1;
-}
-
-MemoryPlan Model::plan_memory(ValueId first_gradient) const {
+Model::Executable Model::build(Goal goal, const Device& device, const Capacity& capacity) const {
+  if (goal != Goal::kInference && capacity.batch == 0) return {};
   const DType type = working_type(precision_);
   // A vocabulary is seldom a round number, and its product is the largest of all.
-  const Node& last = graph_.nodes.back();
-  const bool ends_in_dense = last.is(LayerKind::kProduct) && last.traits().reach == Reach::kRow;
-  return {graph_,
-          {.type = type,
-           .output_type = predicts_tokens_ ? type : DType::kFp32,
-           .pads_output = predicts_tokens_ && ends_in_dense && precision_ != Precision::kFp32,
-           .has_input = !has("embedding"),
-           .first_gradient = first_gradient}};
+  const bool pads = predicts_tokens_ && graph_.nodes[graph_.output() - 1].is_dense() &&
+                    precision_ != Precision::kFp32;
+  Executable built{compile(graph_, {.goal = goal,
+                                    .type = type,
+                                    .output_type = predicts_tokens_ ? type : DType::kFp32,
+                                    .pads_output = pads,
+                                    .has_input = !has("embedding"),
+                                    .recomputed_blocks = capacity.recomputed_blocks})};
+  built.chunk_rows = capacity.chunk_rows.value_or(
+      chunk_rows_for(device, output_shape().back() * element_bytes(type)));
+  const Index samples =
+      goal == Goal::kInference ? capacity.samples : capacity.micro_batch.value_or(capacity.samples);
+  built.memory = {built.program, samples, built.chunk_rows};
+  return built;
 }
 
-double Model::activation_bytes(Index samples, bool training, bool shared) const {
-  const MemoryPlan plan = plan_memory(first_gradient(training));
-  Index bytes = shared ? plan.bytes : plan.unshared_bytes;
-  for (const Node& node : graph_.nodes) bytes += node.traits().own_bytes;
-  return static_cast<double>(bytes) * static_cast<double>(samples);
+Index Model::activation_bytes(const Device& device, const Capacity& capacity) const {
+  return std::max(build(Goal::kTraining, device, capacity).memory.bytes,
+                  build(Goal::kInference, device, capacity).memory.bytes);
 }
 
 void Model::allocate(Device& device, Stream& stream, const Capacity& capacity) {
   parameters_.allocate(device, stream, capacity.batch, working_type(precision_));
-  allocate_layers(device, stream, capacity, first_gradient(capacity.batch > 0));
+  allocate_layers(device, stream, capacity, Goal::kTraining);
 }
 
 void Model::allocate_as_part(Device& device, Stream& stream, const Capacity& capacity) {
-  allocate_layers(device, stream, capacity, 0);
+  allocate_layers(device, stream, capacity, Goal::kTrainingWithInputGradient);
 }
 
 void Model::allocate_layers(Device& device, Stream& stream, const Capacity& capacity,
-                            ValueId first) {
-  most_samples_ = capacity.samples;
-  plan_ = plan_memory(first);
-  activations_ = {device, most_samples_ * plan_.bytes};
+                            Goal training) {
+  training_ = build(training, device, capacity);
+  inference_ = build(Goal::kInference, device, capacity);
+  activations_ = {device, std::max(training_.memory.bytes, inference_.memory.bytes)};
   for (Node& node : graph_.nodes) node.layer->allocate(device, stream, capacity, precision_);
 }
 
-void Model::without_activations(Device& device, const std::function<void()>& work) {
-  const Index bytes = std::exchange(activations_, {}).size();
-  work();
-  activations_ = {device, bytes};
-}
-
-Tensor Model::tensor(const MemoryPlan::Slot& slot, Index samples) const {
+Tensor Model::tensor(const TensorSlot& slot, const Pass& pass) const {
   if (!slot.buffer) return {};
-  Tensor own(activations_.span().data() + plan_.offsets[*slot.buffer] * most_samples_, slot.type,
-             samples * slot.rows, slot.columns);
+  Tensor own(activations_.span().data() + executable(pass).memory.offsets[*slot.buffer], slot.type,
+             pass.samples * slot.rows, slot.columns);
   own.stride += slot.padding;
   own.is_padded = slot.padding > 0;
-  return own;
+  if (!pass.chunk) return own;
+  return own.row_range(slot.is_chunk ? Range{0, pass.chunk->size()} : *pass.chunk);
 }
 
-ConstTensor Model::value(ValueId id, Index samples) const {
-  const MemoryPlan::Slot& slot = plan_.values[id];
-  return slot.buffer ? tensor(slot, samples) : inputs_.with_columns(slot.columns);
+ConstTensor Model::readable(const TensorSlot& slot, const Pass& pass) const {
+  const bool is_callers = !slot.buffer && slot.columns > 0;
+  return is_callers ? inputs_.with_columns(slot.columns) : tensor(slot, pass);
 }
 
-LayerContext Model::context_of(size_t node, const Pass& pass) {
-  const Node& own = graph_.nodes[node];
-  const MemoryPlan::NodePlan& places = plan_.nodes[node];
+LayerContext Model::context_of(const Instruction& instruction, const Pass& pass) {
   scratch_.clear();
-  for (const MemoryPlan::Slot& slot : places.scratch)
-    scratch_.push_back(tensor(slot, pass.samples));
-  const Parameter* bias = own.epilogue.bias;
-  return {.pass = pass,
-          .tf32 = precision_ == Precision::kTf32,
-          .input = value(own.input, pass.samples),
-          .output = tensor(plan_.values[node + 1], pass.samples),
-          .scratch = scratch_,
-          .epilogue = {bias != nullptr ? bias->values.flat() : Tensor(), own.epilogue.activation,
-                       own.residual ? value(*own.residual, pass.samples) : ConstTensor(),
-                       pass.training ? tensor(places.pre_activation, pass.samples) : Tensor()},
-          .working_bias =
-              bias != nullptr && bias->working.is_16_bit() ? bias->working.flat() : Tensor(),
-          .grad_output = tensor(places.grad_output, pass.samples),
-          .grad_input = tensor(places.grad_input, pass.samples),
-          .accumulate_grad_input = places.accumulate_grad_input,
-          .grad_bias = bias != nullptr ? bias->gradient.flat() : Tensor()};
+  for (const TensorSlot& slot : instruction.scratch) scratch_.push_back(tensor(slot, pass));
+  const LayerEpilogue& epilogue = graph_.nodes[instruction.node].epilogue;
+  const Parameter* bias = epilogue.bias;
+  const ConstTensor residual = readable(instruction.residual, pass);
+  const bool norm_adds = instruction.sum.buffer.has_value();
+  return {
+      .pass = pass,
+      .tf32 = precision_ == Precision::kTf32,
+      .recomputes = instruction.kind == Instruction::Kind::kRecompute,
+      .input = readable(instruction.input, pass),
+      .output = tensor(instruction.output, pass),
+      .scratch = scratch_,
+      .epilogue = {bias != nullptr ? bias->values.flat() : Tensor(), epilogue.activation,
+                   norm_adds ? ConstTensor() : residual, tensor(instruction.pre_activation, pass)},
+      .working_bias =
+          bias != nullptr && bias->working.is_16_bit() ? bias->working.flat() : Tensor(),
+      .residual = norm_adds ? residual : ConstTensor(),
+      .sum = tensor(instruction.sum, pass),
+      .grad_output = tensor(instruction.grad_output, pass),
+      .grad_input = tensor(instruction.grad_input, pass),
+      .accumulate_grad_input = instruction.accumulate_grad_input,
+      .grad_bias = bias != nullptr ? bias->gradient.flat() : Tensor()};
+}
+
+void Model::run_layer(const Instruction& instruction, const Pass& pass) {
+  const Node& node = graph_.nodes[instruction.node];
+  const LayerContext context = context_of(instruction, pass);
+  if (instruction.kind == Instruction::Kind::kBackward) {
+    const TraceSpan span(pass.stream, Activity::kCompute, node.name, " backward");
+    node.layer->backward(context);
+    if (pass.probe) probe_gradients(node, context);
+    return;
+  }
+  const TraceSpan span(pass.stream, Activity::kCompute, node.name,
+                       context.recomputes ? " recompute" : " forward");
+  if (pass.watch_input) pass.watch_input(node.name, context.input);
+  node.layer->forward(context);
+  if (pass.probe) pass.probe("the output of " + node.name, context.output);
+}
+
+void Model::run(Range instructions, const Pass& pass) {
+  for (const Instruction& next :
+       slice(std::span(executable(pass).program.instructions), instructions)) {
+    const auto at = [&](const TensorSlot& slot) { return readable(slot, pass); };
+    switch (next.kind) {
+      case Instruction::Kind::kForward:
+      case Instruction::Kind::kRecompute:
+      case Instruction::Kind::kBackward: run_layer(next, pass); break;
+      case Instruction::Kind::kCopy:
+        pass.stream.run(ops::cast(at(next.input), tensor(next.output, pass)));
+        break;
+      case Instruction::Kind::kAdd:
+        pass.stream.run(ops::add(at(next.input), at(next.residual), tensor(next.output, pass)));
+        break;
+      case Instruction::Kind::kCaller: break;
+    }
+  }
+}
+
+// To the output layer, each chunk is like one more micro-batch.
+void Model::run_loss_in_chunks(const Pass& pass) {
+  const Executable& own = executable(pass);
+  const Index rows = pass.samples * size_of(output_shape()) / output_shape().back();
+  for_each_piece(rows, own.chunk_rows, [&](Range chunk) {
+    Pass part = pass;
+    part.chunk = chunk;
+    part.accumulate |= chunk.begin > 0;
+    if (chunk.end < rows) part.gradient_ready = {};
+    run(own.program.loss, part);
+  });
 }
 
 ConstTensor Model::forward(const Pass& pass, ConstTensor inputs) {
   inputs_ = inputs;
-  if (const Tensor narrow = tensor(plan_.values[0], pass.samples); !narrow.empty())
-    pass.stream.run(ops::cast(inputs, narrow));
-  const Node* waiting_add = nullptr;
-  for (size_t i = 0; i < graph_.nodes.size(); ++i) {
-    const Node& node = graph_.nodes[i];
-    if (node.done_by) waiting_add = &node;
-    if (node.done_by || node.is(LayerKind::kView)) continue;
-    const TraceSpan span(pass.stream, Activity::kCompute, node.name, " forward");
-    LayerContext context = context_of(i, pass);
-    if (pass.watch_input) pass.watch_input(node.name, context.input);
-    if (const Node* add = std::exchange(waiting_add, nullptr)) {
-      const Index width = context.input.columns;
-      context.sum = tensor(plan_.values[node.input], pass.samples);
-      context.input = value(add->input, pass.samples).with_columns(width);
-      context.residual = value(add->residual.value_or(0), pass.samples).with_columns(width);
-    }
-    node.layer->forward(context);
-    if (pass.probe) pass.probe("the output of " + node.name, context.output);
-  }
-  return value(graph_.output(), pass.samples);
+  const Program& program = executable(pass).program;
+  check_tensor(!program.instructions.empty(), "a model that was allocated for this kind of pass");
+  run({0, program.loss.begin}, pass);
+  program.is_chunked ? run_loss_in_chunks(pass) : run(program.loss, pass);
+  return readable(program.output, pass);
 }
 
-void Model::announce_gradients(const GradientReady& ready) const {
-  for (size_t i = graph_.nodes.size(); i-- > first_trained_;)
-    graph_.nodes[i].layer->announce_gradients(ready);
+Tensor Model::output_gradient(const Pass& pass) const {
+  return tensor(training_.program.output_gradient, pass);
 }
 
 ConstTensor Model::backward(const Pass& pass) {
-  const auto at = [&](const MemoryPlan::Slot& slot) { return tensor(slot, pass.samples); };
-  for (size_t i = graph_.nodes.size(); i-- > 0 && plan_.nodes[i].grad_output.buffer;) {
-    const Node& node = graph_.nodes[i];
-    const MemoryPlan::NodePlan& places = plan_.nodes[i];
-    if (node.is(LayerKind::kView) && places.sums.empty()) continue;
-    const TraceSpan span(pass.stream, Activity::kCompute, node.name, " backward");
-    const LayerContext context = context_of(i, pass);
-    if (places.shared_gradient.buffer)
-      context.run(ops::cast(at(places.shared_gradient), context.grad_output));
-    node.layer->backward(context);
-    if (pass.probe) probe_gradients(node, context);
-    for (const MemoryPlan::Sum& sum : places.sums)
-      context.run(ops::add(at(sum.left), at(sum.right), at(sum.out)));
-  }
-  return at(plan_.input_gradient);
+  const Program& program = training_.program;
+  run({program.loss.end, std::ssize(program.instructions)}, pass);
+  return tensor(program.input_gradient, pass);
 }
 
-void Model::probe_gradients(const Node& node, const LayerContext& context) {
-  for (const Parameter* parameter : node.layer->parameters()) {
-    if (parameter->role == Parameter::Role::kDense && !parameter->is_frozen)
-      context.pass.probe("the gradient of " + parameter->name, parameter->gradient);
-  }
-  context.pass.probe("the gradient from " + node.name, context.grad_input);
+void Model::announce_gradients(const GradientReady& ready) const {
+  for (size_t i = graph_.nodes.size(); i-- > 0;) graph_.nodes[i].layer->announce_gradients(ready);
 }
 
 }  // namespace lockstep

@@ -58,8 +58,8 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
   decaying_end_ = lay_out(Region::kSmall, kCacheLine);
   trained_end_ = lay_out(Region::kVectors, kCacheLine);
   exact_.end = lay_out(Region::kStatistics, kCacheLine);
-  frozen_begin_ = lay_out(Region::kTables, kCacheLine);
-  flat_size_ = lay_out(Region::kFrozen, kCacheLine);
+  flat_size_ = lay_out(Region::kTables, kCacheLine);
+  lay_out(Region::kFrozen, kCacheLine);
   std::ranges::copy_if(parameters_, std::back_inserter(tables_), [](const Parameter* parameter) {
     return region_of(*parameter) == Region::kTables;
   });
@@ -71,31 +71,44 @@ Index Parameters::count() const {
   return total;
 }
 
+void Parameters::place_frozen(ops::Workspace& memory, DType working_type, bool copies) {
+  for (Parameter* parameter : parameters_) {
+    if (!parameter->is_frozen) continue;
+    const auto take = [&](DType type) {
+      return as_matrix(*parameter, memory.matrix(type, 1, parameter->range.size()));
+    };
+    // A GPU's convolutions take only weights of the images' type.
+    const bool widens = working_type == DType::kFp32 && parameter->shape.size() == 2;
+    const DType read = widens ? parameter->stored_type : working_type;
+    parameter->working = parameter->values = take(parameter->is_operand ? read : DType::kFp32);
+    if (copies && parameter->shape.size() == 1) parameter->working = take(working_type);
+  }
+}
+
 void Parameters::allocate(Device& device, Stream& stream, Index batch, DType working_type) {
+  const bool copies = working_type != DType::kFp32 && !device.is_host();
   values_ = Buffer<float>(device, flat_size());
   stream.zero(values());
-  if (working_type != DType::kFp32) {
-    const Index length = trained_end_ + flat_size_ - frozen_begin_;
-    working_memory_ = {device, length * element_bytes(working_type)};
-    const Tensor both(working_memory_.span().data(), working_type, 1, length);
-    working_ = both.column_range({0, trained_end_});
-    frozen_working_ = both.column_range({trained_end_, length});
+  if (copies) {
+    working_memory_ = {device, trained_end_ * element_bytes(working_type)};
+    working_ = {working_memory_.span().data(), working_type, 1, trained_end_};
   }
   for (Parameter* parameter : parameters_) {
+    if (parameter->is_frozen) continue;
     const Range range = parameter->range;
     parameter->working = parameter->values = as_matrix(*parameter, values_[range]);
-    if (range.end <= working_.size()) {
+    if (range.end <= working_.size())
       parameter->working = as_matrix(*parameter, working_.column_range(range));
-    } else if (parameter->is_frozen && !frozen_working_.empty()) {
-      parameter->working = as_matrix(
-          *parameter,
-          frozen_working_.column_range({range.begin - frozen_begin_, range.end - frozen_begin_}));
-    }
   }
+  ops::Workspace counted;
+  place_frozen(counted, working_type, copies);
+  frozen_memory_ = {device, counted.used()};
+  ops::Workspace memory(frozen_memory_.span());
+  place_frozen(memory, working_type, copies);
 
   if (batch == 0) return;
   for (Parameter* parameter : parameters_) {
-    if (!parameter->is_frozen || parameter->can_skip_gradient) continue;
+    if (!parameter->is_frozen || parameter->is_operand) continue;
     const Floats unused = unused_gradients_.emplace_back(device, parameter->range.size()).span();
     stream.zero(unused);
     parameter->gradient = as_matrix(*parameter, unused);
@@ -125,35 +138,38 @@ void Parameters::keep_gradient_in(Floats memory) {
   }
 }
 
+void Parameter::draw(Key key, Index first, Floats out) const {
+  for (Index i = first; float& value : out) {
+    value = initial_bound > 0 ? (2 * key.uniform(i) - 1) * initial_bound
+                              : static_cast<float>(ones.contains(i));
+    ++i;
+  }
+}
+
 void Parameters::initialize(Stream& stream, Key key) {
+  std::vector<float> values;
   for (Index number = 0; number < std::ssize(parameters_); ++number) {
     const Parameter& parameter = *parameters_[number];
-    const Key own = key.with(number);
     for_each_piece(parameter.range.size(), Index{1} << 20, [&](Range piece) {
-      std::vector<float> values(piece.size());
-      for (Index i = piece.begin; i < piece.end; ++i) {
-        values[i - piece.begin] = parameter.initial_bound > 0
-                                      ? (2 * own.uniform(i) - 1) * parameter.initial_bound
-                                      : static_cast<float>(parameter.ones.contains(i));
-      }
-      stream.copy(values, slice(values_[parameter.range], piece));
-      stream.synchronize();
+      values.resize(piece.size());
+      parameter.draw(key.with(number), piece.begin, values);
+      write_values(stream, values, parameter.values.flat().column_range(piece));
     });
   }
   refresh_working_copy(stream);
 }
 
 void Parameters::refresh_working_copy(Stream& stream) {
-  if (working_memory_.size() == 0) return;
   if (!working_.empty()) stream.run(ops::cast(values_[trained()], working_));
-  if (!frozen_working_.empty())
-    stream.run(ops::cast(values_[{frozen_begin_, flat_size_}], frozen_working_));
   const Index version = new_version();
-  for (Parameter* parameter : parameters_) parameter->version = version;
+  for (Parameter* parameter : parameters_) {
+    if (parameter->is_frozen && parameter->working.data != parameter->values.data)
+      stream.run(ops::cast(parameter->values, parameter->working));
+    parameter->version = version;
+  }
 }
 
 void Parameters::note_new_working_copy() {
-  if (working_.empty()) return;
   const Index version = new_version();
   for (Parameter* parameter : parameters_) {
     if (!parameter->is_frozen) parameter->version = version;
@@ -161,11 +177,7 @@ void Parameters::note_new_working_copy() {
 }
 
 void Parameters::fix_for_decoding() {
-  const Index version = new_version();
-  for (Parameter* parameter : parameters_) {
-    parameter->version = version;
-    parameter->is_for_decoding = true;
-  }
+  for (Parameter* parameter : parameters_) parameter->is_for_decoding = true;
 }
 
 void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
@@ -200,7 +212,16 @@ void Parameters::add_to(StateDict& state, const std::string& folder, Floats flat
 
 StateDict Parameters::state_dict() const {
   StateDict state;
-  add_to(state, "model", values(), flat_size());
+  for (const Parameter* parameter : parameters_) {
+    const Tensor own = parameter->values.flat();
+    StateTensor& tensor = state.emplace_back(
+        StateTensor{"model/" + parameter->name, parameter->shape, {0, parameter->range.size()}});
+    if (own.is_16_bit()) {
+      tensor.narrow = own;
+    } else if (!own.empty()) {
+      tensor.values = {own.get<float>(), static_cast<size_t>(own.size())};
+    }
+  }
   return state;
 }
 

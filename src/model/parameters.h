@@ -8,6 +8,7 @@
 
 #include "ops/base/error.h"
 #include "ops/buffer.h"
+#include "ops/workspace.h"
 #include "src/model/state_dict.h"
 
 namespace lockstep {
@@ -52,22 +53,30 @@ struct Parameter {
   bool is_sensitive = false;
   bool is_hidden_matrix = false;  // Muon orthogonalises its updates.
   bool is_frozen = false;
-  bool can_skip_gradient = false;  // If it is frozen, its layer computes none for it.
-  float momentum = 0;              // How fast running statistics follow the batches'.
+  // Only products and lookups read it, and those take any type. If it is frozen, its layer computes
+  // no gradient for it.
+  bool is_operand = false;
+  DType stored_type = DType::kFp32;  // Its type in the checkpoint that it comes from.
+  float momentum = 0;                // How fast running statistics follow the batches'.
   // Adds the rows of a table that these tokens touch to `rows`.
   std::function<void(const Tokens&)> want_rows;
 
-  Range range;        // Its range of the flat buffers.
-  Tensor values;      // The master weights, in fp32. A table has a row for each of its first axis.
+  Range range;  // Its range of the flat buffers, or past their end if it is frozen.
+  // The master weights. A table has a row for each of its first axis. They are fp32, except that a
+  // frozen operand has only its 16 bits, if products read no more or it came with no more.
+  Tensor values;
   Tensor gradient;    // fp32.
-  Tensor working;     // What products read: its 16-bit copy, or else `values`.
-  Index version = 0;  // Changes whenever that copy does, so that packed weights are renewed.
+  Tensor working;     // What products read: a GPU's 16-bit copy, or else `values`.
+  Index version = 0;  // Changes whenever those do, so that packed weights are renewed.
   bool is_for_decoding = false;
 
   // A table's gradient has only these rows, which are sorted, and starts at `gradient_begin`.
   std::vector<Index> rows;
   Index gradient_begin = 0;
 
+  bool is_trained() const { return !is_frozen && role != Role::kStatistics; }
+  // Some of the values that it starts from, from index `first` on.
+  void draw(Key key, Index first, Floats out) const;
   ops::Operand operand(bool transposed = false) const {
     return {working, transposed, version, is_for_decoding};
   }
@@ -88,7 +97,7 @@ struct Parameter {
 //   vectors (biases), which travel in fp32 and do not decay
 //   statistics, which travel in fp32 and are not trained
 //   tables  Only here does the gradient's layout differ.
-//   frozen  parameters, which have no part in the gradient or in the optimizer's state
+// Frozen parameters lie apart, and have no part in the gradient or in the optimizer's state.
 class Parameters {
  public:
   Parameters() = default;
@@ -98,7 +107,6 @@ class Parameters {
   const std::vector<Parameter*>& tables() const { return tables_; }
   Index count() const;
   Index flat_size() const { return flat_size_; }
-  Index unfrozen_size() const { return frozen_begin_; }
   Range coded() const { return {0, coded_end_}; }
   Range sensitive() const { return {coded_end_, exact_.begin}; }
   Range exact() const { return exact_; }
@@ -108,9 +116,13 @@ class Parameters {
   // `batch` bounds the rows of a table that a step touches. With 0 there is no gradient.
   void allocate(Device& device, Stream& stream, Index batch, DType working_type = DType::kFp32);
   Floats values() const { return values_.span(); }
-  // The 16-bit copy of what `trained` covers. Empty under fp32.
+  // The 16-bit copy of what `trained` covers. Empty under fp32, and on a CPU, whose products round
+  // the master weights as they read them.
   Tensor working() const { return working_; }
   Floats gradient() const { return gradient_; }
+  Index weight_bytes() const {
+    return std::ssize(std::as_bytes(values())) + working_memory_.size() + frozen_memory_.size();
+  }
   // Moves the gradient to zeroed memory that someone else owns.
   void keep_gradient_in(Floats memory);
 
@@ -119,7 +131,7 @@ class Parameters {
   void refresh_working_copy(Stream& stream);
   // Code that has written the working copy as well calls this instead.
   void note_new_working_copy();
-  // Promises that the weights stay as they are, and that products take only a few rows.
+  // Promises that products take only a few rows.
   void fix_for_decoding();
 
   // Updates batchnorm's running statistics, after a step that was not skipped.
@@ -134,19 +146,20 @@ class Parameters {
   StateDict state_dict() const;  // The weights, under model/.
 
  private:
+  void place_frozen(ops::Workspace& memory, DType working_type, bool copies);
+
   std::vector<Parameter*> parameters_;
   std::vector<Parameter*> tables_;
   Index coded_end_ = 0;
   Range exact_;
   Index decaying_end_ = 0;
   Index trained_end_ = 0;
-  Index frozen_begin_ = 0;
   Index flat_size_ = 0;
 
   Buffer<float> values_;
   Buffer<std::byte> working_memory_;
   Tensor working_;
-  Tensor frozen_working_;
+  Buffer<std::byte> frozen_memory_;
   std::vector<Buffer<float>> unused_gradients_;  // Of frozen parameters that cannot skip theirs.
   Buffer<float> own_gradient_;
   Floats gradient_;

@@ -32,8 +32,14 @@ struct Pass {
   bool accumulate = false;       // Add to the parameters' gradients, in place of replacing them.
   GradientReady gradient_ready;  // May be empty.
   Tokens tokens;
+  // For the loss, all on the device. It adds to `totals`, and without them it does nothing.
+  ConstIndices labels;
+  ConstTensor targets;
+  LossTotals* totals = nullptr;
+  // Set while the output layer and the loss work on only these rows of the micro-batch.
+  std::optional<Range> chunk;
   bool continues = false;    // Each sample continues the same row of the previous batch.
-  float gradient_scale = 1;  // Scales the gradient, in a layer that computes the loss itself.
+  float gradient_scale = 1;  // Scales the gradient of the loss.
   // If set, the samples are single tokens of one text, from this position on. Attention finds the
   // earlier ones in its cache.
   std::optional<Index> position;
@@ -41,6 +47,13 @@ struct Pass {
   Watcher probe;
   // If set, it is called with each layer's name and input.
   Watcher watch_input;
+
+  void take(const Batch& batch) {
+    samples = batch.samples;
+    tokens = batch.tokens;
+    labels = batch.labels;
+    targets = batch.targets;
+  }
 };
 
 }  // namespace lockstep

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/base/types.h"
+#include "ops/tensor.h"
 
 namespace lockstep {
 
@@ -23,6 +23,11 @@ struct StateTensor {
   Floats values;  // On the device. Empty if they belong to the shard of another rank.
   int shard = kReplicated;
   IfAbsent if_absent = IfAbsent::kRefuse;
+  // In place of `values`, for frozen weights that the device holds in 16 bits. They may have been
+  // rounded, so a checkpoint takes them from where they came.
+  Tensor narrow;
+
+  Tensor on_device() const { return narrow.empty() ? Tensor(values) : narrow; }
 };
 
 // The one list of a run's state, which saving, resuming and the digest all walk. Every rank lists

@@ -79,7 +79,7 @@ Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, 
       state_(settings.state_names(parameters).size()) {
   if (settings.is_muon())
     muons_ranges_ = muon_.emplace(parameters, group, backend, device, stream).ranges();
-  const Index size = parameters.unfrozen_size();
+  const Index size = parameters.flat_size();
   for (size_t i = 0; i < state_.size(); ++i) {
     state_[i] = Buffer<float>(device, i == 0 ? size : second_of({size, size}).end);
     stream.zero(state_[i].span());

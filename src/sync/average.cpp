@@ -6,7 +6,7 @@ Average::Average(const SyncContext& context)
     : plan_(context.plan),
       parameters_(context.parameters),
       stream_(context.stream),
-      moved_(context.device, parameters_.unfrozen_size()),
+      moved_(context.device, parameters_.flat_size()),
       sum_(context.device, plan_.turns() > 1 ? moved_.size() : 0),
       communicator_(plan_.connect(context.group, context.device, context.backend)) {}
 
@@ -17,7 +17,7 @@ std::array<Average::Region, 4> Average::regions(Codec codec) const {
   return {{{plan.coded, parameters_.coded()},
            {plan.for_sensitive(), parameters_.sensitive()},
            {plan.exact, parameters_.exact()},
-           {plan.for_sensitive(), {parameters_.exact().end, parameters_.unfrozen_size()}}}};
+           {plan.for_sensitive(), {parameters_.exact().end, parameters_.flat_size()}}}};
 }
 
 Index Average::bytes(Codec codec) const {

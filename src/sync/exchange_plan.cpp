@@ -28,6 +28,17 @@ void LocalStepSettings::resolve() {
   if (delay >= every) refuse("--sync-delay {} must be less than --sync-every {}.", delay, every);
 }
 
+double ExchangePlan::scratch_bytes(const Device& device, const Parameters& parameters) const {
+  if (!exchanges()) return 0;
+  const auto of = [&](const Method& method, Index length) {
+    return Communicator::scratch_bytes(method, topology, device, length);
+  };
+  return static_cast<double>(std::max(
+      {of(coded, parameters.coded().size()), of(for_sensitive(), parameters.sensitive().size()),
+       of(exact, parameters.exact().size()),
+       of(for_tables(), std::ssize(parameters.gradient()) - parameters.exact().end)}));
+}
+
 Communicator ExchangePlan::connect(const ProcessGroup& group, Device& device,
                                    Backend backend) const {
   // Shared memory serves only `direct`.

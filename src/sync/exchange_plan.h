@@ -40,6 +40,7 @@ struct ExchangePlan {
   Method for_tables() const;
   Method for_sensitive() const;
 
+  double scratch_bytes(const Device& device, const Parameters& parameters) const;
   // All ranks call it together.
   Communicator connect(const ProcessGroup& group, Device& device, Backend backend) const;
   std::string describe(const std::string& senders, const Communicator& communicator) const;

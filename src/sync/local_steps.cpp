@@ -129,7 +129,7 @@ class LocalSync : public Sync {
   };
 
   Buffer<float> zeros() const {
-    Buffer<float> buffer(context_.device, context_.parameters.unfrozen_size());
+    Buffer<float> buffer(context_.device, context_.parameters.flat_size());
     context_.stream.zero(buffer.span());
     return buffer;
   }
@@ -207,7 +207,7 @@ class LocalSync : public Sync {
     outer_step(sum, parameters.trained(), rate, momentum);
     outer_step(sum, {parameters.trained().end, parameters.exact().end}, 1,
                0);  // Batchnorm's statistics.
-    outer_step(sum, {parameters.exact().end, parameters.unfrozen_size()}, rate, momentum);
+    outer_step(sum, {parameters.exact().end, parameters.flat_size()}, rate, momentum);
   }
 
   // A node counts as often as it has ranks, as its share of the batch does.
@@ -255,19 +255,23 @@ class LocalSync : public Sync {
 
 }  // namespace
 
-const SyncKind kLocalSync{[](const ExchangeSettings& settings) { return settings.local.every > 1; },
-                          [](const ExchangeSettings& settings, OptimizerSettings asked) {
-                            if (settings.codec == Codec::kVote)
-                              refuse(
-                                  "--sync-every cannot be used with --codec vote: an average needs "
-                                  "sizes, and a vote gives signs. Use 1bit or 2bit.");
-                            return asked;
-                          },
-                          [](int turns, int of_optimizer) {
-                            return turns > 1 ? 4 + turns * (2 + of_optimizer) : 4 + of_optimizer;
-                          },
-                          [](const SyncContext& context) -> std::unique_ptr<Sync> {
-                            return std::make_unique<LocalSync>(context);
-                          }};
+const SyncKind kLocalSync{
+    [](const ExchangeSettings& settings) { return settings.local.every > 1; },
+    [](const ExchangeSettings& settings, OptimizerSettings asked) {
+      if (settings.codec == Codec::kVote)
+        refuse(
+            "--sync-every cannot be used with --codec vote: an average needs "
+            "sizes, and a vote gives signs. Use 1bit or 2bit.");
+      return asked;
+    },
+    [](const ExchangePlan& plan, const StateSizes& sizes) {
+      // The shared weights, their momentum and the average, and each
+      // worker's weights as it sent them and, if it has company, as they are.
+      const int copies = plan.turns() > 1 ? 3 + 2 * plan.turns() : 4;
+      return SyncMemory{copies * sizes.weights + plan.turns() * sizes.optimizer, sizes.weights};
+    },
+    [](const SyncContext& context) -> std::unique_ptr<Sync> {
+      return std::make_unique<LocalSync>(context);
+    }};
 
 }  // namespace lockstep

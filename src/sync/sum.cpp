@@ -51,7 +51,10 @@ std::unique_ptr<GradientSync> make_sum_sync(const SyncContext& context) {
 const SyncKind kSumSync{
     [](const ExchangeSettings& /*settings*/) { return true; },
     [](const ExchangeSettings& /*settings*/, OptimizerSettings asked) { return asked; },
-    [](int turns, int of_optimizer) { return of_optimizer + (turns > 1 ? 1 : 0); },
+    [](const ExchangePlan& plan, const StateSizes& sizes) {
+      return SyncMemory{sizes.optimizer + (plan.turns() > 1 ? sizes.gradient : 0),
+                        sizes.optimizer_state};
+    },
     [](const SyncContext& context) -> std::unique_ptr<Sync> { return make_sum_sync(context); }};
 
 }  // namespace lockstep

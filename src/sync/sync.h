@@ -104,14 +104,27 @@ class Sync {
   virtual std::string describe() const = 0;
 };
 
+// These two structs are in bytes.
+struct StateSizes {
+  double weights;  // Those that are trained, in fp32.
+  double gradient;
+  double optimizer;        // All that one optimizer holds.
+  double optimizer_state;  // The part of that which is saved.
+};
+
+struct SyncMemory {
+  double held = 0;  // On a rank's device, beside the weights and their gradient.
+  // What goes into a checkpoint beside the weights.
+  double saved = 0;
+  double saved_from_shards = 0;
+};
+
 // What must be known about a sync before it is made.
 struct SyncKind {
   bool (*is_chosen)(const ExchangeSettings& settings);
   // Refuses what cannot serve. Returns the settings of the optimizer that it makes.
   OptimizerSettings (*update_for)(const ExchangeSettings& settings, OptimizerSettings asked);
-  // How many buffers of the weights' size a rank needs beside the weights and their gradient, for
-  // an optimizer with so many.
-  int (*buffers)(int turns, int of_optimizer);
+  SyncMemory (*memory)(const ExchangePlan& plan, const StateSizes& sizes);
   std::unique_ptr<Sync> (*make)(const SyncContext& context);
 };
 

@@ -107,7 +107,12 @@ const SyncKind kVoteSync{
     [](const ExchangeSettings& /*settings*/, OptimizerSettings asked) {
       return update_by_vote(asked);
     },
-    [](int turns, int of_optimizer) { return of_optimizer + (turns > 1 ? 1 : 0) + 2 * turns; },
+    [](const ExchangePlan& plan, const StateSizes& sizes) {
+      SyncMemory memory = kSumSync.memory(plan, sizes);
+      memory.held += 2 * plan.turns() * sizes.weights;
+      memory.saved_from_shards = plan.shards() * sizes.weights;
+      return memory;
+    },
     [](const SyncContext& context) -> std::unique_ptr<Sync> {
       return std::make_unique<VoteSync>(context);
     }};

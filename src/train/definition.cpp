@@ -20,9 +20,15 @@ std::vector<std::string> check_precision(Precision precision, const Device& devi
   if (!device.is_host())
     refuse("--precision bf16 needs a newer GPU than {}. Use fp16.", device.model());
   return {
-      fmt::format("{0} products are worked out in fp32 on this CPU, so --precision {0} saves "
-                  "memory but no time.",
+      fmt::format("{0} products are worked out in fp32 on this CPU, so --precision {0} halves the "
+                  "activations, but saves no time.",
                   name_in(kPrecisions, precision))};
+}
+
+Precision automatic_precision(const Model& model, const Hardware& hardware) {
+  const bool pays = std::ranges::any_of(
+      model.nodes(), [](const Node& node) { return node.traits().wants_16_bits; });
+  return pays && hardware.multiplies_bf16 ? Precision::kBf16 : Precision::kFp32;
 }
 
 std::optional<InheritedTask> find_inherited_task(const StartingPoint& start,
@@ -109,13 +115,34 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
   // A run that resumes needs the file no more, and only makes sure that it is not another.
   bool has_initial = !settings.init.empty() && (!resumes || std::filesystem::exists(settings.init));
   job.broadcast(has_initial);
-  if (has_initial) start.initial = read_shared_model(job, settings.init);
+  if (!has_initial) return start;
+  io::Checkpoint& initial = start.initial.emplace(open_shared_model(job, settings.init));
+  by_leader(job, [&] { start.initial_digest = initial.weights_digest(); });
+  job.broadcast(start.initial_digest);
   return start;
 }
 
-RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
-                         const Hardware& hardware, TrainSettings& settings, Notes& notes) {
+void RunDefinition::prepare(Model& built, const TrainSettings& settings) const {
+  if (!settings.freeze.empty()) built.freeze(settings.freeze);
+  take_stored_types(built.parameters(), start.weights());
+  built.set_precision(settings.precision.value());
+  LossSettings loss = data.task.loss_settings();
+  loss.smoothing = static_cast<float>(settings.label_smoothing);
+  loss.class_weights = data.class_weights;
+  built.add_loss(std::move(loss));
+}
+
+Index evaluation_block_for(const TrainSettings& settings, const Task& task) {
+  return std::min({task.every_position ? kMostScoredSequences : kLargestEvaluationBlock,
+                   settings.batch,
+                   settings.micro_batch > 0 ? settings.micro_batch : settings.batch});
+}
+
+RunDefinition define_run(StartingPoint& start, const cli::Flags& flags, const Hardware& hardware,
+                         TrainSettings& settings, Notes& notes) {
   const std::optional<SavedRun>& saved = start.saved;
+  if (saved && !settings.precision)
+    settings.precision = value_in(kPrecisions, saved->settings.at("precision"));
   if (saved) notes.add(inherit_settings(*saved, flags));
   const std::optional<InheritedTask> inherited = find_inherited_task(start, flags, settings, notes);
   notes.add(resolve_settings(flags, settings));
@@ -126,29 +153,28 @@ RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
   TrainData data;
   Model model = read_data(settings, inherited, data);
   data.class_weights = class_weights_for(settings.class_weights, data);
-  if (!settings.freeze.empty()) model.freeze(settings.freeze);
   if (inherited)
-    data.digests["init"] =
-        start.initial ? start.initial->weights_digest() : saved->digests.at("init");
+    data.digests["init"] = start.initial ? start.initial_digest : saved->digests.at("init");
   settings.model = model.spelled_out();
   notes.add(
       data.task.check_causality(model, saved && saved->settings.at("model") == settings.model));
-  notes.add(check_precision(settings.precision, *hardware.device));
-  model.set_precision(settings.precision);
+  if (!settings.precision) settings.precision = automatic_precision(model, hardware);
+  notes.add(check_precision(*settings.precision, *hardware.device));
+  if (!saved && start.initial) select_initial_weights(*start.initial, settings.replace_last, model);
 
-  const Index evaluation_block =
-      std::min({data.task.every_position ? kMostScoredSequences : kLargestEvaluationBlock,
-                settings.batch, settings.micro_batch > 0 ? settings.micro_batch : settings.batch});
-  SavedRun run{{defining_settings(flags), data.task, evaluation_block},
+  SavedRun run{{defining_settings(flags), data.task, evaluation_block_for(settings, data.task)},
                data.digests,
                settings.epoch_size > 0 ? settings.epoch_size : data.train->size()};
   run.origin = {version(), build_digest(), hardware.device->model()};
-  run.plan = saved && unchanged(*saved, run, {"shards", "allreduce", "codec"})
-                 ? continue_exchange(saved->plan, settings.exchange, hardware, model.parameters())
-                 : plan_exchange(settings.exchange, hardware, model.parameters());
-  check_local_steps(settings, run);
-  if (saved) continue_from(*saved, settings, run, notes);
-  return {std::move(model), std::move(data), std::move(run)};
+  RunDefinition defined{std::move(model), std::move(data), std::move(run), start};
+  defined.prepare(defined.model, settings);
+  const Parameters& parameters = defined.model.parameters();
+  defined.run.plan = saved && unchanged(*saved, defined.run, {"shards", "allreduce", "codec"})
+                         ? continue_exchange(saved->plan, settings.exchange, hardware, parameters)
+                         : plan_exchange(settings.exchange, hardware, parameters);
+  check_local_steps(settings, defined.run);
+  if (saved) continue_from(*saved, settings, defined.run, notes);
+  return defined;
 }
 
 }  // namespace lockstep

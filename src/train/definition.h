@@ -10,8 +10,12 @@ struct StartingPoint {
   std::unique_ptr<OutFolder> folder;      // Only the leader has one.
   io::Checkpoint checkpoint;              // --from, or the newest in --out. Its values are on disk.
   std::optional<SavedRun> saved;          // What that says, if there is one.
-  std::optional<io::Checkpoint> initial;  // The model of --init.
-  bool goes_back = false;                 // Only the leader knows.
+  std::optional<io::Checkpoint> initial;  // The model of --init, whose values are on disk too.
+  std::string initial_digest;
+  bool goes_back = false;  // Only the leader knows.
+
+  // The checkpoint that the weights come from, if any.
+  const io::Checkpoint& weights() const { return !saved && initial ? *initial : checkpoint; }
 };
 
 // Every rank calls it. Both functions add notes for the user.
@@ -21,11 +25,17 @@ struct RunDefinition {
   Model model;
   TrainData data;
   SavedRun run;
+  const StartingPoint& start;
+
+  // Freezes a model of this run, and gives it its precision and its loss.
+  void prepare(Model& built, const TrainSettings& settings) const;
 };
+
+Index evaluation_block_for(const TrainSettings& settings, const Task& task);
 
 // Completes the settings from the checkpoint and from their defaults, reads the data, and builds
 // the model. It neither communicates nor takes the device's memory, so bad input is found early.
-RunDefinition define_run(const StartingPoint& start, const cli::Flags& flags,
-                         const Hardware& hardware, TrainSettings& settings, Notes& notes);
+RunDefinition define_run(StartingPoint& start, const cli::Flags& flags, const Hardware& hardware,
+                         TrainSettings& settings, Notes& notes);
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "src/train/initial_model.h"
 
+#include "src/checkpoint/restore.h"
 #include "src/infer/int8/weights.h"
 
 namespace lockstep {
@@ -58,39 +59,62 @@ std::vector<std::string> take_fine_tuning_defaults(const cli::Flags& flags,
   return {fmt::format("fine-tuning takes the defaults {}.", join(taken, ", "))};
 }
 
-std::vector<std::string> load_initial_weights(io::Checkpoint initial, bool replace_last,
-                                              Replica& replica) {
+void select_initial_weights(io::Checkpoint& initial, bool replace_last, const Model& model) {
   const std::string replaced = replace_last ? output_layer_of(initial) : "";
   dequantize(initial);
-  std::vector<io::NamedArray>& arrays = initial.arrays;
+  std::vector<io::NamedArray> left = std::exchange(initial.arrays, {});
   if (replace_last)
-    std::erase_if(arrays,
+    std::erase_if(left,
                   [&](const io::NamedArray& array) { return array.path.starts_with(replaced); });
-  std::vector<std::string> fresh;
-  Parameters& parameters = replica.model.parameters();
-  for (const Parameter* parameter : parameters.all()) {
-    const auto found = std::ranges::find(arrays, "model/" + parameter->name, &io::NamedArray::path);
-    if (found == arrays.end() && replace_last && arrays.empty()) {
-      fresh.push_back(parameter->name);
-      continue;
-    }
-    if (found == arrays.end())
+  for (const Parameter* parameter : model.parameters().all()) {
+    if (replace_last && left.empty()) break;
+    const auto found = std::ranges::find(left, "model/" + parameter->name, &io::NamedArray::path);
+    if (found == left.end())
       refuse("--init: {} has no {}, which --model needs.", initial.name, parameter->name);
     if (found->shape != parameter->shape) {
       refuse("--init: {} has {} as {}, and the model needs {}.{}", initial.name, parameter->name,
              format_shape(found->shape), format_shape(parameter->shape),
              replace_last ? "" : " If that is the last layer, add --replace-last.");
     }
-    replica.stream->copy(found->values, slice(parameters.values(), parameter->range));
-    replica.stream->synchronize();
-    arrays.erase(found);
+    initial.arrays.push_back(std::move(*found));
+    left.erase(found);
   }
-  parameters.refresh_working_copy(*replica.stream);
-  if (!arrays.empty())
+  if (!left.empty())
     refuse("--init: {} has /{}, for which --model has no place.", initial.name,
-           printable(arrays.front().path));
-  return {fmt::format("the weights start from {}{}.", initial.name,
-                      fresh.empty() ? "" : ", except for " + printable(join(fresh, ", ")))};
+           printable(left.front().path));
+}
+
+std::string load_initial_weights(const Job& job, const io::Checkpoint& initial, Key key,
+                                 Replica& replica) {
+  Parameters& parameters = replica.model.parameters();
+  std::vector<std::string> fresh;
+  for (size_t i = initial.arrays.size(); i < parameters.all().size(); ++i)
+    fresh.push_back(parameters.all()[i]->name);
+  if (!fresh.empty()) parameters.initialize(*replica.stream, key);
+  StateDict state = parameters.state_dict();
+  state.resize(initial.arrays.size());
+  restore(job, initial, state, *replica.stream);
+  parameters.refresh_working_copy(*replica.stream);
+  return fmt::format("the weights start from {}{}.", initial.name,
+                     fresh.empty() ? "" : ", except for " + printable(join(fresh, ", ")));
+}
+
+io::Checkpoint originals_of_frozen(const Parameters& parameters, const io::Checkpoint& source,
+                                   Key key) {
+  io::Checkpoint frozen;
+  for (Index number = 0; number < std::ssize(parameters.all()); ++number) {
+    const Parameter* parameter = parameters.all()[number];
+    if (!parameter->values.is_16_bit()) continue;
+    const io::NamedArray drawn{
+        .path = "model/" + parameter->name,
+        .shape = parameter->shape,
+        .source = [parameter, own = key.with(number)](Index first, Floats out) {
+          parameter->draw(own, first, out);
+        }};
+    const io::NamedArray* stored = source.find(drawn.path);
+    frozen.arrays.push_back(stored != nullptr ? *stored : drawn);
+  }
+  return frozen;
 }
 
 }  // namespace lockstep

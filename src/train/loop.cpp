@@ -17,7 +17,8 @@ constexpr Index kMostSkippedInARow = 5;
 }  // namespace
 
 TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data,
-                     SavedRun& run, Replica& replica, Stepper& stepper, const OutFolder* folder)
+                     SavedRun& run, Replica& replica, Stepper& stepper, const OutFolder* folder,
+                     SaveOptions saving)
     : job_(job),
       settings_(settings),
       data_(data),
@@ -28,7 +29,7 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
       total_steps_(
           total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, state_)),
       folder_(folder),
-      saver_(job, folder, replica.device, *replica.stream) {
+      saver_(job, folder, replica.device, *replica.stream, std::move(saving)) {
   by_leader(job, [&] {
     metrics_ = std::make_unique<MetricsLog>(*folder / "metrics.jsonl", state_.step);
     progress_ = std::make_unique<Progress>(state_.step, total_steps_);
@@ -251,12 +252,12 @@ void TrainLoop::conclude(bool took_steps) {
   if (data_.valid && !outcome.valid && !stopped_) outcome.valid = score(*data_.valid);
   if (data_.test && finished()) outcome.test = score(*data_.test);
   check_data();
-  outcome.weights_digest =
-      weights_digest(replica_.model.parameters().state_dict(), *replica_.stream);
-  const std::vector<std::string> digests = job_.gather(outcome.weights_digest);
+  const StateDict weights = replica_.model.parameters().state_dict();
+  const std::vector<std::string> digests = job_.gather(replica_digest(weights, *replica_.stream));
   by_leader(job_, [&] {
     progress_->erase_bar();
     check_replicas(job_, digests, state_.step);
+    outcome.weights_digest = saver_.weights_digest(weights);
     folder_->lease().check();
     // With nothing to rank them by, a fine-tuning's last weights count as its best.
     if (finished() && !data_.valid && state_.best_step == 0 && run_.task.pretrained)

@@ -14,7 +14,7 @@ class TrainLoop {
  public:
   // Only the leader has a folder.
   TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
-            Replica& replica, Stepper& stepper, const OutFolder* folder);
+            Replica& replica, Stepper& stepper, const OutFolder* folder, SaveOptions saving);
   ~TrainLoop() { job_.set_failure_recorder({}); }
   TrainLoop(const TrainLoop&) = delete;
   TrainLoop& operator=(const TrainLoop&) = delete;

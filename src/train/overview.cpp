@@ -1,5 +1,6 @@
 #include "src/train/overview.h"
 
+#include "src/checkpoint/saved_json.h"
 #include "src/model/layer_table.h"
 #include "src/train/class_weights.h"
 
@@ -37,7 +38,9 @@ std::string overview_of_run(const TrainSettings& settings, const TrainData& data
   lines.push_back(describe_data(data, settings));
   if (!data.class_weights.empty())
     lines.push_back(describe_class_weights(data.class_weights, data.task));
-  lines.insert(lines.end(), {layer_table(model, data.task.input), memory, sync.describe()});
+  lines.insert(lines.end(), {layer_table(model, data.task.input),
+                             fmt::format("precision: {}", name_in(kPrecisions, model.precision())),
+                             memory, sync.describe()});
   return join(lines, "\n");
 }
 
@@ -48,6 +51,43 @@ std::string cost_of_run(const Model& model, const Sync& sync, Index batch, Index
       "a step: {} of operations on all ranks, and {} sent by rank 0\nto go: {}, with {} and {}",
       format_flops(flops), format_bytes(sync.bytes_per_step()), count_of(steps_left, "step"),
       format_flops(flops * steps), format_bytes(sync.bytes_per_step() * steps));
+}
+
+std::string figures_of_run(const Model& model, const RunMemory& memory, const Sync* sync,
+                           Index batch, Index steps_left) {
+  const Footprint& bytes = memory.footprint;
+  const auto whole = [](double value) { return std::llround(value); };
+  Index trained = 0;
+  for (const Parameter* parameter : model.parameters().all())
+    trained += parameter->is_trained() ? parameter->range.size() : 0;
+  Json figures{{"fits", memory.refusal.empty()},
+               {"parameters", model.parameters().count()},
+               {"trained_parameters", trained},
+               {"precision", name_in(kPrecisions, model.precision())},
+               {"micro_batch", memory.capacity.micro_batch.value_or(0)},
+               {"blocks", memory.blocks},
+               {"recomputed_blocks", memory.capacity.recomputed_blocks},
+               {"saves_in_background", memory.takes_snapshot},
+               {"memory",
+                {{"device",
+                  {{"total", whole(memory.budget.device_need(bytes))},
+                   {"available", whole(memory.budget.device_supply(bytes))},
+                   {"weights", whole(bytes.weights)},
+                   {"gradients", whole(bytes.gradients)},
+                   {"optimizer", whole(bytes.optimizer)},
+                   {"activations", whole(bytes.activations)},
+                   {"workspace", whole(bytes.workspace)},
+                   {"exchange", whole(bytes.exchange)}}},
+                 {"host",
+                  {{"total", whole(memory.budget.host_need(bytes))},
+                   {"available", whole(memory.budget.host_supply(bytes))},
+                   {"program", whole(bytes.program)},
+                   {"staging", whole(bytes.staging)},
+                   {"save", whole(bytes.save)}}}}},
+               {"steps_left", steps_left},
+               {"flops_per_step", model.flops_per_sample() * static_cast<double>(batch)}};
+  if (sync != nullptr) figures["bytes_per_step"] = whole(sync->bytes_per_step());
+  return figures.dump(2);
 }
 
 }  // namespace lockstep

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "src/sync/sync.h"
-#include "src/train/train_data.h"
+#include "src/train/memory.h"
 
 namespace lockstep {
 
@@ -11,5 +11,9 @@ std::string overview_of_run(const TrainSettings& settings, const TrainData& data
 
 // The operations and bytes of one step, and of all that are left.
 std::string cost_of_run(const Model& model, const Sync& sync, Index batch, Index steps_left);
+
+// What --dry-run --json prints. A run that does not fit has no sync.
+std::string figures_of_run(const Model& model, const RunMemory& memory, const Sync* sync,
+                           Index batch, Index steps_left);
 
 }  // namespace lockstep

@@ -13,6 +13,16 @@ using cli::Role;
 constexpr std::array<Named<std::optional<bool>>, 3> kChannelOrders{
     {{"auto", std::nullopt}, {"first", true}, {"last", false}}};
 
+constexpr std::array<Named<std::optional<Precision>>, 5> kPrecisionChoices{
+    {{"auto", std::nullopt},
+     {"fp32", Precision::kFp32},
+     {"tf32", Precision::kTf32},
+     {"bf16", Precision::kBf16},
+     {"fp16", Precision::kFp16}}};
+
+constexpr std::array<Named<Recompute>, 3> kRecomputeChoices{
+    {{"auto", Recompute::kAuto}, {"none", Recompute::kNone}, {"all", Recompute::kAll}}};
+
 void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
   DataSettings& data = settings.data;
   flags.topic("Data");
@@ -95,11 +105,17 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.add("class-weights", cli::text(settings.class_weights, "balanced|W,W,..."), "",
             "In training, multiply each sample's loss by the weight of its class. balanced makes "
             "all classes count alike.");
-  flags.add("precision", cli::choice(settings.precision, kPrecisions), "fp32",
-            "The type of activations, their gradients and the weights in products. Master weights "
-            "and sums stay fp32.");
+  flags.add(
+      "precision", cli::choice(settings.precision, kPrecisionChoices), "auto",
+      "The type of activations, their gradients and the weights in products. Master weights "
+      "and sums stay fp32. auto takes bf16 for a model with attention or convolutions if every "
+      "rank's device multiplies it, and otherwise fp32.");
   flags.add("seed", cli::whole(settings.seed, 0, std::numeric_limits<Index>::max()), "0",
             "Decides every random number.");
+  flags.topic("Model");
+  flags.add("recompute", cli::choice(settings.recompute, kRecomputeChoices), "auto",
+            "Compute the activations of residual and repeat blocks again in the backward pass, to "
+            "save memory. auto recomputes as few blocks as lets the run fit. It changes no bit.");
 }
 
 void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
@@ -189,6 +205,7 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
             "The folder for checkpoints and metrics. If it holds a run, that run is resumed.");
   flags.add("dry-run", cli::on_off(settings.dry_run), "",
             "Check the data, print the model and what a step costs, and write nothing.");
+  flags.add("json", cli::on_off(settings.json), "", "With --dry-run, print the figures as JSON.");
   flags.add("from", cli::path(settings.from, "CHECKPOINT"), "",
             "Go back to this checkpoint of the run, and go on from there. Its folder is the "
             "default for --out.");
@@ -281,6 +298,7 @@ void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settin
                                  "checkpoint-every",
                                  "checkpoint-interval",
                                  "keep",
+                                 "recompute",
                                  "device"};
   if (flags.given("from"))
     flags.assume("out", settings.from.has_parent_path() ? settings.from.parent_path() : ".");
@@ -329,6 +347,7 @@ void check_train_flags(const cli::Flags& flags, const TrainSettings& settings) {
     refuse("--tokenizer is for a text, with no labels.");
   if (flags.given("tokenizer") && flags.given("tokens") && data.text.tokens != TokenKind::kIds)
     refuse("give --tokens or --tokenizer, not both.");
+  if (settings.json && !settings.dry_run) refuse("--json needs --dry-run.");
   if (flags.given("replace-last") && !flags.given("init")) refuse("--replace-last needs --init.");
   check_pair(settings.data.valid, "valid", !settings.data.train.labels.empty());
   check_pair(settings.data.test, "test", !settings.data.train.labels.empty());

@@ -47,6 +47,8 @@ struct OutputSettings {
   Index keep = 0;
 };
 
+enum class Recompute { kAuto, kNone, kAll };
+
 // What the flags of `train` say. Their defaults and meanings stand in add_train_flags.
 struct TrainSettings {
   DataSettings data;
@@ -59,7 +61,8 @@ struct TrainSettings {
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
   std::string class_weights;
-  Precision precision = Precision::kFp32;
+  std::optional<Precision> precision;  // Empty for auto, until the model is known.
+  Recompute recompute = Recompute::kAuto;
   OptimizerSettings optimizer;
   RateSchedule schedule;
   Index batch = 0;
@@ -75,6 +78,7 @@ struct TrainSettings {
   HardwareSettings hardware;
   OutputSettings output;
   bool dry_run = false;
+  bool json = false;
   std::vector<std::string> allow_change;
   // The flags that a checkpoint does not keep, but that `train --out RUN` alone needs again.
   std::map<std::string, std::string> local_flags;

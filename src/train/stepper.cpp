@@ -106,19 +106,17 @@ void Stepper::run_shard(const Work& work, int turn, LossTotals* totals) {
 void Stepper::run_micro_batches(const TrainState& state, Range shard, Pass pass, LossTotals* totals,
                                 const Selection& afterwards) {
   Model& model = replica_.model;
+  pass.totals = totals;
   const GradientReady at_the_end = std::exchange(pass.gradient_ready, {});
   for (Range left = shard; !left.empty();) {
     const Batch batch = replica_.loader.fetch(sampler_.first_micro_batch(state, left));
-    pass.samples = batch.samples;
-    pass.tokens = batch.tokens;
+    pass.take(batch);
     pass.first_sample = left.begin - state.offset;
     pass.accumulate = left.begin > shard.begin;
     left.begin += batch.samples;
     replica_.loader.read_ahead(left.empty() ? afterwards : sampler_.first_micro_batch(state, left));
     if (left.empty()) pass.gradient_ready = at_the_end;
-    const ConstTensor outputs = model.forward(pass, batch.inputs);
-    replica_.loss.add(pass.stream, batch, outputs, totals, model.output_gradient(pass.samples),
-                      pass.gradient_scale);
+    model.forward(pass, batch.inputs);
     model.backward(pass);
   }
 }

@@ -2,7 +2,6 @@
 
 #include "src/checkpoint/restore.h"
 #include "src/checkpoint/worker_parts.h"
-#include "src/infer/evaluation.h"
 #include "src/infer/library_plans.h"
 #include "src/job/together.h"
 #include "src/job/version.h"
@@ -10,6 +9,7 @@
 #include "src/train/definition.h"
 #include "src/train/initial_model.h"
 #include "src/train/loop.h"
+#include "src/train/memory.h"
 #include "src/train/overview.h"
 #include "src/train/resume.h"
 
@@ -23,32 +23,13 @@ void check_same_data(const Job& job, const TrainData& data) {
   check_same(job, digests);
 }
 
-// How many buffers of the weights' size a rank needs. On a CPU, the snapshot counts too.
-int count_buffers(const TrainSettings& settings, const RunDefinition& defined,
-                  const Device& device) {
-  const SyncKind& sync = choose_sync(settings.exchange);
-  const int of_optimizer = static_cast<int>(sync.update_for(settings.exchange, settings.optimizer)
-                                                .state_names(defined.model.parameters())
-                                                .size());
-  const int snapshot =
-      device.is_host() &&
-              (1 + of_optimizer) * defined.model.parameters().flat_size() <= kLargestCpuSnapshot
-          ? 1 + of_optimizer
-          : 0;
-  return 2 + sync.buffers(defined.run.plan.turns(), of_optimizer) + snapshot;
-}
-
-// `passes` are those of training. A resumed run keeps to the fallbacks that it took before.
-void adopt_library_plans(const Job& job, const std::optional<SavedRun>& saved,
-                         const TrainData& data, std::set<PassShape> passes, Replica& replica,
-                         SavedRun& run, Notes& notes) {
-  for (const Dataset* scored : {data.valid.get(), data.test.get()}) {
-    if (scored != nullptr) passes.merge(evaluation_passes(run.task, *scored, run.evaluation_block));
-  }
+// A resumed run keeps to the fallbacks that it took before.
+void adopt_library_plans(const Job& job, const std::optional<SavedRun>& saved, Device& device,
+                         std::span<const Op> ops, SavedRun& run, Notes& notes) {
   const bool continues = saved && saved->origin.device == run.origin.device;
   const std::vector<std::string> before =
       continues ? saved->origin.plain_ops : std::vector<std::string>();
-  const PlanChoice choice = choose_plans(job, replica, passes, before);
+  const PlanChoice choice = choose_plans(job, device, ops, before);
   run.origin.plain_ops = choice.plain;
   notes.add(choice.notes);
   if (continues && !std::ranges::includes(before, choice.plain)) {
@@ -99,26 +80,29 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   StartingPoint start = find_starting_point(job, settings, notes);
   RunDefinition defined =
       together_get(job, [&] { return define_run(start, flags, hardware, settings, notes); });
-  if (start.saved) start.initial.reset();
   const TrainData& data = defined.data;
   SavedRun& run = defined.run;
   check_same_data(job, data);
 
+  const RunMemory memory = plan_memory(job, hardware, settings, defined);
+  const Index batch = std::min(settings.batch, run.train_samples);
+  const Index steps_left = std::max<Index>(
+      0,
+      total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state) -
+          run.state.step);
+  if (!memory.refusal.empty()) {
+    if (settings.json && job.is_leader())
+      fmt::print("{}\n", figures_of_run(defined.model, memory, nullptr, batch, steps_left));
+    throw SharedError(ExitStatus::kBadInput, memory.refusal);
+  }
+  if (!settings.dry_run)
+    adopt_library_plans(job, start.saved, device, memory.library_ops, run, notes);
+
   const Sampler sampler(*data.train, run.task, settings, run.plan.shards());
-  const Index scored =
-      std::max(data.valid ? data.valid->size() : 0, data.test ? data.test->size() : 0);
-  const Capacity capacity{std::max(sampler.micro_batch(), std::min(scored, run.evaluation_block)),
-                          settings.batch, sampler.streams()};
-  const std::string memory = together_get(job, [&] {
-    return check_replica_fits(job, device, defined.model, run.task, capacity.samples,
-                              count_buffers(settings, defined, device));
-  });
   const std::unique_ptr<Replica> replica = together_get(job, [&] {
-    return std::make_unique<Replica>(device, std::move(defined.model), run.task, capacity);
+    return std::make_unique<Replica>(device, std::move(defined.model), run.task, memory.capacity);
   });
   replica->loader.threads = hardware.threads;
-  replica->loss.smoothing = static_cast<float>(settings.label_smoothing);
-  replica->weigh_classes(data.class_weights);
   Parameters& parameters = replica->model.parameters();
   const std::unique_ptr<Sync> sync =
       choose_sync(settings.exchange)
@@ -126,33 +110,35 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
                  *replica->stream, settings.exchange.local, settings.key(Purpose::kCodec)});
   Stepper stepper(job, sampler, settings.seed, *replica, *sync);
 
-  const std::string overview = overview_of_run(settings, data, replica->model, memory, *sync);
+  const std::string overview =
+      overview_of_run(settings, data, replica->model, memory.describe(), *sync);
   if (settings.dry_run) {
     print_ranks(job, hardware);
     for (const std::string& text : notes) note(job, text);
-    const Index steps =
-        total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state);
-    if (job.is_leader())
+    if (job.is_leader() && settings.json) {
+      fmt::print("{}\n", figures_of_run(replica->model, memory, sync.get(), batch, steps_left));
+    } else if (job.is_leader()) {
       fmt::print("{}\n{}\nThis was a dry run: nothing was written.\n", overview,
-                 cost_of_run(replica->model, *sync, std::min(settings.batch, run.train_samples),
-                             std::max<Index>(0, steps - run.state.step)));
+                 cost_of_run(replica->model, *sync, batch, steps_left));
+    }
     return ExitStatus::kDone;
   }
 
   std::optional<TrainLoop> loop;
   return abort_on_lone_failure(job, [&] {
-    adopt_library_plans(job, start.saved, data, sampler.passes(), *replica, run, notes);
+    const Key key = settings.key(Purpose::kWeights);
     if (start.saved) {
       load_state(job, start, stepper, settings.output.folder, *replica, run, notes);
+    } else if (start.initial) {
+      notes.push_back(load_initial_weights(job, *start.initial, key, *replica));
     } else {
-      together(job, [&] {
-        parameters.initialize(*replica->stream, settings.key(Purpose::kWeights));
-        if (start.initial)
-          notes.add(
-              load_initial_weights(std::move(*start.initial), settings.replace_last, *replica));
-      });
+      together(job, [&] { parameters.initialize(*replica->stream, key); });
     }
-    loop.emplace(job, settings, data, run, *replica, stepper, start.folder.get());
+    loop.emplace(
+        job, settings, data, run, *replica, stepper, start.folder.get(),
+        SaveOptions{memory.takes_snapshot, originals_of_frozen(parameters, start.weights(), key)});
+    start.initial.reset();
+    start.checkpoint = {};  // An open file would keep its space once it is deleted.
 
     say(job, fmt::format("lockstep {}: {} on {}", version(), count_of(job.size(), "rank"),
                          count_of(job.topology().nodes(), "node")));

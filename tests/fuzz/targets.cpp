@@ -77,8 +77,10 @@ void read_words(std::string_view input) {
 
 void check_model(std::string_view text, const Shape& input, ConstIndices counts = {}) {
   const Model model(text, input, 5, counts);
-  hold(model.activation_bytes(1, true) <= model.activation_bytes(1, true, false),
-       "sharing costs memory");
+  static const std::unique_ptr<Device> cpu = make_cpu_device(1);
+  hold(model.activation_bytes(*cpu, {1}) <=
+           model.activation_bytes(*cpu, {.samples = 1, .batch = 1, .recomputed_blocks = 2}),
+       "inference takes more memory than training");
   try {
     hold(Model(model.spelled_out(), input, 5, counts).spelled_out() == model.spelled_out(),
          "it spells another model");

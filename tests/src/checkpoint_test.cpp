@@ -49,7 +49,7 @@ TEST_F(Checkpoints, ResumeEverySyncToTheSameBitsOnOtherRanks) {
       Trainer trainer(group, settings);
       while (trainer.state.step < 2) trainer.step();
       if (group.is_leader()) saved = trainer.state;
-      if (group.rank() == 1) digest = weights_digest(trainer.stepper.state_dict(), trainer.stream);
+      if (group.rank() == 1) digest = replica_digest(trainer.stepper.state_dict(), trainer.stream);
       save_and_step(trainer);
       while (trainer.state.step < 6) trainer.step();
       if (group.is_leader()) unbroken = trainer.values_under("model/");

@@ -19,6 +19,7 @@ class Gradients : public OnBackend {
   void check(const std::string& text, LossKind kind, const Shape& input = {2, 5}) {
     SCOPED_TRACE(text);
     Model model(text, input, kOutputs);
+    model.add_loss({kind});
     model.allocate(device(), stream(), {kSamples, kSamples});
     const Parameters& parameters = model.parameters();
     const Vector start = normal_values(parameters.flat_size(), 1, 0.4F);
@@ -26,13 +27,13 @@ class Gradients : public OnBackend {
     for (float& target : targets) target = target > 0 ? 1 : 0;
     const Batch batch{kSamples, upload(normal_values(kSamples * size_of(input), 3)),
                       upload(std::vector<Index>{0, 1, 2, 2, 1, 0}), upload(targets)};
-    const Loss loss(kind, device(), kSamples);
-    const Pass pass{stream(), kSamples, true, Key(4)};
+    Pass pass{stream(), kSamples, true, Key(4)};
+    pass.take(batch);
     const auto loss_at = [&](const Vector& weights) {
       write(weights, parameters.values());
       const std::span<LossTotals> totals = upload(std::vector<LossTotals>(1));
-      loss.add(stream(), batch, model.forward(pass, batch.inputs), totals.data(),
-               model.output_gradient(kSamples));
+      pass.totals = totals.data();
+      model.forward(pass, batch.inputs);
       return download(totals)[0].loss;
     };
     loss_at(start);

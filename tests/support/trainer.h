@@ -32,6 +32,11 @@ inline TrainSettings settings_for(Codec codec, ops::UpdateRule rule, Index shard
   return settings;
 }
 
+inline Model with_loss(Model model, LossKind kind = LossKind::kSoftmax) {
+  model.add_loss({kind});
+  return model;
+}
+
 // One rank of a run on the CPU.
 struct Trainer {
   Trainer(const ProcessGroup& group, TrainSettings given) : job(group), settings(std::move(given)) {
@@ -58,7 +63,7 @@ struct Trainer {
   RandomSamples data;
   Task task{LossKind::kSoftmax, {kFeatures}, kClasses};
   Replica replica{*hardware.device,
-                  Model(settings.model, task.input, kClasses),
+                  with_loss({settings.model, task.input, kClasses}),
                   task,
                   {settings.batch, settings.batch}};
   Stream& stream = *replica.stream;

@@ -45,7 +45,7 @@ nlohmann::json new_config(const Vocabulary& vocabulary, const Architecture& own)
 std::vector<float> extract(const io::Checkpoint& checkpoint, const TensorPlace& place) {
   const io::NamedArray* array = checkpoint.find("model/" + place.parameter);
   if (array == nullptr) return std::vector<float>(size_of(place.shape()));  // A bias that we lack.
-  std::vector<float> ours = checkpoint.values_of(*array);
+  std::vector<float> ours = array->read_all();
   if (!place.is_transposed && place.shape() == array->shape) return ours;
   std::vector<float> theirs(size_of(place.shape()));
   place.for_each_value(array->shape.back(), [&](Index to, Index from) { theirs[to] = ours[from]; });

@@ -22,6 +22,21 @@ bool is_constant(const std::string& name) {
          name.ends_with("rotary_emb.inv_freq");
 }
 
+// `second` is a matrix.
+bool are_equal(const WeightFiles& weights, const std::string& first, const std::string& second) {
+  const Shape& shape = weights.entry(second).shape;
+  bool equal = weights.entry(first).shape == shape;
+  for_each_piece(equal ? shape[0] : 0, ceil_div(io::kArrayPiece, shape[1]), [&](Range rows) {
+    const auto read = [&](const std::string& name) {
+      std::vector<float> values(rows.size() * shape[1]);
+      weights.read(name, shape[1], rows, {0, shape[1]}, values);
+      return values;
+    };
+    equal &= read(first) == read(second);
+  });
+  return equal;
+}
+
 std::vector<TensorPlace> match_tensors(const Architecture& own, const WeightFiles& weights) {
   if (own.layers > kMostBlocks) refuse("it has more than the limit of {} layers.", kMostBlocks);
   const bool is_bare = weights.tensors().contains(own.tensors("").front().name);
@@ -34,7 +49,7 @@ std::vector<TensorPlace> match_tensors(const Architecture& own, const WeightFile
       refuse("the tensor {} has the shape {}, and {} calls for {}.", place.name,
              format_shape(shape), kConfigName, format_shape(place.shape()));
   }
-  if (left.erase(kHeadName) > 0 && weights.read(kHeadName) != weights.read(places.front().name))
+  if (left.erase(kHeadName) > 0 && !are_equal(weights, kHeadName, places.front().name))
     refuse("tie_word_embeddings is true, but the tensor {} differs from {}.", kHeadName,
            places.front().name);
   for (const auto& entry : left) {
@@ -44,18 +59,42 @@ std::vector<TensorPlace> match_tensors(const Architecture& own, const WeightFile
   return places;
 }
 
-std::vector<float> assemble(const Parameter& parameter, const std::vector<TensorPlace>& places,
-                            const WeightFiles& weights) {
-  std::vector<float> values;
-  for (const TensorPlace& place : places) {
-    if (place.parameter != parameter.name) continue;
-    std::vector<float> theirs = weights.read(place.name);
-    if (!place.is_transposed && place.shape() == parameter.shape) return theirs;
-    values.resize(size_of(parameter.shape));
-    place.for_each_value(parameter.shape.back(),
-                         [&](Index from, Index to) { values[to] = theirs[from]; });
+// Fills some whole rows of a parameter from its tensors. A vector is one row.
+void assemble(const std::vector<TensorPlace>& places, Index width, Range rows,
+              const WeightFiles& weights, Floats out) {
+  std::vector<float> theirs;
+  for (TensorPlace place : places) {
+    const Range all{0, place.columns.size()};
+    theirs.resize(rows.size() * all.size());
+    place.is_transposed ? weights.read(place.name, place.rows, all, rows, theirs)
+                        : weights.read(place.name, all.size(), rows, all, theirs);
+    place.rows = rows.size();
+    place.for_each_value(width, [&](Index from, Index to) { out[to] = theirs[from]; });
   }
-  return values;
+}
+
+// It is read from the tensors a few rows at a time, and keeps their 16 bits if they have no more.
+io::NamedArray array_for(const Parameter& parameter, std::vector<TensorPlace> places,
+                         const WeightFiles& weights) {
+  std::erase_if(places,
+                [&](const TensorPlace& place) { return place.parameter != parameter.name; });
+  const auto all_are = [&](std::string_view type) {
+    return !places.empty() && std::ranges::all_of(places, [&](const TensorPlace& place) {
+      return weights.entry(place.name).type == type;
+    });
+  };
+  const Index width = parameter.shape.back();
+  return {.path = "model/" + parameter.name,
+          .shape = parameter.shape,
+          .type = all_are("BF16")  ? DType::kBf16
+                  : all_are("F16") ? DType::kFp16
+                                   : DType::kFp32,
+          .source = [&weights, places, width](Index first, Floats out) {
+            const Range rows{first / width, ceil_div(first + std::ssize(out), width)};
+            std::vector<float> values(rows.size() * width);
+            assemble(places, width, rows, weights, values);
+            std::copy_n(&values[first % width], out.size(), out.begin());
+          }};
 }
 
 // The later file has the say, as in transformers.
@@ -118,12 +157,8 @@ void import_folder(const Job& job, const io::Path& folder, const io::Path& out) 
       io::blaming(config_path, [&] { return saved.task.build_model(own.spelled()); });
   saved.settings = {{"model", model.spelled_out()}, {"loss", "softmax"}, {"precision", "fp32"}};
   io::Checkpoint checkpoint{.kind = "weights"};
-  for (const Parameter* parameter : model.parameters().all()) {
-    checkpoint.arrays.push_back(
-        {.path = "model/" + parameter->name, .shape = parameter->shape, .make = [&, parameter] {
-           return assemble(*parameter, places, weights);
-         }});
-  }
+  for (const Parameter* parameter : model.parameters().all())
+    checkpoint.arrays.push_back(array_for(*parameter, places, weights));
   saved.write_to(checkpoint);
   io::write_checkpoint(out, checkpoint);
 

@@ -19,7 +19,9 @@ class WeightFiles {
   const io::Safetensors::Entry& entry(const std::string& name) const {
     return tensors_.at(name)->entries().at(name);
   }
-  std::vector<float> read(const std::string& name) const { return tensors_.at(name)->read(name); }
+  void read(const std::string& name, Index width, Range rows, Range columns, Floats out) const {
+    tensors_.at(name)->read(name, width, rows, columns, out);
+  }
 
  private:
   std::list<io::Safetensors> files_;

@@ -4,6 +4,7 @@
 #include "src/checkpoint/saver.h"
 #include "src/data/array_dataset.h"
 #include "src/diagnose/selftest/checks.h"
+#include "src/infer/footprint.h"
 #include "src/infer/library_plans.h"
 #include "src/job/together.h"
 #include "src/train/stepper.h"
@@ -53,21 +54,26 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
   TrainSettings settings{.optimizer = {.rate = 0.05, .momentum = 0.9},
                          .batch = kSamples / 2,
                          .exchange = {recipe.codec}};
-  settings.precision = recipe.precision;
   settings.optimizer.resolve();
-  Model model(recipe.model, data.least_task().input, kClasses);
-  model.set_precision(recipe.precision);
-  const ExchangePlan plan = plan_exchange(settings.exchange, hardware, model.parameters());
-  Replica replica(*hardware.device, std::move(model), data.least_task(),
-                  {settings.batch, settings.batch});
+  const Task task = data.least_task();
+  const auto build = [&] {
+    Model model(recipe.model, task.input, kClasses);
+    model.set_precision(recipe.precision);
+    model.add_loss({});
+    return model;
+  };
+  const Capacity capacity{.samples = settings.batch, .batch = settings.batch};
+  const ExchangePlan plan = plan_exchange(settings.exchange, hardware, build().parameters());
+  const Sampler sampler(data, task, settings, plan.shards());
+  const Rehearsal rehearsal(*hardware.device, build(), task, capacity, sampler.passes());
+  choose_plans(job, *hardware.device, rehearsal.meta.library_ops());
+  Replica replica(*hardware.device, build(), task, capacity);
   Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
-  const Sampler sampler(data, replica.task, settings, plan.shards());
   const std::unique_ptr<Sync> sync = choose_sync(settings.exchange)
                                          .make({job, hardware.backend, plan, settings.optimizer,
                                                 parameters, replica.device, *replica.stream});
   Stepper stepper(job, sampler, settings.seed, replica, *sync);
-  choose_plans(job, replica, sampler.passes());
   std::vector<double> losses;
   abort_on_lone_failure(job, [&] {
     for (TrainState state; state.step < kSteps;) {
@@ -76,7 +82,7 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
     replica.stream->synchronize();
     return ExitStatus::kDone;
   });
-  return {weights_digest(parameters.state_dict(), *replica.stream), losses.back() / losses.front()};
+  return {replica_digest(parameters.state_dict(), *replica.stream), losses.back() / losses.front()};
 }
 
 }  // namespace

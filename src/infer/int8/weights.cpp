@@ -34,6 +34,7 @@ void quantize_layer(io::Checkpoint& checkpoint, const std::string& layer, ValueR
   for (size_t i = 0; i < weights.values.size(); ++i)
     weights.values[i] = std::round(weights.values[i] / steps[i % units]);
   weights.is_int8 = true;
+  weights.type = DType::kFp32;
   const float step = step_for(input.high - input.low, 255);
   checkpoint.arrays.push_back({path + std::string(kSteps), {units}, std::move(steps)});
   checkpoint.arrays.push_back(

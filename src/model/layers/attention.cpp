@@ -16,6 +16,7 @@ class AttentionLayer : public Layer {
                .keeps_output = true,
                .scratch = {{1, arguments.heads * shape[0], true}}}),
         arguments_(arguments) {
+    traits_.wants_16_bits = true;
     const auto seq_len = static_cast<double>(shape[0]);
     const double keys_of_a_query = arguments.causal ? (seq_len + 1) / 2 : seq_len;
     traits_.multiply_adds = 2 * keys_of_a_query * seq_len * static_cast<double>(shape[1]);
@@ -38,7 +39,7 @@ class AttentionLayer : public Layer {
     position ? attend_to_cache(context, *position) : attend(context, {}, context.output);
   }
   void backward(const LayerContext& context) override {
-    if (!context.grad_input.empty()) attend(context, context.grad_output, context.grad_input);
+    attend(context, context.grad_output, context.grad_input);
   }
 
  private:

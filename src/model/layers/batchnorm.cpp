@@ -36,17 +36,9 @@ class BatchNormLayer : public Layer {
   }
 
   void forward(const LayerContext& context) override {
-    const ConstTensor& x = context.input;
-    ops::BatchNormMoments moments{
-        .x = x, .running = running_.values, .moments = moments_, .epsilon = epsilon_};
-    if (context.pass.training) {
-      context.run(ops::BatchNormSums{x, sums_});
-      moments.sums = sums_;
-      moments.report = running_.gradient;
-      moments.accumulate = context.pass.accumulate;
-    }
-    context.run(moments);
-    context.run(ops::BatchNorm{x, moments_, gain_.values, context.output, context.epilogue});
+    if (!context.recomputes) find_moments(context);
+    context.run(
+        ops::BatchNorm{context.input, moments_, gain_.values, context.output, context.epilogue});
   }
 
   void backward(const LayerContext& context) override {
@@ -68,6 +60,19 @@ class BatchNormLayer : public Layer {
   }
 
  private:
+  void find_moments(const LayerContext& context) const {
+    const ConstTensor& x = context.input;
+    ops::BatchNormMoments moments{
+        .x = x, .running = running_.values, .moments = moments_, .epsilon = epsilon_};
+    if (context.pass.training) {
+      context.run(ops::BatchNormSums{x, sums_});
+      moments.sums = sums_;
+      moments.report = running_.gradient;
+      moments.accumulate = context.pass.accumulate;
+    }
+    context.run(moments);
+  }
+
   Index columns_;
   float epsilon_;
   Parameter gain_;

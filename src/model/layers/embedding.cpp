@@ -15,7 +15,7 @@ class Embedding : public Layer {
                .role = Parameter::Role::kTable,
                .rows_of_a_sample = setup.input.front(),
                .unit_shape = {width, 1},
-               .can_skip_gradient = true} {
+               .is_operand = true} {
     parameters_ = {&table_};
     announced_ = {&table_};
     table_.want_rows = [this](const Tokens& wanted) {

@@ -68,6 +68,9 @@ std::unique_ptr<Layer> make_view(Shape shape);
 // Applies the epilogue, and adds the residual if its node has one.
 std::unique_ptr<Layer> make_pointwise(Shape shape, LayerEpilogue epilogue = {});
 
+// `predictions` counts those of a sample.
+std::unique_ptr<Layer> make_loss(LossSettings settings, Index predictions);
+
 // Refuses any shape but (time, features).
 void check_sequence(const Shape& input);
 

@@ -21,12 +21,13 @@ class Linear : public Layer {
                .keeps_input = true,
                .can_accumulate = true}),
         weight_{name + "/weight", std::move(weight)},
-        bias_{name + "/bias", {output.back()}},
-        tied_(tied) {
+        bias_{name + "/bias", {output.back()}} {
     check_size(output);
     check_size(weight_.shape);
     weight_.initial_bound = 1 / std::sqrt(static_cast<float>(window.patch()));
-    weight_.is_hidden_matrix = weight_.can_skip_gradient = true;
+    weight_.is_hidden_matrix = weight_.is_operand = true;
+    traits_.wants_16_bits = weight_.shape.size() > 2;  // A convolution.
+    traits_.weight = tied != nullptr ? tied : &weight_;
     traits_.multiply_adds =
         static_cast<double>(size_of(output)) * static_cast<double>(window.patch());
     if (tied == nullptr) {
@@ -69,23 +70,25 @@ class Linear : public Layer {
     return window.taps() == 1 && window.pixels_in() == window.pixels_out();
   }
 
+  bool is_tied() const { return traits_.weight != &weight_; }
+
   // An image of two axes has one channel.
   ConstTensor input(const LayerContext& context) const {
     return context.input.with_columns(traits_.window.channels);
   }
 
   ops::Operand weight(bool transposed) const {
-    return tied_ != nullptr ? tied_->operand(!transposed) : weight_.operand(transposed);
+    return traits_.weight->operand(transposed != is_tied());
   }
 
   void find_weight_gradient(const LayerContext& context) const {
-    if ((tied_ != nullptr ? *tied_ : weight_).is_frozen) return;
+    if (traits_.weight->is_frozen) return;
     const bool accumulate = context.pass.accumulate;
     if (!is_one_pixel(traits_.window)) {
       context.run(convolution(context, Kind::kWeightGradient));
-    } else if (tied_ != nullptr) {
+    } else if (is_tied()) {
       context.multiply(
-          {{context.grad_output, true}, {input(context)}, tied_->gradient, accumulate});
+          {{context.grad_output, true}, {input(context)}, traits_.weight->gradient, accumulate});
     } else {
       context.multiply(
           {{input(context), true}, {context.grad_output}, weight_.gradient, accumulate});
@@ -115,7 +118,6 @@ class Linear : public Layer {
 
   Parameter weight_;
   Parameter bias_;
-  const Parameter* tied_;
 };
 
 std::unique_ptr<Layer> dense_layer(const std::string& name, const Shape& input, Index units,

@@ -22,7 +22,8 @@ class Lstm : public Layer {
         bias_{.name = setup.name + "/bias", .shape = {4 * units}, .ones = {units, 2 * units}} {
     parameters_ = {&weight_, &recurrent_, &bias_};
     announced_ = {&weight_};  // It follows recurrent_ in the flat gradient, so it covers both.
-    weight_.is_hidden_matrix = recurrent_.is_hidden_matrix = true;
+    for (Parameter* matrix : {&weight_, &recurrent_})
+      matrix->is_hidden_matrix = matrix->is_operand = true;
     traits_.multiply_adds = 4 * static_cast<double>(times_) * static_cast<double>(units) *
                             static_cast<double>(setup.input.back() + units);
     traits_.scratch = {{times_, 4 * units},
@@ -30,23 +31,19 @@ class Lstm : public Layer {
                        {times_ + 1, units},
                        {times_ + 1, units, true},
                        {2, units, true}};
-    traits_.own_bytes = 2 * units * element_bytes(DType::kFp32);
   }
 
   void allocate(Device& device, Stream& stream, const Capacity& capacity,
                 Precision /*precision*/) override {
     scoring_state_ = {device, 2 * capacity.samples * units_};
+    if (capacity.recomputed_blocks > 0) first_state_ = {device, scoring_state_.size()};
     carried_ = {device, 2 * capacity.streams * units_};
     stream.zero(carried_.span());
   }
 
   void forward(const LayerContext& context) override {
     const auto at = [&](Scratch which, Index time) { return time_major(context, which, time); };
-    for (const Scratch which : {kHidden, kCell}) {
-      const Tensor start = at(which, 0);
-      context.run(context.pass.continues ? Op(ops::cast(state(context.pass, which), start))
-                                         : ops::Zero{start.bytes()});
-    }
+    for (const Scratch which : {kHidden, kCell}) start(context, which);
     context.multiply({{context.input}, weight_.operand(), context.scratch[kFromInput]});
     for (Index time = 0; time < times_; ++time) {
       context.multiply({{at(kHidden, time)}, recurrent_.operand(), at(kGates, time)});
@@ -55,7 +52,7 @@ class Lstm : public Layer {
                                 at(kHidden, time + 1), output_at(context.output, time)});
     }
     for (const Scratch which : {kHidden, kCell}) {
-      if (const Tensor kept = state(context.pass, which); !kept.empty())
+      if (const Tensor kept = state(context.pass, which); !kept.empty() && !context.recomputes)
         context.run(ops::cast(at(which, times_), kept));
     }
   }
@@ -73,11 +70,14 @@ class Lstm : public Layer {
       if (time > 0) context.multiply({{at(kGates, time)}, recurrent_.operand(true), grad_hidden});
     }
     context.run(ops::ColumnSums{grad_gates, bias_.gradient, accumulate});
-    context.multiply({{context.scratch[kHidden].row_range({0, grad_gates.rows}), true},
-                      {context.scratch[kGates]},
-                      recurrent_.gradient,
-                      accumulate});
-    context.multiply({{context.input, true}, {grad_gates}, weight_.gradient, accumulate});
+    if (recurrent_.is_trained()) {
+      context.multiply({{context.scratch[kHidden].row_range({0, grad_gates.rows}), true},
+                        {context.scratch[kGates]},
+                        recurrent_.gradient,
+                        accumulate});
+    }
+    if (weight_.is_trained())
+      context.multiply({{context.input, true}, {grad_gates}, weight_.gradient, accumulate});
     announce_gradients(context.pass.gradient_ready);
     if (!context.grad_input.empty())
       context.multiply({{grad_gates}, weight_.operand(true), context.grad_input});
@@ -100,13 +100,27 @@ class Lstm : public Layer {
     return !last_ ? sample_major(outputs, time) : time + 1 == times_ ? outputs : Tensor();
   }
 
+  // `both` holds the hidden states, and then the cells.
+  Tensor rows_in(const Buffer<float>& both, Scratch which, Range samples) const {
+    const Tensor rows = Tensor(both.span()).with_columns(units_);
+    const Index first = which == kCell ? rows.rows / 2 : 0;
+    return rows.row_range({first + samples.begin, first + samples.end});
+  }
+
   // Returns the state that the samples continue from. In training, only streams have one.
   Tensor state(const Pass& pass, Scratch which) const {
-    const Tensor both =
-        Tensor((pass.training ? carried_ : scoring_state_).span()).with_columns(units_);
-    const Index first =
-        (which == kCell ? both.rows / 2 : 0) + (pass.training ? pass.first_sample : 0);
-    return both.row_range({first, first + pass.samples});
+    if (!pass.training) return rows_in(scoring_state_, which, {0, pass.samples});
+    return rows_in(carried_, which, {pass.first_sample, pass.first_sample + pass.samples});
+  }
+
+  // The forward pass overwrites the carried state, so a recomputation starts from a copy.
+  void start(const LayerContext& context, Scratch which) const {
+    const Pass& pass = context.pass;
+    const Tensor first = time_major(context, which, 0);
+    if (!pass.continues) return context.run(ops::Zero{first.bytes()});
+    const Tensor copy = rows_in(first_state_, which, {0, pass.samples});
+    if (!copy.empty() && !context.recomputes) context.run(ops::cast(state(pass, which), copy));
+    context.run(ops::cast(copy.empty() ? state(pass, which) : copy, first));
   }
 
   Index times_;
@@ -115,7 +129,8 @@ class Lstm : public Layer {
   Parameter weight_;
   Parameter recurrent_;
   Parameter bias_;
-  Buffer<float> scoring_state_;  // Like the carried state: the hidden states, then the cells.
+  Buffer<float> scoring_state_;
+  Buffer<float> first_state_;
 };
 
 }  // namespace

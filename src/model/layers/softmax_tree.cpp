@@ -31,8 +31,7 @@ class SoftmaxTree : public Layer {
     announced_ = {&nodes_};
     traits_.multiply_adds = static_cast<double>(nodes_.rows_of_a_sample) *
                             static_cast<double>(inputs_) * static_cast<double>(branching);
-    traits_.own_bytes =
-        nodes_.rows_of_a_sample * (inputs_ + 2 * branching + 32) * element_bytes(DType::kFp32);
+    traits_.computes_loss = true;
     if (trees > 1) {
       std::string layers;
       for (const Index width : gate_widths) layers += fmt::format("dense({}) tanh ", width);
@@ -88,8 +87,8 @@ class SoftmaxTree : public Layer {
     const bool trains_gate = gate_ && pass.training;
     stream.run(ops::MixPaths{visit_losses_.first(count), slice(sent_, visits_.of_path),
                              gate_logits_, context.output, shares_.span(),
-                             trains_gate ? gate_->output_gradient(pass.samples) : Tensor(),
-                             trees_.trees(), trees_.levels(), pass.gradient_scale});
+                             trains_gate ? gate_->output_gradient(pass) : Tensor(), trees_.trees(),
+                             trees_.levels(), pass.gradient_scale});
     if (trains_gate) stream.run(ops::ScaleRows{grad_logits, shares_.first(count)});
   }
 
@@ -102,6 +101,8 @@ class SoftmaxTree : public Layer {
     };
     multiply_nodes(Kind::kNodeGradient, nodes_.gradient);
     if (pass.gradient_ready) pass.gradient_ready(nodes_);
+    const ConstTensor from_gate = gate_ ? gate_->backward(pass) : ConstTensor();
+    if (context.grad_input.empty()) return;
     const Tensor of_visits = matrix(x_, products_.x.rows, inputs_);
     multiply_nodes(Kind::kInputGradient, of_visits);
     context.run(ops::SumRows{of_visits,
@@ -109,7 +110,7 @@ class SoftmaxTree : public Layer {
                              slice(sent_, visits_.members),
                              {},
                              context.grad_input});
-    if (gate_) context.run(ops::add(context.grad_input, gate_->backward(pass), context.grad_input));
+    if (gate_) context.run(ops::add(context.grad_input, from_gate, context.grad_input));
   }
 
   std::vector<double> log_probabilities(Device& device, Stream& stream, Index row) const {

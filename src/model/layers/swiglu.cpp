@@ -13,8 +13,7 @@ class SwiGluLayer : public Layer {
     context.run(ops::SwiGlu{context.input, context.output});
   }
   void backward(const LayerContext& context) override {
-    if (!context.grad_input.empty())
-      context.run(ops::SwiGluBackward{context.input, context.grad_output, context.grad_input});
+    context.run(ops::SwiGluBackward{context.input, context.grad_output, context.grad_input});
   }
 };
 

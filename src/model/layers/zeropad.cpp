@@ -19,7 +19,6 @@ class ZeroPad : public Layer {
 
   void backward(const LayerContext& context) override {
     const Tensor gradient = context.grad_input;
-    if (gradient.empty()) return;
     if (!context.accumulate_grad_input)
       context.pass.stream.zero(
           Bytes(gradient.data, gradient.address(gradient.rows - 1, gradient.columns)));

@@ -25,7 +25,7 @@ void freeze_matching(const std::vector<Parameter*>& parameters, const std::strin
   for (Parameter* parameter : parameters) {
     if (parameter->role == Parameter::Role::kStatistics || !is_named_by(parameter->name, pattern))
       continue;
-    if (parameter->role == Parameter::Role::kTable && !parameter->can_skip_gradient)
+    if (parameter->role == Parameter::Role::kTable && !parameter->is_operand)
       refuse("--freeze: {} belongs to a softmax tree, which cannot be frozen.", parameter->name);
     found = parameter->is_frozen = true;
   }

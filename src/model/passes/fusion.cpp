@@ -97,4 +97,11 @@ void fuse(Graph& graph) {
   }
 }
 
+void fuse_output_with_loss(Graph& graph) {
+  Node& last = graph.nodes[graph.output() - 1];
+  if (last.is_dense() && !last.epilogue.activates() &&
+      graph.shape_of(last.input).back() == last.traits().window.channels)
+    last.done_by = graph.output();
+}
+
 }  // namespace lockstep

@@ -1,0 +1,233 @@
+#include "src/train/memory.h"
+
+#include "src/infer/evaluation.h"
+#include "src/job/together.h"
+#include "src/model/passes/backward_needs.h"
+#include "src/sync/sync.h"
+#include "src/train/sampler.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kMiB = 1 << 20;
+// A CPU's state of more is written while training waits, since a copy would take a third of all
+// its memory.
+constexpr double kLargestCpuSnapshot = 1024 * kMiB;
+
+double bytes_in(const StateDict& state) {
+  double bytes = 0;
+  for (const StateTensor& tensor : state) bytes += static_cast<double>(tensor.values.size_bytes());
+  return bytes;
+}
+
+std::string describe_activations(const Capacity& capacity, size_t blocks) {
+  const std::string samples = count_of(capacity.micro_batch.value_or(capacity.samples), "sample");
+  if (capacity.recomputed_blocks == 0) return samples;
+  return fmt::format("{} with {} of {} recomputed", samples, capacity.recomputed_blocks,
+                     count_of(static_cast<Index>(blocks), "block"));
+}
+
+// The footprint of a run with given settings, for any number of recomputed blocks.
+class Estimate {
+ public:
+  Estimate(const Hardware& hardware, const TrainSettings& settings, const Task& task,
+           const RunDefinition& defined)
+      : hardware_(hardware), recompute_(settings.recompute) {
+    const TrainData& data = defined.data;
+    const Sampler sampler(*data.train, task, settings, defined.run.plan.shards());
+    const Index block = evaluation_block_for(settings, task);
+    std::set<PassShape> passes = sampler.passes();
+    for (const Dataset* scored : {data.valid.get(), data.test.get()}) {
+      if (scored != nullptr) passes.merge(evaluation_passes(task, *scored, block));
+    }
+    Model model = Task(task).build_model(settings.model);
+    defined.prepare(model, settings);
+    blocks = recomputable_blocks(model.graph()).size();
+    capacity = {.samples = std::max(sampler.micro_batch(), passes.rbegin()->samples),
+                .batch = settings.batch,
+                .streams = sampler.streams(),
+                .micro_batch = sampler.micro_batch(),
+                .recomputed_blocks = recompute_ == Recompute::kNone ? 0 : blocks};
+    rehearsal.emplace(*hardware.device, std::move(model), task, capacity, passes);
+    add_sync(settings, defined.run.plan);
+  }
+
+  // It leaves out the snapshot.
+  Footprint with_recomputed(size_t count) const {
+    Capacity changed = capacity;
+    changed.recomputed_blocks = count;
+    Footprint footprint = rehearsal->footprint;
+    footprint.activations +=
+        static_cast<double>(rehearsal->model.activation_bytes(*hardware_.device, changed) -
+                            rehearsal->model.activation_bytes(*hardware_.device, capacity));
+    return footprint;
+  }
+
+  // A choice that is free leaves a little spare, for what libraries take by themselves.
+  Footprint with_spare(Footprint footprint) const {
+    footprint.workspace +=
+        0.02 * footprint.on_device() + (hardware_.backend == Backend::kNccl ? 1024 * kMiB : 0);
+    footprint.staging += 32 * kMiB;
+    return footprint;
+  }
+
+  size_t fewest_recomputed(const MemoryBudget& budget) const {
+    if (recompute_ != Recompute::kAuto) return capacity.recomputed_blocks;
+    if (budget.holds(with_spare(with_recomputed(0)))) return 0;
+    size_t too_few = 0;
+    size_t enough = blocks;
+    while (too_few + 1 < enough) {
+      const size_t middle = (too_few + enough) / 2;
+      (budget.holds(with_spare(with_recomputed(middle))) ? enough : too_few) = middle;
+    }
+    return enough;
+  }
+
+  Capacity capacity;  // With the most recomputed blocks that the settings allow.
+  size_t blocks = 0;
+  std::optional<Rehearsal> rehearsal;
+  double snapshot = 0;
+
+ private:
+  void add_sync(const TrainSettings& settings, const ExchangePlan& plan) {
+    MetaDevice& meta = rehearsal->meta;
+    Parameters& parameters = rehearsal->model.parameters();
+    const SyncKind& sync = choose_sync(settings.exchange);
+    const Index before = meta.allocated(Memory::kDevice);
+    const Optimizer optimizer(sync.update_for(settings.exchange, settings.optimizer), parameters,
+                              meta, *rehearsal->stream);
+    const SyncMemory memory = sync.memory(
+        plan, {.weights = static_cast<double>(parameters.values().size_bytes()),
+               .gradient = rehearsal->footprint.gradients,
+               .optimizer = static_cast<double>(meta.allocated(Memory::kDevice) - before),
+               .optimizer_state = bytes_in(optimizer.state_dict())});
+    Footprint& footprint = rehearsal->footprint;
+    footprint.optimizer = memory.held;
+    footprint.exchange = plan.scratch_bytes(*hardware_.device, parameters);
+    if (!meta.is_host() && hardware_.backend != Backend::kNccl)
+      footprint.staging += footprint.exchange;
+    footprint.save = memory.saved_from_shards + 3 * sizeof(float) * io::kArrayPiece;
+    snapshot = bytes_in(parameters.state_dict()) + memory.saved;
+  }
+
+  const Hardware& hardware_;
+  Recompute recompute_;
+};
+
+// Looks for the mildest flags with which a run fits. Each change stays while the next is tried.
+class Advisor {
+ public:
+  Advisor(const Hardware& hardware, TrainSettings settings, const RunDefinition& defined,
+          const MemoryBudget& budget)
+      : hardware_(hardware),
+        settings_(std::move(settings)),
+        task_(defined.data.task),
+        defined_(defined),
+        budget_(budget) {}
+
+  std::string advice(const Estimate& estimate) && {
+    const Index micro_batch = estimate.capacity.samples;
+    if (settings_.recompute == Recompute::kNone && estimate.blocks > 0) {
+      settings_.recompute = Recompute::kAuto;
+      flags_.emplace_back("--recompute auto");
+      if (fits()) return sentence();
+    }
+    if (fits_with_micro_batch_below(micro_batch)) return sentence();
+    if (working_type(settings_.precision.value()) == DType::kFp32 &&
+        (hardware_.device->is_host() || hardware_.device->multiplies(DType::kBf16))) {
+      settings_.precision = Precision::kBf16;
+      flags_.emplace_back("--precision bf16");
+      if (fits() || fits_with_micro_batch_below(micro_batch)) return sentence();
+    }
+    if (micro_batch > 1) flags_.emplace_back("--micro-batch 1");
+    settings_.micro_batch = 1;
+    if (task_.every_position && fits_with_shorter_context()) return sentence();
+    return "A smaller batch would not help. Train fewer weights with --freeze, or use a smaller "
+           "--model or more memory.";
+  }
+
+ private:
+  bool fits() const {
+    const Estimate estimate(hardware_, settings_, task_, defined_);
+    return budget_.holds(estimate.with_spare(estimate.rehearsal->footprint));
+  }
+
+  // The state does not shrink with `value`, so the smallest is tried first.
+  template <class Set>
+  bool fits_when_halved(const char* flag, Index value, Index least, const Set& set) {
+    if (value <= least) return false;
+    set(least);
+    if (!fits()) return false;
+    do {
+      value = std::max(least, ceil_div(value, 2));
+      set(value);
+    } while (value > least && !fits());
+    flags_.push_back(fmt::format("{} {}", flag, value));
+    return true;
+  }
+
+  bool fits_with_micro_batch_below(Index samples) {
+    const Index given = settings_.micro_batch;
+    if (fits_when_halved("--micro-batch", samples, 1,
+                         [&](Index value) { settings_.micro_batch = value; }))
+      return true;
+    settings_.micro_batch = given;
+    return false;
+  }
+
+  bool fits_with_shorter_context() {
+    constexpr Index kShortest = 64;
+    try {
+      return fits_when_halved("--context", task_.input.front(), kShortest,
+                              [&](Index value) { task_.set_context(value); });
+    } catch (const Error&) {
+      return false;  // The model's text may fix the context, as a reshape does.
+    }
+  }
+
+  std::string sentence() const { return fmt::format("It would fit with {}.", join(flags_, " ")); }
+
+  const Hardware& hardware_;
+  TrainSettings settings_;
+  Task task_;
+  const RunDefinition& defined_;
+  const MemoryBudget& budget_;
+  std::vector<std::string> flags_;
+};
+
+}  // namespace
+
+std::string RunMemory::describe() const {
+  return budget.describe(footprint, describe_activations(capacity, blocks));
+}
+
+RunMemory plan_memory(const Job& job, const Hardware& hardware, const TrainSettings& settings,
+                      const RunDefinition& defined) {
+  std::optional<Estimate> estimate;
+  together(job, [&] { estimate.emplace(hardware, settings, defined.data.task, defined); });
+  RunMemory memory{.capacity = estimate->capacity,
+                   .blocks = estimate->blocks,
+                   .library_ops = estimate->rehearsal->meta.library_ops(),
+                   .budget = {job, *hardware.device}};
+  by_leader(job, [&] {
+    const MemoryBudget& budget = memory.budget;
+    memory.capacity.recomputed_blocks = estimate->fewest_recomputed(budget);
+    memory.footprint = estimate->with_recomputed(memory.capacity.recomputed_blocks);
+    Footprint with_snapshot = memory.footprint;
+    with_snapshot.save += estimate->snapshot;
+    memory.takes_snapshot =
+        (!hardware.device->is_host() || estimate->snapshot <= kLargestCpuSnapshot) &&
+        budget.host_holds(estimate->with_spare(with_snapshot));
+    if (memory.takes_snapshot) memory.footprint = with_snapshot;
+    if (budget.holds(memory.footprint)) return;
+    memory.refusal =
+        budget.shortfall(memory.footprint, describe_activations(memory.capacity, memory.blocks)) +
+        " " + Advisor(hardware, settings, defined, budget).advice(*estimate);
+  });
+  job.broadcast(memory.capacity.recomputed_blocks);
+  job.broadcast(memory.takes_snapshot);
+  job.broadcast(memory.refusal);
+  return memory;
+}
+
+}  // namespace lockstep
