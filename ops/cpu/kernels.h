@@ -102,10 +102,10 @@ inline void store_sums(const Tensor& sums, const Tensor& out, Epilogue epilogue,
   if (!in_place || !epilogue.empty()) run_here(Pointwise{sums, out, epilogue});
 }
 
-// Returns our fp32 kernel for tiles up to kPackedColumns wide, or null where oneDNN is used.
-constexpr Index kPackedColumns = 256;
-using TileProduct = void (*)(const Matmul& op, Range rows, Range columns);
-TileProduct packed_product();
+// These two need packed_kernels(), and fp32 for `left` and `out`. The second runs on the calling
+// thread, needs fp32 for `right` too, and ignores the epilogue.
+void multiply_packed(ThreadPool& pool, const Matmul& op, PackedWeights& cache);
+void multiply_packed_here(const Matmul& op);
 
 // The type in which this CPU multiplies such operands: bf16 if it has instructions for that, and
 // else fp32.

@@ -5,6 +5,7 @@
 
 #include "ops/base/error.h"
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/packed_kernels.h"
 #include "ops/cpu/packed_weights.h"
 
 namespace lockstep::ops::cpu {
@@ -17,8 +18,7 @@ constexpr Index kTileColumns = 256;
 
 // The operands and the result are fp32.
 void sgemm(const Matmul& op) {
-  if (const TileProduct multiply = packed_product())
-    return multiply(op, {0, op.out.rows}, {0, op.out.columns});
+  if (packed_kernels() != nullptr) return multiply_packed_here(op);
   omp_set_num_threads(1);
   const dnnl_status_t status =
       dnnl_sgemm(op.left.transposed ? 'T' : 'N', op.right.transposed ? 'T' : 'N', op.out.rows,
@@ -55,6 +55,8 @@ void multiply_one(ThreadPool& pool, const Matmul& op, PackedWeights* cache) {
   if (op.right.is_for_decoding && (type == DType::kFp32 || type == op.right.matrix.type))
     return multiply_for_decoding(pool, op);
   if (multiplied_as(type) == DType::kBf16) return multiply_bf16(pool, op, cache);
+  if (type == DType::kFp32 && cache != nullptr && packed_kernels() != nullptr)
+    return multiply_packed(pool, op, *cache);
   const Index down = ceil_div(op.out.rows, kTileRows);
   const Index across = ceil_div(op.out.columns, kTileColumns);
   pool.for_each_with_progress(down * across, [&](Index tile) {

@@ -5,18 +5,39 @@
 namespace lockstep {
 namespace {
 
-std::string list_parts(std::initializer_list<std::pair<double, std::string>> parts) {
-  std::vector<std::string> listed;
-  for (const auto& [bytes, name] : parts) {
-    if (bytes > 0) listed.push_back(fmt::format("{} for {}", format_bytes(bytes), name));
-  }
-  return join(listed, ", ");
+using Parts = std::vector<std::pair<double, std::string>>;
+
+Parts host_parts(const Footprint& footprint) {
+  return {{footprint.program, "the program and its data"},
+          {footprint.staging, "staging"},
+          {footprint.save, "a save on rank 0"}};
 }
 
-std::string host_parts(const Footprint& footprint) {
-  return list_parts({{footprint.program, "the program and its data"},
-                     {footprint.staging, "staging"},
-                     {footprint.save, "a save on rank 0"}});
+Parts device_parts(const Footprint& footprint, const std::string& of_activations, bool is_host) {
+  Parts parts{{footprint.state(), "weights and their state"},
+              {footprint.activations, "the activations of " + of_activations},
+              {footprint.workspace, "workspaces"},
+              {footprint.exchange, "the exchange"}};
+  if (is_host) std::ranges::move(host_parts(footprint), std::back_inserter(parts));
+  return parts;
+}
+
+std::string as_lines(const Parts& parts) {
+  std::string lines;
+  for (const auto& [bytes, name] : parts) {
+    if (bytes > 0) lines += fmt::format("\n  {:>10} for {}", format_bytes(bytes), name);
+  }
+  return lines;
+}
+
+// It leaves out the small change.
+std::string as_sentence(const Parts& parts) {
+  const double least = 0.01 * std::ranges::max(parts).first;
+  std::vector<std::string> listed;
+  for (const auto& [bytes, name] : parts) {
+    if (bytes > least) listed.push_back(fmt::format("{} for {}", format_bytes(bytes), name));
+  }
+  return join(listed, ", ");
 }
 
 }  // namespace
@@ -79,37 +100,27 @@ double MemoryBudget::device_supply(const Footprint& footprint) const {
   return static_cast<double>(std::ranges::min(ranks_, {}, &OfRank::device).device);
 }
 
-std::string MemoryBudget::device_parts(const Footprint& footprint,
-                                       const std::string& of_activations) const {
-  const std::string parts =
-      list_parts({{footprint.state(), "weights and their state"},
-                  {footprint.activations, "the activations of " + of_activations},
-                  {footprint.workspace, "workspaces"},
-                  {footprint.exchange, "the exchange"}});
-  return is_host_ ? parts + ", " + host_parts(footprint) : parts;
-}
-
 std::string MemoryBudget::describe(const Footprint& footprint,
                                    const std::string& of_activations) const {
   const std::string on_device =
-      fmt::format("memory: {} on each rank{}\n  {}", format_bytes(device_need(footprint)),
-                  is_host_ ? " at most" : "'s GPU", device_parts(footprint, of_activations));
+      fmt::format("memory: {} on each rank{}{}", format_bytes(device_need(footprint)),
+                  is_host_ ? " at most" : "'s GPU",
+                  as_lines(device_parts(footprint, of_activations, is_host_)));
   if (is_host_) return on_device;
-  return fmt::format("{}\nhost memory: {} on each rank at most\n  {}", on_device,
-                     format_bytes(host_need(footprint)), host_parts(footprint));
+  return fmt::format("{}\nhost memory: {} on each rank at most{}", on_device,
+                     format_bytes(host_need(footprint)), as_lines(host_parts(footprint)));
 }
 
 std::string MemoryBudget::shortfall(const Footprint& footprint,
                                     const std::string& of_activations) const {
-  if (device_need(footprint) > device_supply(footprint)) {
-    return fmt::format("the model does not fit in {}memory: each rank has {}, and needs {} ({}).",
-                       is_host_ ? "" : "GPU ", format_bytes(device_supply(footprint)),
-                       format_bytes(device_need(footprint)),
-                       device_parts(footprint, of_activations));
-  }
-  return fmt::format("the model does not fit in host memory: each rank has {}, and needs {} ({}).",
-                     format_bytes(host_supply(footprint)), format_bytes(host_need(footprint)),
-                     host_parts(footprint));
+  const auto say = [](const char* kind, double supply, double need, const Parts& parts) {
+    return fmt::format("the model does not fit in {}: each rank has {}, and needs {} ({}).", kind,
+                       format_bytes(supply), format_bytes(need), as_sentence(parts));
+  };
+  if (device_need(footprint) <= device_supply(footprint))
+    return say("host memory", host_supply(footprint), host_need(footprint), host_parts(footprint));
+  return say(is_host_ ? "memory" : "GPU memory", device_supply(footprint), device_need(footprint),
+             device_parts(footprint, of_activations, is_host_));
 }
 
 }  // namespace lockstep

@@ -60,7 +60,7 @@ class MemoryBudget {
   bool holds(const Footprint& footprint) const {
     return device_need(footprint) <= device_supply(footprint) && host_holds(footprint);
   }
-  // One line for each kind of memory, and one for its parts.
+  // Lines with the total of each kind of memory, and its parts.
   std::string describe(const Footprint& footprint, const std::string& of_activations) const;
   // The start of a refusal, for a footprint that it does not hold.
   std::string shortfall(const Footprint& footprint, const std::string& of_activations) const;
@@ -72,8 +72,6 @@ class MemoryBudget {
     Index neighbours;  // The ranks of its machine, itself included.
     bool is_near_leader;
   };
-
-  std::string device_parts(const Footprint& footprint, const std::string& of_activations) const;
 
   bool is_host_;
   std::vector<OfRank> ranks_;

@@ -269,7 +269,7 @@ TEST_P(RandomGraphs, KeepEveryBitWhenBlocksAreRecomputed) {
 LOCKSTEP_TEST_ON(every_device(), RandomGraphs);
 
 TEST(MemoryPlans, GrowWithNeitherDepthNorVocabularyBeyondTheBlocksInputs) {
-  constexpr Index kTokens = 4096;
+  constexpr Index kLength = 4096;
   constexpr Index kWidth = 64;
   const std::unique_ptr<Device> cpu = make_cpu_device(1);
   const auto bytes = [&](Index depth, Index vocabulary, Index samples) {
@@ -277,12 +277,12 @@ TEST(MemoryPlans, GrowWithNeitherDepthNorVocabularyBeyondTheBlocksInputs) {
     Model model(fmt::format("embedding({}) repeat({}){{residual{{rmsnorm swiglu(256)}}}} rmsnorm "
                             "dense(outputs)",
                             kWidth, depth),
-                {kTokens}, vocabulary, counts);
+                {kLength}, vocabulary, counts);
     model.add_loss({});
     return model.activation_bytes(*cpu,
                                   {.samples = samples, .batch = samples, .recomputed_blocks = 99});
   };
-  constexpr Index kBlockInput = kTokens * kWidth * sizeof(float);
+  constexpr Index kBlockInput = kLength * kWidth * sizeof(float);
   EXPECT_LE(bytes(24, 10, 1) - bytes(4, 10, 1), 21 * kBlockInput);
   EXPECT_LE(bytes(4, 50000, 8) - bytes(4, 10, 8), Index{64} << 20);
 }
