@@ -6,8 +6,8 @@ add_library(lockstep_ops STATIC
   base/deadline.cpp base/machine.cpp base/shared_library.cpp base/text.cpp base/trace.cpp
   base/watchdog.cpp
   cpu/attention.cpp cpu/bf16_matmul.cpp cpu/convolution.cpp cpu/convolution_plan.cpp
-  cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/onednn.cpp cpu/packed_matmul.cpp
-  cpu/thread_pool.cpp ${vector_sources})
+  cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/onednn.cpp cpu/packed_attention.cpp
+  cpu/packed_convolution.cpp cpu/packed_matmul.cpp cpu/thread_pool.cpp ${vector_sources})
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${vector_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(LOCKSTEP_FUZZ)  # No parser calls them, and instrumenting them takes many minutes.

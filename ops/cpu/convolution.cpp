@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "ops/cpu/convolution_plan.h"
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/packed_kernels.h"
 #include "ops/cpu/packed_weights.h"
 #include "ops/cpu/patches.h"
 #include "ops/lowering.h"
@@ -181,34 +181,39 @@ void find_weight_gradient(ThreadPool& pool, const Convolve& op) {
   run(pool, ColumnSums{partials, op.out.flat(), op.accumulate});
 }
 
-// In bf16, a blockwise product of the transposed patches is a third faster than oneDNN's weight
-// gradient. A task computes some rows of the gradient, over a part of the pixels.
-void multiply_patches(ThreadPool& pool, const Convolve& op) {
+// Calls find(pixels, rows, sums) for some rows of the weight gradient over a part of the pixels, as
+// a task, and then adds up the parts.
+template <class Find>
+void find_in_strips(ThreadPool& pool, const Convolve& op, const Find& find) {
   constexpr Index kTaskRows = 256;
-  constexpr Index kBlockPixels = 512;
+  constexpr Index kLeastPixels = 1024;
   const Index pixels = op.grad_output.rows;
   const Index strips = ceil_div(op.window.patch(), kTaskRows);
   const Index parts = static_cast<Index>(std::bit_floor<size_t>(
-      std::clamp<Index>(pixels / (2 * kBlockPixels), 1, ceil_div(kMostPartials, strips))));
-  thread_local Scratch partials_room;
+      std::clamp<Index>(pixels / kLeastPixels, 1, ceil_div(kMostPartials, strips))));
+  const bool in_place = parts == 1 && !op.accumulate;
+  thread_local Scratch scratch;
   const Tensor partials =
-      parts == 1 ? op.out.flat() : partials_room.matrix(DType::kFp32, parts, op.out.size());
+      in_place ? op.out.flat() : scratch.matrix(DType::kFp32, parts, op.out.size());
   pool.for_each_with_progress(parts * strips, [&](Index task) {
-    thread_local Scratch room;
-    const Range own = piece_of({0, pixels}, task / strips, parts, 32);
     const Range rows = piece_of({0, op.window.patch()}, task % strips, strips, 32);
-    const Tensor sums = partials.row(task / strips).with_columns(op.filters()).row_range(rows);
-    for (Index first = own.begin; first < own.end; first += kBlockPixels) {
-      const Range some{first, std::min(first + kBlockPixels, own.end)};
-      const Tensor patches = room.matrix(DType::kBf16, rows.size(), some.size());
-      transpose_patches(op.window, op.images, some, rows, patches);
-      run_here(Matmul{{patches},
-                      {op.grad_output.row_range(some)},
-                      sums,
-                      first > own.begin || (parts == 1 && op.accumulate)});
-    }
+    find(op, piece_of({0, pixels}, task / strips, parts, 32), rows,
+         partials.row(task / strips).with_columns(op.filters()).row_range(rows));
   });
-  if (parts > 1) run(pool, ColumnSums{partials, op.out.flat(), op.accumulate});
+  if (!in_place) run(pool, ColumnSums{partials, op.out.flat(), op.accumulate});
+}
+
+// In bf16, a blockwise product of the transposed patches is a third faster than oneDNN's weight
+// gradient.
+void multiply_patches(const Convolve& op, Range pixels, Range rows, const Tensor& sums) {
+  constexpr Index kBlockPixels = 512;
+  thread_local Scratch room;
+  for (Index first = pixels.begin; first < pixels.end; first += kBlockPixels) {
+    const Range some{first, std::min(first + kBlockPixels, pixels.end)};
+    const Tensor patches = room.matrix(DType::kBf16, rows.size(), some.size());
+    transpose_patches(op.window, op.images, some, rows, patches);
+    run_here(Matmul{{patches}, {op.grad_output.row_range(some)}, sums, first > pixels.begin});
+  }
 }
 
 // Where weights are many and pixels few, partial gradients cost more than writing out the patches.
@@ -243,7 +248,8 @@ Index scratch_bytes(const Convolve& op, int threads) {
 void run(ThreadPool& pool, const Convolve& op, PackedWeights& cache) {
   if (op.kind == Convolve::Kind::kWeightGradient && multiplied_type(op) == DType::kBf16 &&
       op.window.channels >= 32)
-    return multiply_patches(pool, op);
+    return find_in_strips(pool, op, multiply_patches);
+  if (suits_packed_kernels(op)) return find_in_strips(pool, op, find_packed_weight_gradient);
   // The lowering is the reference that oneDNN's convolutions are checked against.
   if (uses_plain_kernels() || goes_faster_as_product(op)) return lower_to_products(pool, op, cache);
   if (op.kind == Convolve::Kind::kWeightGradient) return find_weight_gradient(pool, op);

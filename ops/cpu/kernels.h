@@ -63,12 +63,12 @@ void run_here(const Chosen& op) {
 
 // The hardware prefetcher misses the short, strided rows of a block of a wider matrix.
 inline void prefetch_later_row(const ConstTensor& block, Index row, Range columns) {
-  constexpr Index kRowsAhead = 8;
-  constexpr Index kLongestRow = 2048;
+  constexpr Index kLongestRow = 4096;
   const Index bytes = columns.size() * element_bytes(block.type);
-  if (block.is_contiguous() || row + kRowsAhead >= block.rows || bytes > kLongestRow) return;
+  const Index ahead = bytes > kLongestRow / 4 ? 2 : 8;
+  if (block.is_contiguous() || row + ahead >= block.rows || bytes > kLongestRow) return;
   for (Index i = 0; i < bytes; i += 64)
-    __builtin_prefetch(block.address(row + kRowsAhead, columns.begin) + i);
+    __builtin_prefetch(block.address(row + ahead, columns.begin) + i);
 }
 
 void copy_block(const ConstTensor& from, const Tensor& to);
@@ -101,11 +101,6 @@ inline void store_sums(const Tensor& sums, const Tensor& out, Epilogue epilogue,
   if (accumulate && !in_place) epilogue.residual = out;
   if (!in_place || !epilogue.empty()) run_here(Pointwise{sums, out, epilogue});
 }
-
-// These two need packed_kernels(), and fp32 for `left` and `out`. The second runs on the calling
-// thread, needs fp32 for `right` too, and ignores the epilogue.
-void multiply_packed(ThreadPool& pool, const Matmul& op, PackedWeights& cache);
-void multiply_packed_here(const Matmul& op);
 
 // The type in which this CPU multiplies such operands: bf16 if it has instructions for that, and
 // else fp32.

@@ -1,7 +1,5 @@
 #include "ops/cpu/packed_kernels.h"
 
-#include "ops/cpu/scratch.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/packed_kernels.cpp"
 #include <hwy/cache_control.h>
@@ -30,8 +28,8 @@ struct Strip {
 
 // The old results are asked for at the start and added at the end, which hides their latency.
 template <int kRows, bool kPacked>
-HWY_INLINE void multiply_patch(Strip left, const float* panel, Index depth, float* out,
-                               Index out_step, bool adds) {
+HWY_INLINE void multiply_patch(Strip left, Panels right, Index depth, float* out, Index out_step,
+                               bool adds) {
   FloatVector sums[kRows][2];
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
@@ -40,8 +38,8 @@ HWY_INLINE void multiply_patch(Strip left, const float* panel, Index depth, floa
   }
 #pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k) {
-    const FloatVector low = hn::Load(kFloats, panel + k * kPanel);
-    const FloatVector high = hn::Load(kFloats, panel + k * kPanel + kLanes);
+    const FloatVector low = hn::Load(kFloats, right.values + k * right.depth_step);
+    const FloatVector high = hn::Load(kFloats, right.values + k * right.depth_step + kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
       const FloatVector factor =
@@ -59,25 +57,25 @@ HWY_INLINE void multiply_patch(Strip left, const float* panel, Index depth, floa
 }
 
 template <bool kPacked, int kRows = kPatchRows>
-HWY_NOINLINE void multiply_strip(Strip left, const float* panels, Index depth, float* out,
-                                 Index columns, Index out_step, bool adds) {
+HWY_NOINLINE void multiply_strip(Strip left, Panels right, Index depth, float* out, Index columns,
+                                 Index out_step, bool adds) {
   if constexpr (kRows > 1) {
     if (left.rows < kRows)
-      return multiply_strip<kPacked, kRows - 1>(left, panels, depth, out, columns, out_step, adds);
+      return multiply_strip<kPacked, kRows - 1>(left, right, depth, out, columns, out_step, adds);
   }
   Index first = 0;
   for (; first + kPanel <= columns; first += kPanel) {
     // Each patch fetches one cache line of each row of the next strip.
     for (int row = kRows; !kPacked && first < depth && row < kRows + kPatchRows; ++row)
       __builtin_prefetch(left.values + row * left.row_step + first, 0, 2);
-    multiply_patch<kRows, kPacked>(left, panels + first * depth, depth, out + first, out_step,
+    multiply_patch<kRows, kPacked>(left, right.from_column(first), depth, out + first, out_step,
                                    adds);
   }
   if (first == columns) return;
   float edge[kRows][kPanel] = {};
   for (int row = 0; adds && row < kRows; ++row)
     std::copy_n(out + row * out_step + first, columns - first, edge[row]);
-  multiply_patch<kRows, kPacked>(left, panels + first * depth, depth, &edge[0][0], kPanel, adds);
+  multiply_patch<kRows, kPacked>(left, right.from_column(first), depth, &edge[0][0], kPanel, adds);
   for (int row = 0; row < kRows; ++row)
     std::copy_n(edge[row], columns - first, out + row * out_step + first);
 }
@@ -180,7 +178,7 @@ void pack_left(const ConstTensor& matrix, std::span<Strip> strips) {
 }
 
 // Strips are about equal, since one of few rows would leave the multipliers waiting.
-void multiply_band(const Operand& left, const float* panels, const Tensor& out, bool adds) {
+void multiply_band(const Operand& left, Panels right, const Tensor& out, bool adds) {
   std::array<Strip, PackedKernels::kRows / kPatchRows> all{};
   const std::span strips(all.data(), ceil_div(out.rows, kPatchRows));
   const Index row_step = left.transposed ? 1 : left.matrix.stride;
@@ -194,18 +192,18 @@ void multiply_band(const Operand& left, const float* panels, const Tensor& out, 
   for (Index first = 0; first < out.columns; first += PackedKernels::kColumns) {
     float* results = out.get<float>() + first;
     for (const Strip& strip : strips) {
-      multiply(strip, panels + first * depth, depth, results,
+      multiply(strip, right.from_column(first), depth, results,
                std::min(PackedKernels::kColumns, out.columns - first), out.stride, adds);
       results += strip.rows * out.stride;
     }
   }
 }
 
-void multiply_block(const Operand& left, const float* panels, const Tensor& out, bool adds) {
+void multiply_block(const Operand& left, Panels right, const Tensor& out, bool adds) {
   const Index bands = ceil_div(out.rows, PackedKernels::kRows);
   for (Index band = 0; band < bands; ++band) {
     const Range rows = piece_of({0, out.rows}, band, bands, kPatchRows);
-    multiply_band(left.block(rows, {0, left.columns()}), panels, out.row_range(rows), adds);
+    multiply_band(left.block(rows, {0, left.columns()}), right, out.row_range(rows), adds);
   }
 }
 

@@ -1,5 +1,4 @@
 // Cuts fp32 products into work for the packed kernels.
-#include "ops/cpu/kernels.h"
 #include "ops/cpu/packed_kernels.h"
 #include "ops/cpu/packed_weights.h"
 
@@ -45,7 +44,8 @@ class PackedGroup {
       const Range columns = piece_of(columns_, tile / down, across, Packed::kPanel);
       const Tensor out = op_.out.block(rows, columns);
       for (Index i = 0; i < blocks(); ++i) {
-        packed_kernels()->multiply(op_.left.block(rows, block(i)), panels(block(i), columns), out,
+        packed_kernels()->multiply(op_.left.block(rows, block(i)),
+                                   Panels::packed(panels(block(i), columns), block(i).size()), out,
                                    op_.accumulate || block(i).begin > 0);
       }
       if (depth_.end == op_.depth()) store_sums(out, out, op_.epilogue.block(rows, columns), false);
@@ -98,9 +98,18 @@ void multiply_packed_here(const Matmul& op) {
   for_each_piece(op.out.columns, Packed::kColumns, [&](Range columns) {
     for_each_piece(op.depth(), Packed::kDepth, [&](Range depth) {
       packed_kernels()->pack(op.right.block(depth, columns), panels);
-      packed_kernels()->multiply(op.left.block(rows, depth), panels, op.out.column_range(columns),
-                                 op.accumulate || depth.begin > 0);
+      packed_kernels()->multiply(op.left.block(rows, depth), Panels::packed(panels, depth.size()),
+                                 op.out.column_range(columns), op.accumulate || depth.begin > 0);
     });
+  });
+}
+
+void transpose_fp32(const ConstTensor& from, const Tensor& to, float* scratch) {
+  packed_kernels()->pack({from, true}, scratch);
+  for_each_piece(to.columns, Packed::kPanel, [&](Range columns) {
+    const Tensor panel = Floats(scratch + columns.begin * to.rows, to.rows * Packed::kPanel);
+    run_here(cast(panel.with_columns(Packed::kPanel).column_range({0, columns.size()}),
+                  to.column_range(columns)));
   });
 }
 

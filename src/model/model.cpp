@@ -13,8 +13,9 @@ namespace {
 // Each chunk reads the output layer's weights twice and adds to their gradient, which takes many
 // rows to pay for. Chunks change the order of that sum, so free memory has no say in their size.
 Index chunk_rows_for(const Device& device, Index row_bytes) {
-  constexpr Index kUnit = 256;
-  const Index bytes = Index{device.is_host() ? 64 : 512} << 20;
+  constexpr Index kUnit = 512;
+  const Index bytes = Index{device.is_host() ? 16 : 512}
+                      << 20;  // A CPU's should stay in its cache.
   return std::max(kUnit, bytes / row_bytes / kUnit * kUnit);
 }
 

@@ -284,7 +284,7 @@ TEST(MemoryPlans, GrowWithNeitherDepthNorVocabularyBeyondTheBlocksInputs) {
   };
   constexpr Index kBlockInput = kLength * kWidth * sizeof(float);
   EXPECT_LE(bytes(24, 10, 1) - bytes(4, 10, 1), 21 * kBlockInput);
-  EXPECT_LE(bytes(4, 50000, 8) - bytes(4, 10, 8), Index{64} << 20);
+  EXPECT_LE(bytes(4, 50000, 8) - bytes(4, 10, 8), Index{512} * 50000 * sizeof(float));
 }
 
 }  // namespace
