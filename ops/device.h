@@ -77,6 +77,7 @@ class Device {
   virtual std::string description() const = 0;
   // Whether its memory is the host's, and its ops are complete when `run` returns.
   virtual bool is_host() const = 0;
+  virtual bool is_meta() const { return false; }  // See ops/meta_device.h.
   // Whether it has instructions to multiply that type. A CPU can emulate them; a GPU cannot.
   virtual bool multiplies(DType /*type*/) const { return true; }
   virtual Index available_bytes() const = 0;

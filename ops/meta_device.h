@@ -20,6 +20,7 @@ class MetaDevice : public Device {
   std::string model() const override { return real_.model(); }
   std::string description() const override { return real_.description(); }
   bool is_host() const override { return real_.is_host(); }
+  bool is_meta() const override { return true; }
   bool multiplies(DType type) const override { return real_.multiplies(type); }
   Index available_bytes() const override { return real_.available_bytes(); }
   std::unique_ptr<Stream> make_stream(Priority priority = Priority::kNormal) override;

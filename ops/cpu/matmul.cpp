@@ -90,10 +90,12 @@ void multiply_in_parts(ThreadPool& pool, const Matmul& op, Index parts) {
 }  // namespace
 
 Index scratch_bytes(const Matmul& op, int threads) {
-  constexpr Index kTileBytes = Index{2} << 20;
-  const Index packed = std::min(op.right.matrix.size(), PackedWeights::kMostValues);
-  return threads * kTileBytes +
-         (packed + (depth_parts(op) - 1) * op.out.size()) * Index{sizeof(float)};
+  constexpr Index kOfThread = 3 * kTileRows * kTileColumns;
+  const Index packed = packed_kernels() != nullptr
+                           ? packed_values(op)
+                           : std::min(op.right.matrix.size(), PackedWeights::kMostValues);
+  const Index partials = depth_parts(op) > 1 ? depth_parts(op) * op.out.size() : 0;
+  return (threads * kOfThread + packed + partials) * Index{sizeof(float)};
 }
 
 void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache) {

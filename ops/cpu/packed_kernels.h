@@ -49,6 +49,7 @@ const PackedKernels* packed_kernels();
 // `right` too, and ignores the epilogue.
 void multiply_packed(ThreadPool& pool, const Matmul& op, PackedWeights& cache);
 void multiply_packed_here(const Matmul& op);
+Index packed_values(const Matmul& op);  // The most that the first packs at a time.
 
 // `scratch` holds as much as `to`, with its rows padded to whole panels.
 void transpose_fp32(const ConstTensor& from, const Tensor& to, float* scratch);

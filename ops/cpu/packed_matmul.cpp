@@ -7,6 +7,16 @@ namespace {
 
 using Packed = PackedKernels;
 
+// A group should stay in the last-level cache.
+constexpr Index kGroupValues = Index{1} << 20;
+constexpr Index kGroupDepth = 4 * Packed::kDepth;
+
+// Weights that few rows read, as in one time step of an LSTM, are one group, which the next time
+// step finds packed.
+bool is_one_group(const Matmul& op) {
+  return op.out.rows <= 2 * Packed::kRows && op.right.matrix.size() <= PackedWeights::kMostValues;
+}
+
 // A part of the right operand that all threads pack together, and then all multiply by.
 class PackedGroup {
  public:
@@ -72,13 +82,13 @@ class PackedGroup {
 
 }  // namespace
 
+Index packed_values(const Matmul& op) {
+  return std::min(op.right.matrix.size(),
+                  is_one_group(op) ? PackedWeights::kMostValues : kGroupValues);
+}
+
 void multiply_packed(ThreadPool& pool, const Matmul& op, PackedWeights& cache) {
-  // A group should stay in the last-level cache. Weights that few rows read, as in one time step of
-  // an LSTM, are one group, which the next time step finds packed.
-  constexpr Index kGroupValues = Index{1} << 20;
-  constexpr Index kGroupDepth = 4 * Packed::kDepth;
-  const bool is_whole =
-      op.out.rows <= 2 * Packed::kRows && op.right.matrix.size() <= PackedWeights::kMostValues;
+  const bool is_whole = is_one_group(op);
   const Index deepest = is_whole ? op.depth() : std::min(op.depth(), kGroupDepth);
   const Index groups = is_whole ? 1 : ceil_div(op.out.columns * deepest, kGroupValues);
   for (Index i = 0; i < groups; ++i) {

@@ -106,7 +106,8 @@ class Estimate {
     footprint.exchange = plan.scratch_bytes(*hardware_.device, parameters);
     if (!meta.is_host() && hardware_.backend != Backend::kNccl)
       footprint.staging += footprint.exchange;
-    footprint.save = memory.saved_from_shards + 3 * sizeof(float) * io::kArrayPiece;
+    const Index piece = std::min(parameters.count(), io::kArrayPiece);
+    footprint.save = memory.saved_from_shards + static_cast<double>(2 * sizeof(float) * piece);
     snapshot = bytes_in(parameters.state_dict()) + memory.saved;
   }
 

@@ -24,8 +24,12 @@ using Products = OnBackend;
 
 // The sums are fp32 whatever the operands are, so only the result's own rounding is allowed for.
 TEST_P(Products, MatchATripleLoopInEveryLayoutAndType) {
-  for (const auto& [rows, columns, depth] :
-       {std::array<Index, 3>{1, 1, 1}, {5, 10, 33}, {300, 270, 7}, {17, 530, 40}, {13, 35, 1131}}) {
+  for (const auto& [rows, columns, depth] : {std::array<Index, 3>{1, 1, 1},
+                                             {5, 10, 33},
+                                             {300, 270, 7},
+                                             {17, 530, 40},
+                                             {13, 35, 1131},
+                                             {197, 19, 1100}}) {
     const Vector left = exact_values(rows * depth, 5);
     const Vector right = exact_values(depth * columns, 6);
     for (int variant = 0; variant < 8; ++variant) {
@@ -67,6 +71,29 @@ TEST_P(Products, ApplyTheirEpilogueAndKeepTheActivationsInput) {
     EXPECT_TRUE(close(download(op.epilogue.pre_activation), expected, 2 * rounding_of(type), 2));
     for (double& value : expected) value = std::max(value, 0.0);
     EXPECT_TRUE(close(download(op.out), expected, 2 * rounding_of(type), 2));
+  }
+}
+
+TEST_P(Products, ConvertWeightsOfAnotherTypeAsTheyReadThem) {
+  for (const auto& [rows, columns, depth] :
+       {std::array<Index, 3>{1, 70, 45}, {7, 9, 300}, {200, 33, 21}}) {
+    const Vector left = exact_values(rows * depth, 5);
+    const Vector right = normal_values(depth * columns, 6);
+    for (const DType narrow : {DType::kBf16, DType::kFp16}) {
+      const Vector rounded = download(matrix(right, columns, narrow));
+      for (int variant = 0; variant < 8; ++variant) {
+        const bool transposed = (variant & 1) != 0;
+        const bool widens = (variant & 2) != 0;
+        const ops::Matmul op{
+            {matrix(left, depth, widens ? DType::kFp32 : narrow)},
+            {matrix(right, transposed ? depth : columns, widens ? narrow : DType::kFp32),
+             transposed, 0, (variant & 4) != 0},
+            matrix(Vector(rows * columns), columns)};
+        run(op);
+        EXPECT_TRUE(close(download(op.out), product(op, left, rounded), 1e-5))
+            << rows << " " << variant;
+      }
+    }
   }
 }
 

@@ -38,6 +38,7 @@ DEFAULTS = {
     "epochs": 3,
     "seed": 1,
     "device": "cpu",
+    "precision": "fp32",
 }
 
 

@@ -30,14 +30,17 @@ def made_up_data(project, example, samples):
 
 
 def steps_in(lines, count):
-    """The launches of some steps, each from one loss to the next."""
+    """The launches of some steps, each from its first loss to the next step's."""
     steps = []
+    has_updated = True
     for line in lines:
         launch = json.loads(line)
-        if launch["name"] == "SoftmaxLoss":
+        if launch["name"] == "SoftmaxLoss" and has_updated:
+            has_updated = False
             if len(steps) == count:
                 return steps
             steps.append([])
+        has_updated |= launch["name"] == "Update"
         if steps:
             steps[-1].append(launch)
     raise AssertionError("the run ended too soon")

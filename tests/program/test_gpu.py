@@ -181,7 +181,9 @@ def test_bytes_that_other_threads_read_give_the_bits_of_floats(gpus, stored):
 
 def test_a_model_too_large_for_the_gpu(gpus):
     gpus.environment["SIMULATED_MEMORY"] = "64"
-    assert "does not fit in memory" in gpus.attempt(model="flatten dense(99999) dense(5)").error()
+    assert (
+        "does not fit in GPU memory" in gpus.attempt(model="flatten dense(99999) dense(5)").error()
+    )
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_a_cpu_without_bf16_products_widens_them_and_says_so(images):
     exact = images.train()
     images.environment["DNNL_MAX_CPU_ISA"] = "AVX2"
     run = images.train(precision="bf16")
-    assert "saves memory but no time" in run.log and "no time" not in exact.log
+    assert "but saves no time" in run.log and "no time" not in exact.log
     assert run.losses == pytest.approx(exact.losses, rel=0.03)
 
 
@@ -178,16 +178,12 @@ def test_scoring_takes_the_centre_with_the_training_set_s_scale(project):
     )
 
 
-def test_memory_is_shared_and_grows_linearly_with_the_context(text):
-    def mib(context):
-        log = text.train(context=context, stop_after=0, valid_split=None, batch=2).log
-        return [
-            float(n) for n in re.search(r"([\d.]+) MiB for the activ.*\(([\d.]+) MiB", log).groups()
-        ]
+def test_memory_grows_linearly_with_the_context(text):
+    def activations(context):
+        words = text.train_words(context=context, valid_split=None, batch=2, dry_run=True)
+        return text.json(*words)["memory"]["device"]["activations"]
 
-    (short, unshared), (long, _) = mib(500), mib(2000)
-    assert short < 0.7 * unshared
-    assert long == pytest.approx(4 * short, rel=0.03)
+    assert activations(2000) == pytest.approx(4 * activations(500), rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,9 @@ def test_a_dry_run_tells_the_costs_and_writes_nothing(project):
         dry = project.call(*words, *more, ranks=2)
         assert dry.returncode == 0 and sorted(project.folder.rglob("*")) == before, dry.stderr
     run = project.train(2, out="run", codec="1bit", stop_after=7)
-    assert all(line in run.log for line in dry.stdout.splitlines()[:-3]) and "memory:" in dry.stdout
+    # What the process itself holds differs a little from start to start.
+    steady = [line for line in dry.stdout.splitlines() if not re.search("memory:|program", line)]
+    assert all(line in run.log for line in steady[:-3]) and "for the activations" in dry.stdout
     assert f"{run.summary['flops_per_step'] / 1e6:.3g} MFLOP" in dry.stdout
     assert f"{run.summary['bytes_sent_per_step'] / 1024:.1f} KiB sent" in dry.stdout
     times = {path: path.stat().st_mtime_ns for path in project.folder.rglob("*")}

@@ -24,7 +24,9 @@ class RotaryLayer : public Layer {
   void allocate(Device& device, Stream& stream, const Capacity& capacity,
                 Precision /*precision*/) override {
     const Index positions = std::max(output_shape().front(), capacity.cached_positions);
-    std::vector<float> table(positions * head_size_);
+    angles_ = {device, positions * head_size_};
+    if (device.is_meta()) return;
+    std::vector<float> table(angles_.size());
     for (Index pair = 0; pair < head_size_ / 2; ++pair) {
       const float frequency = frequency_of(pair);
       for (Index position = 0; position < positions; ++position) {
@@ -33,7 +35,6 @@ class RotaryLayer : public Layer {
         table[position * head_size_ + head_size_ / 2 + pair] = static_cast<float>(std::sin(angle));
       }
     }
-    angles_ = {device, std::ssize(table)};
     stream.copy(table, angles_.span());
     stream.synchronize();
   }
