@@ -20,9 +20,10 @@ struct Combine {
   float alpha = 1;
   ConstTensor x;
   float beta = 0;
-  ConstTensor y;                    // May be empty.
-  Tensor copy;                      // Receives the result too. May be empty.
-  const double* squares = nullptr;  // If set, x is first divided by its root, which is a norm.
+  ConstTensor y;  // May be empty.
+  Tensor copy;    // Receives the result too. May be empty.
+  // If set, each row of x is first divided by the root of its entry here, which is its norm.
+  const double* squares = nullptr;
 
   constexpr Extent extent() const { return out.extent(); }
 };

@@ -17,6 +17,9 @@ struct Attention {
   bool causal = true;
   bool tf32 = false;
   ConstTensor output;  // The forward pass's `out`. Only cuDNN's backward pass reads it.
+  // If set, cuDNN's backward pass is split until it needs only these bytes, or takes single heads.
+  // That lets a check split a small op as a long context would be.
+  Index workspace_limit = 0;
 
   constexpr Index samples() const { return qkv.rows / seq_len; }
   constexpr Index head_size() const { return qkv.columns / (heads + 2 * kv_heads); }

@@ -78,7 +78,7 @@ struct ScaledFp16 {
 template <int kBits>
 struct Rotated {
   static LOCKSTEP_LANES void encode(WarpBlock values, Key key, Index block, std::byte* wire) {
-#pragma unroll
+#pragma unroll 1  // Unrolled, both rounds' random bits would be held at once.
     for (int round = 0; round < 2; ++round) {
       flip(values, key, block, round);
       hadamard(values);
@@ -101,7 +101,7 @@ struct Rotated {
     for_parts([&](int part) {
       values.parts[part] = level_of<kBits>([&](int plane) { return bits_in(wire, plane, part); });
     });
-#pragma unroll
+#pragma unroll 1
     for (int round = 1; round >= 0; --round) {
       hadamard(values);
       flip(values, key, block, round);
@@ -143,7 +143,7 @@ LOCKSTEP_LANES WarpBlock load_block(const ConstTensor& array, Index block) {
 template <class Format>
 LOCKSTEP_KERNEL encode_blocks(const Encode op) {
   const Index stride = block_bytes(op.codec);
-  for_each_item<kWarp>(ceil_div(op.values.size(), kBlock), [&](Index block) {
+  for_own_item<kWarp>(ceil_div(op.values.size(), kBlock), [&](Index block) {
     Format::encode(load_block(op.values, block), op.key, op.first_block + block,
                    op.wire.data() + block * stride);
   });
@@ -153,7 +153,7 @@ LOCKSTEP_KERNEL encode_blocks(const Encode op) {
 template <class Format>
 LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
   const Index stride = block_bytes(op.codec);
-  for_each_item<kWarp>(ceil_div(op.sum.size(), kBlock), [&](Index block) {
+  for_own_item<kWarp>(ceil_div(op.sum.size(), kBlock), [&](Index block) {
     WarpBlock sum = load_block(op.addend, block);
 #pragma unroll 1
     for (int i = 0; i < op.term_count; ++i) {
@@ -198,7 +198,7 @@ void with_format(Codec codec, const Use& use) {
   }
 }
 
-Index grid_for(Index values) { return blocks_for(ceil_div(values, kBlock) * kWarp); }
+Index grid_for(Index values) { return grid_of_teams<kWarp>(ceil_div(values, kBlock)); }
 
 }  // namespace
 

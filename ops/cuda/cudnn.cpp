@@ -154,7 +154,7 @@ void choose_engines(const GraphSpec& spec, fe::graph::Graph& graph, cudnnHandle_
   ask([&] { return GraphWriter(spec, graph).write(); });
   ask([&] { return graph.build_operation_graph(handle); });
   ask([&] { return graph.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}); });
-  // Attention has no leaner engines to choose from, and is cut into groups of samples instead.
+  // Attention has no leaner engines to choose from, and is cut into several calls instead.
   if (spec.kind < Kind::kAttention) graph.deselect_workspace_greater_than(kMostCudnnWorkspace);
   ask([&] { return graph.deselect_numeric_notes(unwanted).check_support(); });
 }
@@ -187,6 +187,18 @@ class BuiltGraph : public Cudnn::Graph {
   std::int64_t bytes_ = 0;
 };
 
+// Without a device no plan can be built, but an engine's configuration knows its workspace.
+class UnbuiltGraph : public fe::graph::Graph {
+ public:
+  Index workspace_bytes() {
+    // Despite its name, that function lists the configurations that are not barred.
+    fe::EngineConfigList engines = plans.get_barred_engine_configs();
+    std::int64_t bytes = 0;
+    ask([&] { return fe::detail::get_workspace_size(engines.at(0), bytes); });
+    return bytes + get_fe_workspace_size_subtree();
+  }
+};
+
 class LoadedCudnn : public Cudnn {
  public:
   LoadedCudnn() { library_.check(library_.cudnnCreate(&library_.handle), "cudnnCreate"); }
@@ -211,13 +223,14 @@ std::string cudnn_version() {
 
 std::unique_ptr<Cudnn> load_cudnn() { return std::make_unique<LoadedCudnn>(); }
 
-void check_support(const GraphSpec& spec, int architecture, std::string_view properties) {
+Index workspace_on(const GraphSpec& spec, int architecture, std::string_view properties) {
   const CudnnLibrary library;
   const auto gpu = std::make_shared<fe::DeviceProperties>();
   ask([&] { return gpu->deserialize({properties.begin(), properties.end()}); });
-  fe::graph::Graph graph;
+  UnbuiltGraph graph;
   graph.set_device_properties(gpu).set_sm_version(architecture);
   choose_engines(spec, graph, nullptr);
+  return graph.workspace_bytes();
 }
 
 }  // namespace lockstep::ops::cuda

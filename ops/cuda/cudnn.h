@@ -71,7 +71,8 @@ class Cudnn {
 std::string cudnn_version();
 std::unique_ptr<Cudnn> load_cudnn();
 
-// Throws NoPlan unless cuDNN has an engine for the GPU that `properties` (cuDNN's JSON) describes.
-void check_support(const GraphSpec& spec, int architecture, std::string_view properties);
+// Returns the bytes that the graph would need on the GPU that `properties` (cuDNN's JSON)
+// describes. It takes no device, and throws NoPlan if cuDNN has no engine.
+Index workspace_on(const GraphSpec& spec, int architecture, std::string_view properties);
 
 }  // namespace lockstep::ops::cuda

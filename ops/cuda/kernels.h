@@ -27,6 +27,7 @@ void run(const Queue& queue, const ScaleBytes& op);
 void run(const Queue& queue, const Encode& op);
 void run(const Queue& queue, const DecodeSum& op);
 
+void run(const Queue& queue, const SumSlices& op);
 void run(const Queue& queue, const Pad& op);
 void run(const Queue& queue, const Transpose& op);
 void run(const Queue& queue, const FillRandomly& op);

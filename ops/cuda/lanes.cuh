@@ -1,4 +1,4 @@
-// The types that ops/math/ is written in: the neighbouring values that one thread holds.
+// The types that ops/math/ is written in: the values that one thread holds.
 #pragma once
 
 #include <utility>
@@ -71,6 +71,9 @@ LOCKSTEP_OF_LANES sqrt(Reals<kCount> a) LOCKSTEP_EACH(sqrtf(a.v[i]));
 LOCKSTEP_OF_LANES exp(Reals<kCount> a) LOCKSTEP_EACH(expf(a.v[i]));
 LOCKSTEP_OF_LANES log1p(Reals<kCount> a) LOCKSTEP_EACH(log1pf(a.v[i]));
 LOCKSTEP_OF_LANES tanh(Reals<kCount> a) LOCKSTEP_EACH(tanhf(a.v[i]));
+// An exact division branches to a subroutine in each lane, which costs time and registers.
+LOCKSTEP_OF_LANES quotient(Reals<kCount> a, Reals<kCount> b)
+    LOCKSTEP_EACH(__fdividef(a.v[i], b.v[i]));
 LOCKSTEP_OF_LANES to_real(Words<kCount> a) LOCKSTEP_EACH(static_cast<float>(a.v[i]));
 LOCKSTEP_OF_LANES select(Lanes<bool, kCount> mask, std::type_identity_t<Reals<kCount>> a,
                          std::type_identity_t<Reals<kCount>> b)

@@ -7,8 +7,10 @@
 
 #include "ops/cuda/kernels.h"
 
-// Asking for only one resident block keeps ptxas from spilling registers to fit more.
-#define LOCKSTEP_KERNEL_OF(threads) __global__ __launch_bounds__(threads, 1) void
+// The second bound limits each thread's registers. A kernel that needs more would spill, which
+// ptxas reports.
+#define LOCKSTEP_KERNEL_OF(threads) \
+  __global__ __launch_bounds__(threads, ::lockstep::ops::cuda::kResidentBlocks<threads>) void
 #define LOCKSTEP_KERNEL LOCKSTEP_KERNEL_OF(::lockstep::ops::cuda::kThreads)
 #define LOCKSTEP_LANES __device__ __forceinline__
 #define LOCKSTEP_LAMBDA
@@ -19,6 +21,16 @@ constexpr int kWarp = 32;
 constexpr int kThreads = 256;  // In a block, unless its kernel says otherwise.
 constexpr int kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = 0xffffffff;
+
+// At least so many threads fit on a multiprocessor. 1,024 have 64 registers each, and are half of
+// what an A100 or an H100 can hold. Code for Blackwell would spill at that, and gets 80.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kResidentThreads = 768;
+#else
+constexpr int kResidentThreads = 1024;
+#endif
+template <int kBlockThreads>
+constexpr int kResidentBlocks = std::max(1, kResidentThreads / kBlockThreads);
 
 // This fills any GPU several times. Grids depend on shapes alone, as must the order of sums.
 constexpr Index kMostBlocks = Index{1} << 12;
@@ -41,14 +53,30 @@ void launch(const Queue& queue, const char* name, void (*kernel)(Parameters...),
 
 LOCKSTEP_LANES int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// A grid-stride loop: a team of kTeam neighbouring threads calls body(i) for each i below `count`.
-// A team that is larger than a warp is a whole block.
+// A team is kTeam neighbouring threads. One that is larger than a warp is a whole block.
+template <int kTeam>
+constexpr Index kTeamsInBlock = kTeam > kWarp ? 1 : kThreads / kTeam;
+
+// A grid-stride loop: a team calls body(i) for each i below `count`.
 template <int kTeam = 1, class Body>
 LOCKSTEP_LANES void for_each_item(Index count, const Body& body) {
-  constexpr Index kTeams = kTeam > kWarp ? 1 : kThreads / kTeam;
+  constexpr Index kTeams = kTeamsInBlock<kTeam>;
   for (Index i = blockIdx.x * kTeams + threadIdx.x / kTeam; i < count; i += gridDim.x * kTeams) {
     body(i);
   }
+}
+
+// The same with no loop, on a grid of grid_of_teams<kTeam>(count). That takes fewer registers,
+// since the compiler keeps nothing for a next turn. A grid has room for 2^31 blocks.
+template <int kTeam = 1, class Body>
+LOCKSTEP_LANES void for_own_item(Index count, const Body& body) {
+  const Index i = blockIdx.x * kTeamsInBlock<kTeam> + threadIdx.x / kTeam;
+  if (i < count) body(i);
+}
+
+template <int kTeam = 1>
+constexpr Index grid_of_teams(Index count) {
+  return ceil_div(count, kTeamsInBlock<kTeam>);
 }
 
 // Combines one value from each thread of a warp or a block, and gives all of them the result.

@@ -14,6 +14,13 @@ struct SumBands {
   ConstTensor seconds;  // May be empty.
 };
 
+// `in` holds several matrices of the shape of `out`, one below the other. They are added in that
+// order, in fp32.
+struct SumSlices {
+  ConstTensor in;
+  Tensor out;
+};
+
 // Copies `in`, which may be empty, to the top left of `out`, and zeroes the rest.
 struct Pad {
   ConstTensor in;

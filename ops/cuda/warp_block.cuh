@@ -54,7 +54,7 @@ class PlaneWriter {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
       const std::uint32_t ballot = __ballot_sync(kAllLanes, bits.v[i]);
-      if (lane() / kLanes == part) ballots_.v[i] = ballot;
+      if (lane() / kLanes == part) bytes_ |= ((ballot >> (lane() % kLanes * 8)) & 0xff) << (8 * i);
     }
   }
 
@@ -63,7 +63,7 @@ class PlaneWriter {
     std::uint32_t word = 0;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      std::uint32_t spread = (ballots_.v[i] >> (lane() % kLanes * 8)) & 0xff;
+      std::uint32_t spread = (bytes_ >> (8 * i)) & 0xff;
       spread = (spread | (spread << 12)) & 0x000f000f;
       spread = (spread | (spread << 6)) & 0x03030303;
       spread = (spread | (spread << 3)) & 0x11111111;
@@ -73,7 +73,7 @@ class PlaneWriter {
   }
 
  private:
-  Word ballots_ = 0U;
+  std::uint32_t bytes_ = 0;  // This lane's byte of each ballot.
 };
 
 template <class T>

@@ -1,13 +1,24 @@
 // The ops of image_ops.h. See README.md; needs layers.inl.
 
+// Some pixels along one side of an image. With 32 bits, it takes half the registers of a Range.
+struct Stretch {
+  constexpr Stretch(Range range)
+      : begin(static_cast<int>(range.begin)), end(static_cast<int>(range.end)) {}
+  constexpr int size() const { return end - begin; }
+  constexpr bool contains(Index index) const { return index >= begin && index < end; }
+
+  int begin;
+  int end;
+};
+
 // An input or output pixel, with the pixels on the other side that share a window with it.
 struct Pixel {
   Index row;     // Counted through all samples.
   Index others;  // The first pixel of the other image.
-  Index y;
-  Index x;
-  Range ys;
-  Range xs;
+  int y;
+  int x;
+  Stretch ys;
+  Stretch xs;
 };
 
 LOCKSTEP_LANES Pixel pixel_at(const Window& window, Index row, bool of_input) {
@@ -15,8 +26,8 @@ LOCKSTEP_LANES Pixel pixel_at(const Window& window, Index row, bool of_input) {
   const Index height = of_input ? window.down.in : window.down.out;
   const Index line = row / width;
   const Index sample = line / height;
-  const Index y = line - sample * height;
-  const Index x = row - line * width;
+  const auto y = static_cast<int>(line - sample * height);
+  const auto x = static_cast<int>(row - line * width);
   if (of_input) {
     return {row, sample * window.pixels_out(), y,
             x,   window.down.outputs_of(y),    window.across.outputs_of(x)};
@@ -40,8 +51,8 @@ LOCKSTEP_LANES void pool(const Pool& op, const Pixel& pixel, At at) {
   const Window& window = op.window;
   Real result = kMeans || kBackward ? 0.0F : kLowest;
   Real choice = 0.0F;
-  for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
-    for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
+  for (int y = pixel.ys.begin; y < pixel.ys.end; ++y) {
+    for (int x = pixel.xs.begin; x < pixel.xs.end; ++x) {
       const Index other = pixel.others + y * (kBackward ? window.across.out : window.across.in) + x;
       const Real value = at.load(op.in, other);
       if (kBackward && kMeans) {
@@ -69,8 +80,8 @@ template <class At>
 LOCKSTEP_LANES void scatter(const Pool& op, const Pixel& pixel, At at) {
   const Real gradient = at.load(op.in, pixel.row);
   Real taps_left = at.load(op.choices, pixel.row);
-  for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
-    for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
+  for (int y = pixel.ys.begin; y < pixel.ys.end; ++y) {
+    for (int x = pixel.xs.begin; x < pixel.xs.end; ++x) {
       at.store(op.out, pixel.others + y * op.window.across.in + x,
                select(abs(taps_left) < 0.5F, gradient, 0.0F));
       taps_left = taps_left - 1.0F;
@@ -101,8 +112,8 @@ LOCKSTEP_LANES void apply(const Patches& op, Index row, At at) {
   }
   const Pixel pixel = pixel_at(window, op.samples().begin * window.pixels_in() + row, true);
   Real sum = at.load(op.out, pixel.row);
-  for (Index y = pixel.ys.begin; y < pixel.ys.end; ++y) {
-    for (Index x = pixel.xs.begin; x < pixel.xs.end; ++x) {
+  for (int y = pixel.ys.begin; y < pixel.ys.end; ++y) {
+    for (int x = pixel.xs.begin; x < pixel.xs.end; ++x) {
       const Index output = pixel.others + y * window.across.out + x;
       if (!op.pixels.contains(output)) continue;
       sum = sum + at.shifted(tap_of(window, pixel.y, pixel.x, y, x) * window.channels)

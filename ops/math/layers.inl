@@ -6,14 +6,26 @@ LOCKSTEP_LANES Index place_of(const Chosen& /*op*/, Index row) {
   return row;
 }
 
+// Starts a running sum for `team.total`. An overload can give one that takes fewer registers.
+template <class Team>
+LOCKSTEP_LANES Real empty_sum(Team /*team*/) {
+  return 0.0F;
+}
+
+// a / b, for a divisor of at least 1. An overload may be two units off in the last place.
+template <class Values>
+LOCKSTEP_LANES Values quotient(Values a, Values b) {
+  return a / b;
+}
+
 LOCKSTEP_LANES Real sigmoid(Real x) {
   const Real small = exp(-abs(x));  // Cannot overflow.
-  return select(x < 0.0F, small, 1.0F) / (1.0F + small);
+  return quotient(select(x < 0.0F, small, 1.0F), 1.0F + small);
 }
 
 // The standard normal distribution function, to 1e-7 (Abramowitz and Stegun, 7.1.26).
 LOCKSTEP_LANES Real normal_cdf(Real x) {
-  const Real t = 1.0F / (1.0F + 0.23164189F * abs(x));
+  const Real t = quotient(Real(1.0F), 1.0F + 0.23164189F * abs(x));
   const Real series =
       0.254829592F +
       t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
@@ -76,7 +88,8 @@ LOCKSTEP_LANES void apply(const Pointwise& op, Index row, At at) {
 template <class At>
 LOCKSTEP_LANES Real apply(const ActivationBackward& op, Index row, At at) {
   if (op.kind == Activation::kIdentity) return at.load(op.gradient, row);
-  const Real gradient = at.load(op.gradient, row) * derivative(op.kind, at.load(op.saved, row));
+  const Real of_output = at.load(op.gradient, row);
+  const Real gradient = of_output * derivative(op.kind, at.load(op.saved, row));
   at.store(op.gradient, row, gradient);
   return gradient;
 }
@@ -84,16 +97,19 @@ LOCKSTEP_LANES Real apply(const ActivationBackward& op, Index row, At at) {
 template <class At>
 LOCKSTEP_LANES void apply(const SwiGlu& op, Index row, At at) {
   const Real gate = at.load(op.in, row);
-  at.store(op.out, row, gate * sigmoid(gate) * at.shifted(op.out.columns).load(op.in, row));
+  const Real up = at.shifted(op.out.columns).load(op.in, row);
+  at.store(op.out, row, gate * sigmoid(gate) * up);
 }
 
 template <class At>
 LOCKSTEP_LANES void apply(const SwiGluBackward& op, Index row, At at) {
   const At up = at.shifted(op.grad_output.columns);
   const Real gate = at.load(op.in, row);
+  const Real factor = up.load(op.in, row);
+  const Real grad_output = at.load(op.grad_output, row);
   const Real open = sigmoid(gate);
-  const Real gradient = at.load(op.grad_output, row) * open;
-  at.store(op.grad_input, row, gradient * up.load(op.in, row) * (1.0F + gate * (1.0F - open)));
+  const Real gradient = grad_output * open;
+  at.store(op.grad_input, row, gradient * factor * (1.0F + gate * (1.0F - open)));
   up.store(op.grad_input, row, gradient * gate);
 }
 
@@ -101,7 +117,7 @@ template <class At>
 LOCKSTEP_LANES void apply(const Combine& op, Index row, At at) {
   constexpr float kLeastNorm = 1e-7F;
   const float norm =
-      op.squares == nullptr ? 1 : fmaxf(sqrtf(static_cast<float>(*op.squares)), kLeastNorm);
+      op.squares == nullptr ? 1 : fmaxf(sqrtf(static_cast<float>(op.squares[row])), kLeastNorm);
   Real result = at.load(op.x, row) * (op.alpha / norm);
   if (!op.y.empty()) result = result + op.beta * at.load(op.y, row);
   at.store(op.out, row, result);

@@ -18,9 +18,9 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
   }
   // Exponentials are relative to the label's logit, so one read of the row gives all sums.
   const float own = team.read(rows.outputs, row, label);
-  Real exponentials = 0.0F;
-  Real rivals = 0.0F;
-  Real shortfalls = 0.0F;
+  auto exponentials = empty_sum(team);
+  auto rivals = empty_sum(team);
+  auto shortfalls = empty_sum(team);
   team.each([&](auto at) LOCKSTEP_LAMBDA {
     const Real lead = logits(at) - own;
     const Real ahead = select(0.0F < lead, 1.0F,

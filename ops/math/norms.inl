@@ -102,8 +102,9 @@ LOCKSTEP_LANES void apply(const BatchNorm& op, Index row, At at) {
 
 template <class At>
 LOCKSTEP_LANES Terms terms(const BatchNormGradientSums& op, Index row, At at) {
+  const Real normal = normal_in_column(op.x, op.moments, row, at);
   const Real gradient = apply(op.activation, row, at);
-  return {gradient, gradient * normal_in_column(op.x, op.moments, row, at)};
+  return {gradient, gradient * normal};
 }
 
 template <class At>

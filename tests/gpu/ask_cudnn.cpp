@@ -1,5 +1,6 @@
 // Asks the real cuDNN whether it has a deterministic engine for each graph on standard input, as
-// the simulator writes them to SIMULATED_GRAPHS. Prints a line for each.
+// the simulator writes them to SIMULATED_GRAPHS. Prints a line of JSON for each, with the
+// workspace that the simulator assumed, and the real one or else the refusal.
 //
 // Usage: ask_cudnn ARCHITECTURE PROPERTIES     such as 90, and cuDNN's JSON for an H100
 #include <fmt/ranges.h>
@@ -13,14 +14,16 @@ int main(int count,
   using namespace lockstep::ops::cuda;
   if (count != 3) return 2;
   for (GraphSpec spec; std::cin.read(reinterpret_cast<char*>(&spec), sizeof(spec));) {
-    fmt::print("kind {} in type {} of {} and {}: ", static_cast<int>(spec.kind),
-               static_cast<int>(spec.tensors[0].type), spec.tensors[0].sizes,
-               spec.tensors[1].sizes);
+    lockstep::Index assumed = 0;
+    std::cin.read(reinterpret_cast<char*>(&assumed), sizeof(assumed));
+    fmt::print(R"({{"kind": {}, "type": {}, "sizes": [{}, {}], "assumed": {}, )",
+               static_cast<int>(spec.kind), static_cast<int>(spec.tensors[0].type),
+               spec.tensors[0].sizes, spec.tensors[1].sizes, assumed);
     try {
-      check_support(spec, std::stoi(arguments[1]), arguments[2]);
-      fmt::print("supported\n");
+      fmt::print("\"workspace\": {}}}\n",
+                 workspace_on(spec, std::stoi(arguments[1]), arguments[2]));
     } catch (const NoPlan& refusal) {
-      fmt::print("{}\n", refusal.what());
+      fmt::print("\"refusal\": {:?}}}\n", std::string_view(refusal.what()));
     }
   }
 }

@@ -11,20 +11,21 @@ constexpr Index kHeadSize = 5;
 struct PlainAttention {
   PlainAttention(const ops::Attention& op, const Vector& qkv, const Vector& grad_output)
       : out(grad_output.size()), grad_qkv(qkv.size()) {
-    const double scale = 1 / std::sqrt(kHeadSize);
-    for (Index number = 0; number < kSequences * op.heads * op.seq_len; ++number) {
+    const Index size = op.head_size();
+    const double scale = 1 / std::sqrt(static_cast<double>(size));
+    for (Index number = 0; number < op.samples() * op.heads * op.seq_len; ++number) {
       const Index position = number % op.seq_len;
       const Index head = number / op.seq_len % op.heads;
       const Index first_row = number / op.seq_len / op.heads * op.seq_len;
       const Index key_head = op.heads + head / (op.heads / op.kv_heads);
       const auto in_qkv = [&](Index at, Index which) {
-        return (first_row + at) * op.qkv.columns + which * kHeadSize;
+        return (first_row + at) * op.qkv.columns + which * size;
       };
-      const auto dot = [](const float* a, const float* b) {
-        return std::inner_product(a, a + kHeadSize, b, 0.0);
+      const auto dot = [&](const float* a, const float* b) {
+        return std::inner_product(a, a + size, b, 0.0);
       };
       const Index query = in_qkv(position, head);
-      const Index own = ((first_row + position) * op.heads + head) * kHeadSize;
+      const Index own = ((first_row + position) * op.heads + head) * size;
       Exact weights(op.causal ? position + 1 : op.seq_len);
       Exact grad_weights(weights.size());
       for (Index at = 0; at < std::ssize(weights); ++at) {
@@ -40,7 +41,7 @@ struct PlainAttention {
         const double grad_score = weight * (grad_weights[at] - mean) * scale;
         const Index key = in_qkv(at, key_head);
         const Index value = in_qkv(at, key_head + op.kv_heads);
-        for (Index i = 0; i < kHeadSize; ++i) {
+        for (Index i = 0; i < size; ++i) {
           out[own + i] += weight * qkv[value + i];
           grad_qkv[value + i] += weight * grad_output[own + i];
           grad_qkv[query + i] += grad_score * qkv[key + i];
@@ -83,6 +84,35 @@ TEST_P(AttentionOps, MatchTheirDefinitionWithSharedKeysAndOverSeveralTiles) {
       run(op);
       EXPECT_LT(noise_in(download(op.out), expected.grad_qkv), noise);
     }
+  }
+}
+
+// A head needs about 17,000 bytes on the simulated GPU. So the limits split these three samples in
+// two, then by key/value head, then each group of three heads unevenly, and last into single heads.
+// The odd context leaves most calls' statistics unaligned.
+TEST_P(AttentionOps, MatchTheirDefinitionWhenTheBackwardPassIsSplit) {
+  constexpr Index kSamples = 3;
+  constexpr Index kSize = 8;
+  ops::Attention op{.seq_len = 19, .heads = 9, .kv_heads = 3};
+  const Index rows = kSamples * op.seq_len;
+  const Index width = (op.heads + 2 * op.kv_heads) * kSize;
+  const Vector qkv = exact_values(rows * width, 1);
+  const Vector grad_output = exact_values(rows * op.heads * kSize, 2);
+  op.qkv = matrix(qkv, width, DType::kBf16);
+  op.log_sum_exp = matrix(Vector(rows * op.heads), op.heads * op.seq_len);
+  op.output = op.out = matrix(grad_output, op.heads * kSize, DType::kBf16);
+  run(op);
+  const PlainAttention expected(op, qkv, grad_output);
+  op.grad_output = matrix(grad_output, op.heads * kSize, DType::kBf16);
+  for (const Index limit : {350'000, 110'000, 40'000, 1}) {
+    SCOPED_TRACE(limit);
+    op.workspace_limit = limit;
+    op.out = matrix(qkv, width, DType::kBf16);
+    for (const PlanCheck& check : device().adopt_plans(std::array<Op, 1>{op}))
+      EXPECT_FALSE(check.is_wrong) << check.fault;
+    run(op);
+    EXPECT_LT(noise_in(download(op.out), expected.grad_qkv),
+              std::pow(rounding_of(DType::kBf16), 2));
   }
 }
 

@@ -55,6 +55,33 @@ TEST_P(Losses, SoftmaxOverwrites16BitLogitsEvenWhereTheLabelIsAllButImpossible) 
   }
 }
 
+// The labels lie in a thread's first vector, in its second, and in the part of one that ends a row.
+TEST_P(Losses, SoftmaxLeavesThePaddingOfItsRowsAlone) {
+  for (const Index columns : {1003, 5003, 20003}) {
+    const Index stride = padded_length(columns);
+    const std::vector<Index> labels{0, columns / 2, columns - 1};
+    const Vector logits = exact_values(3 * stride, 1);
+    Exact losses;
+    Exact expected(logits.begin(), logits.end());
+    for (Index row = 0; row < 3; ++row) {
+      const std::span<double> own(&expected[row * stride], columns);
+      double total = 0;
+      for (const double logit : own) total += std::exp(logit);
+      losses.push_back(std::log(total) - own[labels[row]]);
+      for (double& logit : own) logit = std::exp(logit) / total;
+      own[labels[row]] -= 1;
+    }
+    for (const DType type : kTypes) {
+      const Tensor padded = matrix(logits, stride, type);
+      const Tensor both = padded.column_range({0, columns});
+      const ops::LossRows rows{both, blank(3), blank(3), both};
+      run(ops::SoftmaxLoss{rows, upload(labels)});
+      EXPECT_TRUE(close(download(rows.losses), losses, 5e-6));
+      EXPECT_TRUE(close(download(padded), expected, 2e-5 + rounding_of(type), 1e-4));
+    }
+  }
+}
+
 TEST_P(Losses, SoftmaxPredictsTheFirstOfEqualLogitsAndKeepsANan) {
   const Vector logits{1, 2, 2, 1, 2, 2, 1, 2, std::nanf("")};
   const ops::LossRows rows{matrix(logits, 3), blank(3), blank(3)};

@@ -90,11 +90,22 @@ def test_a_resumed_run_keeps_its_choice(gpus):
 
 def test_attention_goes_in_groups_where_its_workspace_would_be_large(gpus):
     whole = gpus.train()
-    gpus.environment |= {"SIMULATED_HUNGRY": "attention", "SIMULATED_MEMORY": "700"}
+    gpus.environment |= {"SIMULATED_HUNGRY": "attention backward", "SIMULATED_MEMORY": "700"}
     grouped = gpus.train()
     assert PLAIN not in grouped.log and grouped.digest == whole.digest
     gpus.environment["SIMULATED_MEMORY"] = "150"
     assert "no room for a plan" in gpus.train().log
+
+
+def test_selftest_splits_attention_as_a_long_context_would(gpus):
+    gpus.environment["SIMULATED_LOG"] = "launches.jsonl"
+    # Each runs three times: twice for the plan's check, and once for the comparison with the CPU.
+    for split, calls, sums in [("by group", 2 * 2, 0), ("by head", 2 * 4, 2)]:
+        result = gpus.call("selftest", "--only", f"attention back {split}")
+        assert result.returncode == 0 and "fallback" not in result.stdout, result.stdout
+        names = [json.loads(line)["name"] for line in (gpus.folder / "launches.jsonl").open()]
+        assert names.count("cuDNN attention backward") == 3 * calls
+        assert names.count("SumSlices") == 3 * sums
 
 
 def test_cudnn_is_optional(gpus):

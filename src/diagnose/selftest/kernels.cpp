@@ -7,9 +7,17 @@
 namespace lockstep::selftest {
 namespace {
 
-// Around the sizes of warps and blocks, and past the 65,535 at which a grid's rows would end.
-constexpr std::array<std::pair<Index, Index>, 8> kShapes{
-    {{1, 1}, {31, 33}, {32, 32}, {33, 31}, {256, 1000}, {1000, 256}, {3, 20001}, {65537, 2}}};
+// Around the sizes of warps and blocks, and past the 65,535 at which a grid's rows would end. Rows
+// of a multiple of 8 values take the kernels with fixed types, and the others the general ones.
+constexpr std::array<std::pair<Index, Index>, 9> kShapes{{{1, 1},
+                                                          {31, 33},
+                                                          {32, 32},
+                                                          {33, 31},
+                                                          {256, 1000},
+                                                          {1000, 256},
+                                                          {3, 20001},
+                                                          {2, 16456},
+                                                          {65537, 2}}};
 
 using Results = std::vector<std::vector<float>>;
 
@@ -115,7 +123,7 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values, const Pre
                        if (check.type == DType::kFp32)
                          finding.bytes_per_second = bandwidth(device, check, timed_values);
                        if (device.is_host()) return;
-                       constexpr Index kSide = 3000;  // More than one turn of the largest grid.
+                       constexpr Index kSide = 3000;  // More than one turn of a grid-stride loop.
                        compare(results_on(device, check, kSide, kSide),
                                results_on(*cpu, check, kSide, kSide), finding);
                      });

@@ -83,10 +83,10 @@ Trial convolution(Workbench& on, ops::Convolve::Kind kind) {
   return {op, {op.out}};
 }
 
-Trial attention(Workbench& on, bool backward) {
+Trial attention(Workbench& on, bool backward, Index workspace_limit = 0) {
   constexpr Index kSamples = 2;
   constexpr Index kHeadSize = 64;
-  ops::Attention op{.seq_len = 72, .heads = 4, .kv_heads = 2};
+  ops::Attention op{.seq_len = 72, .heads = 4, .kv_heads = 2, .workspace_limit = workspace_limit};
   const Index rows = kSamples * op.seq_len;
   op.qkv = on.random(rows, (op.heads + 2 * op.kv_heads) * kHeadSize, -1, 1);
   op.log_sum_exp = on.floats(kSamples, op.heads * op.seq_len);
@@ -127,6 +127,13 @@ Checks library_checks() {
                         1e-4, [=](Workbench& on) { return attention(on, backward); }, Types::kFp16,
                         type.value});
     }
+  }
+  // These are split as a long context would be: by key/value head, and then into single heads.
+  for (const Named<Index>& limit :
+       std::array<Named<Index>, 2>{{{"by group", 120'000}, {"by head", 1}}}) {
+    checks.push_back({fmt::format("attention back {}", limit.name), 1e-4,
+                      [=](Workbench& on) { return attention(on, true, limit.value); }, Types::kFp16,
+                      DType::kBf16});
   }
   return checks;
 }

@@ -9,6 +9,14 @@ void add_table_checks(Checks& checks) {
          const ops::GatherRows op{on.float_matrix(), on.indices(on.rows, on.rows), on.matrix()};
          return Trial{op, {op.out}, 8};
        }});
+  for (const bool widens : {false, true}) {
+    checks.push_back(
+        {widens ? "gather rows to fp32" : "gather rows of one type", 0, [=](Workbench& on) {
+           const ops::GatherRows op{on.matrix(), on.indices(on.rows, on.rows),
+                                    widens ? on.float_matrix() : on.matrix()};
+           return Trial{op, {op.out}};
+         }});
+  }
   checks.push_back({"sum rows", 0, [](Workbench& on) {
                       const ops::SumRows op{on.matrix(), on.multiples(on.rows + 1, 2),
                                             on.indices(2 * on.rows, on.rows), on.multiples(on.rows),

@@ -1,5 +1,7 @@
 #include "src/diagnose/selftest/trials.h"
 
+#include <numeric>
+
 #include "collectives/method.h"
 #include "src/optim/optimizer.h"
 
@@ -32,12 +34,30 @@ void add_array_checks(Checks& checks) {
                       return Trial{op, {op.out}, 12};
                     },
                     Types::kFp16});
-  checks.push_back({"combine", 1e-6, [](Workbench& on) {
-                      const double* squares = on.upload(std::vector<double>{7}).data();
-                      const ops::Combine op{on.float_matrix(), 0.7F,        on.matrix(), -0.3F,
-                                            on.float_matrix(), on.matrix(), squares};
-                      return Trial{op, {op.out, op.copy}, 16};
-                    }});
+  for (const bool widens : {false, true}) {
+    checks.push_back({widens ? "cast to fp32" : "cast from fp32", 0,
+                      [=](Workbench& on) {
+                        const ops::Pointwise op = widens
+                                                      ? ops::cast(on.matrix(), on.float_matrix())
+                                                      : ops::cast(on.float_matrix(), on.matrix());
+                        return Trial{op, {op.out}, 8};
+                      },
+                      Types::kFp16});
+  }
+  checks.push_back(
+      {"combine", 1e-6, [](Workbench& on) {
+         std::vector<double> squares(on.rows);
+         std::iota(squares.begin(), squares.end(), 7);
+         const ops::Combine op{
+             on.float_matrix(),        0.7F, on.matrix(), -0.3F, on.float_matrix(), on.matrix(),
+             on.upload(squares).data()};
+         return Trial{op, {op.out, op.copy}, 16};
+       }});
+  checks.push_back(
+      {"combine in place", 1e-6, [](Workbench& on) {
+         const Tensor values = on.matrix();
+         return Trial{ops::Combine{values, 0.7F, values, -0.3F, on.float_matrix()}, {values}, 12};
+       }});
   checks.push_back({"column sums", 1e-4, [](Workbench& on) {
                       const ops::ColumnSums op{on.matrix(0, 1), on.vector(on.columns), true};
                       return Trial{op, {op.sums}, 4};
@@ -125,6 +145,14 @@ void add_loss_checks(Checks& checks) {
          const ops::SoftmaxLoss op{rows, on.indices(on.rows, on.columns),
                                    on.rows % 2 == 0 ? 0.1F : 0, on.vector(on.rows)};
          return Trial{op, {rows.losses, rows.scores, rows.gradient, op.in_top_five}, 8};
+       }});
+  checks.push_back(
+      {"softmax loss, padded", 1e-4, [](Workbench& on) {
+         const Tensor padded = on.random(on.rows, round_up(on.columns, 8));
+         const Tensor logits = padded.column_range({0, on.columns});
+         const ops::LossRows rows{logits, on.vector(on.rows), on.vector(on.rows), logits};
+         return Trial{ops::SoftmaxLoss{rows, on.indices(on.rows, on.columns)},
+                      {rows.losses, rows.scores, padded}};
        }});
   for (const Named<ops::Distance>& distance :
        std::array<Named<ops::Distance>, 3>{{{"mse", ops::Distance::kSquared},

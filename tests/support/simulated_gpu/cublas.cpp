@@ -51,11 +51,14 @@ cublasStatus_t cublasSetMathMode(cublasHandle_t /*handle*/, cublasMath_t /*mode*
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
-                            int m, int n, int k, const void* alpha, const void* a,
-                            cudaDataType type_a, int lda, const void* b, cudaDataType type_b,
-                            int ldb, const void* beta, void* c, cudaDataType type_c, int ldc,
-                            cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
+cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m, int n, int k,
+    const void* alpha, const void* a, cudaDataType type_a, int lda, long long stride_a,
+    const void* b, cudaDataType type_b, int ldb, long long stride_b, const void* beta, void* c,
+    cudaDataType type_c, int ldc, long long stride_c, int count, cublasComputeType_t compute,
+    cublasGemmAlgo_t /*algorithm*/) {
+  require(count == 1 || stride_c >= static_cast<long long>(ldc) * (n - 1) + m,
+          "the results of a batch overlap");
   require(handle->has_workspace, "cuBLAS would not repeat without a workspace for each stream");
   require(c != a && c != b, "a product overwrites its operand");
   const Matrix left{a, type_a, op_a != CUBLAS_OP_N, m, k, lda};
@@ -69,28 +72,28 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   }
   const Product product{
       left, right, out, *static_cast<const float*>(alpha), *static_cast<const float*>(beta), tf32};
-  enqueue(handle->stream, product.launch("cuBLAS product"), [=] {
-    product.work_out([](size_t /*row*/, size_t /*column*/, float value) { return value; });
+  Launch launch = product.launch("cuBLAS product");
+  launch.bytes *= count;
+  enqueue(handle->stream, launch, [=] {
+    const auto advance = [](Matrix& matrix, long long stride) {
+      matrix.values = static_cast<const char*>(matrix.values) + stride * width_of(matrix.type);
+    };
+    Product next = product;
+    for (int i = 0; i < count; ++i) {
+      next.work_out([](size_t /*row*/, size_t /*column*/, float value) { return value; });
+      advance(next.a, stride_a);
+      advance(next.b, stride_b);
+      advance(next.c, stride_c);
+    }
   });
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t op_a,
-                                          cublasOperation_t op_b, int m, int n, int k,
-                                          const void* alpha, const void* a, cudaDataType type_a,
-                                          int lda, long long stride_a, const void* b,
-                                          cudaDataType type_b, int ldb, long long stride_b,
-                                          const void* beta, void* c, cudaDataType type_c, int ldc,
-                                          long long stride_c, int count,
-                                          cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-  require(stride_c >= static_cast<long long>(ldc) * (n - 1) + m, "the results of a batch overlap");
-  for (int i = 0; i < count; ++i) {
-    const cublasStatus_t status = cublasGemmEx(
-        handle, op_a, op_b, m, n, k, alpha,
-        static_cast<const char*>(a) + i * stride_a * width_of(type_a), type_a, lda,
-        static_cast<const char*>(b) + i * stride_b * width_of(type_b), type_b, ldb, beta,
-        static_cast<char*>(c) + i * stride_c * width_of(type_c), type_c, ldc, compute, algorithm);
-    if (status != CUBLAS_STATUS_SUCCESS) return status;
-  }
-  return CUBLAS_STATUS_SUCCESS;
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
+                            int m, int n, int k, const void* alpha, const void* a,
+                            cudaDataType type_a, int lda, const void* b, cudaDataType type_b,
+                            int ldb, const void* beta, void* c, cudaDataType type_c, int ldc,
+                            cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+  return cublasGemmStridedBatchedEx(handle, op_a, op_b, m, n, k, alpha, a, type_a, lda, 0, b,
+                                    type_b, ldb, 0, beta, c, type_c, ldc, 0, 1, compute, algorithm);
 }

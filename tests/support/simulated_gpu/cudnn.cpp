@@ -123,6 +123,11 @@ class SimulatedGraph : public Cudnn::Graph {
   explicit SimulatedGraph(const GraphSpec& spec) : spec_(spec) {
     if (is_named_by("SIMULATED_MISSING", name()))
       throw lockstep::ops::cuda::NoPlan("cuDNN has no engine.");
+    if (spec.kind == Kind::kAttentionBackward) {
+      const GraphTensor& stats = spec.tensors[GraphSpec::kLogSumExp];
+      require(stats.strides[0] == stats.sizes[1] * stats.sizes[2],
+              "cuDNN got statistics that are not packed");
+    }
     if (spec.kind >= Kind::kAttention) return;
     const auto& all = spec.tensors;
     for (int side = 0; side < 2; ++side) {
@@ -145,6 +150,7 @@ class SimulatedGraph : public Cudnn::Graph {
     // That pass takes three kernels.
     Launch launch{"cuDNN " + name(), 2.0 * static_cast<double>(used_workspace()),
                   spec_.kind == Kind::kAttentionBackward ? 3 : 1};
+    launch.workspace = workspace_bytes();
     for (int place = 0; place < GraphSpec::kMostTensors; ++place) {
       const GraphTensor& tensor = spec_.tensors[place];
       require((size_of(tensor) > 0) == (pointers[place] != nullptr),
@@ -163,11 +169,18 @@ class SimulatedGraph : public Cudnn::Graph {
   }
 
  private:
-  // To be deterministic, attention's backward pass writes out the gradient of its scores.
+  // What cuDNN 9.19 asks for on an H100; the test cudnn_plans compares the two. To be
+  // deterministic, the backward pass writes out the gradient of the scores, in whole tiles.
   Index used_workspace() const {
-    if (spec_.kind != Kind::kAttentionBackward) return 0;
-    return 2 * size_of(spec_.tensors[GraphSpec::kLogSumExp]) *
-           spec_.tensors[GraphSpec::kKeys].sizes[2];
+    constexpr Index kFixedBytes = 256;
+    if (spec_.kind < Kind::kAttention) return 0;
+    if (spec_.kind == Kind::kAttention) return kFixedBytes;
+    const auto [samples, heads, positions, size] = spec_.tensors[GraphSpec::kQueries].sizes;
+    const Index scores = lockstep::round_up(positions, 64) * lockstep::round_up(positions, 128);
+    // Shared keys and values get a gradient from each query head, before those are added up.
+    const bool is_grouped = heads > spec_.tensors[GraphSpec::kKeys].sizes[1];
+    return kFixedBytes +
+           samples * heads * (2 * scores + 4 * positions * (is_grouped ? size + 1 : 1));
   }
 
   std::string name() const {
@@ -218,10 +231,14 @@ class SimulatedGraph : public Cudnn::Graph {
 class SimulatedCudnn : public Cudnn {
  public:
   std::unique_ptr<Graph> build(const GraphSpec& spec) override {
-    if (const char* path = std::getenv("SIMULATED_GRAPHS"))
+    auto graph = std::make_unique<SimulatedGraph>(spec);
+    if (const char* path = std::getenv("SIMULATED_GRAPHS")) {
+      const Index bytes = graph->workspace_bytes();
       std::ofstream(path, std::ios::app | std::ios::binary)
-          .write(reinterpret_cast<const char*>(&spec), sizeof(spec));
-    return std::make_unique<SimulatedGraph>(spec);
+          .write(reinterpret_cast<const char*>(&spec), sizeof(spec))
+          .write(reinterpret_cast<const char*>(&bytes), sizeof(bytes));
+    }
+    return graph;
   }
 };
 

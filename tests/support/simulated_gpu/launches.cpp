@@ -11,9 +11,10 @@ void write_line(const Launch& launch, double touched) {
   static const char* const path = std::getenv("SIMULATED_LOG");
   if (path == nullptr) return;
   static std::ofstream file(path);
-  file << fmt::format(
-              R"({{"name": "{}", "launches": {}, "bytes": {}, "touched": {}, "aligned": {}}})",
-              launch.name, launch.count, launch.bytes, touched, launch.is_aligned)
+  file << fmt::format(R"({{"name": "{}", "launches": {}, "bytes": {}, "touched": {}, )"
+                      R"("aligned": {}, "workspace": {}}})",
+                      launch.name, launch.count, launch.bytes, touched, launch.is_aligned,
+                      launch.workspace)
        << std::endl;
 }
 

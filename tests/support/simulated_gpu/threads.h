@@ -30,6 +30,7 @@ struct Launch {
   double bytes = 0;  // That it must read and write. Below 0: unknown.
   int count = 1;
   bool is_aligned = true;  // For tensor cores, if it is a product.
+  long workspace = 0;      // The bytes that a call of cuDNN asks for.
 };
 
 struct Kernel {

@@ -88,7 +88,7 @@ inline double traffic(const ops::GatherRows& op) {
 }
 inline double traffic(const ops::SumRows& op) {
   return index_bytes(op.starts) + index_bytes(op.members) + index_bytes(op.targets) +
-         bytes_in(op.source) +
+         bytes_in(op.source.row(0)) * static_cast<double>(op.members.size()) +
          bytes_in(op.out.row(0)) * static_cast<double>(op.extent().rows) *
              (op.targets.empty() ? 1 : 2);
 }
@@ -101,8 +101,12 @@ inline double traffic(const ops::Update& op) {
              ? bytes_in(op.gradient, op.working) + 2 * bytes_in(op.weights, op.first, op.second)
              : -1;
 }
+inline double traffic(const ops::Ballot& op) {
+  return bytes_in(op.gradient, op.gradient, op.momentum, op.next_momentum);
+}
 
 inline double traffic(const ops::cuda::SumBands& op) { return bytes_in(op.firsts, op.seconds); }
+inline double traffic(const ops::cuda::SumSlices& op) { return bytes_in(op.in, op.out); }
 inline double traffic(const ops::cuda::Pad& op) { return bytes_in(op.in, op.out); }
 inline double traffic(const ops::cuda::Transpose& op) {
   return bytes_in(op.in) + bytes_in(op.out) * (op.accumulate ? 2 : 1);

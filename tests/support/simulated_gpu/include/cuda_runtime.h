@@ -26,6 +26,8 @@ inline constexpr simulated::BuiltIn<simulated::grid_blocks> gridDim;
 
 inline void __syncthreads() { simulated::meet_block(); }
 
+inline float __fdividef(float a, float b) { return a * (1 / b); }
+
 inline unsigned __ballot_sync(unsigned mask, int bit) { return simulated::ballot(mask, bit != 0); }
 
 template <class T>
