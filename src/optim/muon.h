@@ -23,20 +23,33 @@ class Muon {
   void step(Floats directions, float rate, float decay);
 
  private:
+  // Matrices of one shape, whose products are batched. A batched product may round differently with
+  // another count, so batches follow from the model alone, and ranks share out whole ones.
+  struct MatrixBatch {
+    std::vector<const Parameter*> matrices;
+    // Cuts them into runs that are evenly spaced in the flat buffers. One op takes a whole run.
+    std::vector<Range> runs;
+    int rank = 0;
+
+    Index count() const { return std::ssize(matrices); }
+    // A row for each matrix of the run. `first` is the first one's place in some flat buffer.
+    Tensor rows_of(Range run, const Tensor& first) const;
+  };
+
   struct Share {
     Range range;
     int rank;
   };
 
+  void form_batches(const std::vector<Parameter*>& in_order, Index most_values);
   void share_out(const std::vector<Parameter*>& in_order);
-  void orthogonalize(const Tensor& matrix, const double* squares);
+  void orthogonalize(const MatrixBatch& batch, Floats directions, const double* squares);
 
   Stream& stream_;
-  std::vector<const Parameter*> matrices_;
+  std::vector<MatrixBatch> batches_;
   std::vector<Range> ranges_;
   std::optional<Communicator> sharers_;
   std::vector<Share> shares_;
-  std::vector<bool> is_mine_;  // By matrix.
   DType type_;
   Buffer<double> squares_;
   Buffer<std::byte> iterate_;

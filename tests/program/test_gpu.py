@@ -225,6 +225,55 @@ def test_selftest_passes_on_gpus(gpus, ranks, only, shown):
     assert "All checks hold" in result.stdout
 
 
+def launched(gpus, name):
+    lines = (gpus.folder / "launches.jsonl").open()
+    return sum(json.loads(line)["name"] == name for line in lines)
+
+
+def test_muons_batches_do_not_depend_on_the_ranks(gpus):
+    # The seven square matrices lie in two runs, and the others come in pairs.
+    block = "dense(72) tanh dense(72) tanh dense(72) tanh dense(64) tanh dense(72)"
+    gpus.defaults |= {"model": f"flatten dense(72) repeat(2){{{block}}} dense(outputs)", "steps": 2}
+    gpus.defaults |= {"optimizer": "muon", "lr": 0.01, "shards": 3, "codec": "fp32"}
+    assert gpus.train(2).digest == gpus.train(3).digest == gpus.train().digest
+    gpus.defaults["steps"] = 1
+    gpus.environment["SIMULATED_LOG"] = "launches.jsonl"
+    batched = gpus.train().weights()
+    # Three batches take 9 each between their products, and their four runs 3 each.
+    assert launched(gpus, "Combine") == 3 * 9 + 4 * 3
+    # With the others frozen, a matrix is alone in its batch. The simulator rounds it the same way.
+    for number in (2, 5, 6, 8):
+        others = ",".join(f"dense_{other}" for other in range(1, 13) if other != number)
+        name = f"dense_{number}/weight"
+        np.testing.assert_array_equal(gpus.train(freeze=others).weights()[name], batched[name])
+        assert launched(gpus, "Combine") == 9 + 3
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embedding_sums_frequent_tokens_in_two_levels(gpus, tied):
+    # Among 512 tokens, a sum of more than 32 rows takes two levels.
+    counts = [299, 65, 64, 33, 32, 17, 1, 0]
+    shuffled = np.random.default_rng(1).permutation(np.repeat(np.arange(8), counts))
+    ids = np.concatenate([[0], shuffled, [7]])  # The first input is the start token, which is 0.
+    np.save(gpus.folder / "ids.npy", ids[1:])
+    gpus.defaults |= {"train": "ids.npy", "train_labels": None, "valid": None, "valid_labels": None}
+    gpus.defaults |= {"context": 256, "batch": 2, "vocab_size": 8, "steps": 1, "momentum": 0}
+    gpus.defaults["model"] = f"embedding(24) dense(outputs, bias=false, tied={str(tied).lower()})"
+    start = gpus.train(device="cpu", lr=1e-12).weights()
+    gpus.environment["SIMULATED_LOG"] = "launches.jsonl"
+    found = gpus.train(lr=1).weights()["embedding_1/weight"]
+    assert launched(gpus, "SumRows") == 3
+
+    table = start["embedding_1/weight"].astype(np.float64)
+    head = table.T if tied else start["dense_1/weight"]
+    hidden = table[ids[:-1]]
+    odds = np.exp(hidden @ head)
+    grad_logits = (odds / odds.sum(axis=1, keepdims=True) - np.eye(8)[ids[1:]]) / 512
+    gradient = grad_logits.T @ hidden if tied else np.zeros_like(table)
+    np.add.at(gradient, ids[:-1], grad_logits @ head.T)
+    np.testing.assert_allclose(table - found, gradient, atol=1e-7)
+
+
 def test_the_real_program_does_without_a_gpu(gpus):
     gpus.program = PROGRAM
     gpus.environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from long_contexts import OTHER_SHAPES, count_long_steps
 from simulated import SIMULATED, count_steps, needs_simulator, steps_in
 
 pytestmark = needs_simulator
@@ -35,6 +36,37 @@ def test_llama(project):
     assert launches.total() <= 950 and moved.total() <= 95e9
     assert launches["cuBLASLt product"] == 3 * (4 * 30 + 1) and launches["cuDNN attention"] == 30
     assert all(launch["aligned"] for launch in step)
+
+
+def attention_backward(step):
+    """The calls of cuDNN's backward pass in a step with no fallback, and their workspace in MiB."""
+    assert not {"AttentionSoftmax", "cuBLAS product"} & {launch["name"] for launch in step}
+    calls = [launch for launch in step if launch["name"] == "cuDNN attention backward"]
+    return len(calls), max(call["workspace"] for call in calls) >> 20
+
+
+@pytest.mark.parametrize(("context", "most_mib"), [(2048, 272), (8192, 520), (16384, 1032)])
+def test_llama_1b_stays_on_cudnn(project, context, most_mib):
+    (step,) = count_long_steps(
+        project, context, 16384 // context, layers=16, hidden=8192, vocabulary=128256
+    )
+    launches, _ = totals(step)
+    assert launches.total() < 1500
+    assert attention_backward(step)[1] <= most_mib
+
+
+@pytest.mark.parametrize(("shape", "calls", "mib"), OTHER_SHAPES)
+def test_other_long_contexts_stay_on_cudnn(project, shape, calls, mib):
+    (step,) = count_long_steps(project, *shape)
+    assert attention_backward(step) == (calls, mib)
+
+
+def test_muon_adds_few_launches_to_gpt2(project):
+    flags = ["--batch", 16, "--micro-batch", 16, "--optimizer", "muon"]
+    (step,) = count_steps(project, "gpt2", 0, *flags)
+    launches, _ = totals(step)
+    assert launches["cuBLAS product"] == 7 * 5 * 3, "seven batches of matrices"
+    assert launches.total() <= 750
 
 
 def test_resnet50(project):
