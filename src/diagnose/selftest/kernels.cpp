@@ -123,7 +123,7 @@ std::vector<Finding> check_kernels(Device& device, Index timed_values, const Pre
                        if (check.type == DType::kFp32)
                          finding.bytes_per_second = bandwidth(device, check, timed_values);
                        if (device.is_host()) return;
-                       constexpr Index kSide = 3000;  // More than one turn of a grid-stride loop.
+                       constexpr Index kSide = 3000;  // More than one turn of the largest grid.
                        compare(results_on(device, check, kSide, kSide),
                                results_on(*cpu, check, kSide, kSide), finding);
                      });
