@@ -59,8 +59,8 @@ TEST_P(Convolution, TheGradientsOfManyPixelsMatchTheLoweredOnesAndAccumulate) {
   constexpr Index kSamples = 35;
   constexpr Index kFilters = 3;
   for (const auto& [type, channels] :
-       {std::pair{DType::kFp32, 5}, {DType::kBf16, 5}, {DType::kBf16, 37}}) {
-    const ops::Window window{{9, 7, 3, 1, 0}, {9, 9, 4, 1, 1}, channels};
+       {std::pair{DType::kFp32, 5}, {DType::kFp32, 48}, {DType::kBf16, 5}, {DType::kBf16, 37}}) {
+    const ops::Window window{{13, 7, 3, 2, 1}, {9, 9, 4, 1, 1}, channels};
     for (const Kind kind : {Kind::kInputGradient, Kind::kWeightGradient}) {
       const auto values = [&](Index rows, Index columns, DType own) {
         return matrix(exact_values(rows * columns, rows), columns, own);

@@ -86,6 +86,15 @@ void add_product_checks(Checks& checks) {
   checks.push_back(
       {"product tf32", 4e-3, [](Workbench& on) { return product(on, true); }, Types::kFp32});
   checks.push_back(
+      {"product with fp32 rows", 1e-4,
+       [](Workbench& on) {
+         constexpr Index kDepth = 7;
+         const Tensor rows = on.floats(on.rows, kDepth);
+         const ops::Matmul op{{rows}, {on.random(kDepth, on.columns)}, on.float_matrix()};
+         return Trial{op, {op.out}};
+       },
+       Types::kFp16});
+  checks.push_back(
       {"product, bias and gelu", 1e-4, [](Workbench& on) {
          constexpr Index kDepth = 7;
          const ops::Matmul op{
