@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import PROGRAM, ROOT, Hosts, Json, hosts, output_of
+from measure import HAS_BF16, PROGRAM, ROOT, Hosts, Json, hosts, output_of
 
 WIDER = (
     "embedding(192) positions repeat(3){residual{layernorm attention(3)} residual{layernorm "
     "dense(896) gelu(approx=true) dense(192)}} layernorm dense(outputs, bias=false, tied=true)"
 )
-HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 LOCAL = ["--optimizer", "muon", "--momentum", "0.9", "--codec", "2bit"]
 METHODS = {
     "AdamW, every step, `fp32`": ["--codec", "fp32"],

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-from measure import PROGRAM, ROOT, Hosts
+from measure import HAS_BF16, PROGRAM, ROOT, Hosts, output_of
 
 WARM_UP_STEPS = 3
 TIMED_STEPS = 8
@@ -68,7 +68,19 @@ WORKLOADS = {
     "Transformer": Workload("transformer", width=512, depth=4, length=512, outputs=10007, batch=4),
     "ResNet": Workload("resnet", width=64, depth=2, length=32, outputs=10, batch=32),
     "LSTM": Workload("lstm", width=512, depth=2, length=64, outputs=10007, batch=32),
+    "Wide transformer": Workload("transformer", 768, depth=2, length=256, outputs=4001, batch=8),
+    "Wide LSTM": Workload("lstm", width=896, depth=1, length=35, outputs=5003, batch=48),
 }
+# Where bf16 is emulated, it is slower than fp32 in both programs.
+PRECISIONS = ["fp32", "bf16"] if HAS_BF16 else ["fp32"]
+
+
+def peak_gflops() -> float:
+    """Of two cores in fp32."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source, program = str(ROOT / "tests/bench/peak.cpp"), f"{scratch}/peak"
+        output_of("g++", "-O2", "-march=native", "-ffp-contract=fast", source, "-o", program)
+        return 2 * float(output_of(program))
 
 
 def lockstep_step(workload: Workload, ranks: int, precision: str) -> tuple[float, float]:
@@ -102,16 +114,15 @@ def pytorch_step(workload: Workload, ranks: int, precision: str, mode: str) -> f
 def step_times(workload: Workload, ranks: int, rounds: int = 3) -> tuple[dict[str, float], float]:
     """Each contender's median step in ms on two cores, and the operations of a step.
 
-    PyTorch is compiled in the precision that is faster without compiling.
+    Each takes its faster precision, and PyTorch is compiled in the one that is faster without.
     """
     times: dict[str, list[float]] = {}
     for _ in range(rounds):
-        eager = {p: pytorch_step(workload, ranks, p, "eager") for p in ("fp32", "bf16")}
-        turn = {f"PyTorch {precision}": ms for precision, ms in eager.items()}
+        eager = {p: pytorch_step(workload, ranks, p, "eager") for p in PRECISIONS}
         better = min(eager, key=eager.__getitem__)
+        ours, flops = min(lockstep_step(workload, ranks, p) for p in PRECISIONS)
+        turn = {"PyTorch": eager[better], "Lockstep": ours}
         turn["PyTorch compiled"] = pytorch_step(workload, ranks, better, "compiled")
-        for precision in ("fp32", "bf16"):
-            turn[f"Lockstep {precision}"], flops = lockstep_step(workload, ranks, precision)
         for name, ms in turn.items():
             times.setdefault(name, []).append(ms)
     return {name: statistics.median(each) for name, each in times.items()}, flops

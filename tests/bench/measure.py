@@ -25,6 +25,8 @@ ACCURACY = 0.88
 
 Json = dict[str, Any]
 
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
 
 def output_of(*words: str) -> str:
     done = subprocess.run(words, capture_output=True, text=True, timeout=1800, check=False)
@@ -77,6 +79,8 @@ class Hosts:
                 "--threads",
                 "1",
             ]
+            if "--precision" not in flags:  # That of the peers.
+                config += ["--precision", "fp32"]
             self.run(PROGRAM, "train", *config, "--out", out, *flags)
             metrics = [json.loads(line) for line in (Path(out) / "metrics.jsonl").open()]
             return json.loads((Path(out) / "summary.json").read_text()) | {"metrics": metrics}

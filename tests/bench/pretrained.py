@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
+from large import PRECISIONS
 from measure import PROGRAM, ROOT, output_of
 
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -106,7 +107,7 @@ def lockstep_tuning(scratch: Path, precision: str) -> tuple[float, float]:
 
 def tuning_rows() -> Iterator[list[str]]:
     with imported("SmolLM2") as (folder, scratch):
-        for precision in ("fp32", "bf16"):
+        for precision in PRECISIONS:
             theirs = peer("tune", folder, precision, str(STEPS))[0]
             their_mib = peer("tune", folder, precision, "3", keeps_memory=False)[1]
             ours, mib = lockstep_tuning(scratch, precision)

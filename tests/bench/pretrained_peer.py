@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedModel
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -27,12 +27,12 @@ def tokenize(folder: str, text: str, out: str) -> float:
     return seconds
 
 
-def tune(folder: str, precision: str, steps: str) -> float:
-    """The median step in ms, with fp32 master weights and fused AdamW."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+def step_ms(model: PreTrainedModel, precision: str, batches: tuple[int, int, int]) -> list[float]:
+    """Trains with fp32 master weights and fused AdamW, on ids of shape (steps, batch, context)."""
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     times = []
-    for ids in torch.randint(model.config.vocab_size, (int(steps), 4, 256)):
+    for ids in torch.randint(model.config.vocab_size, batches):
         start = time.perf_counter()
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             loss = model(ids, labels=ids, use_cache=False).loss
@@ -40,7 +40,21 @@ def tune(folder: str, precision: str, steps: str) -> float:
         optimizer.step()
         optimizer.zero_grad()
         times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times[2:])
+    return times
+
+
+def tune(folder: str, precision: str, steps: str) -> float:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return statistics.median(step_ms(model, precision, (int(steps), 4, 256))[2:])
+
+
+def llama(config: str, precision: str, recompute: str, steps: str) -> float:
+    torch.set_flush_denormal(True)
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**json.loads(config)))
+    if recompute == "all":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    batches = (int(steps), 1, model.config.max_position_embeddings)
+    return statistics.median(step_ms(model, precision, batches)[1:])
 
 
 def generate(folder: str, precision: str, prompt: str, count: str) -> float:
@@ -86,6 +100,7 @@ def write_gguf(folder: str, out: str) -> float:
 JOBS: dict[str, Callable[..., float]] = {
     "tokenize": tokenize,
     "tune": tune,
+    "llama": llama,
     "generate": generate,
     "gguf": write_gguf,
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 import distance
 import hook_tables
 import large
+import llama
 import measure
 import pictures
 import pretrained
@@ -152,23 +153,29 @@ def networks() -> str:
 
 def large_models() -> str:
     rows = []
+    peak = large.peak_gflops()
     for ranks in (1, 2):
         for name, workload in large.WORKLOADS.items():
             times, flops = large.step_times(workload, ranks)
-            ours = min(times["Lockstep fp32"], times["Lockstep bf16"])
-            eager = min(times["PyTorch fp32"], times["PyTorch bf16"])
+            ours = times["Lockstep"]
             rows.append(
                 [
                     name,
                     str(ranks),
                     *(f"{ms:.0f}" for ms in times.values()),
-                    f"**{eager / ours:.2f}x**",
+                    f"**{times['PyTorch'] / ours:.2f}x**",
                     f"{times['PyTorch compiled'] / ours:.2f}x",
-                    f"{flops / ours / 1e6:.0f}",
+                    f"{flops / ours / 1e6 / peak:.0%}",
                 ]
             )
-    leads = ["Speed-up over eager", "Speed-up over compiled", "GFLOP/s"]
+    leads = ["Speed-up over eager", "Speed-up over compiled", f"Share of {peak:.0f} GFLOP/s"]
     return table(["ms a step", "Ranks", *times, *leads], rows)
+
+
+def long_llama() -> str:
+    times = ["transformers, ms", "Lockstep, ms", "Speed-up", "Share of the peak"]
+    memory = ["transformers, MiB", "Lockstep, MiB", "With a save", "As printed"]
+    return table(["`--recompute`", *times, *memory], llama.rows())
 
 
 def precision() -> str:
@@ -316,6 +323,7 @@ def publish(part: str, text: str) -> None:
 
 PARTS: dict[str, Callable[[], str]] = {
     "large": large_models,
+    "llama": long_llama,
     "precision": precision,
     "steps": steps,
     "hook": hook_speed,
