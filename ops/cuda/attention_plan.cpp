@@ -5,6 +5,7 @@
 // workspace: by sample, then by key/value head, and last by the query heads of one key/value head.
 #include <cmath>
 #include <tuple>
+#include <vector>
 
 #include "ops/cuda/cudnn.h"
 

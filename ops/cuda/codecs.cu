@@ -149,9 +149,14 @@ LOCKSTEP_KERNEL encode_blocks(const Encode op) {
   });
 }
 
-// __grid_constant__ lets the terms be indexed where they lie, without a copy in each thread.
+// __grid_constant__ lets the terms be indexed where they lie, without a copy in each thread. On
+// Blackwell, decoding four bits needs more registers than the usual bound leaves.
 template <class Format>
-LOCKSTEP_KERNEL sum_blocks(const __grid_constant__ DecodeSum op) {
+__global__ __launch_bounds__(
+    kThreads,
+    kIsBlackwell
+        ? 2
+        : kResidentBlocks<kThreads>) void sum_blocks(const __grid_constant__ DecodeSum op) {
   const Index stride = block_bytes(op.codec);
   for_own_item<kWarp>(ceil_div(op.sum.size(), kBlock), [&](Index block) {
     WarpBlock sum = load_block(op.addend, block);

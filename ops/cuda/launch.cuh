@@ -22,13 +22,15 @@ constexpr int kThreads = 256;  // In a block, unless its kernel says otherwise.
 constexpr int kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = 0xffffffff;
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr bool kIsBlackwell = true;  // Or newer.
+#else
+constexpr bool kIsBlackwell = false;
+#endif
+
 // At least so many threads fit on a multiprocessor. 1,024 have 64 registers each, and are half of
 // what an A100 or an H100 can hold. Code for Blackwell would spill at that, and gets 80.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
-constexpr int kResidentThreads = 768;
-#else
-constexpr int kResidentThreads = 1024;
-#endif
+constexpr int kResidentThreads = kIsBlackwell ? 768 : 1024;
 template <int kBlockThreads>
 constexpr int kResidentBlocks = std::max(1, kResidentThreads / kBlockThreads);
 

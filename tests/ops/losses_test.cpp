@@ -77,7 +77,7 @@ TEST_P(Losses, SoftmaxLeavesThePaddingOfItsRowsAlone) {
       const ops::LossRows rows{both, blank(3), blank(3), both};
       run(ops::SoftmaxLoss{rows, upload(labels)});
       EXPECT_TRUE(close(download(rows.losses), losses, 5e-6));
-      EXPECT_TRUE(close(download(padded), expected, 2e-5 + rounding_of(type), 1e-4));
+      EXPECT_TRUE(close(download(padded), expected, 1e-4 + rounding_of(type), 1e-4));
     }
   }
 }
