@@ -42,11 +42,7 @@ Index CudaStream::fallback_workspace(const Op& op) {
 }
 
 CudaStream::CudaStream(Device& device, const Waiter& waiter, const Plans& plans, Priority priority)
-    : device_(device),
-      waiter_(waiter),
-      plans_(plans),
-      partials_(device, kPartialBytes),
-      enqueue_any_([this](const Op& op) {
+    : device_(device), waiter_(waiter), plans_(plans), enqueue_any_([this](const Op& op) {
         std::visit([this](const auto& chosen) { this->enqueue(chosen); }, op);
       }) {
   int least = 0;
@@ -55,7 +51,6 @@ CudaStream::CudaStream(Device& device, const Waiter& waiter, const Plans& plans,
   check(cudaStreamCreateWithPriority(&queue_.stream, cudaStreamNonBlocking,
                                      priority == Priority::kHigh ? greatest : least),
         "cudaStreamCreateWithPriority");
-  queue_.partials = partials_.span().data();
   trace = device.trace;
 }
 

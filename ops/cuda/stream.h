@@ -16,7 +16,8 @@ class CudaStream : public Stream {
 
   const Queue& queue() const { return queue_; }
   Index workspace_size() const { return workspace_.size(); }  // It grows as ops need more.
-  // The workspace that the op takes without a plan, and what every stream takes beside it.
+  // The workspace that the op takes without a plan, and what a stream that computes takes beside
+  // it.
   static Index fallback_workspace(const Op& op);
   static constexpr Index kOwnBytes = kPartialBytes + Blas::kWorkspaceBytes;
 
@@ -32,6 +33,8 @@ class CudaStream : public Stream {
  private:
   template <class Chosen>
   void enqueue(const Chosen& op) {
+    if constexpr (ColumnOp<Chosen> || std::is_same_v<Chosen, AddUp>)
+      queue_.partials = partials_.at_least(kPartialBytes, device_, *this).data();
     cuda::run(queue_, op);
   }
   void enqueue(const Zero& op);

@@ -265,9 +265,9 @@ const SyncKind kLocalSync{
       return asked;
     },
     [](const ExchangePlan& plan, const StateSizes& sizes) {
-      // The shared weights, their momentum and the average, and each
+      // The shared weights, their momentum, the average and perhaps its sum, and each
       // worker's weights as it sent them and, if it has company, as they are.
-      const int copies = plan.turns() > 1 ? 3 + 2 * plan.turns() : 4;
+      const int copies = plan.turns() > 1 ? 4 + 2 * plan.turns() : 4;
       return SyncMemory{copies * sizes.weights + plan.turns() * sizes.optimizer, sizes.weights};
     },
     [](const SyncContext& context) -> std::unique_ptr<Sync> {

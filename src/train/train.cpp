@@ -85,6 +85,9 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   check_same_data(job, data);
 
   const RunMemory memory = plan_memory(job, hardware, settings, defined);
+  if (settings.recompute == Recompute::kAll && memory.blocks == 0)
+    notes.emplace_back(
+        "--recompute all has no effect on a model with no residual or repeat block.");
   const Index batch = std::min(settings.batch, run.train_samples);
   const Index steps_left = std::max<Index>(
       0,

@@ -38,7 +38,6 @@ DEFAULTS = {
     "epochs": 3,
     "seed": 1,
     "device": "cpu",
-    "precision": "fp32",
 }
 
 
@@ -149,7 +148,9 @@ class Project:
         return json.loads(result.stdout)
 
     def train_words(self, **settings):
-        return ["train", *flags(self.defaults | settings)]
+        """Unless told otherwise it asks for fp32, since the default depends on the device."""
+        chosen = self.defaults | settings
+        return ["train", *flags(chosen if "config" in chosen else {"precision": "fp32"} | chosen)]
 
     def begin(self, ranks, out="run", start=None, **settings):
         """Starts a run, and returns it and each rank's process id once it has saved anew."""

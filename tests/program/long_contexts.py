@@ -1,7 +1,5 @@
 """Llamas at contexts for which cuDNN's backward pass must be split."""
 
-from simulated import count_steps
-
 # (context, samples, heads, key/value heads, head size), and then the backward pass's calls and
 # their largest workspace in MiB.
 OTHER_SHAPES = [
@@ -18,8 +16,7 @@ OTHER_SHAPES = [
 ]
 
 
-def count_long_steps(
-    project,
+def llama_flags(
     context,
     samples,
     heads=32,
@@ -29,9 +26,8 @@ def count_long_steps(
     layers=1,
     hidden=64,
     vocabulary=64,
-    count=1,
 ):
-    """Like count_steps. The attention is that of Llama 3.2 1B, unless it is given."""
+    """For examples/llama.ini. The attention is that of Llama 3.2 1B, unless it is given."""
     attention = f"attention({heads}, kv_heads={kv_heads}, bias=false, rope=500000)"
     block = f"residual{{rmsnorm {attention}}} residual{{rmsnorm swiglu({hidden})}}"
     model = (
@@ -39,5 +35,4 @@ def count_long_steps(
         "rmsnorm dense(outputs, bias=false, tied=true)"
     )
     flags = ["--model", model, "--context", context, "--vocab-size", vocabulary]
-    flags += ["--batch", samples, "--micro-batch", samples, "--valid-split", 0.01]
-    return count_steps(project, "llama", 0, *flags, count=count)
+    return [*flags, "--batch", samples, "--micro-batch", samples, "--valid-split", 0.01]

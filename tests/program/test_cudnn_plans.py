@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from launch import BUILD, ROOT, Project
-from long_contexts import OTHER_SHAPES, count_long_steps
+from long_contexts import OTHER_SHAPES, llama_flags
 from simulated import SIMULATED, count_steps, needs_simulator
 
 ASK = BUILD / "tests/gpu/ask_cudnn"
@@ -83,7 +83,7 @@ def graphs(tmp_path_factory):
                 count_steps(project, config.stem, 256, "--precision", "bf16", count=0)
     llama_1b = [(context, 16384 // context) for context in (2048, 8192, 16384)]
     for shape in llama_1b + [shape for shape, _, _ in OTHER_SHAPES]:
-        count_long_steps(project, *shape, count=0)
+        count_steps(project, "llama", 0, *llama_flags(*shape), count=0)
     project.program = SIMULATED
     del project.environment["SIMULATED_LOG"]
     assert "conv and attention run" in project.call("selftest", "--timed-mib", 0).stdout

@@ -4,10 +4,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from long_contexts import OTHER_SHAPES, count_long_steps
+from launch import ROOT
+from long_contexts import OTHER_SHAPES, llama_flags
 from simulated import SIMULATED, count_steps, needs_simulator, steps_in
 
 pytestmark = needs_simulator
+CHUNKS = 4  # Of the logits of 16,384 tokens, in a vocabulary of about 50,000.
 
 
 def totals(step):
@@ -26,7 +28,9 @@ def test_gpt2(project):
     (step,) = count_steps(project, "gpt2", 0, "--batch", 16, "--micro-batch", 16)
     launches, moved = totals(step)
     assert launches.total() <= 500 and moved.total() <= 60e9
-    assert launches["cuBLASLt product"] == 3 * (4 * 12 + 1) and launches["cuDNN attention"] == 12
+    assert (
+        launches["cuBLASLt product"] == 3 * (4 * 12 + CHUNKS) and launches["cuDNN attention"] == 12
+    )
     assert all(launch["aligned"] for launch in step)
 
 
@@ -34,7 +38,9 @@ def test_llama(project):
     (step,) = count_steps(project, "llama", 0, "--batch", 16, "--micro-batch", 16)
     launches, moved = totals(step)
     assert launches.total() <= 950 and moved.total() <= 95e9
-    assert launches["cuBLASLt product"] == 3 * (4 * 30 + 1) and launches["cuDNN attention"] == 30
+    assert (
+        launches["cuBLASLt product"] == 3 * (4 * 30 + CHUNKS) and launches["cuDNN attention"] == 30
+    )
     assert all(launch["aligned"] for launch in step)
 
 
@@ -45,19 +51,26 @@ def attention_backward(step):
     return len(calls), max(call["workspace"] for call in calls) >> 20
 
 
+@pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize(("context", "most_mib"), [(2048, 272), (8192, 520), (16384, 1032)])
-def test_llama_1b_stays_on_cudnn(project, context, most_mib):
-    (step,) = count_long_steps(
-        project, context, 16384 // context, layers=16, hidden=8192, vocabulary=128256
-    )
+def test_llama_1b_stays_on_cudnn(project, context, most_mib, recompute):
+    flags = llama_flags(context, 16384 // context, layers=16, hidden=8192, vocabulary=128256)
+    flags += ["--recompute", recompute]
+    (step,) = count_steps(project, "llama", 0, *flags)
     launches, _ = totals(step)
-    assert launches.total() < 1500
+    assert launches.total() <= 2000
     assert attention_backward(step)[1] <= most_mib
+    project.program = SIMULATED
+    del project.environment["SIMULATED_LOG"]
+    config = ["--config", ROOT / "examples/llama.ini", "--train", "ids.npy"]
+    memory = project.json("train", *config, *flags, "--dry-run")["memory"]["device"]
+    print({part: round(size / 2**30, 2) for part, size in memory.items()})
+    assert memory["activations"] <= {"none": 20, "all": 5}[recompute] * 2**30
 
 
 @pytest.mark.parametrize(("shape", "calls", "mib"), OTHER_SHAPES)
 def test_other_long_contexts_stay_on_cudnn(project, shape, calls, mib):
-    (step,) = count_long_steps(project, *shape)
+    (step,) = count_steps(project, "llama", 0, *llama_flags(*shape))
     assert attention_backward(step) == (calls, mib)
 
 
@@ -66,7 +79,7 @@ def test_muon_adds_few_launches_to_gpt2(project):
     (step,) = count_steps(project, "gpt2", 0, *flags)
     launches, _ = totals(step)
     assert launches["cuBLAS product"] == 7 * 5 * 3, "seven batches of matrices"
-    assert launches.total() <= 750
+    assert launches.total() <= 800
 
 
 def test_resnet50(project):

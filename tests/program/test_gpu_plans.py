@@ -94,7 +94,7 @@ def test_attention_goes_in_groups_where_its_workspace_would_be_large(gpus):
     grouped = gpus.train()
     assert PLAIN not in grouped.log and grouped.digest == whole.digest
     gpus.environment["SIMULATED_MEMORY"] = "150"
-    assert "no room for a plan" in gpus.train().log
+    assert "MiB for workspaces" in gpus.attempt().error()
 
 
 def test_selftest_splits_attention_as_a_long_context_would(gpus):

@@ -101,7 +101,7 @@ def test_the_reference_lists_every_flag():
 
 def test_links_and_flags_in_the_docs_exist():
     reference = (ROOT / "docs/reference.md").read_text()
-    of_sbatch = {"--gpus-per-node", "--gpus-per-task", "--ntasks-per-node", "--signal"}
+    of_sbatch = {"--gpus-per-node", "--mem", "--gpus-per-task", "--ntasks-per-node", "--signal"}
     of_other_programs = {"--bind-to", *of_sbatch}
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
