@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from measure import HAS_BF16, PROGRAM, ROOT, Hosts, output_of
 
-WARM_UP_STEPS = 3
-TIMED_STEPS = 8
+WARM_UP_STEPS = 2
+TIMED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -112,17 +112,16 @@ def pytorch_step(workload: Workload, ranks: int, precision: str, mode: str) -> f
 
 
 def step_times(workload: Workload, ranks: int, rounds: int = 3) -> tuple[dict[str, float], float]:
-    """Each contender's median step in ms on two cores, and the operations of a step.
-
-    Each takes its faster precision, and PyTorch is compiled in the one that is faster without.
-    """
-    times: dict[str, list[float]] = {}
+    """Each program's median step in ms on two cores, in its faster precision, and a step's FLOP."""
+    times: dict[str, list[float]] = {"PyTorch": [], "Lockstep": []}
     for _ in range(rounds):
-        eager = {p: pytorch_step(workload, ranks, p, "eager") for p in PRECISIONS}
-        better = min(eager, key=eager.__getitem__)
+        times["PyTorch"].append(min(pytorch_step(workload, ranks, p, "eager") for p in PRECISIONS))
         ours, flops = min(lockstep_step(workload, ranks, p) for p in PRECISIONS)
-        turn = {"PyTorch": eager[better], "Lockstep": ours}
-        turn["PyTorch compiled"] = pytorch_step(workload, ranks, better, "compiled")
-        for name, ms in turn.items():
-            times.setdefault(name, []).append(ms)
+        times["Lockstep"].append(ours)
     return {name: statistics.median(each) for name, each in times.items()}, flops
+
+
+def compiled_times(workload: Workload) -> tuple[float, float]:
+    """On one rank: the step of torch.compile, and Lockstep's right after it."""
+    theirs = pytorch_step(workload, 1, PRECISIONS[-1], "compiled")
+    return theirs, lockstep_step(workload, 1, PRECISIONS[-1])[0]

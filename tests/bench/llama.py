@@ -30,7 +30,7 @@ LAYERS = (
     "{num_attention_heads}, kv_heads={num_key_value_heads}, bias=false, rope=10000)}} "
     "residual{{rmsnorm swiglu({intermediate_size})}}}} rmsnorm dense(outputs, bias=false, tied=true)"
 ).format(**CONFIG)
-STEPS = 4
+STEPS = 3
 ROUNDS = 3
 
 

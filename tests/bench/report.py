@@ -164,12 +164,19 @@ def large_models() -> str:
                     str(ranks),
                     *(f"{ms:.0f}" for ms in times.values()),
                     f"**{times['PyTorch'] / ours:.2f}x**",
-                    f"{times['PyTorch compiled'] / ours:.2f}x",
                     f"{flops / ours / 1e6 / peak:.0%}",
                 ]
             )
-    leads = ["Speed-up over eager", "Speed-up over compiled", f"Share of {peak:.0f} GFLOP/s"]
+    leads = ["Speed-up", f"Share of {peak:.0f} GFLOP/s"]
     return table(["ms a step", "Ranks", *times, *leads], rows)
+
+
+def compiled_models() -> str:
+    rows = []
+    for name in ("Transformer", "ResNet", "LSTM"):
+        theirs, ours = large.compiled_times(large.WORKLOADS[name])
+        rows.append([name, f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.2f}x"])
+    return table(["ms a step", "`torch.compile`", "Lockstep", "Speed-up"], rows)
 
 
 def long_llama() -> str:
@@ -323,6 +330,7 @@ def publish(part: str, text: str) -> None:
 
 PARTS: dict[str, Callable[[], str]] = {
     "large": large_models,
+    "compiled": compiled_models,
     "llama": long_llama,
     "precision": precision,
     "steps": steps,
