@@ -214,7 +214,8 @@ Checkpoint read_contents(const Path& path, bool verifies_arrays) {
 }
 
 Checkpoint open_as_checkpoint(const Path& path, bool verifies_arrays) {
-  if (!Mapping::of_file(path).text().starts_with("\x89HDF\r\n\x1a\n")) {
+  size_of_input(Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)), path);
+  if (!hdf5::is_hdf5(start_of(path, 8))) {
     refuse(
         "{} is not a Lockstep checkpoint, or is damaged: it does not start as an HDF5 file does.",
         path.string());
@@ -245,12 +246,6 @@ std::vector<float> NamedArray::read_all() const {
   for_each_piece(size(), kArrayPiece,
                  [&](Range piece) { read(piece.begin, slice(Floats(all), piece)); });
   return all;
-}
-
-void NamedArray::load() {
-  values = read_all();
-  source = {};
-  checksum.clear();
 }
 
 std::string Checkpoint::weights_digest() const {
@@ -294,8 +289,6 @@ Checkpoint reopen_checkpoint(const Path& path) { return open_as_checkpoint(path,
 Checkpoint open_model(const Path& path) {
   Checkpoint checkpoint = open_checkpoint(path);
   std::erase_if(checkpoint.arrays, std::not_fn(is_weight));
-  if (checkpoint.kind != "int8") return checkpoint;
-  for (NamedArray& array : checkpoint.arrays) array.load();
   return checkpoint;
 }
 

@@ -33,7 +33,6 @@ struct NamedArray {
   }
   void read(Index first, Floats out) const;
   std::vector<float> read_all() const;
-  void load();  // Into `values`, where they may then be changed.
 };
 
 struct Checkpoint {
@@ -64,8 +63,7 @@ std::string checkpoint_kind(const Path& path);
 Checkpoint open_checkpoint(const Path& path);
 // For one that this process has just written. It does not verify the arrays.
 Checkpoint reopen_checkpoint(const Path& path);
-// Opens it, and drops the arrays outside model/, which only a resume needs. It loads those of an
-// int8 checkpoint.
+// Opens it, and drops the arrays outside model/, which only a resume needs.
 Checkpoint open_model(const Path& path);
 
 }  // namespace lockstep::io

@@ -19,8 +19,7 @@ Descriptor::~Descriptor() {
 
 void Mapping::Unmap::operator()(std::byte* pages) const { munmap(pages, size); }
 
-Mapping Mapping::of_file(const Path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+Index size_of_input(const Descriptor& file, const Path& path) {
   struct stat status {};
   if (file.get() < 0 || fstat(file.get(), &status) != 0) {
     refuse("cannot read {}: {}.", path.string(), last_system_error());
@@ -29,9 +28,15 @@ Mapping Mapping::of_file(const Path& path) {
   if (!S_ISREG(status.st_mode))
     refuse("{} is a pipe or a device. Save it to a file first.", path.string());
   if (status.st_size == 0) refuse("{} is empty.", path.string());
-  void* pages = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  return status.st_size;
+}
+
+Mapping Mapping::of_file(const Path& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Index size = size_of_input(file, path);
+  void* pages = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (pages == MAP_FAILED) refuse("cannot map {}: {}.", path.string(), last_system_error());
-  Mapping mapping(pages, static_cast<size_t>(status.st_size));
+  Mapping mapping(pages, static_cast<size_t>(size));
   mapping.watch_ = std::make_shared<FileWatch>(file, mapping.bytes());
   return mapping;
 }

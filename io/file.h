@@ -29,12 +29,14 @@ class Descriptor {
   int number_;
 };
 
+// For a file that has just been opened. Refuses what is missing, unreadable, empty or not regular.
+Index size_of_input(const Descriptor& file, const Path& path);
+
 // An mmap region, of a file or anonymous. Its pages take no memory until they are touched.
 class Mapping {
  public:
   Mapping() = default;
-  // Refuses what is missing, unreadable, empty or not a regular file.
-  static Mapping of_file(const Path& path);
+  static Mapping of_file(const Path& path);  // It refuses as size_of_input does.
   static Mapping anonymous(Index bytes);
 
   // Releases the pages of a range whose ends are both rounded down to a page boundary. A file's

@@ -68,7 +68,6 @@ void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
     group.broadcast(array.is_int8);
     group.broadcast(array.type);
     group.broadcast(array.shape);
-    group.broadcast(array.values);
   }
 }
 

@@ -8,7 +8,7 @@
 // the functions that take a group.
 namespace lockstep {
 
-// Gives every rank the leader's texts, its list of arrays, and those values that it has loaded.
+// Gives every rank the leader's texts and its list of arrays, without their values.
 void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint);
 
 io::Checkpoint open_shared_model(const Job& job, const io::Path& path);

@@ -5,6 +5,7 @@
 #include "src/checkpoint/saved_json.h"
 #include "src/data/table_settings.h"
 #include "src/data/tokenizer/tokenizer.h"
+#include "src/model/passes/int8.h"
 
 namespace lockstep {
 namespace {
@@ -168,6 +169,14 @@ Model SavedModel::model() const {
 
 Model SavedModel::frozen_model(const io::Checkpoint& checkpoint) const {
   Model frozen = model();
+  check_holds(checkpoint, frozen.parameters().state_dict());
+  for (Node& node : frozen.nodes()) {
+    const io::NamedArray* weight = checkpoint.find("model/" + node.name + "/weight");
+    if (weight == nullptr || !weight->is_int8 || node.spelled.empty()) continue;
+    if (!is_quantizable(node))
+      refuse("{} is damaged: {} cannot have such int8 codes.", checkpoint.name, node.name);
+    use_int8(node);
+  }
   frozen.freeze_all();
   take_stored_types(frozen.parameters(), checkpoint);
   return frozen;

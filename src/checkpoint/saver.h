@@ -48,6 +48,12 @@ class Saver {
   // On the leader, after `wait`: the digest of a checkpoint made from this state.
   std::string weights_digest(const StateDict& state) const;
 
+  // Whether a save copies frozen weights from a file, which is the run's own after the first.
+  bool copies_from_file() const {
+    return std::ranges::any_of(options_.frozen.arrays,
+                               [](const io::NamedArray& array) { return !array.checksum.empty(); });
+  }
+
   double seconds_since_save() const { return now() - saved_at_; }
   double longest_save() const { return longest_save_; }
 

@@ -5,6 +5,9 @@
 namespace lockstep {
 namespace {
 
+// What HDF5 and oneDNN take once they are used, as measured.
+constexpr double kLibraryGrowth = 8 << 20;
+
 using Parts = std::vector<std::pair<double, std::string>>;
 
 Parts host_parts(const Footprint& footprint) {
@@ -65,6 +68,7 @@ Rehearsal::Rehearsal(Device& device, Model built, const Task& task, const Capaci
                           footprint.weights - footprint.gradients;
   footprint.workspace = static_cast<double>(device.workspace_bytes(meta.library_ops()));
   footprint.program = static_cast<double>(resident_bytes());
+  footprint.workspace += device.is_host() ? kLibraryGrowth : 0;
   footprint.staging =
       static_cast<double>(meta.allocated(Memory::kHost)) + (device.is_host() ? 0 : batches);
 }

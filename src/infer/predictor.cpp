@@ -7,6 +7,12 @@
 namespace lockstep {
 namespace {
 
+std::unique_ptr<Replica> load_alone(Device& device, const io::Checkpoint& checkpoint,
+                                    const SavedModel& saved, const InferenceUse& use) {
+  std::vector<std::string> notes;  // With no passes to plan for, there are none.
+  return load_replica(Job(ProcessGroup()), device, checkpoint, saved, use, notes);
+}
+
 // Runs the model as it was trained: on the whole context, or for an LSTM on one more token.
 class PlainPredictor : public Predictor {
  public:
@@ -14,9 +20,7 @@ class PlainPredictor : public Predictor {
       : task_(saved.task) {
     if (task_.streams) saved.task.input = {1};
     context_ = saved.task.input.front();
-    replica_ =
-        std::make_unique<Replica>(device, saved.frozen_model(checkpoint), saved.task, Capacity{1});
-    load_weights(ProcessGroup(), checkpoint, *replica_);
+    replica_ = load_alone(device, checkpoint, saved, {{1}});
   }
 
   std::vector<double> scores_after(const std::vector<Index>& text) override {
@@ -84,10 +88,10 @@ class CachingPredictor : public Predictor {
     keep_all_positions(layers, task.input.front());
     saved.settings["model"] = spell(layers);
     task.input = {1};
-    replica_ = std::make_unique<Replica>(
-        device, saved.frozen_model(checkpoint), task,
-        Capacity{.samples = kMostAtOnce, .cached_positions = std::min(context_, longest + 1)});
-    load_weights(ProcessGroup(), checkpoint, *replica_);
+    replica_ = load_alone(
+        device, checkpoint, saved,
+        {.capacity = {.samples = kMostAtOnce, .cached_positions = std::min(context_, longest + 1)},
+         .advice = "A shorter --length needs less."});
     replica_->model.parameters().fix_for_decoding();
   }
 

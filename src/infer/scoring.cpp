@@ -8,6 +8,31 @@
 #include "src/job/together.h"
 
 namespace lockstep {
+namespace {
+
+void check_fits(const MemoryBudget& budget, const Footprint& footprint, const InferenceUse& use) {
+  if (budget.holds(footprint)) return;
+  const bool helps = budget.holds({.weights = footprint.weights, .program = footprint.program});
+  refuse("{}", trim(budget.shortfall(footprint, count_of(use.capacity.samples, "sample")) + " " +
+                    (helps ? use.advice : "")));
+}
+
+void load_weights(const Job& job, const io::Checkpoint& checkpoint, Replica& replica) {
+  Parameters& parameters = replica.model.parameters();
+  restore(job, checkpoint, parameters.state_dict(), *replica.stream);
+  parameters.refresh_working_copy(*replica.stream);
+  for (const Node& node : replica.model.nodes()) {
+    if (!is_int8(node)) continue;
+    Int8Weights weights;
+    by_leader(job, [&] { weights = int8_weights_in(checkpoint, node); });
+    job.broadcast(weights.codes);
+    job.broadcast(weights.scales);
+    job.broadcast(weights.input);
+    load_int8(node, weights, *replica.stream);
+  }
+}
+
+}  // namespace
 
 void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
   flags.operand(cli::path(settings.checkpoint, "CHECKPOINT"));
@@ -45,42 +70,18 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
     }
     data = read_new_data(settings.files, settings.tables, settings.text_field, saved.task,
                          needs_labels, hardware.threads);
-    const Model checked = saved.model();
-    notes = saved.task.check_causality(checked, true);
-    check_holds(checkpoint, checked.parameters().state_dict());
-    for (const Node& node : checked.nodes()) int8_weights_in(checkpoint, node);  // It may refuse.
+    notes = saved.task.check_causality(saved.model(), true);
   });
   check_same(job, {{"the size of --data", std::to_string(data->size())}});
   for (const std::string& finding : data->findings) say(job, finding);
-  make_replica(job, notes);
+  const InferenceUse use{
+      {std::min(saved.evaluation_block, data->size())},
+      true,
+      evaluation_passes(saved.task, *data, saved.evaluation_block),
+      saved.task.every_position && needs_labels ? "A shorter --context needs less." : ""};
+  replica = load_replica(job, *device, checkpoint, saved, use, notes);
   replica->loader.threads = hardware.threads;
-  load_weights(job, checkpoint, *replica);
   for (const std::string& text : notes) note(job, text);
-}
-
-Model Scoring::model() const {
-  Model frozen = saved.frozen_model(checkpoint);
-  frozen.add_loss(saved.task.loss_settings());
-  return frozen;
-}
-
-void Scoring::make_replica(const Job& job, std::vector<std::string>& notes) {
-  const Capacity capacity{std::min(saved.evaluation_block, data->size())};
-  std::optional<Rehearsal> rehearsal;
-  together(job, [&] {
-    rehearsal.emplace(*device, model(), saved.task, capacity,
-                      evaluation_passes(saved.task, *data, saved.evaluation_block));
-  });
-  const MemoryBudget budget(job, *device);
-  by_leader(job, [&] {
-    if (budget.holds(rehearsal->footprint)) return;
-    refuse("{}{}", budget.shortfall(rehearsal->footprint, count_of(capacity.samples, "sample")),
-           saved.task.every_position ? " A shorter --context needs less." : "");
-  });
-  std::ranges::move(choose_plans(job, *device, rehearsal->meta.library_ops()).notes,
-                    std::back_inserter(notes));
-  together(job,
-           [&] { replica = std::make_unique<Replica>(*device, model(), saved.task, capacity); });
 }
 
 ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& watch_input) const {
@@ -90,14 +91,24 @@ ConstTensor Scoring::forward(const Selection& selection, const Pass::Watcher& wa
   return replica->model.forward(pass, batch.inputs);
 }
 
-void load_weights(const ProcessGroup& group, const io::Checkpoint& checkpoint, Replica& replica) {
-  Parameters& parameters = replica.model.parameters();
-  restore(group, checkpoint, parameters.state_dict(), *replica.stream);
-  parameters.refresh_working_copy(*replica.stream);
-  for (Node& node : replica.model.nodes()) {
-    if (const std::optional<Int8Weights> weights = int8_weights_in(checkpoint, node))
-      use_int8(node, *weights, replica.device, *replica.stream);
-  }
+std::unique_ptr<Replica> load_replica(const Job& job, Device& device,
+                                      const io::Checkpoint& checkpoint, const SavedModel& saved,
+                                      const InferenceUse& use, std::vector<std::string>& notes) {
+  const auto model = [&] {
+    Model frozen = saved.frozen_model(checkpoint);
+    if (use.has_loss) frozen.add_loss(saved.task.loss_settings());
+    return frozen;
+  };
+  std::optional<Rehearsal> rehearsal;
+  together(job, [&] { rehearsal.emplace(device, model(), saved.task, use.capacity, use.passes); });
+  const MemoryBudget budget(job, device);
+  by_leader(job, [&] { check_fits(budget, rehearsal->footprint, use); });
+  std::ranges::move(choose_plans(job, device, rehearsal->meta.library_ops()).notes,
+                    std::back_inserter(notes));
+  auto replica = together_get(
+      job, [&] { return std::make_unique<Replica>(device, model(), saved.task, use.capacity); });
+  load_weights(job, checkpoint, *replica);
+  return replica;
 }
 
 void Scoring::check_unchanged(const Job& job) const {

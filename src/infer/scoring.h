@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "src/checkpoint/saved_model.h"
 #include "src/data/new_data.h"
 #include "src/infer/replica.h"
@@ -21,8 +23,7 @@ struct ScoringSettings {
 void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings);
 
 // Every rank makes it at the same time.
-class Scoring {
- public:
+struct Scoring {
   Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bool needs_labels);
 
   // Takes at most saved.evaluation_block samples.
@@ -36,17 +37,23 @@ class Scoring {
   SavedModel saved;
   std::unique_ptr<Dataset> data;
   std::unique_ptr<Replica> replica;
-
- private:
-  Model model() const;
-  void make_replica(const Job& job, std::vector<std::string>& notes);
 };
 
 // Writes a prediction for each sample, in their order. With no path they go to standard output.
 void predict(const Job& job, const Scoring& scoring, const ScoringSettings& settings,
              const io::Path& out);
 
-// Loads the weights of any kind of checkpoint. Every rank of the group calls it.
-void load_weights(const ProcessGroup& group, const io::Checkpoint& checkpoint, Replica& replica);
+// What a checkpoint's model is to be run on.
+struct InferenceUse {
+  Capacity capacity;
+  bool has_loss = false;
+  std::set<PassShape> passes;  // Those that the libraries should plan for.
+  std::string advice;          // What would make its activations smaller.
+};
+
+// Every rank calls it. Refuses a model that does not fit in memory, and adds notes for the user.
+std::unique_ptr<Replica> load_replica(const Job& job, Device& device,
+                                      const io::Checkpoint& checkpoint, const SavedModel& saved,
+                                      const InferenceUse& use, std::vector<std::string>& notes);
 
 }  // namespace lockstep

@@ -69,7 +69,10 @@ ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
     say(job_, fmt::format("resuming the run in {} from step {}.", folder, first_step));
   }
   try {
-    if (!resumes && paused()) save();
+    // A run that depends on the file of --init saves at once, before that can change.
+    bool depends_on_init = saver_.copies_from_file();
+    job_.broadcast(depends_on_init);
+    if (!resumes && (paused() || depends_on_init)) save();
     take_steps(stop);
     saver_.wait();
     conclude(state_.step > first_step);

@@ -101,15 +101,18 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   if (!settings.dry_run)
     adopt_library_plans(job, start.saved, device, memory.library_ops, run, notes);
 
+  // A dry run on a CPU then takes no memory, so a login node can make it. NCCL needs a real GPU.
+  MetaDevice meta(device);
+  Device& home = settings.dry_run && device.is_host() ? meta : device;
   const Sampler sampler(*data.train, run.task, settings, run.plan.shards());
   const std::unique_ptr<Replica> replica = together_get(job, [&] {
-    return std::make_unique<Replica>(device, std::move(defined.model), run.task, memory.capacity);
+    return std::make_unique<Replica>(home, std::move(defined.model), run.task, memory.capacity);
   });
   replica->loader.threads = hardware.threads;
   Parameters& parameters = replica->model.parameters();
   const std::unique_ptr<Sync> sync =
       choose_sync(settings.exchange)
-          .make({job, hardware.backend, run.plan, settings.optimizer, parameters, device,
+          .make({job, hardware.backend, run.plan, settings.optimizer, parameters, home,
                  *replica->stream, settings.exchange.local, settings.key(Purpose::kCodec)});
   Stepper stepper(job, sampler, settings.seed, *replica, *sync);
 

@@ -179,6 +179,31 @@ def test_frozen_weights_are_saved_as_they_came_though_their_source_goes(text):
         assert np.array_equal(weights, base[name]) == name.startswith(("embedding", "residual_1"))
 
 
+def test_a_run_outlives_a_change_to_the_file_of_its_frozen_weights(text):
+    text.defaults |= {"context": 8, "model": LLAMA.format(16, 1, 16), "batch": 2}
+    base = text.train(out="base").weights()
+    text.defaults |= {"freeze": "embedding", "precision": "bf16", "steps": 1000, "epoch_size": 2000}
+    process, _ = text.begin(1, init="base/latest.h5")
+    (text.folder / "base/latest.h5").write_bytes(b"")
+    run = text.end(process)
+    assert run.status == 0 and (run.folder / "checkpoint-0.h5").exists(), run.log
+    assert np.array_equal(run.weights()["embedding_1/weight"], base["embedding_1/weight"])
+
+
+def test_a_dry_run_takes_none_of_the_memory_that_it_counts(text):
+    words = text.train_words(model=LLAMA.format(1024, 4, 4096), dry_run=True)
+    assert peak_bytes(text, *words) < 100 * MIB
+
+
+def test_a_checkpoint_is_read_within_a_limit_on_addresses_below_its_size(text):
+    model = LLAMA.format(1024, 2, 4096)
+    text.train(model=model, context=2, batch=1, steps=1, out="run")
+    kib = (text.folder / "run/latest.h5").stat().st_size // 1024
+    limited = ["sh", "-c", f'ulimit -v {kib}; exec "$@"', "sh", text.program]
+    result = text.wait(text.start(*limited, "inspect", "run/latest.h5"))
+    assert result.returncode == 0, result.stderr
+
+
 def test_frozen_weights_from_the_seed_are_those_of_fp32(text):
     text.defaults |= {"context": 8, "freeze": "embedding"}
     wide, narrow = (text.train(precision=p).weights() for p in ("fp32", "bf16"))
@@ -199,6 +224,10 @@ def test_a_16_bit_model_is_imported_and_run_in_two_bytes_a_parameter(text, dtype
             peak_bytes(text, "import", name, "--out", f"{name}.h5"),
             peak_bytes(text, "eval", f"{name}.h5", "--data", "few.npy", "--device", "cpu"),
             peak_bytes(text, "generate", f"{name}.h5", "--length", 2, "--device", "cpu"),
+            peak_bytes(
+                text, "quantize", f"{name}.h5", "--data", "few.npy", "--out", f"q-{name}.h5"
+            ),
+            peak_bytes(text, "eval", f"q-{name}.h5", "--data", "few.npy", "--device", "cpu"),
         ]
 
     extra = np.subtract(peaks("hub"), peaks("tiny"))

@@ -35,7 +35,6 @@ void quantize(const Scoring& scoring, Index samples, bool by_entropy, const io::
   show_samples(scoring, samples, layers, &Calibration::widen);
   if (by_entropy) show_samples(scoring, samples, layers, &Calibration::count);
   io::Checkpoint small{.kind = "int8", .arrays = scoring.checkpoint.arrays};
-  for (io::NamedArray& array : small.arrays) array.load();
   scoring.saved.write_to(small);
   for (const auto& [name, calibration] : layers) {
     const ValueRange range =

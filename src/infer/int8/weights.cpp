@@ -8,13 +8,35 @@ namespace {
 constexpr std::string_view kSteps = "_step";
 constexpr std::string_view kInput = "_input";
 
-ConstFloats companion(const io::Checkpoint& checkpoint, const io::NamedArray& codes,
-                      std::string_view suffix, Index size) {
+const io::NamedArray& companion(const io::Checkpoint& checkpoint, const io::NamedArray& codes,
+                                std::string_view suffix, Index size) {
   const io::NamedArray* array = checkpoint.find(codes.path + std::string(suffix));
   if (array == nullptr || array->shape != Shape{size})
     refuse("{} is damaged: /{}{} is missing or misshapen.", checkpoint.name, printable(codes.path),
            suffix);
-  return array->values;
+  return *array;
+}
+
+template <class Visit>
+void for_each_value(const io::NamedArray& array, const Visit& visit) {
+  std::vector<float> values;
+  for_each_piece(array.size(), io::kArrayPiece, [&](Range piece) {
+    values.resize(piece.size());
+    array.read(piece.begin, values);
+    for (Index i = piece.begin; i < piece.end; ++i) visit(i, values[i - piece.begin]);
+  });
+}
+
+// An array that gives change(value, its column's step) whenever it is read.
+template <class Change>
+io::NamedArray by_column(const io::NamedArray& array, const io::NamedArray& of_columns,
+                         Change change) {
+  return {.path = array.path, .shape = array.shape, .source = [=](Index first, Floats out) {
+            const std::vector<float> steps = of_columns.read_all();
+            array.read(first, out);
+            for (size_t i = 0; i < out.size(); ++i)
+              out[i] = change(out[i], steps[(first + i) % steps.size()]);
+          }};
 }
 
 float step_for(float span, int steps) {
@@ -28,13 +50,13 @@ void quantize_layer(io::Checkpoint& checkpoint, const std::string& layer, ValueR
   io::NamedArray& weights = *std::ranges::find(checkpoint.arrays, path, &io::NamedArray::path);
   const Index units = weights.shape.back();
   std::vector<float> steps(units);
-  for (size_t i = 0; i < weights.values.size(); ++i)
-    steps[i % units] = std::max(steps[i % units], std::abs(weights.values[i]));
+  for_each_value(weights, [&](Index i, float value) {
+    steps[i % units] = std::max(steps[i % units], std::abs(value));
+  });
   for (float& step : steps) step = step_for(step, ops::kLargestInt8Weight);
-  for (size_t i = 0; i < weights.values.size(); ++i)
-    weights.values[i] = std::round(weights.values[i] / steps[i % units]);
+  weights = by_column(weights, {.shape = {units}, .values = steps},
+                      [](float value, float step) { return std::round(value / step); });
   weights.is_int8 = true;
-  weights.type = DType::kFp32;
   const float step = step_for(input.high - input.low, 255);
   checkpoint.arrays.push_back({path + std::string(kSteps), {units}, std::move(steps)});
   checkpoint.arrays.push_back(
@@ -43,27 +65,28 @@ void quantize_layer(io::Checkpoint& checkpoint, const std::string& layer, ValueR
 
 void dequantize(io::Checkpoint& checkpoint) {
   for (io::NamedArray& array : checkpoint.arrays) {
-    if (!std::exchange(array.is_int8, false) || array.shape.empty()) continue;
-    const ConstFloats steps = companion(checkpoint, array, kSteps, array.shape.back());
-    for (size_t i = 0; i < array.values.size(); ++i) array.values[i] *= steps[i % steps.size()];
+    if (array.is_int8 && !array.shape.empty())
+      array = by_column(array, companion(checkpoint, array, kSteps, array.shape.back()),
+                        std::multiplies<>());
   }
   std::erase_if(checkpoint.arrays, [](const io::NamedArray& array) {
     return array.path.ends_with(kSteps) || array.path.ends_with(kInput);
   });
 }
 
-std::optional<Int8Weights> int8_weights_in(const io::Checkpoint& checkpoint, const Node& node) {
-  const io::NamedArray* codes = checkpoint.find("model/" + node.name + "/weight");
-  if (codes == nullptr || !codes->is_int8 || node.spelled.empty()) return {};
-  const ConstFloats input = companion(checkpoint, *codes, kInput, 2);
-  if (!is_quantizable(node) || !(input[1] >= 0 && input[1] <= 255) ||
-      std::ranges::any_of(codes->values,
-                          [](float code) { return std::abs(code) > ops::kLargestInt8Weight; })) {
+Int8Weights int8_weights_in(const io::Checkpoint& checkpoint, const Node& node) {
+  const io::NamedArray& codes = *checkpoint.find("model/" + node.name + "/weight");
+  const std::vector<float> input = companion(checkpoint, codes, kInput, 2).read_all();
+  bool is_sound = input[1] >= 0 && input[1] <= 255;
+  Int8Weights weights{std::vector<std::int8_t>(codes.size())};
+  for_each_value(codes, [&](Index i, float code) {
+    is_sound &= std::abs(code) <= ops::kLargestInt8Weight;
+    weights.codes[i] = static_cast<std::int8_t>(code);
+  });
+  if (!is_sound)
     refuse("{} is damaged: {} cannot have such int8 codes.", checkpoint.name, node.name);
-  }
-  Int8Weights weights{
-      {codes->values.begin(), codes->values.end()}, {}, {1 / input[0], static_cast<int>(input[1])}};
-  for (const float step : companion(checkpoint, *codes, kSteps, codes->shape.back()))
+  weights.input = {1 / input[0], static_cast<int>(input[1])};
+  for (const float step : companion(checkpoint, codes, kSteps, codes.shape.back()).read_all())
     weights.scales.push_back(step * input[0]);
   return weights;
 }

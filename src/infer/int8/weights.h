@@ -17,7 +17,7 @@ void quantize_layer(io::Checkpoint& checkpoint, const std::string& layer, ValueR
 // Turns all codes back into weights.
 void dequantize(io::Checkpoint& checkpoint);
 
-// Nothing, if the node is not quantized.
-std::optional<Int8Weights> int8_weights_in(const io::Checkpoint& checkpoint, const Node& node);
+// For a node that is quantized, on the rank that has the checkpoint's file.
+Int8Weights int8_weights_in(const io::Checkpoint& checkpoint, const Node& node);
 
 }  // namespace lockstep

@@ -7,14 +7,19 @@ namespace {
 
 class Int8Layer : public Layer {
  public:
-  Int8Layer(std::unique_ptr<Layer> original, const Int8Weights& weights, Device& device,
-            Stream& stream)
-      : Layer(original->traits()),
-        original_(std::move(original)),
-        codes_(device, std::ssize(weights.codes)),
-        scales_(device, std::ssize(weights.scales)),
-        input_code_(weights.input) {
-    parameters_ = original_->parameters();
+  explicit Int8Layer(std::unique_ptr<Layer> original)
+      : Layer(original->traits()), original_(std::move(original)) {
+    parameters_.assign(original_->parameters().begin() + 1, original_->parameters().end());
+  }
+
+  void allocate(Device& device, Stream& /*stream*/, const Capacity& /*capacity*/,
+                Precision /*precision*/) override {
+    codes_ = {device, size_of(traits_.weight->shape)};
+    scales_ = {device, traits_.weight->shape.back()};
+  }
+
+  void load(const Int8Weights& weights, Stream& stream) {
+    input_code_ = weights.input;
     stream.copy(weights.codes, codes_.span());
     stream.copy(weights.scales, scales_.span());
     stream.synchronize();
@@ -47,8 +52,14 @@ bool is_quantizable(const Node& node) {
          node.traits().window.patch() <= ops::kLongestInt8Patch;
 }
 
-void use_int8(Node& node, const Int8Weights& weights, Device& device, Stream& stream) {
-  node.layer = std::make_unique<Int8Layer>(std::move(node.layer), weights, device, stream);
+void use_int8(Node& node) { node.layer = std::make_unique<Int8Layer>(std::move(node.layer)); }
+
+bool is_int8(const Node& node) {
+  return dynamic_cast<const Int8Layer*>(node.layer.get()) != nullptr;
+}
+
+void load_int8(const Node& node, const Int8Weights& weights, Stream& stream) {
+  dynamic_cast<Int8Layer&>(*node.layer).load(weights, stream);
 }
 
 }  // namespace lockstep

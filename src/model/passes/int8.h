@@ -14,7 +14,10 @@ struct Int8Weights {
 // Whether it is a dense layer or a convolution with weights of its own, whose sums fit 32 bits.
 bool is_quantizable(const Node& node);
 
-// Replaces a quantizable node's layer by an int8 one, for fp32 inference only.
-void use_int8(Node& node, const Int8Weights& weights, Device& device, Stream& stream);
+// Replaces a quantizable node's layer by an int8 one, for fp32 inference only. Its weight is then
+// no parameter, and load_int8 fills it once the model has its memory.
+void use_int8(Node& node);
+bool is_int8(const Node& node);
+void load_int8(const Node& node, const Int8Weights& weights, Stream& stream);
 
 }  // namespace lockstep
