@@ -34,10 +34,9 @@ std::unique_ptr<Stream> MetaDevice::make_stream(Priority /*priority*/) {
 }
 
 void* MetaDevice::allocate(Index bytes, Memory memory) {
-  constexpr Index kAlignment = 256;  // As cudaMalloc's.
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): nothing lies at this address.
-  void* pointer =
-      memory == Memory::kHost ? operator new(bytes) : reinterpret_cast<void*>(next_address_);
+  constexpr Index kAlignment = 256;                        // As cudaMalloc's.
+  auto* pointer = reinterpret_cast<void*>(next_address_);  // NOLINT(performance-no-int-to-ptr)
+  if (memory == Memory::kHost) pointer = operator new(bytes);
   next_address_ += round_up(bytes, kAlignment);
   allocations_[pointer] = {memory, bytes};
   return pointer;

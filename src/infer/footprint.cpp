@@ -106,7 +106,7 @@ double MemoryBudget::device_supply(const Footprint& footprint) const {
 
 std::string MemoryBudget::describe(const Footprint& footprint,
                                    const std::string& of_activations) const {
-  const std::string on_device =
+  std::string on_device =
       fmt::format("memory: {} on each rank{}{}", format_bytes(device_need(footprint)),
                   is_host_ ? " at most" : "'s GPU",
                   as_lines(device_parts(footprint, of_activations, is_host_)));

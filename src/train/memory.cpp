@@ -21,7 +21,7 @@ double bytes_in(const StateDict& state) {
 }
 
 std::string describe_activations(const Capacity& capacity, size_t blocks) {
-  const std::string samples = count_of(capacity.micro_batch.value_or(capacity.samples), "sample");
+  std::string samples = count_of(capacity.micro_batch.value_or(capacity.samples), "sample");
   if (capacity.recomputed_blocks == 0) return samples;
   return fmt::format("{} with {} of {} recomputed", samples, capacity.recomputed_blocks,
                      count_of(static_cast<Index>(blocks), "block"));

@@ -44,17 +44,17 @@ std::string overview_of_run(const TrainSettings& settings, const TrainData& data
   return join(lines, "\n");
 }
 
-std::string cost_of_run(const Model& model, const Sync& sync, Index batch, Index steps_left) {
-  const double flops = model.flops_per_sample() * static_cast<double>(batch);
-  const auto steps = static_cast<double>(steps_left);
+std::string cost_of_run(const Model& model, const Sync& sync, Remaining remaining) {
+  const double flops = model.flops_per_sample() * static_cast<double>(remaining.batch);
+  const auto steps = static_cast<double>(remaining.steps);
   return fmt::format(
       "a step: {} of operations on all ranks, and {} sent by rank 0\nto go: {}, with {} and {}",
-      format_flops(flops), format_bytes(sync.bytes_per_step()), count_of(steps_left, "step"),
+      format_flops(flops), format_bytes(sync.bytes_per_step()), count_of(remaining.steps, "step"),
       format_flops(flops * steps), format_bytes(sync.bytes_per_step() * steps));
 }
 
 std::string figures_of_run(const Model& model, const RunMemory& memory, const Sync* sync,
-                           Index batch, Index steps_left) {
+                           Remaining remaining) {
   const Footprint& bytes = memory.footprint;
   const auto whole = [](double value) { return std::llround(value); };
   Index trained = 0;
@@ -84,8 +84,8 @@ std::string figures_of_run(const Model& model, const RunMemory& memory, const Sy
                    {"program", whole(bytes.program)},
                    {"staging", whole(bytes.staging)},
                    {"save", whole(bytes.save)}}}}},
-               {"steps_left", steps_left},
-               {"flops_per_step", model.flops_per_sample() * static_cast<double>(batch)}};
+               {"steps_left", remaining.steps},
+               {"flops_per_step", model.flops_per_sample() * static_cast<double>(remaining.batch)}};
   if (sync != nullptr) figures["bytes_per_step"] = whole(sync->bytes_per_step());
   return figures.dump(2);
 }

@@ -5,15 +5,21 @@
 
 namespace lockstep {
 
+// What is left of a run.
+struct Remaining {
+  Index batch;  // The samples in a step.
+  Index steps;
+};
+
 // What a run prints before its first step: the data, the model, its memory and its exchange.
 std::string overview_of_run(const TrainSettings& settings, const TrainData& data,
                             const Model& model, const std::string& memory, const Sync& sync);
 
 // The operations and bytes of one step, and of all that are left.
-std::string cost_of_run(const Model& model, const Sync& sync, Index batch, Index steps_left);
+std::string cost_of_run(const Model& model, const Sync& sync, Remaining remaining);
 
 // What --dry-run --json prints. A run that does not fit has no sync.
 std::string figures_of_run(const Model& model, const RunMemory& memory, const Sync* sync,
-                           Index batch, Index steps_left);
+                           Remaining remaining);
 
 }  // namespace lockstep

@@ -67,6 +67,32 @@ void load_state(const Job& job, const StartingPoint& start, const Stepper& stepp
   notes.emplace_back("the optimizer's state starts from zero.");
 }
 
+Remaining remaining_of(const TrainSettings& settings, const SavedRun& run) {
+  const Index steps =
+      total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state);
+  return {std::min(settings.batch, run.train_samples), std::max<Index>(0, steps - run.state.step)};
+}
+
+void check_memory(const Job& job, const TrainSettings& settings, const RunDefinition& defined,
+                  const RunMemory& memory, Notes& notes) {
+  if (settings.recompute == Recompute::kAll && memory.blocks == 0)
+    notes.emplace_back(
+        "--recompute all has no effect on a model with no residual or repeat block.");
+  if (memory.refusal.empty()) return;
+  if (settings.json && job.is_leader())
+    fmt::print("{}\n",
+               figures_of_run(defined.model, memory, nullptr, remaining_of(settings, defined.run)));
+  throw SharedError(ExitStatus::kBadInput, memory.refusal);
+}
+
+// For a new run. Returns notes for the user.
+std::vector<std::string> set_first_weights(const Job& job, const StartingPoint& start, Key key,
+                                           Replica& replica) {
+  if (start.initial) return {load_initial_weights(job, *start.initial, key, replica)};
+  together(job, [&] { replica.model.parameters().initialize(*replica.stream, key); });
+  return {};
+}
+
 }  // namespace
 
 ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
@@ -85,19 +111,7 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   check_same_data(job, data);
 
   const RunMemory memory = plan_memory(job, hardware, settings, defined);
-  if (settings.recompute == Recompute::kAll && memory.blocks == 0)
-    notes.emplace_back(
-        "--recompute all has no effect on a model with no residual or repeat block.");
-  const Index batch = std::min(settings.batch, run.train_samples);
-  const Index steps_left = std::max<Index>(
-      0,
-      total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state) -
-          run.state.step);
-  if (!memory.refusal.empty()) {
-    if (settings.json && job.is_leader())
-      fmt::print("{}\n", figures_of_run(defined.model, memory, nullptr, batch, steps_left));
-    throw SharedError(ExitStatus::kBadInput, memory.refusal);
-  }
+  check_memory(job, settings, defined, memory, notes);
   if (!settings.dry_run)
     adopt_library_plans(job, start.saved, device, memory.library_ops, run, notes);
 
@@ -121,12 +135,12 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   if (settings.dry_run) {
     print_ranks(job, hardware);
     for (const std::string& text : notes) note(job, text);
-    if (job.is_leader() && settings.json) {
-      fmt::print("{}\n", figures_of_run(replica->model, memory, sync.get(), batch, steps_left));
-    } else if (job.is_leader()) {
-      fmt::print("{}\n{}\nThis was a dry run: nothing was written.\n", overview,
-                 cost_of_run(replica->model, *sync, batch, steps_left));
-    }
+    const Remaining remaining = remaining_of(settings, run);
+    const std::string text =
+        settings.json ? figures_of_run(replica->model, memory, sync.get(), remaining)
+                      : fmt::format("{}\n{}\nThis was a dry run: nothing was written.", overview,
+                                    cost_of_run(replica->model, *sync, remaining));
+    if (job.is_leader()) fmt::print("{}\n", text);
     return ExitStatus::kDone;
   }
 
@@ -135,10 +149,8 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
     const Key key = settings.key(Purpose::kWeights);
     if (start.saved) {
       load_state(job, start, stepper, settings.output.folder, *replica, run, notes);
-    } else if (start.initial) {
-      notes.push_back(load_initial_weights(job, *start.initial, key, *replica));
     } else {
-      together(job, [&] { parameters.initialize(*replica->stream, key); });
+      notes.add(set_first_weights(job, start, key, *replica));
     }
     loop.emplace(
         job, settings, data, run, *replica, stepper, start.folder.get(),

@@ -55,7 +55,7 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
                          .batch = kSamples / 2,
                          .exchange = {recipe.codec}};
   settings.optimizer.resolve();
-  const Task task = data.least_task();
+  const Task& task = data.least_task();
   const auto build = [&] {
     Model model(recipe.model, task.input, kClasses);
     model.set_precision(recipe.precision);
