@@ -293,3 +293,22 @@ def test_auto_takes_bf16_only_where_it_pays(text, model, on_gpu):
     assert figures(text, device="cuda")["precision"] == on_gpu
     resumed = figures(text, device="cuda", out="run", precision="auto")
     assert resumed["precision"] == (on_gpu if MULTIPLIES_BF16 else "fp32")
+
+
+@needs_simulator
+def test_recomputing_changes_no_bit_on_gpus(text):
+    block = (
+        "residual{layernorm attention(2)} residual{layernorm dense(32) gelu(approx=true) dense(16)}"
+    )
+    text.program = SIMULATED
+    text.defaults |= {"model": f"embedding(16) positions {block} dense(outputs, tied=true)"}
+    text.defaults |= {
+        "device": "cuda",
+        "precision": None,
+        "context": 16,
+        "batch": 4,
+        "codec": "2bit",
+    }
+    kept, recomputed = (text.train(2, recompute=way) for way in ("none", "all"))
+    assert "2 of 2 blocks" in recomputed.log and "fallback" not in recomputed.log
+    assert recomputed.digest == kept.digest

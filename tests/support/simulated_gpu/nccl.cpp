@@ -66,7 +66,8 @@ void exchange(const std::vector<Transfer>& transfers) {
   std::vector<std::vector<char>> copies;
   std::vector<MPI_Request> requests(transfers.size());
   for (const Transfer& transfer : transfers) {
-    touch(transfer.pointer, transfer.bytes, transfer.sends ? Use::kRead : Use::kWrite);
+    if (!only_counts())  // No kernel has written what is sent.
+      touch(transfer.pointer, transfer.bytes, transfer.sends ? Use::kRead : Use::kWrite);
     MPI_Request* request = &requests[copies.size()];
     const char* bytes = static_cast<char*>(transfer.pointer);
     std::vector<char>& copy = copies.emplace_back(bytes, bytes + transfer.bytes);
