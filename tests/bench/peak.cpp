@@ -9,7 +9,8 @@ int main(int count, char** /*arguments*/) {
   constexpr int kChains = 12;  // Enough to hide the latency of two multipliers.
   constexpr int kRounds = 20'000'000;
   using Vector = float __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
-  const Vector factor = Vector{} + 0.5F / static_cast<float>(count);  // The compiler cannot know it.
+  const Vector factor =
+      Vector{} + 0.5F / static_cast<float>(count);  // The compiler cannot know it.
   std::array<Vector, kChains> sums{};
   for (int i = 0; i < kChains; ++i) sums[i] += static_cast<float>(i);
   double best = 0;
