@@ -15,6 +15,7 @@ from pathlib import Path
 import correctness
 import speed
 from node import (
+    INTERRUPTIONS,
     PROGRAM,
     Stage,
     StageFailed,
@@ -129,7 +130,7 @@ def interrupt(number: int, _frame: object) -> None:
 
 def main() -> int:
     arguments = parse_arguments()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in INTERRUPTIONS:
         signal.signal(number, interrupt)
     new_stage = functools.partial(
         Stage,

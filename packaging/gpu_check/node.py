@@ -13,7 +13,7 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from typing import Any
 BUNDLE = Path(__file__).resolve().parents[1]
 PROGRAM = BUNDLE / "bin/lockstep"
 LIBRARIES = ["libcublas", "libcublasLt", "libcudnn", "libnccl", "libcudart", "libnvrtc"]
+INTERRUPTIONS = (signal.SIGTERM, signal.SIGINT)
 # All ranks are on this node, which may have no network.
 LOCAL_ONLY = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -113,6 +114,23 @@ def lockstep_environment(libraries: list[Path]) -> dict[str, str]:
     return LOCAL_ONLY | own | {"LD_LIBRARY_PATH": ":".join(filter(None, dict.fromkeys(folders)))}
 
 
+@contextlib.contextmanager
+def interruptions_deferred() -> Iterator[None]:
+    """Blocking the signals would not do, since a child inherits the mask."""
+    arrived: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _frame: arrived.append(number))
+        for number in INTERRUPTIONS
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
 def end_group(process: subprocess.Popen[bytes]) -> None:
     """Asks first, so that mpirun can end its ranks."""
     for number in (signal.SIGTERM, signal.SIGKILL):
@@ -168,19 +186,21 @@ class Stage:
         with self.report.open("ab+", buffering=0) as output:
             output.write(self.log[-1].encode() + b"\n")
             start = output.tell()
-            process = subprocess.Popen(
-                command,
-                cwd=self.scratch,
-                env=(environment or self.environment) | {"PYTHONUNBUFFERED": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            process = None
             try:
+                with interruptions_deferred():  # Or the command would outlive the check.
+                    process = subprocess.Popen(
+                        command,
+                        cwd=self.scratch,
+                        env=(environment or self.environment) | {"PYTHONUNBUFFERED": "1"},
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=subprocess.STDOUT,
+                        start_new_session=True,
+                    )
                 status = self.wait(process, until)
             finally:
-                if process.poll() is None:
+                if process and process.poll() is None:
                     end_group(process)
                 output.seek(start)
                 self.log.append(output.read().decode(errors="replace"))
