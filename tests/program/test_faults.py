@@ -350,7 +350,8 @@ def test_a_failure_that_would_repeat_is_marked_so_and_not_restarted(project):
 def test_restarts_without_progress_are_bounded(project):
     project.environment["LOCKSTEP_MAX_RESTARTS"] = "2"
     process = supervised(project, checkpoint_every=10**7, valid_every=10**7, **ENDLESS)
-    while process.poll() is None:
+    deadline = time.monotonic() + 120  # An mpirun that hangs must not hang the suite.
+    while process.poll() is None and time.monotonic() < deadline:
         for pid in processes_in(project.folder):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
