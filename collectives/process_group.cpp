@@ -71,8 +71,8 @@ void ProcessGroup::join(std::vector<int> members, int rank, int first_tag) {
   self_.rank = rank;
   self_.topology = Topology::one_node(static_cast<int>(members_.size()));
   channel_ = std::make_shared<Channel>(*this, first_tag);
-  const std::vector<std::string> machines = gather(network_->machine());
-  const std::vector<std::string> labels = gather(node_label_);
+  const std::vector<std::string> machines = all_gather(network_->machine());
+  const std::vector<std::string> labels = all_gather(node_label_);
   std::map<std::pair<std::string, std::string>, int> nodes;
   neighbours_.clear();
   for (int other = 0; other < size(); ++other) {
@@ -84,7 +84,7 @@ void ProcessGroup::join(std::vector<int> members, int rank, int first_tag) {
 
 // A rank may have used more tags than its peers, in a subgroup that they are not part of.
 int ProcessGroup::reserve_tags() const {
-  const int first = std::ranges::max(gather(*free_tag_));
+  const int first = std::ranges::max(all_gather(*free_tag_));
   *free_tag_ = first + kLanes;
   return first;
 }
@@ -92,7 +92,7 @@ int ProcessGroup::reserve_tags() const {
 ProcessGroup ProcessGroup::split(int color) const {
   if (size() == 1) return *this;
   if (!network_) fail("a group with no network cannot be split.");
-  const std::vector<int> colors = gather(color);
+  const std::vector<int> colors = all_gather(color);
   std::vector<int> members;
   for (int other = 0; other < size(); ++other) {
     if (colors[other] == color) members.push_back(members_[other]);
@@ -110,7 +110,7 @@ std::unique_ptr<Transport> ProcessGroup::make_transport() const {
 }
 
 // Every rank sends to every other, since a single hop matters most on a distant link.
-void ProcessGroup::start_gather(ConstBytes mine, Bytes all) const {
+void ProcessGroup::start_all_gather(ConstBytes mine, Bytes all) const {
   const auto part_of = [&](int other) { return all.subspan(other * mine.size(), mine.size()); };
   std::ranges::copy(mine, part_of(rank()).begin());
   for (int n = 1; n < size(); ++n) {
@@ -120,13 +120,13 @@ void ProcessGroup::start_gather(ConstBytes mine, Bytes all) const {
   }
 }
 
-void ProcessGroup::finish_gather() const {
+void ProcessGroup::finish_all_gather() const {
   if (size() > 1) channel_->wait(kGatherLane, timeout());
 }
 
-void ProcessGroup::gather_bytes(ConstBytes mine, Bytes all) const {
-  start_gather(mine, all);
-  finish_gather();
+void ProcessGroup::all_gather_bytes(ConstBytes mine, Bytes all) const {
+  start_all_gather(mine, all);
+  finish_all_gather();
 }
 
 // A binomial tree: in each round, every rank that has the bytes passes them to one that does not.
@@ -154,13 +154,13 @@ std::string ProcessGroup::send(std::string text, int from, int to) const {
   return text;
 }
 
-std::vector<std::string> ProcessGroup::gather(const std::string& mine) const {
-  const std::vector<size_t> lengths = gather(mine.size());
+std::vector<std::string> ProcessGroup::all_gather(const std::string& mine) const {
+  const std::vector<size_t> lengths = all_gather(mine.size());
   const size_t longest = *std::max_element(lengths.begin(), lengths.end());
   std::string padded = mine;
   padded.resize(longest);
   std::string all(longest * size(), '\0');
-  gather_bytes(std::as_bytes(std::span(padded)), std::as_writable_bytes(std::span(all)));
+  all_gather_bytes(std::as_bytes(std::span(padded)), std::as_writable_bytes(std::span(all)));
   std::vector<std::string> texts(size());
   for (size_t i = 0; i < texts.size(); ++i) texts[i] = all.substr(i * longest, lengths[i]);
   return texts;

@@ -40,24 +40,24 @@ class ProcessGroup {
   std::unique_ptr<Transport> make_transport() const;
 
   // `all` has room for every rank's part. Only one gather may be under way.
-  void start_gather(ConstBytes mine, Bytes all) const;
-  void finish_gather() const;
-  void gather_bytes(ConstBytes mine, Bytes all) const;
+  void start_all_gather(ConstBytes mine, Bytes all) const;
+  void finish_all_gather() const;
+  void all_gather_bytes(ConstBytes mine, Bytes all) const;
   void broadcast_bytes(Bytes bytes, int root = 0) const;
-  void barrier() const { gather(char{}); }
+  void barrier() const { all_gather(char{}); }
   // Copies from one rank to another. On any other rank it returns at once.
   void send(Bytes bytes, int from, int to) const;
   std::string send(std::string text, int from, int to) const;
 
   // Gives every rank the values of all ranks.
   template <class T>
-  std::vector<T> gather(const T& mine) const {
+  std::vector<T> all_gather(const T& mine) const {
     static_assert(std::is_trivially_copyable_v<T>);
     std::vector<T> all(size());
-    gather_bytes(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+    all_gather_bytes(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
     return all;
   }
-  std::vector<std::string> gather(const std::string& mine) const;
+  std::vector<std::string> all_gather(const std::string& mine) const;
 
   template <class T>
   void broadcast(T& value, int root = 0) const {

@@ -122,14 +122,14 @@ const char* CsvRecords::parse_quoted(const char* at, Cells& cells, Index& breaks
 }
 
 std::optional<double> number_in(std::string_view cell, char decimal) {
-  std::array<char, 64> spelled;
+  std::array<char, 64> utf8;
   if (cell.size() > 1 && cell[0] == '+' && cell[1] != '-') cell.remove_prefix(1);
   if (decimal == ',') {
-    if (cell.size() > spelled.size()) return {};
-    std::ranges::transform(cell, spelled.begin(), [](char c) {
+    if (cell.size() > utf8.size()) return {};
+    std::ranges::transform(cell, utf8.begin(), [](char c) {
       return c == ',' ? '.' : c == '.' ? ',' : c;
     });
-    cell = {spelled.data(), cell.size()};
+    cell = {utf8.data(), cell.size()};
   }
   double value = 0;
   const char* end = cell.data() + cell.size();

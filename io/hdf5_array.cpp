@@ -28,14 +28,14 @@ constexpr Index kLargestLoaded = Index{16} << 20;
 void register_lzf() {
 #ifdef LOCKSTEP_HAS_LZF
   const auto unpack = [](unsigned /*flags*/, size_t count, const unsigned* parameters, size_t bytes,
-                         size_t* room, void** buffer) -> size_t {
+                         size_t* available, void** buffer) -> size_t {
     if (count < 3 || parameters[2] > kLargestBlock) return 0;
     void* unpacked = H5allocate_memory(parameters[2], false);
     const size_t size =
         unpacked == nullptr ? 0 : lzf_decompress(*buffer, bytes, unpacked, parameters[2]);
     if (size > 0) {
       std::swap(*buffer, unpacked);
-      *room = parameters[2];
+      *available = parameters[2];
     }
     H5free_memory(unpacked);
     return size;

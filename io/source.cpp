@@ -46,11 +46,11 @@ Index Source::inflate_into(Bytes target) {
       inflateReset(inflater_.get());
     }
     const Index offered = std::min(kLargestZlibCall, std::ssize(file_.bytes()) - position_);
-    const Index room = std::min(kLargestZlibCall, std::ssize(target) - filled);
+    const Index available = std::min(kLargestZlibCall, std::ssize(target) - filled);
     inflater_->next_in = reinterpret_cast<Bytef*>(file_.bytes().data() + position_);
     inflater_->avail_in = offered;
     inflater_->next_out = reinterpret_cast<Bytef*>(&target[filled]);
-    inflater_->avail_out = room;
+    inflater_->avail_out = available;
     const int status = inflate(inflater_.get(), Z_NO_FLUSH);
     if (status == Z_BUF_ERROR) refuse("{} is truncated: its gzip data ends early.", name_);
     if (status != Z_OK && status != Z_STREAM_END) {
@@ -58,7 +58,7 @@ Index Source::inflate_into(Bytes target) {
              inflater_->msg != nullptr ? inflater_->msg : zError(status));
     }
     position_ += offered - inflater_->avail_in;
-    filled += room - inflater_->avail_out;
+    filled += available - inflater_->avail_out;
     member_ended_ = status == Z_STREAM_END;
   }
   return filled;

@@ -91,15 +91,15 @@ class ColumnReader {
                                  "of names in --ignore; for a numeric target use --loss mse.",
                                  with_commas(request_.most_texts)));
     }
-    std::string spelled = as_utf8(cell);
-    met_western |= spelled != cell;
-    met_utf8 |= spelled == cell &&
-                std::ranges::any_of(cell, [](unsigned char byte) { return byte >= 0x80; });
+    std::string utf8 = as_utf8(cell);
+    met_western |= utf8 != cell;
+    met_utf8 |=
+        utf8 == cell && std::ranges::any_of(cell, [](unsigned char byte) { return byte >= 0x80; });
     const std::optional<double> number = number_in(cell, decimal_);
     if (number && cell.find(decimal_) != std::string_view::npos)
-      spelled = fmt::format("{}", *number);  // 1.0 is 1.
-    const auto [entry, is_new] = of_spelling_.emplace(spelled, static_cast<float>(texts_.size()));
-    if (is_new) texts_.push_back({spelled, records_.line()});
+      utf8 = fmt::format("{}", *number);  // 1.0 is 1.
+    const auto [entry, is_new] = of_spelling_.emplace(utf8, static_cast<float>(texts_.size()));
+    if (is_new) texts_.push_back({utf8, records_.line()});
     return numbers_[std::string(cell)] = entry->second;
   }
 
@@ -139,7 +139,7 @@ void Table::append(ConstFloats cells) {
 std::string Table::digest() const {
   Digest digest;
   for (const std::vector<Text>& column : texts) {
-    for (const Text& text : column) digest.add(text.spelled).add("\t");
+    for (const Text& text : column) digest.add(text.value).add("\t");
     digest.add("\n");
   }
   for (size_t i = 0; i < origins.size(); ++i) {

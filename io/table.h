@@ -24,7 +24,7 @@ struct ColumnRequest {
 class Table {
  public:
   struct Text {
-    std::string spelled;
+    std::string value;
     Index first_line;
   };
 

@@ -15,7 +15,7 @@ struct Copy {
 };
 
 // out = alpha * x + beta * y, between any types. `out` may be the same memory as either.
-struct Combine {
+struct Axpby {
   Tensor out;
   float alpha = 1;
   ConstTensor x;
@@ -31,7 +31,7 @@ struct Combine {
 enum class Summand { kValue, kSquare };
 
 // *total += the sum of fp32 values, taken in an order that depends on the length alone.
-struct AddUp {
+struct ReduceSum {
   Summand summand = Summand::kValue;
   ConstTensor values;
   double* total = nullptr;

@@ -45,9 +45,9 @@ namespace {
 // The matrices of a workspace, each with room for the largest tile.
 struct AttentionWorkspace {
   AttentionWorkspace(const Attention& op, const AttentionTiling& tiling, Bytes memory = {})
-      : room(memory) {
+      : scratch(memory) {
     const auto take = [&](DType element, Index rows, Index columns) {
-      return room.matrix(element, tiling.samples * rows, columns);
+      return scratch.matrix(element, tiling.samples * rows, columns);
     };
     const DType type = tiling.gathered_type.value_or(op.qkv.type);
     const Index tile = std::min(tiling.queries, op.seq_len);
@@ -67,7 +67,7 @@ struct AttentionWorkspace {
     grad_values = take(DType::kFp32, op.seq_len, op.head_size());
   }
 
-  Workspace room;
+  Workspace scratch;
   Tensor scores;
   Tensor weights;
   Tensor queries;
@@ -92,20 +92,20 @@ struct Batched {
 
 class AttentionLowering {
  public:
-  AttentionLowering(const Attention& op, Range samples, const AttentionWorkspace& room,
+  AttentionLowering(const Attention& op, Range samples, const AttentionWorkspace& scratch,
                     const RunOp& run)
-      : op_(op), samples_(samples), room_(room), run_(run) {}
+      : op_(op), samples_(samples), scratch_(scratch), run_(run) {}
 
   void attend(Index kv_head, Index tile) {
     const Index key_head = op_.heads + kv_head;
     const Index value_head = key_head + op_.kv_heads;
-    keys_ = gathered(head_of(op_.qkv, key_head), room_.keys);
-    values_ = gathered(head_of(op_.qkv, value_head), room_.values);
+    keys_ = gathered(head_of(op_.qkv, key_head), scratch_.keys);
+    values_ = gathered(head_of(op_.qkv, value_head), scratch_.values);
     const Range group = piece_of({0, op_.heads}, kv_head, op_.kv_heads);
     for (Index head = group.begin; head < group.end; ++head) {
-      queries_ = gathered(head_of(op_.qkv, head), room_.queries);
+      queries_ = gathered(head_of(op_.qkv, head), scratch_.queries);
       if (op_.backward())
-        grad_output_ = gathered(head_of(op_.grad_output, head), room_.grad_output);
+        grad_output_ = gathered(head_of(op_.grad_output, head), scratch_.grad_output);
       // The last tile sees every key, so it goes first and the others add to its gradients.
       for (Index begin = (op_.seq_len - 1) / tile * tile; begin >= 0; begin -= tile) {
         const Range queries{begin, std::min(begin + tile, op_.seq_len)};
@@ -113,8 +113,8 @@ class AttentionLowering {
       }
     }
     if (!op_.backward()) return;
-    run_(cast(in_use(room_.grad_keys), head_of(op_.out, key_head)));
-    run_(cast(in_use(room_.grad_values), head_of(op_.out, value_head)));
+    run_(cast(in_use(scratch_.grad_keys), head_of(op_.out, key_head)));
+    run_(cast(in_use(scratch_.grad_values), head_of(op_.out, value_head)));
   }
 
  private:
@@ -126,13 +126,13 @@ class AttentionLowering {
     return all.block({samples_.begin * op_.seq_len, samples_.end * op_.seq_len},
                      {head * op_.head_size(), (head + 1) * op_.head_size()});
   }
-  Tensor in_use(const Tensor& room) const {
-    return room.row_range({0, samples_.size() * op_.seq_len});
+  Tensor in_use(const Tensor& scratch) const {
+    return scratch.row_range({0, samples_.size() * op_.seq_len});
   }
-  ConstTensor gathered(const ConstTensor& head, const Tensor& room) const {
-    if (room.empty()) return head;
-    run_(cast(head, in_use(room)));
-    return in_use(room);
+  ConstTensor gathered(const ConstTensor& head, const Tensor& scratch) const {
+    if (scratch.empty()) return head;
+    run_(cast(head, in_use(scratch)));
+    return in_use(scratch);
   }
 
   void multiply(const Input& left, bool flip_left, const Input& right, bool flip_right,
@@ -150,16 +150,17 @@ class AttentionLowering {
     const Index count = samples_.size();
     const Range seen{0, op_.causal ? queries.end : op_.seq_len};
     const Range tile{0, queries.size()};
-    const auto of_tile = [&](const Tensor& room) {
-      return room.empty() ? room : Tensor(room.data, room.type, count * tile.size(), seen.size());
+    const auto of_tile = [&](const Tensor& scratch) {
+      return scratch.empty() ? scratch
+                             : Tensor(scratch.data, scratch.type, count * tile.size(), seen.size());
     };
     const AttentionSoftmax softmax{
-        of_tile(room_.scores),
-        of_tile(room_.weights),
+        of_tile(scratch_.scores),
+        of_tile(scratch_.weights),
         op_.log_sum_exp.block(
             samples_, {head * op_.seq_len + queries.begin, head * op_.seq_len + queries.end}),
-        of_tile(room_.grad_weights),
-        of_tile(room_.grad_scores),
+        of_tile(scratch_.grad_weights),
+        of_tile(scratch_.grad_scores),
         queries.begin,
         1 / std::sqrt(static_cast<float>(op_.head_size())),
         op_.causal};
@@ -175,17 +176,17 @@ class AttentionLowering {
     }
     const Input grad_output(grad_output_, count, queries);
     const Input grad_scores(softmax.grad_scores, count, tile);
-    multiply(grad_output, false, v, true, {of_tile(room_.grad_weights), count, tile});
+    multiply(grad_output, false, v, true, {of_tile(scratch_.grad_weights), count, tile});
     run_(softmax);
     multiply(grad_scores, false, k, false, out);
-    multiply(grad_scores, true, q, false, {in_use(room_.grad_keys), count, seen}, accumulate);
-    multiply(weights, true, grad_output, false, {in_use(room_.grad_values), count, seen},
+    multiply(grad_scores, true, q, false, {in_use(scratch_.grad_keys), count, seen}, accumulate);
+    multiply(weights, true, grad_output, false, {in_use(scratch_.grad_values), count, seen},
              accumulate);
   }
 
   const Attention& op_;
   Range samples_;
-  const AttentionWorkspace& room_;
+  const AttentionWorkspace& scratch_;
   const RunOp& run_;
   // These belong to the current head.
   ConstTensor queries_;
@@ -197,13 +198,13 @@ class AttentionLowering {
 }  // namespace
 
 Index workspace_bytes(const Attention& op, const AttentionTiling& tiling) {
-  return AttentionWorkspace(op, tiling).room.used();
+  return AttentionWorkspace(op, tiling).scratch.used();
 }
 
 void lower(const Attention& op, Range samples, Index kv_head, const AttentionTiling& tiling,
            Bytes workspace, const RunOp& run) {
-  const AttentionWorkspace room(op, tiling, workspace);
-  AttentionLowering(op, samples, room, run).attend(kv_head, tiling.queries);
+  const AttentionWorkspace scratch(op, tiling, workspace);
+  AttentionLowering(op, samples, scratch, run).attend(kv_head, tiling.queries);
 }
 
 }  // namespace lockstep::ops

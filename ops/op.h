@@ -18,16 +18,18 @@ namespace lockstep {
 
 // Everything that a stream can run. Each back end visits this type, so one that lacks an op does
 // not compile.
-using Op = std::variant<
-    ops::Zero, ops::Copy, ops::AddUp, ops::ColumnSums, ops::Matmul, ops::Pointwise,
-    ops::ActivationBackward, ops::EpilogueBackward, ops::Dropout, ops::SoftmaxLoss,
-    ops::DistanceLoss, ops::Update, ops::Ballot, ops::Encode, ops::DecodeSum, ops::GatherRows,
-    ops::SumRows, ops::ScaleRows, ops::LimitColumns, ops::NodeProducts, ops::MixPaths,
-    ops::LayerNorm, ops::LayerNormBackward, ops::LayerNormParameterGradients, ops::BatchNormSums,
-    ops::BatchNormMoments, ops::BatchNorm, ops::BatchNormGradientSums, ops::BatchNormBackward,
-    ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve, ops::Attention,
-    ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward, ops::ScaleBytes, ops::Combine,
-    ops::SwiGlu, ops::SwiGluBackward, ops::Rotary, ops::AppendToCache, ops::CachedAttention>;
+using Op =
+    std::variant<ops::Zero, ops::Copy, ops::ReduceSum, ops::ColumnSums, ops::Matmul, ops::Pointwise,
+                 ops::ActivationBackward, ops::EpilogueBackward, ops::Dropout, ops::SoftmaxLoss,
+                 ops::DistanceLoss, ops::Update, ops::MomentumDirection, ops::Encode,
+                 ops::DecodeSum, ops::GatherRows, ops::SumRows, ops::ScaleRows, ops::LimitColumns,
+                 ops::NodeProducts, ops::MixPaths, ops::LayerNorm, ops::LayerNormBackward,
+                 ops::LayerNormParameterGradients, ops::BatchNormSums, ops::BatchNormMoments,
+                 ops::BatchNorm, ops::BatchNormGradientSums, ops::BatchNormBackward,
+                 ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve,
+                 ops::Attention, ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward,
+                 ops::ScaleBytes, ops::Axpby, ops::SwiGlu, ops::SwiGluBackward, ops::Rotary,
+                 ops::AppendToCache, ops::CachedAttention>;
 
 // Describes the op. For products, convolutions and attention the name is also the key of a plan, so
 // it has all that a library plans for: shapes, types, strides and alignment.

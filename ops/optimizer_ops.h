@@ -14,11 +14,11 @@ enum class UpdateRule { kSgd, kAdam, kAdamW, kAdagrad, kSignum, kLion, kMuon };
 struct NormClip {
   float limit = 0;                  // 0: no clipping.
   const double* squares = nullptr;  // Sums of squares: {decoded gradient, part sent in fp32}.
-  double coded_weight = 1;
-  double coded_noise = 0;
+  double compressed_weight = 1;
+  double compressed_noise = 0;
 
-  constexpr double true_coded_squares() const {
-    const double squared = coded_weight * squares[0] - coded_noise;
+  constexpr double true_compressed_squares() const {
+    const double squared = compressed_weight * squares[0] - compressed_noise;
     return squared > 0 ? squared : 0;
   }
 };
@@ -50,7 +50,7 @@ struct Update {
 
 // One shard's work in Signum or Lion with majority vote. It replaces the gradient by the direction
 // whose signs are sent. The new momentum goes to `next_momentum`, as the step may yet be skipped.
-struct Ballot {
+struct MomentumDirection {
   Tensor gradient;
   ConstTensor momentum;
   Tensor next_momentum;
@@ -72,18 +72,21 @@ struct GradientFactors {
 template <class Op>
 LOCKSTEP_PORTABLE float clip_factor(const Op& op) {
   if (op.clip.limit == 0) return op.gradient_scale;
-  const double norm = op.gradient_scale * sqrt(op.clip.true_coded_squares() + op.clip.squares[1]);
+  const double norm =
+      op.gradient_scale * sqrt(op.clip.true_compressed_squares() + op.clip.squares[1]);
   return norm > op.clip.limit ? static_cast<float>(op.gradient_scale * op.clip.limit / norm)
                               : op.gradient_scale;
 }
 
-LOCKSTEP_PORTABLE GradientFactors factors_of(const Ballot& op) { return {clip_factor(op)}; }
+LOCKSTEP_PORTABLE GradientFactors factors_of(const MomentumDirection& op) {
+  return {clip_factor(op)};
+}
 
 LOCKSTEP_PORTABLE GradientFactors factors_of(const Update& op) {
   if (!op.denoises || op.clip.squares[0] == 0) return {clip_factor(op)};
   // The floor bounds the step where shards cancel. Uncorrelated shards give 0.4 at one bit.
   constexpr double kLeastShare = 0.25;
-  const double share = op.clip.true_coded_squares() / op.clip.squares[0];
+  const double share = op.clip.true_compressed_squares() / op.clip.squares[0];
   return {clip_factor(op), static_cast<float>(share > kLeastShare ? share : kLeastShare)};
 }
 

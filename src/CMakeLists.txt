@@ -29,7 +29,7 @@ add_library(lockstep_src STATIC
   infer/scoring.cpp
   infer/int8/calibration.cpp infer/int8/quantize.cpp infer/int8/weights.cpp
   job/datagrams.cpp job/flag_value.cpp job/flags.cpp job/hardware.cpp job/heartbeat.cpp job/job.cpp
-  job/stall_probe.cpp job/stop_conditions.cpp job/together.cpp job/version.cpp
+  job/stall_probe.cpp job/stop_conditions.cpp job/shared_errors.cpp job/version.cpp
   model/graph.cpp model/layer.cpp model/layer_table.cpp model/model.cpp
   model/parameters.cpp model/program.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp

@@ -1,8 +1,8 @@
 #include <csignal>
 
 #include "src/commands/command.h"
+#include "src/job/shared_errors.h"
 #include "src/job/stop_conditions.h"
-#include "src/job/together.h"
 
 namespace lockstep {
 namespace {

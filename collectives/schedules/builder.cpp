@@ -32,12 +32,12 @@ int Builder::new_slot(Range range, int origin) {
 }
 
 int Builder::encoded(int plain, Range range, int origin) {
-  const int slot = exact() ? plain : new_slot(range, origin);
+  const int slot = is_lossless() ? plain : new_slot(range, origin);
   encode(plain, range, slot);
   return slot;
 }
 
-int Builder::result_slot() { return exact() ? kOutputSlot : new_slot(range_, kSumOrigin); }
+int Builder::result_slot() { return is_lossless() ? kOutputSlot : new_slot(range_, kSumOrigin); }
 
 void Builder::encode(int plain, Range range, int slot) {
   if (range.empty() || plain == slot) return;

@@ -20,7 +20,7 @@ class Builder {
   int source() const { return source_; }
   // Chunks are multiples of this, so that messages start at multiples of 16 bytes.
   Index unit() const { return is_below_16_bits(codec_) ? 4 * kBlock : kBlock; }
-  bool exact() const { return codec_ == Codec::kFp32; }
+  bool is_lossless() const { return codec_ == Codec::kFp32; }
 
   // Returns a builder with the same members, codec and current round, for part of the range.
   Builder narrowed(Range range) const;

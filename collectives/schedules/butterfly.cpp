@@ -13,7 +13,7 @@ class Butterfly {
       : stage_(builder),
         core_(static_cast<int>(std::bit_floor<unsigned>(builder.size()))),
         partial_(builder.source()),
-        halves_(!builder.exact() || builder.range().size() > kLongestSwappedWhole) {}
+        halves_(!builder.is_lossless() || builder.range().size() > kLongestSwappedWhole) {}
 
   void run() {
     const int me = stage_.me();

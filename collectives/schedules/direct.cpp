@@ -19,7 +19,7 @@ void reduce_direct(Builder& builder, const Owners& owners, Contributors contribu
       builder.send(nth_other(builder, n), own, owners(nth_other(builder, n)));
     }
     // Copy our own term: in place, the sum of the first kMaxTerms terms would overwrite it.
-    if (builder.exact() && builder.me() >= ops::kMaxTerms) {
+    if (builder.is_lossless() && builder.me() >= ops::kMaxTerms) {
       own = builder.new_slot(mine, origin);
       builder.encode(builder.source(), mine, own);
     }

@@ -98,8 +98,8 @@ class MpiNetwork : public Network {
       MPI_Aint size = 0;
       int unit = 0;
       check(MPI_Win_shared_query(window, rank, &size, &unit, &base), "MPI_Win_shared_query");
-      auto room = static_cast<size_t>(size);
-      parts.emplace_back(static_cast<std::byte*>(std::align(kPage, bytes_each, base, room)),
+      auto available = static_cast<size_t>(size);
+      parts.emplace_back(static_cast<std::byte*>(std::align(kPage, bytes_each, base, available)),
                          bytes_each);
     }
     std::memset(parts[group.rank()].data(), 0, bytes_each);  // Also puts the pages near this rank.

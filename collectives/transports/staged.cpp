@@ -60,9 +60,9 @@ class StagedTransport : public Transport {
       stream_.synchronize();
       lane.pinned = HostBuffer<std::byte>(device_, needed);
     }
-    Bytes room = lane.pinned.span();
+    Bytes available = lane.pinned.span();
     const auto take = [&](size_t size) {
-      return std::exchange(room, room.subspan(size)).first(size);
+      return std::exchange(available, available.subspan(size)).first(size);
     };
     for (size_t i = 0; i < sources.size(); ++i) {
       const Bytes source = sources[i].bytes;

@@ -24,14 +24,14 @@ void run(ThreadPool& pool, const Attention& op) {
   AttentionTiling tiling{.queries = queries_in_tile(op)};
   if (op.qkv.is_16_bit()) tiling.gathered_type = multiplied_as(op.qkv.type);
   pool.for_each_with_progress(op.samples() * op.kv_heads, [&](Index task) {
-    thread_local Scratch room;
+    thread_local Scratch scratch;
     const Index sample = task / op.kv_heads;
     if (is_packed(op))
       return attend_packed(op, tiling.queries, sample, task % op.kv_heads,
-                           room.take<std::byte>(scratch_bytes(op, 1)));
+                           scratch.take<std::byte>(scratch_bytes(op, 1)));
     ThreadPool alone(1);
     lower(op, {sample, sample + 1}, task % op.kv_heads, tiling,
-          room.take<std::byte>(workspace_bytes(op, tiling)),
+          scratch.take<std::byte>(workspace_bytes(op, tiling)),
           [&](const Op& part) { run_part(alone, part); });
   });
 }

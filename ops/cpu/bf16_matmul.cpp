@@ -61,27 +61,27 @@ const onednn::Kernel& kernel_for(const BlockProduct& block) {
   return kernels[block] = {describe(block, right), {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST}};
 }
 
-// Returns the operand as a contiguous row-major matrix of bf16, copied to `room` if needed.
-const std::byte* dense(const Operand& operand, Scratch& room) {
+// Returns the operand as a contiguous row-major matrix of bf16, copied to `scratch` if needed.
+const std::byte* dense(const Operand& operand, Scratch& scratch) {
   thread_local Scratch rounded;
   const ConstTensor matrix =
-      as_type(DType::kBf16, operand.matrix, operand.transposed ? rounded : room);
+      as_type(DType::kBf16, operand.matrix, operand.transposed ? rounded : scratch);
   if (!operand.transposed && matrix.is_contiguous()) return matrix.data;
-  const Tensor copy = room.matrix(matrix.type, operand.rows(), operand.columns());
+  const Tensor copy = scratch.matrix(matrix.type, operand.rows(), operand.columns());
   operand.transposed ? transpose_block(matrix, copy) : copy_block(matrix, copy);
   return copy.data;
 }
 
 void pack(const Operand& right, std::byte* packed) {
   thread_local std::map<std::pair<Index, Index>, onednn::Kernel> kernels;
-  thread_local Scratch room;
+  thread_local Scratch scratch;
   const std::pair key(right.rows(), right.columns());
   if (!kernels.contains(key)) {
     kernels[key] =
         onednn::make_reorder(layout_of(DType::kBf16, key.first, key.second, onednn::Tag::ab),
                              packed_layout(key.first, key.second));
   }
-  kernels[key].run({dense(right, room), packed});
+  kernels[key].run({dense(right, scratch), packed});
 }
 
 // Cuts a dimension into equal blocks and a shorter last one, so that few kernels are needed.
@@ -120,9 +120,9 @@ class Bf16Product {
   // Packs as many columns at a time as the last-level cache should hold.
   void multiply_in_groups(ThreadPool& pool) const {
     constexpr Index kPackedBytes = Index{8} << 20;
-    thread_local Scratch room;
+    thread_local Scratch scratch;
     const Cuts groups(columns_.count(), std::max<Index>(1, kPackedBytes / strip_bytes()), 1);
-    const Bytes packed = room.take<std::byte>(groups.size * strip_bytes());
+    const Bytes packed = scratch.take<std::byte>(groups.size * strip_bytes());
     for (Index group = 0; group < groups.count(); ++group) {
       pack_strips(pool, groups[group], packed);
       multiply(pool, groups[group], packed);
@@ -160,21 +160,22 @@ class Bf16Product {
   }
 
   void multiply_tile(Range rows, Range columns, ConstBytes strip) const {
-    thread_local std::array<Scratch, 3> room;
+    thread_local std::array<Scratch, 3> scratch;
     const Tensor out = op_.out.block(rows, columns);
     const bool in_place = !out.is_16_bit() && out.is_contiguous();
-    const Tensor sums = in_place ? out : room[0].matrix(DType::kFp32, out.rows, out.columns);
+    const Tensor sums = in_place ? out : scratch[0].matrix(DType::kFp32, out.rows, out.columns);
     for (Index i = 0; i < depths_.count(); ++i) {
       BlockProduct block{out.rows, out.columns, depths_[i].size()};
       block.accumulate = i > 0 || (in_place && op_.accumulate);
       const std::byte* right = nullptr;
       if (strip.empty()) {
-        right = dense({op_.right.block(depths_[i], columns).matrix}, room[2]);
+        right = dense({op_.right.block(depths_[i], columns).matrix}, scratch[2]);
         block.right = op_.right.transposed ? onednn::Tag::ba : onednn::Tag::ab;
       } else {
         right = &strip[i * std::ssize(strip) / depths_.count()];
       }
-      kernel_for(block).run({dense(op_.left.block(rows, depths_[i]), room[1]), right, sums.data});
+      kernel_for(block).run(
+          {dense(op_.left.block(rows, depths_[i]), scratch[1]), right, sums.data});
     }
     store_sums(sums, out, op_.epilogue.block(rows, columns), op_.accumulate);
   }

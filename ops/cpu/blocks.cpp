@@ -102,18 +102,18 @@ namespace lockstep::ops::cpu {
 HWY_EXPORT(transpose_bf16);
 
 void transpose_block(const ConstTensor& from, const Tensor& to) {
-  thread_local Scratch room;
-  const std::span<const Bf16*> rows = room.take<const Bf16*>(from.rows);
+  thread_local Scratch scratch;
+  const std::span<const Bf16*> rows = scratch.take<const Bf16*>(from.rows);
   for (Index row = 0; row < from.rows; ++row) rows[row] = from.get<Bf16>(row);
   HWY_DYNAMIC_DISPATCH(transpose_bf16)(rows, to);
 }
 
 void transpose_patches(const Window& window, const ConstTensor& images, Range pixels, Range part,
                        const Tensor& to) {
-  thread_local std::array<Scratch, 2> room;
-  const std::span<Bf16> padding = room[0].take<Bf16>(window.channels);
+  thread_local std::array<Scratch, 2> scratch;
+  const std::span<Bf16> padding = scratch[0].take<Bf16>(window.channels);
   std::ranges::fill(padding, Bf16());
-  const std::span<const Bf16*> rows = room[1].take<const Bf16*>(pixels.size());
+  const std::span<const Bf16*> rows = scratch[1].take<const Bf16*>(pixels.size());
   for (Index tap = part.begin / window.channels; tap * window.channels < part.end; ++tap) {
     const Range own{std::max(part.begin, tap * window.channels),
                     std::min(part.end, (tap + 1) * window.channels)};

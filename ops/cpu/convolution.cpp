@@ -49,18 +49,18 @@ struct ConvolutionTiles {
   }
 
   void run(Index tile, const std::byte* packed, const Tensor& result) const {
-    thread_local std::array<Scratch, 2> room;
+    thread_local std::array<Scratch, 2> buffer;
     const auto operand = [&](const ConstTensor& all, Index pixels, Scratch& own) {
       return as_type(multiplied_type(op), all.row_range(rows(tile, pixels)), own).data;
     };
     plan(tile, result.type)
         .run(op.kind == Convolve::Kind::kInputGradient
                  ? nullptr
-                 : operand(op.images, op.window.pixels_in(), room[0]),
+                 : operand(op.images, op.window.pixels_in(), buffer[0]),
              packed,
              op.kind == Convolve::Kind::kForward
                  ? nullptr
-                 : operand(op.grad_output, op.window.pixels_out(), room[1]),
+                 : operand(op.grad_output, op.window.pixels_out(), buffer[1]),
              result.data);
   }
 
@@ -92,9 +92,9 @@ Convolve as_forward(const Convolve& op) {
 }
 
 // From (taps, channels, filters) to (taps in reverse, filters, channels).
-ConstTensor mirrored(const ConstTensor& weights, Index taps, Scratch& room) {
+ConstTensor mirrored(const ConstTensor& weights, Index taps, Scratch& buffer) {
   const Index channels = weights.rows / taps;
-  const Tensor out = room.matrix(DType::kFp32, taps * weights.columns, channels);
+  const Tensor out = buffer.matrix(DType::kFp32, taps * weights.columns, channels);
   for (Index row = 0; row < weights.rows; ++row) {
     const float* from = weights.get<float>(row);
     float* to = out.get<float>((taps - 1 - row / channels) * weights.columns) + row % channels;
@@ -111,7 +111,7 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
       (!op.out.is_16_bit() || (op.out.type == multiplied_type(op) && op.epilogue.empty()));
   const DType result = in_place ? op.out.type : DType::kFp32;
   const auto pack = [&](Index tile) {
-    thread_local std::array<Scratch, 2> room;
+    thread_local std::array<Scratch, 2> buffer;
     const ConvolutionPlan& plan = tiles.plan(tile, result);
     const Index samples = tiles.samples(tile).size();
     const bool backward = mirrors || op.kind == Convolve::Kind::kInputGradient;
@@ -119,8 +119,8 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
         cache.find(op.weights, op.weights_version, {backward ? 1 : 0, samples, mirrors ? -1 : 0},
                    plan.packed_bytes(), samples < tiles.size);
     if (copy.is_stale) {
-      const ConstTensor weights = as_operand(op.type(), multiplied_type(op), op.weights, room[0]);
-      plan.pack_weights(mirrors ? mirrored(weights, op.window.taps(), room[1]) : weights,
+      const ConstTensor weights = as_operand(op.type(), multiplied_type(op), op.weights, buffer[0]);
+      plan.pack_weights(mirrors ? mirrored(weights, op.window.taps(), buffer[1]) : weights,
                         copy.bytes.data());
     }
     return copy.bytes.data();
@@ -130,10 +130,10 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
   const std::byte* packed_for_last =
       op.samples() % tiles.size == 0 ? packed : pack(tiles.count() - 1);
   pool.for_each_with_progress(tiles.count(), [&](Index tile) {
-    thread_local Scratch room;
+    thread_local Scratch buffer;
     const Range rows = tiles.rows(tile, op.out.rows / op.samples());
     const Tensor out = op.out.row_range(rows);
-    const Tensor sums = in_place ? out : room.matrix(result, out.rows, out.columns);
+    const Tensor sums = in_place ? out : buffer.matrix(result, out.rows, out.columns);
     tiles.run(tile, tile + 1 == tiles.count() ? packed_for_last : packed, sums);
     store_sums(sums, out, op.epilogue.block(rows, {0, out.columns}), op.accumulate);
   });
@@ -143,10 +143,10 @@ void convolve_images(ThreadPool& pool, const Convolve& op, bool mirrors, PackedW
 template <class T>
 void thin_weight_gradient(const Convolve& op, Range pixels, const Tensor& out) {
   constexpr Index kPixels = 1024;
-  thread_local Scratch room;
+  thread_local Scratch buffer;
   for (Index first = pixels.begin; first < pixels.end; first += kPixels) {
     const Range some{first, std::min(first + kPixels, pixels.end)};
-    const std::span<T> patches = room.take<T>(some.size() * op.window.patch());
+    const std::span<T> patches = buffer.take<T>(some.size() * op.window.patch());
     write_patches(op.window, op.images.get<T>(), some, T(), patches);
     run_here(Matmul{{Tensor(patches).with_columns(op.window.patch()), true},
                     {op.grad_output.row_range(some)},
@@ -160,10 +160,10 @@ void find_weight_gradient(ThreadPool& pool, const Convolve& op) {
   const ConvolutionTiles tiles(op);
   const Index pixels = op.samples() * op.window.pixels_out();
   const Index parts = std::min(tiles.count(), kMostPartials);
-  thread_local Scratch partials_room;
-  const Tensor partials = partials_room.matrix(DType::kFp32, parts, op.out.size());
+  thread_local Scratch partials_scratch;
+  const Tensor partials = partials_scratch.matrix(DType::kFp32, parts, op.out.size());
   pool.for_each_with_progress(parts, [&](Index part) {
-    thread_local Scratch room;
+    thread_local Scratch buffer;
     const Tensor sum = partials.row(part).with_columns(op.filters());
     if (is_thin(op)) {
       const auto thin = op.type() == DType::kBf16   ? thin_weight_gradient<Bf16>
@@ -173,7 +173,8 @@ void find_weight_gradient(ThreadPool& pool, const Convolve& op) {
     }
     const Range own = piece_of({0, tiles.count()}, part, parts);
     for (Index tile = own.begin; tile < own.end; ++tile) {
-      const Tensor result = tile == own.begin ? sum : room.matrix(sum.type, sum.rows, sum.columns);
+      const Tensor result =
+          tile == own.begin ? sum : buffer.matrix(sum.type, sum.rows, sum.columns);
       tiles.run(tile, nullptr, result);
       if (tile > own.begin) run_here(add(sum, result, sum));
     }
@@ -207,10 +208,10 @@ void find_in_strips(ThreadPool& pool, const Convolve& op, const Find& find) {
 // gradient.
 void multiply_patches(const Convolve& op, Range pixels, Range rows, const Tensor& sums) {
   constexpr Index kBlockPixels = 512;
-  thread_local Scratch room;
+  thread_local Scratch buffer;
   for (Index first = pixels.begin; first < pixels.end; first += kBlockPixels) {
     const Range some{first, std::min(first + kBlockPixels, pixels.end)};
-    const Tensor patches = room.matrix(DType::kBf16, rows.size(), some.size());
+    const Tensor patches = buffer.matrix(DType::kBf16, rows.size(), some.size());
     transpose_patches(op.window, op.images, some, rows, patches);
     run_here(Matmul{{patches}, {op.grad_output.row_range(some)}, sums, first > pixels.begin});
   }
@@ -224,8 +225,8 @@ bool goes_faster_as_product(const Convolve& op) {
 
 void lower_to_products(ThreadPool& pool, const Convolve& op, PackedWeights& cache) {
   constexpr Index kWorkspaceValues = Index{1} << 21;
-  thread_local Scratch room;
-  const Floats patches = room.take(std::max(kWorkspaceValues, op.window.patch()));
+  thread_local Scratch buffer;
+  const Floats patches = buffer.take(std::max(kWorkspaceValues, op.window.patch()));
   lower(op, std::as_writable_bytes(patches), [&](const Op& part) {
     const auto* product = std::get_if<Matmul>(&part);
     product != nullptr ? run(pool, *product, &cache) : run_part(pool, part);

@@ -71,14 +71,14 @@ void ConvolutionPlan::pack_weights(const ConstTensor& weights, std::byte* packed
 
 void ConvolutionPlan::run(const void* images, const void* weights, const void* outputs,
                           void* result) const {
-  thread_local std::array<Scratch, 3> room;
+  thread_local std::array<Scratch, 3> scratch;
   std::array arrays{images, weights, outputs};
   arrays[result_] = result;
   for (const Array array : {kImages, kWeights, kOutputs}) {
     const auto& reorder = reorders_[array];
     if (!reorder || (array == kWeights && array != result_)) continue;
     const auto bytes = static_cast<Index>(kernel_.layout(array).get_size());
-    const std::byte* theirs = room[array].take<std::byte>(bytes).data();
+    const std::byte* theirs = scratch[array].take<std::byte>(bytes).data();
     if (array != result_) reorder->run({arrays[array], theirs});
     arrays[array] = theirs;
   }

@@ -50,7 +50,7 @@ HWY_INLINE void update_with(const Rule op, Range values) {
 }
 
 void update_values(const Update& op, Range values) { update_with(op, values); }
-void cast_ballots(const Ballot& op, Range values) { update_with(op, values); }
+void cast_ballots(const MomentumDirection& op, Range values) { update_with(op, values); }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
@@ -83,7 +83,7 @@ void run(ThreadPool& pool, const Update& op) {
   run_tiles(pool, HWY_DYNAMIC_DISPATCH(update_values), op, op.gradient.size());
 }
 
-void run(ThreadPool& pool, const Ballot& op) {
+void run(ThreadPool& pool, const MomentumDirection& op) {
   run_tiles(pool, HWY_DYNAMIC_DISPATCH(cast_ballots), op, op.gradient.size());
 }
 

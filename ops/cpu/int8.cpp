@@ -42,11 +42,11 @@ void scale_sums(const std::int32_t* sums, ConstFloats scales, float* out) {
 }
 
 bool convolve_samples(const Int8Convolve& op, Range samples) {
-  thread_local std::array<Scratch, 3> room;
+  thread_local std::array<Scratch, 3> scratch;
   const Window& window = op.window;
   const Index filters = op.scales.size();
   const Index size = window.pixels_in() * window.channels;
-  const Codes images = room[0].take<std::uint8_t>(samples.size() * size);
+  const Codes images = scratch[0].take<std::uint8_t>(samples.size() * size);
   write_codes(op.code, ConstFloats(op.images.get<float>() + samples.begin * size, images.size()),
               images);
   const Index pixels = samples.size() * window.pixels_out();
@@ -54,9 +54,9 @@ bool convolve_samples(const Int8Convolve& op, Range samples) {
   omp_set_num_threads(1);
   for (Index tile = 0; tile < tiles; ++tile) {
     const Range some = piece_of({0, pixels}, tile, tiles);
-    const Codes patches = room[1].take<std::uint8_t>(some.size() * window.patch());
+    const Codes patches = scratch[1].take<std::uint8_t>(some.size() * window.patch());
     write_patches<std::uint8_t>(window, images.data(), some, op.code.zero, patches);
-    const std::span<std::int32_t> sums = room[2].take<std::int32_t>(some.size() * filters);
+    const std::span<std::int32_t> sums = scratch[2].take<std::int32_t>(some.size() * filters);
     const std::int32_t no_offset = 0;
     if (dnnl_gemm_u8s8s32('N', 'N', 'F', some.size(), filters, window.patch(), 1, patches.data(),
                           window.patch(), op.code.zero, op.weights.data(), filters, 0, 0,

@@ -25,7 +25,7 @@ void run_tiles(ThreadPool& pool, Kernel* kernel, const Chosen& op, Index length,
 void run(ThreadPool& pool, const Zero& op);
 void run(ThreadPool& pool, const Copy& op);
 void run(ThreadPool& pool, const ScaleBytes& op);
-void run(ThreadPool& pool, const AddUp& op);
+void run(ThreadPool& pool, const ReduceSum& op);
 // Without a cache, the product is part of a larger task, and is not split for more threads.
 void run(ThreadPool& pool, const Matmul& op, PackedWeights* cache = nullptr);
 void run(ThreadPool& pool, const Convolve& op, PackedWeights& cache);
@@ -33,7 +33,7 @@ void run(ThreadPool& pool, const NodeProducts& op);
 void run(ThreadPool& pool, const Attention& op);
 void run(ThreadPool& pool, const Int8Convolve& op);
 void run(ThreadPool& pool, const Update& op);
-void run(ThreadPool& pool, const Ballot& op);
+void run(ThreadPool& pool, const MomentumDirection& op);
 void run(ThreadPool& pool, const Encode& op);
 void run(ThreadPool& pool, const DecodeSum& op);
 
@@ -78,20 +78,20 @@ void transpose_block(const ConstTensor& from, const Tensor& to);
 void transpose_patches(const Window& window, const ConstTensor& images, Range pixels, Range part,
                        const Tensor& to);
 
-// Returns the tensor itself if it has that type, and otherwise a converted copy in `room`.
-inline ConstTensor as_type(DType type, const ConstTensor& tensor, Scratch& room) {
+// Returns the tensor itself if it has that type, and otherwise a converted copy in `scratch`.
+inline ConstTensor as_type(DType type, const ConstTensor& tensor, Scratch& scratch) {
   if (tensor.type == type) return tensor;
-  const Tensor copy = room.matrix(type, tensor.rows, tensor.columns);
+  const Tensor copy = scratch.matrix(type, tensor.rows, tensor.columns);
   run_here(cast(tensor, copy));
   return copy;
 }
 
 // Rounds an operand to `rounding` if that has 16 bits, and returns it in `type`.
 inline ConstTensor as_operand(DType rounding, DType type, const ConstTensor& tensor,
-                              Scratch& room) {
+                              Scratch& scratch) {
   thread_local Scratch rounded;
-  if (rounding == DType::kFp32 || rounding == type) return as_type(type, tensor, room);
-  return as_type(type, as_type(rounding, tensor, rounded), room);
+  if (rounding == DType::kFp32 || rounding == type) return as_type(type, tensor, scratch);
+  return as_type(type, as_type(rounding, tensor, rounded), scratch);
 }
 
 // Applies the epilogue to a tile of a product and stores it, while it is in the cache. If `sums` is

@@ -34,17 +34,19 @@ void sgemm(const Matmul& op) {
 // 16-bit operands are widened a block at a time, which then stays in the cache.
 void multiply_tile(const Matmul& op, Range rows, Range columns) {
   constexpr Index kWidenedDepth = 256;
-  thread_local std::array<Scratch, 3> room;
+  thread_local std::array<Scratch, 3> scratch;
   const bool widens = op.left.matrix.is_16_bit() || op.right.matrix.is_16_bit();
   const Tensor out = op.out.block(rows, columns);
-  const Tensor sums = out.is_16_bit() ? room[0].matrix(DType::kFp32, out.rows, out.columns) : out;
+  const Tensor sums =
+      out.is_16_bit() ? scratch[0].matrix(DType::kFp32, out.rows, out.columns) : out;
   const Index blocks = widens ? ceil_div(op.depth(), kWidenedDepth) : 1;
   for (Index i = 0; i < blocks; ++i) {
     const Range depth = piece_of({0, op.depth()}, i, blocks, 16);
     Matmul block{op.left.block(rows, depth), op.right.block(depth, columns), sums,
                  i > 0 || (op.accumulate && !out.is_16_bit())};
-    block.left.matrix = as_type(DType::kFp32, block.left.matrix, room[1]);
-    block.right.matrix = as_operand(op.left.matrix.type, DType::kFp32, block.right.matrix, room[2]);
+    block.left.matrix = as_type(DType::kFp32, block.left.matrix, scratch[1]);
+    block.right.matrix =
+        as_operand(op.left.matrix.type, DType::kFp32, block.right.matrix, scratch[2]);
     sgemm(block);
   }
   store_sums(sums, out, op.epilogue.block(rows, columns), op.accumulate);
@@ -76,8 +78,8 @@ Index depth_parts(const Matmul& op) {
 }
 
 void multiply_in_parts(ThreadPool& pool, const Matmul& op, Index parts) {
-  thread_local Scratch room;
-  const Tensor partials = room.matrix(DType::kFp32, parts, op.out.size());
+  thread_local Scratch scratch;
+  const Tensor partials = scratch.matrix(DType::kFp32, parts, op.out.size());
   pool.for_each_with_progress(parts, [&](Index part) {
     const Range depth = piece_of({0, op.depth()}, part, parts, 32);
     run_here(Matmul{op.left.block({0, op.out.rows}, depth),

@@ -61,7 +61,7 @@ void sum_columns(const Op& op, Range rows, Range columns, float* firsts, float* 
       op);
 }
 
-double add_up(Summand summand, ConstFloats values) {
+double reduce_sum(Summand summand, ConstFloats values) {
   constexpr Index kRun = 4096;  // Short enough for fp32 to lose little.
   double total = 0;
   for (Index begin = 0; begin < std::ssize(values); begin += kRun) {
@@ -92,7 +92,7 @@ namespace {
 
 HWY_EXPORT(apply_to_rows);
 HWY_EXPORT(sum_columns);
-HWY_EXPORT(add_up);
+HWY_EXPORT(reduce_sum);
 
 }  // namespace
 
@@ -109,11 +109,11 @@ void run_columns(ThreadPool& pool, const Op& op, const ColumnTotals& totals) {
   const Index columns = totals.extent.columns;
   const Index strips = ceil_div(columns, kTaskColumns);
   const Index bands = std::clamp<Index>(rows / kBandRows, 1, kBandRows);
-  thread_local std::array<Scratch, 2> room;
+  thread_local std::array<Scratch, 2> scratch;
   const std::array<Tensor, 2> outs{totals.first, totals.second};
   std::array<Tensor, 2> sums = outs;
   for (size_t i = 0; bands > 1 && i < sums.size(); ++i) {
-    if (!outs[i].empty()) sums[i] = room[i].matrix(DType::kFp32, bands, columns);
+    if (!outs[i].empty()) sums[i] = scratch[i].matrix(DType::kFp32, bands, columns);
   }
   pool.for_each(bands * strips, [&](Index tile) {
     const Range strip = piece_of({0, columns}, tile % strips, strips, 16);
@@ -130,13 +130,13 @@ void run_columns(ThreadPool& pool, const Op& op, const ColumnTotals& totals) {
   }
 }
 
-void run(ThreadPool& pool, const AddUp& op) {
+void run(ThreadPool& pool, const ReduceSum& op) {
   std::array<double, 256> parts;
   const Index length = op.values.size();
   const Index count = std::min(ceil_div(length, kTaskValues), std::ssize(parts));
   pool.for_each(count, [&](Index part) {
     const Range range = piece_of({0, length}, part, count, kBlock);
-    parts[part] = HWY_DYNAMIC_DISPATCH(add_up)(
+    parts[part] = HWY_DYNAMIC_DISPATCH(reduce_sum)(
         op.summand, ConstFloats(op.values.get<float>() + range.begin, range.size()));
   });
   *op.total += std::accumulate(parts.begin(), parts.begin() + count, 0.0);

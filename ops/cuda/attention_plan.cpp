@@ -143,8 +143,8 @@ class AttentionPlan : public Plan {
     parts_ = split.group;
     calls_ = calls_of(op, split);
 
-    Workspace room;
-    const Tensor partials = take_partials(op, room);
+    Workspace scratch;
+    const Tensor partials = take_partials(op, scratch);
     for (const AttentionCall& call : calls_) {
       const AttentionTensors tensors = tensors_of(op, call, partials);
       std::unique_ptr<Cudnn::Graph>& graph = graphs_[call.shape()];
@@ -155,18 +155,18 @@ class AttentionPlan : public Plan {
     }
     if (graph_bytes_ > kMostAttentionWorkspace)
       throw NoPlan("cuDNN would need too much memory for so long a context.");
-    room.matrix(DType::kFp32, 1, moved_stats_);
-    room.take(graph_bytes_);
-    bytes_ = room.used();
+    scratch.matrix(DType::kFp32, 1, moved_stats_);
+    scratch.take(graph_bytes_);
+    bytes_ = scratch.used();
   }
 
   Index workspace_bytes() const override { return bytes_; }
 
-  void run(const Queue& queue, const Op& any, Workspace room) const override {
+  void run(const Queue& queue, const Op& any, Workspace scratch) const override {
     const auto& op = std::get<Attention>(any);
-    const Tensor partials = take_partials(op, room);
-    const Tensor aligned_stats = room.matrix(DType::kFp32, 1, moved_stats_);
-    void* workspace = room.take(graph_bytes_);
+    const Tensor partials = take_partials(op, scratch);
+    const Tensor aligned_stats = scratch.matrix(DType::kFp32, 1, moved_stats_);
+    void* workspace = scratch.take(graph_bytes_);
     for (const AttentionCall& call : calls_) {
       AttentionTensors tensors = tensors_of(op, call, partials);
       // A context that is no multiple of 4 leaves some calls' statistics off a boundary.
@@ -185,9 +185,9 @@ class AttentionPlan : public Plan {
   }
 
  private:
-  Tensor take_partials(const Attention& op, Workspace& room) const {
+  Tensor take_partials(const Attention& op, Workspace& scratch) const {
     if (parts_ == 1) return {};
-    return room.matrix(op.out.type, parts_ * op.seq_len, kv_columns(op).size());
+    return scratch.matrix(op.out.type, parts_ * op.seq_len, kv_columns(op).size());
   }
 
   std::vector<AttentionCall> calls_;

@@ -49,17 +49,17 @@ class ConvolutionPlan : public Plan {
         throw NoPlan("cuDNN needs dense and aligned images.");
     }
     graph_ = library.build(spec_of(op));
-    Workspace room;
-    take_temporaries(op, room);
-    bytes_ = room.used() + graph_->workspace_bytes();
+    Workspace scratch;
+    take_temporaries(op, scratch);
+    bytes_ = scratch.used() + graph_->workspace_bytes();
   }
 
   Index workspace_bytes() const override { return bytes_; }
 
-  void run(const Queue& queue, const Op& any, Workspace room) const override {
+  void run(const Queue& queue, const Op& any, Workspace scratch) const override {
     const auto& op = std::get<Convolve>(any);
-    const auto [filters, grad_images] = take_temporaries(op, room);
-    void* rest = room.take(graph_->workspace_bytes());
+    const auto [filters, grad_images] = take_temporaries(op, scratch);
+    void* rest = scratch.take(graph_->workspace_bytes());
     if (op.kind == ConvolveKind::kWeightGradient) {
       graph_->run(queue, {op.images.data, filters.data, op.grad_output.data}, rest);
       return cuda::run(queue, Transpose{filters, op.out, op.accumulate});
@@ -76,10 +76,10 @@ class ConvolutionPlan : public Plan {
 
  private:
   // Returns the transposed weights, and the tensor to which cuDNN writes the input gradient.
-  static std::pair<Tensor, Tensor> take_temporaries(const Convolve& op, Workspace& room) {
-    const Tensor filters = room.matrix(op.type(), op.filters(), op.window.patch());
+  static std::pair<Tensor, Tensor> take_temporaries(const Convolve& op, Workspace& scratch) {
+    const Tensor filters = scratch.matrix(op.type(), op.filters(), op.window.patch());
     const bool adds = op.kind == ConvolveKind::kInputGradient && op.accumulate;
-    return {filters, adds ? room.matrix(op.out.type, op.out.rows, op.out.columns) : op.out};
+    return {filters, adds ? scratch.matrix(op.out.type, op.out.rows, op.out.columns) : op.out};
   }
 
   std::unique_ptr<Cudnn::Graph> graph_;

@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-std::string spelled(const cudaUUID_t& uuid) {
+std::string canonical_spec(const cudaUUID_t& uuid) {
   std::string text = "GPU";
   for (int i = 0; i < 16; ++i) {
     const bool dash = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
@@ -34,8 +34,8 @@ VisibleGpus find_gpus() {
     ops::cuda::check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
     ops::cuda::check(cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), ordinal),
                      "cudaDeviceGetPCIBusId");
-    visible.gpus.push_back(
-        {ordinal, properties.name, spelled(properties.uuid), bus_id.data(), properties.major});
+    visible.gpus.push_back({ordinal, properties.name, canonical_spec(properties.uuid),
+                            bus_id.data(), properties.major});
   }
   return visible;
 }

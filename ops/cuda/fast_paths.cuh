@@ -64,17 +64,17 @@ LOCKSTEP_FAST_PATH(SwiGlu, EachType<8>) { slot(0, op.in, op.out); }
 LOCKSTEP_FAST_PATH(SwiGluBackward, EachType<8>) { slot(0, op.in, op.grad_output, op.grad_input); }
 
 // Local steps combine fp32 alone, and Muon takes the rest.
-LOCKSTEP_FAST_PATH(Combine, CompiledFor<16, Types<DType::kFp32, DType::kFp32, DType::kBf16>,
-                                        Types<DType::kFp32, DType::kFp32, DType::kFp16>,
-                                        Types<DType::kFp32, DType::kBf16, DType::kBf16>,
-                                        Types<DType::kBf16, DType::kBf16, DType::kBf16>,
-                                        Types<DType::kBf16, DType::kFp32, DType::kBf16>>) {
+LOCKSTEP_FAST_PATH(Axpby, CompiledFor<16, Types<DType::kFp32, DType::kFp32, DType::kBf16>,
+                                      Types<DType::kFp32, DType::kFp32, DType::kFp16>,
+                                      Types<DType::kFp32, DType::kBf16, DType::kBf16>,
+                                      Types<DType::kBf16, DType::kBf16, DType::kBf16>,
+                                      Types<DType::kBf16, DType::kFp32, DType::kBf16>>) {
   slot(0, op.x);
   slot(1, op.out);
   slot(2, op.copy);
   slot(kFloatVectors, op.y);
 }
-LOCKSTEP_FAST_PATH(AddUp, CompiledFor<16, Types<DType::kFp32>>) { slot(0, op.values); }
+LOCKSTEP_FAST_PATH(ReduceSum, CompiledFor<16, Types<DType::kFp32>>) { slot(0, op.values); }
 LOCKSTEP_FAST_PATH(ColumnSums, EachType<16>) {
   slot(0, op.matrix);
   slot(kFloatVectors, op.sums);
@@ -161,7 +161,7 @@ LOCKSTEP_FAST_PATH(
   slot(0, op.weights, op.gradient, op.first, op.second);
   slot(1, op.working);
 }
-LOCKSTEP_FAST_PATH(Ballot, CompiledFor<16, Types<DType::kFp32>>) {
+LOCKSTEP_FAST_PATH(MomentumDirection, CompiledFor<16, Types<DType::kFp32>>) {
   slot(0, op.gradient, op.momentum, op.next_momentum);
 }
 

@@ -17,11 +17,11 @@ struct Queue {
 
 void check(cudaError_t status, const char* call);
 
-void run(const Queue& queue, const AddUp& op);
+void run(const Queue& queue, const ReduceSum& op);
 void run(const Queue& queue, const NodeProducts& op);
 
 void run(const Queue& queue, const Update& op);
-void run(const Queue& queue, const Ballot& op);
+void run(const Queue& queue, const MomentumDirection& op);
 void run(const Queue& queue, const Int8Convolve& op);
 void run(const Queue& queue, const ScaleBytes& op);
 void run(const Queue& queue, const Encode& op);

@@ -85,8 +85,8 @@ LOCKSTEP_OF_LANES swap_lanes(Reals<kCount> a, int distance)
 #undef LOCKSTEP_EACH
 
 // Combines the lower half with the upper one, until one value is left.
-template <int kCount, class Combine>
-LOCKSTEP_LANES float fold(Reals<kCount> a, const Combine& combine) {
+template <int kCount, class Combiner>
+LOCKSTEP_LANES float fold(Reals<kCount> a, const Combiner& combine) {
   constexpr int kHalf = kCount / 2;
   if constexpr (kHalf == 1) {
     return combine(a.v[0], a.v[1]);

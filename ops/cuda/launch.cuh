@@ -83,8 +83,8 @@ constexpr Index grid_of_teams(Index count) {
 
 // Combines one value from each thread of a warp or a block, and gives all of them the result.
 // `combine` must be commutative, so that all get the same bits.
-template <int kTeam, class T, class Combine>
-LOCKSTEP_LANES T reduce(T value, const Combine& combine) {
+template <int kTeam, class T, class Combiner>
+LOCKSTEP_LANES T reduce(T value, const Combiner& combine) {
   const auto among = [&](int threads) {
 #pragma unroll
     for (int distance = threads / 2; distance > 0; distance /= 2)

@@ -18,7 +18,7 @@ class Plan {
  public:
   virtual ~Plan() = default;
   virtual Index workspace_bytes() const = 0;
-  virtual void run(const Queue& queue, const Op& op, Workspace room) const = 0;
+  virtual void run(const Queue& queue, const Op& op, Workspace scratch) const = 0;
 };
 
 using Plans = std::map<std::string, std::shared_ptr<const Plan>>;  // Keyed by name_of(op).

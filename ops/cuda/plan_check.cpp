@@ -31,7 +31,7 @@ class PlanTrial {
     const float tolerance = tolerance_of(make_up_operands(op), op.tf32);
     Chosen other = op;
     for (Chosen* each : {&op, &other}) {
-      for (Tensor* result : results_of(*each)) *result = room_for(*result);
+      for (Tensor* result : results_of(*each)) *result = scratch_for(*result);
     }
     run_afresh(op, &plan);
     run_afresh(other, &plan);
@@ -43,7 +43,7 @@ class PlanTrial {
 
  private:
   // Allocates a tensor with the layout and alignment of `like`.
-  Tensor room_for(const ConstTensor& like) {
+  Tensor scratch_for(const ConstTensor& like) {
     if (like.empty()) return {};
     const Index offset = like.alignment() % kWidestAccess;
     const Index bytes = offset + like.rows * like.stride * element_bytes(like.type);
@@ -56,7 +56,7 @@ class PlanTrial {
   }
 
   Tensor random(const ConstTensor& like, float bound = 1) {
-    const Tensor own = room_for(like);
+    const Tensor own = scratch_for(like);
     run(stream_.queue(), FillRandomly{own, Key(1).with(std::ssize(arrays_)), bound});
     return own;
   }
@@ -67,7 +67,7 @@ class PlanTrial {
     op.right.matrix = random(op.right.matrix, one_over_root(op.depth()));
     op.epilogue.residual = random(op.epilogue.residual);
     const Tensor bias = random(op.epilogue.bias);
-    const Tensor working_bias = room_for(op.working_bias);
+    const Tensor working_bias = scratch_for(op.working_bias);
     if (!working_bias.empty()) stream_.run(cast(bias, working_bias), nullptr);
     op.epilogue.bias = bias;
     op.working_bias = working_bias;
@@ -89,8 +89,8 @@ class PlanTrial {
     if (!op.backward()) return op.qkv.type;
     Attention forward = op;
     forward.grad_output = {};
-    op.output = forward.out = room_for(op.output);
-    op.log_sum_exp = forward.log_sum_exp = room_for(op.log_sum_exp);
+    op.output = forward.out = scratch_for(op.output);
+    op.log_sum_exp = forward.log_sum_exp = scratch_for(op.log_sum_exp);
     stream_.run(forward, nullptr);
     op.grad_output = random(op.grad_output);
     return op.qkv.type;

@@ -20,7 +20,7 @@ bool is_worth_padding(const Matmul& op) {
 // The matrices as the library gets them. Each is the op's own, perhaps widened into its padding, or
 // a copy in the workspace.
 struct Matrices {
-  Matrices(const Matmul& op, Workspace& room) {
+  Matrices(const Matmul& op, Workspace& scratch) {
     const bool pads = is_worth_padding(op);
     // Only a dimension that is some matrix's row length has to be aligned.
     const auto side = [&](Index size, bool along_rows) {
@@ -28,7 +28,8 @@ struct Matrices {
     };
     const auto place = [&](const ConstTensor& own, Index rows, Index columns) {
       const bool fits = rows == own.rows && columns <= (own.is_padded ? own.stride : own.columns);
-      if (pads && !(fits && suits_tensor_cores(own))) return room.matrix(own.type, rows, columns);
+      if (pads && !(fits && suits_tensor_cores(own)))
+        return scratch.matrix(own.type, rows, columns);
       // The cast is safe: in an input, only the padding is ever written.
       Tensor same(const_cast<std::byte*>(own.data), own.type, rows, columns);
       same.stride = own.stride;
@@ -81,20 +82,20 @@ struct Matrices {
 class ProductPlan : public Plan {
  public:
   ProductPlan(const BlasLt& library, const Matmul& op) {
-    Workspace room;
-    const Matrices matrices(op, room);
+    Workspace scratch;
+    const Matrices matrices(op, scratch);
     if (matrices.can_fuse(op)) algorithm_ = library.algorithm_for(matrices.product(op, true));
     is_fused_ = algorithm_ != nullptr;
     if (!is_fused_) algorithm_ = library.algorithm_for(matrices.product(op, false));
     if (!algorithm_) throw NoPlan("cuBLASLt has no algorithm.");
-    bytes_ = room.used() + algorithm_->workspace_bytes();
+    bytes_ = scratch.used() + algorithm_->workspace_bytes();
   }
 
   Index workspace_bytes() const override { return bytes_; }
 
-  void run(const Queue& queue, const Op& any, Workspace room) const override {
+  void run(const Queue& queue, const Op& any, Workspace scratch) const override {
     const auto& op = std::get<Matmul>(any);
-    const Matrices matrices(op, room);
+    const Matrices matrices(op, scratch);
     const Matmul product = matrices.product(op, is_fused_);
     const auto fill = [&](const ConstTensor& own, const Tensor& padded) {
       cuda::run(queue, padded.data != own.data
@@ -105,7 +106,7 @@ class ProductPlan : public Plan {
     fill(op.right.matrix, matrices.right);
     if (is_fused_) fill(Matrices::own_bias(op), matrices.bias);
     if (product.accumulate) fill(op.out, matrices.out);
-    algorithm_->multiply(queue, product, room.take(algorithm_->workspace_bytes()));
+    algorithm_->multiply(queue, product, scratch.take(algorithm_->workspace_bytes()));
     if (is_fused_ || (matrices.out.data == op.out.data && op.epilogue.empty())) return;
     cuda::run(queue, Pointwise{matrices.out.block({0, op.out.rows}, {0, op.out.columns}), op.out,
                                op.accumulate ? Epilogue{.residual = op.out} : op.epilogue});

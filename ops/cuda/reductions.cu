@@ -6,7 +6,7 @@ namespace {
 
 // A lone block adds its sum to the total. Otherwise each leaves a partial sum.
 template <class Variant>
-LOCKSTEP_KERNEL add_up_blocks(AddUp op, double* partials) {
+LOCKSTEP_KERNEL reduce_sum_blocks(ReduceSum op, double* partials) {
   Variant::fix_types(op);
   Reals<Variant::kCount> own = 0.0F;
   for_each_vector<Variant>({1, op.values.size()}, [&](Index /*row*/, auto at) {
@@ -22,7 +22,7 @@ LOCKSTEP_KERNEL add_up_blocks(AddUp op, double* partials) {
   }
 }
 
-LOCKSTEP_KERNEL add_up_partials(const double* partials, Index count, double* total) {
+LOCKSTEP_KERNEL reduce_sum_partials(const double* partials, Index count, double* total) {
   double own = 0;
   for_each_item(count, [&](Index i) { own += partials[i]; });
   const double sum = sum_over<kThreads>(own);
@@ -127,15 +127,16 @@ void launch_columns(const Queue& queue, const Chosen& op) {
 
 }  // namespace
 
-void run(const Queue& queue, const AddUp& op) {
+void run(const Queue& queue, const ReduceSum& op) {
   constexpr Index kThreadValues = 32;
   const Index blocks = blocks_for(ceil_div(op.values.size(), kThreadValues));
   static_assert(kMostBlocks * sizeof(double) <= kPartialBytes);
   auto* partials = static_cast<double*>(queue.partials);
   with_variant(op, op.values.size(), [&]<class Variant>(Variant /*variant*/) {
-    launch(queue, "the sum kernel", add_up_blocks<Variant>, blocks, op, partials);
+    launch(queue, "the sum kernel", reduce_sum_blocks<Variant>, blocks, op, partials);
   });
-  if (blocks > 1) launch(queue, "the sum kernel", add_up_partials, 1, partials, blocks, op.total);
+  if (blocks > 1)
+    launch(queue, "the sum kernel", reduce_sum_partials, 1, partials, blocks, op.total);
 }
 
 void run(const Queue& queue, const SumSlices& op) {

@@ -125,11 +125,11 @@ void CudaStream::enqueue(const Convolve& op) {
 
 void CudaStream::enqueue(const Attention& op) {
   const AttentionTiling tiling = tiling_of(op);
-  const Bytes room = workspace(workspace_bytes(op, tiling));
+  const Bytes buffer = workspace(workspace_bytes(op, tiling));
   for (Index first = 0; first < op.samples(); first += tiling.samples) {
     const Range samples{first, std::min(first + tiling.samples, op.samples())};
     for (Index head = 0; head < op.kv_heads; ++head)
-      lower(op, samples, head, tiling, room, enqueue_any_);
+      lower(op, samples, head, tiling, buffer, enqueue_any_);
   }
 }
 

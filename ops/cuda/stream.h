@@ -33,7 +33,7 @@ class CudaStream : public Stream {
  private:
   template <class Chosen>
   void enqueue(const Chosen& op) {
-    if constexpr (ColumnOp<Chosen> || std::is_same_v<Chosen, AddUp>)
+    if constexpr (ColumnOp<Chosen> || std::is_same_v<Chosen, ReduceSum>)
       queue_.partials = partials_.at_least(kPartialBytes, device_, *this).data();
     cuda::run(queue_, op);
   }

@@ -25,6 +25,6 @@ void launch_update(const Queue& queue, const Rule& op) {
 }  // namespace
 
 void run(const Queue& queue, const Update& op) { launch_update(queue, op); }
-void run(const Queue& queue, const Ballot& op) { launch_update(queue, op); }
+void run(const Queue& queue, const MomentumDirection& op) { launch_update(queue, op); }
 
 }  // namespace lockstep::ops::cuda

@@ -114,7 +114,7 @@ LOCKSTEP_LANES void apply(const SwiGluBackward& op, Index row, At at) {
 }
 
 template <class At>
-LOCKSTEP_LANES void apply(const Combine& op, Index row, At at) {
+LOCKSTEP_LANES void apply(const Axpby& op, Index row, At at) {
   constexpr float kLeastNorm = 1e-7F;
   const float norm =
       op.squares == nullptr ? 1 : fmaxf(sqrtf(static_cast<float>(op.squares[row])), kLeastNorm);

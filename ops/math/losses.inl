@@ -5,11 +5,11 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
   const LossRows& rows = op.rows;
   const Index label = op.labels[row];
   const auto logits = [&](auto at) LOCKSTEP_LAMBDA { return at.load(rows.outputs, row); };
-  const auto report = [&](float loss, float rivals) LOCKSTEP_LAMBDA {
+  const auto report = [&](float loss, float logits_above_label) LOCKSTEP_LAMBDA {
     if (!team.leads()) return;
     rows.losses.get<float>()[row] = loss;
-    rows.scores.get<float>()[row] = rivals < 1 ? 1 : 0;
-    if (!op.in_top_five.empty()) op.in_top_five.get<float>()[row] = rivals < 5 ? 1 : 0;
+    rows.scores.get<float>()[row] = logits_above_label < 1 ? 1 : 0;
+    if (!op.in_top_five.empty()) op.in_top_five.get<float>()[row] = logits_above_label < 5 ? 1 : 0;
   };
   if (label == kNoLabel) {
     if (!rows.gradient.empty())
@@ -19,14 +19,14 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
   // Exponentials are relative to the label's logit, so one read of the row gives all sums.
   const float own = team.read(rows.outputs, row, label);
   auto exponentials = empty_sum(team);
-  auto rivals = empty_sum(team);
+  auto logits_above_label = empty_sum(team);
   auto shortfalls = empty_sum(team);
   team.each([&](auto at) LOCKSTEP_LAMBDA {
     const Real lead = logits(at) - own;
     const Real ahead = select(0.0F < lead, 1.0F,
                               select(lead < 0.0F, 0.0F, select(at.past(label) < 0.0F, 1.0F, 0.0F)));
     exponentials = exponentials + at.inside(exp(lead));
-    rivals = rivals + at.inside(ahead);
+    logits_above_label = logits_above_label + at.inside(ahead);
     shortfalls = shortfalls - at.inside(lead);
   });
   float origin = own;
@@ -39,7 +39,7 @@ LOCKSTEP_LANES void apply(const SoftmaxLoss& op, Index row, Team team) {
   }
   const float spread = op.smoothing / static_cast<float>(rows.outputs.columns);
   report(logf(total) + (origin - own) + (spread > 0 ? spread * team.total(shortfalls) : 0),
-         team.total(rivals));
+         team.total(logits_above_label));
   if (rows.gradient.empty()) return;
   const float scale = rows.gradient_scale;
   const float share = 1 / total;

@@ -29,7 +29,7 @@ LOCKSTEP_LANES Real direction(const Op& op, Real gradient, const float* momentum
 }
 
 template <class At>
-LOCKSTEP_LANES void update(const Ballot& op, GradientFactors factors, Index /*row*/,
+LOCKSTEP_LANES void update(const MomentumDirection& op, GradientFactors factors, Index /*row*/,
                            Index /*width*/, At at) {
   at.store(op.gradient.get<float>(),
            direction(op, clipped_gradient(op, factors.value, 0, at), op.momentum.get<float>(),

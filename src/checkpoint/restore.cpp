@@ -1,6 +1,6 @@
 #include "src/checkpoint/restore.h"
 
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -73,7 +73,7 @@ void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
 
 io::Checkpoint open_shared_model(const Job& job, const io::Path& path) {
   io::Checkpoint checkpoint;
-  by_leader(job, [&] { checkpoint = io::open_model(path); });
+  run_on_leader(job, [&] { checkpoint = io::open_model(path); });
   share_checkpoint(job, checkpoint);
   return checkpoint;
 }

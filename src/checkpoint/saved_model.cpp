@@ -172,7 +172,7 @@ Model SavedModel::frozen_model(const io::Checkpoint& checkpoint) const {
   check_holds(checkpoint, frozen.parameters().state_dict());
   for (Node& node : frozen.nodes()) {
     const io::NamedArray* weight = checkpoint.find("model/" + node.name + "/weight");
-    if (weight == nullptr || !weight->is_int8 || node.spelled.empty()) continue;
+    if (weight == nullptr || !weight->is_int8 || node.canonical_spec.empty()) continue;
     if (!is_quantizable(node))
       refuse("{} is damaged: {} cannot have such int8 codes.", checkpoint.name, node.name);
     use_int8(node);

@@ -47,8 +47,8 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
                 origin.value("plain_ops", std::vector<std::string>())};
   origin.at("node_of_rank").get_to(run.plan.topology.node_of);
   if (run.plan.ranks() == 0) refuse("it lists no ranks.");
-  run.plan.coded = method_in(origin.at("coded"));
-  run.plan.exact = method_in(origin.at("exact"));
+  run.plan.compressed = method_in(origin.at("coded"));
+  run.plan.fp32 = method_in(origin.at("exact"));
   for (const Json& part :
        checkpoint.texts.contains("workers") ? json_in(checkpoint, "workers") : Json()) {
     if (!std::ranges::all_of(run.part_digests.emplace_back(part.at("digest")), isxdigit))
@@ -75,8 +75,8 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
             {"device", origin.device},
             {"plain_ops", origin.plain_ops},
             {"node_of_rank", plan.topology.node_of},
-            {"coded", method_json(plan.coded)},
-            {"exact", method_json(plan.exact)}});
+            {"coded", method_json(plan.compressed)},
+            {"exact", method_json(plan.fp32)}});
   Json parts;
   for (const std::string& digest : part_digests)
     parts.push_back({{"file", part_name(state.step, static_cast<int>(parts.size()), digest)},

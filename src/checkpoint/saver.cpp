@@ -1,7 +1,7 @@
 #include "src/checkpoint/saver.h"
 
 #include "ops/base/trace.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 
@@ -104,7 +104,7 @@ void Saver::save(const StateDict& state, const SavedRun& run, io::Check before, 
   std::vector<Floats> targets;
   std::string digest;
   // The others take their digests while the leader copies. Its own waits for the writing thread.
-  together(job_, [&] {
+  run_and_share_errors(job_, [&] {
     if (!job_.is_leader()) return void(digest = replica_digest(state, stream_));
     targets = lay_out(state, checkpoint);
     for (size_t i = 0; i < state.size(); ++i) {
@@ -114,7 +114,7 @@ void Saver::save(const StateDict& state, const SavedRun& run, io::Check before, 
     stream_.synchronize();
   });
   collect_shards(state, targets);
-  std::vector<std::string> digests = job_.gather(digest);
+  std::vector<std::string> digests = job_.all_gather(digest);
   if (job_.is_leader())
     writing_ = std::async(options_.takes_snapshot ? std::launch::async : std::launch::deferred,
                           [this, checkpoint, digests, run, before = std::move(before),
@@ -158,7 +158,7 @@ void Saver::join() {
 }
 
 void Saver::wait() {
-  by_leader(job_, [this] {
+  run_on_leader(job_, [this] {
     join();
     folder_->lease().check();
   });

@@ -6,7 +6,7 @@
 #include "src/checkpoint/restore.h"
 #include "src/checkpoint/saved_json.h"
 #include "src/checkpoint/saver.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -102,14 +102,14 @@ std::vector<std::string> save_parts(const Job& job, Sync& sync, Stream& stream,
   const std::vector<WorkerState> states = sync.own_states();
   if (states.empty() || !states.front().position.has_weights) return {};
   Json mine = Json::array();
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     for (const WorkerState& state : states) {
       if (state.group.is_leader())
         mine.push_back({state.number, write_part(state, stream, folder, step)});
     }
   });
   std::vector<std::string> digests(sync.workers());
-  for (const std::string& theirs : job.gather(mine.dump())) {
+  for (const std::string& theirs : job.all_gather(mine.dump())) {
     for (const Json& entry : Json::parse(theirs)) digests.at(entry[0]) = entry[1];
   }
   return digests;
@@ -152,8 +152,8 @@ std::vector<std::string> load_parts(const Job& job, Sync& sync, Stream& stream,
           fmt::format("For worker {} on {}, {}", state.number, rank_name(job, job.rank()), why);
     }
   }
-  const std::vector<Index> counts = job.gather(missing);
-  for (const std::string& first : job.gather(complaint)) {
+  const std::vector<Index> counts = job.all_gather(missing);
+  for (const std::string& first : job.all_gather(complaint)) {
     if (first.empty()) continue;
     return {
         fmt::format("{} of {} must start from the shared weights, so the bits will differ from "

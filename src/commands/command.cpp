@@ -74,7 +74,8 @@ ExitStatus run_command(Job& job, cli::Arguments arguments) {
   if (arguments.front() == "--version")
     return answer(job, fmt::format("lockstep {} (build {})\n", version(), build_digest()));
   if (asks_for_help(arguments.front())) return answer(job, overview());
-  Command* command = together_get(job, [&] { return value_in(kCommands, arguments.front()); });
+  Command* command =
+      get_and_share_errors(job, [&] { return value_in(kCommands, arguments.front()); });
   CommandLine flags(job, arguments);
   try {
     return command(job, flags);
@@ -87,7 +88,7 @@ void CommandLine::parse(std::string_view usage, std::string_view examples) {
   if (std::ranges::any_of(arguments_,
                           [](const std::string& word) { return word == "--help" || word == "-h"; }))
     throw HelpText{fmt::format("Usage: {}\n{}\nExamples:\n{}", usage, help(), examples)};
-  together(job_, [&] {
+  run_and_share_errors(job_, [&] {
     Flags::parse(arguments_.subspan(1));
     if (operand() && operand()->is_path) check_not_misplaced("", *operand());
     for (const cli::Flag& flag : all()) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "src/job/flags.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 

@@ -43,7 +43,7 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
       "  lockstep export runs/tuned/best.h5 --format huggingface --out tuned/\n"
       "  lockstep export runs/mlp/best.h5 --format safetensors --out mlp.safetensors\n");
 
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     if (as_folder) {
       if (out.extension() == ".safetensors")
         refuse("--format huggingface writes a folder. For one file, give --format safetensors.");

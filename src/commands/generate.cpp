@@ -31,7 +31,7 @@ ExitStatus run_generate(Job& job, CommandLine& flags) {
       "--top-k 40\n");
 
   const Hardware opened = open_hardware(job, hardware);
-  by_leader(job, [&] { generate(path, settings, *opened.device); });
+  run_on_leader(job, [&] { generate(path, settings, *opened.device); });
   return ExitStatus::kDone;
 }
 

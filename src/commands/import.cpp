@@ -31,7 +31,7 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
       "  lockstep import mlp.weights.h5 --model \"dense(64) relu dense(10)\" --out mlp.h5\n");
 
   settings.loss_is_given = flags.given("loss");
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     io::check_output("--out", out, io::OutputKind::checkpoint("an imported checkpoint", "weights"),
                      {path, settings.weights});
     if (!is_directory(path)) return import_keras(job, path, settings, out);

@@ -56,7 +56,7 @@ ExitStatus run_inspect(Job& job, CommandLine& flags) {
       "describes it.",
       "  lockstep inspect runs/mlp/latest.h5 --json\n");
 
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     const io::Checkpoint checkpoint = io::open_checkpoint(path);
     (json ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
   });

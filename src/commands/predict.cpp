@@ -20,7 +20,7 @@ ExitStatus run_predict(Job& job, CommandLine& flags) {
       "  lockstep predict runs/houses/best.h5 --data new.csv --out prices.csv\n"
       "  mpirun -np 4 lockstep predict cnn-int8.h5 --data scans.h5:/images --out classes.h5\n");
 
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     if (settings.tables.missing == Missing::kDrop)
       refuse("--missing drop would put predictions out of step with the rows. Use --missing fill.");
     if (!settings.kept_columns.empty() && !io::has_room_for_text(out))

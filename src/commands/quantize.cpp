@@ -21,12 +21,12 @@ ExitStatus run_quantize(Job& job, CommandLine& flags) {
       "samples\nneed no labels.",
       "  lockstep quantize runs/cnn/best.h5 --data images.npy --out cnn-int8.h5\n");
 
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     io::check_output("--out", out, io::OutputKind::checkpoint("an int8 checkpoint", "int8"),
                      {settings.checkpoint, settings.files.inputs});
   });
   const Scoring scoring(job, flags, settings, false);
-  by_leader(job, [&] { quantize(scoring, samples, by_entropy, out); });
+  run_on_leader(job, [&] { quantize(scoring, samples, by_entropy, out); });
   return ExitStatus::kDone;
 }
 

@@ -16,7 +16,7 @@ ExitStatus run_report(Job& job, CommandLine& flags) {
       "more runs. It needs no network.",
       "  lockstep report runs/fp16 runs/1bit --out codecs.html\n");
 
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     io::check_output("--out", out, io::OutputKind::starting_with("a report", report::kPageStart));
     if (out.extension() != ".html" && out.extension() != ".htm")
       refuse("--out: {} must end in .html.", out.string());

@@ -33,15 +33,15 @@ class FindingsTable {
   void add_row(const Finding& mine, double first_rate) {
     Finding worst = mine;
     std::string verdict = "ok";
-    const std::vector<double> errors = job_.gather(mine.error);
+    const std::vector<double> errors = job_.all_gather(mine.error);
     for (int rank = job_.size() - 1; rank >= 0; --rank) {
       worst.add_case(errors[rank]);
       if (!(errors[rank] <= mine.allowed)) verdict = "FAILED on " + rank_name(job_, rank);
     }
-    const std::vector<std::string> remarks = job_.gather(mine.remark);
+    const std::vector<std::string> remarks = job_.all_gather(mine.remark);
     if (const std::string remark = std::ranges::max(remarks); !remark.empty())
       verdict += "; " + remark;
-    const std::vector<double> rates = job_.gather(mine.bytes_per_second);
+    const std::vector<double> rates = job_.all_gather(mine.bytes_per_second);
     const std::string speed = mine.bytes_per_second == 0
                                   ? ""
                                   : fmt::format("{:>9.1f}{:>10.0f}%", std::ranges::min(rates) / 1e9,

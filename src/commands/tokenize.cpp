@@ -30,7 +30,7 @@ ExitStatus run_tokenize(Job& job, CommandLine& flags) {
       "The end-of-text token follows each.",
       "  lockstep tokenize books/ notes.jsonl.gz --tokenizer gpt2/ --out ids.npy\n");
 
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     if (tokenizer_path.empty()) refuse("--tokenizer is needed.");
     io::check_output("--out", out, io::TokenWriter::kind(), files);
     if (out.extension() != ".npy") refuse("--out: {} must end in .npy.", out.string());

@@ -19,7 +19,7 @@ ExitStatus run_train(Job& job, CommandLine& flags) {
 )help");
 
   recall_local_flags(job, flags, settings);
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     settings.data.are_pictures = io::holds_pictures(settings.data.train.inputs);
     check_train_flags(flags, settings);
   });

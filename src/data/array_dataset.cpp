@@ -233,7 +233,7 @@ void ArrayDataset::serve(const Task& task) {
   }
 }
 
-void ArrayDataset::read(Index sample, const SampleBuffers& room, Index row) const {
+void ArrayDataset::read(Index sample, const SampleBuffers& buffers, Index row) const {
   const Index stored = subset.in_file(sample);
   const Index size = size_of(task_.input);
   if (task_.ids > 0) {
@@ -243,22 +243,22 @@ void ArrayDataset::read(Index sample, const SampleBuffers& room, Index row) cons
     if (!std::ranges::all_of(
             ids, [&](double id) { return id >= 0 && id < static_cast<double>(task_.ids); }))
       inputs().fail_as_changed();
-    std::ranges::copy(ids, room.ids.begin() + row * size);
-  } else if (!room.bytes.empty()) {
-    read_inputs(stored, room.variation, room.bytes.subspan(row * size, size));
+    std::ranges::copy(ids, buffers.ids.begin() + row * size);
+  } else if (!buffers.bytes.empty()) {
+    read_inputs(stored, buffers.variation, buffers.bytes.subspan(row * size, size));
   } else {
-    const Floats values = room.inputs.subspan(row * size, size);
-    read_inputs(stored, room.variation, values);
+    const Floats values = buffers.inputs.subspan(row * size, size);
+    read_inputs(stored, buffers.variation, values);
     normalize(task_.normalization, values);
   }
-  if (!room.labels.empty()) {
-    room.labels[row] = files_->labels ? class_of(stored) : ops::kNoLabel;
+  if (!buffers.labels.empty()) {
+    buffers.labels[row] = files_->labels ? class_of(stored) : ops::kNoLabel;
     // All were in range at the start, and kernels rely on that.
-    if (files_->labels && !Range{0, least_.outputs}.contains(room.labels[row]))
+    if (files_->labels && !Range{0, least_.outputs}.contains(buffers.labels[row]))
       labels().fail_as_changed();
   }
-  if (!room.targets.empty() && files_->labels)
-    read_targets(stored, room.targets.subspan(row * task_.outputs, task_.outputs));
+  if (!buffers.targets.empty() && files_->labels)
+    read_targets(stored, buffers.targets.subspan(row * task_.outputs, task_.outputs));
 }
 
 template <class T>

@@ -14,7 +14,7 @@ class ArrayDataset : public Dataset {
                bool as_stored = false);
 
   Index size() const override { return subset.size(); }
-  void read(Index sample, const SampleBuffers& room, Index row) const override;
+  void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index label_of(Index sample) const override { return class_of(subset.in_file(sample)); }
   bool has_bytes() const override;
   bool is_read_in_order() const override;

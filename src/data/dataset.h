@@ -28,7 +28,7 @@ class Dataset {
 
   virtual Index size() const = 0;
   // Writes a sample to the given row of the batch.
-  virtual void read(Index sample, const SampleBuffers& room, Index row) const = 0;
+  virtual void read(Index sample, const SampleBuffers& buffers, Index row) const = 0;
   // The class of a sample, where the samples have classes. Cheaper than `read`.
   virtual Index label_of(Index /*sample*/) const { return ops::kNoLabel; }
   // If true, samples are read on other threads even where the model runs on the CPU.
@@ -72,14 +72,14 @@ struct Selection {
     return order ? data->shuffled(*order, inside) : inside;
   }
 
-  void read(const SampleBuffers& room) const { read(room, indices); }
+  void read(const SampleBuffers& buffers) const { read(buffers, indices); }
 
-  // Reads only `some` of the positions. `room` is still that of the whole selection.
-  void read(SampleBuffers room, Range some) const {
+  // Reads only `some` of the positions. `buffers` is still that of the whole selection.
+  void read(SampleBuffers buffers, Range some) const {
     for (Index position = some.begin; position < some.end; ++position) {
-      if (shuffle) room.variation = shuffle->with(-2 - position);  // Epochs use 0 and up.
+      if (shuffle) buffers.variation = shuffle->with(-2 - position);  // Epochs use 0 and up.
       data->expect(order_at(position), position % data->size());
-      data->read(sample_at(position), room, position - indices.begin);
+      data->read(sample_at(position), buffers, position - indices.begin);
     }
   }
 

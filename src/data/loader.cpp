@@ -64,11 +64,11 @@ void Loader::read_ahead(const Selection& selection) {
   slot.readers.clear();
   slot.holds = selection;
   slot.uploaded->synchronize();
-  const SampleBuffers room{.inputs = slot.inputs.host.span(),
-                           .ids = slot.ids,
-                           .labels = slot.labels.host.span(),
-                           .targets = slot.targets.host.span(),
-                           .bytes = bytes_on_host(slot)};
+  const SampleBuffers buffers{.inputs = slot.inputs.host.span(),
+                              .ids = slot.ids,
+                              .labels = slot.labels.host.span(),
+                              .targets = slot.targets.host.span(),
+                              .bytes = bytes_on_host(slot)};
   const Index values = selection.indices.size() * (input_size_ + id_size_);
   const bool is_slow = selection.data->is_slow_to_read();
   const Index parts = is_slow ? std::min<Index>(threads, selection.indices.size())
@@ -78,8 +78,8 @@ void Loader::read_ahead(const Selection& selection) {
   // A CPU's threads are all busy with the model, so there `prefetch` does any quick reading.
   const std::launch when = on_host_ && !is_slow ? std::launch::deferred : std::launch::async;
   for (Index part = 0; part < parts; ++part) {
-    slot.readers.push_back(
-        std::async(when, [=] { selection.read(room, piece_of(selection.indices, part, parts)); }));
+    slot.readers.push_back(std::async(
+        when, [=] { selection.read(buffers, piece_of(selection.indices, part, parts)); }));
   }
 }
 

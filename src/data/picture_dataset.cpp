@@ -188,20 +188,21 @@ void PictureDataset::read_pixels(Index sample, std::optional<Key> variation,
   crop_image<std::uint8_t>(scaled, task_.input, augmentation, variation, out, task_.input);
 }
 
-void PictureDataset::read(Index sample, const SampleBuffers& room, Index row) const {
+void PictureDataset::read(Index sample, const SampleBuffers& buffers, Index row) const {
   const Index size = size_of(task_.input);
-  if (!room.bytes.empty()) {
-    read_pixels(sample, room.variation, room.bytes.subspan(row * size, size));
+  if (!buffers.bytes.empty()) {
+    read_pixels(sample, buffers.variation, buffers.bytes.subspan(row * size, size));
   } else {
     std::vector<std::uint8_t> bytes(size);
-    read_pixels(sample, room.variation, bytes);
-    const Floats values = room.inputs.subspan(row * size, size);
+    read_pixels(sample, buffers.variation, bytes);
+    const Floats values = buffers.inputs.subspan(row * size, size);
     const float divisor = has_bytes() ? 255 : 1;
     std::ranges::transform(bytes, values.begin(), [&](float value) { return value / divisor; });
     normalize(task_.normalization, values);
   }
-  if (!room.labels.empty()) room.labels[row] = label_of(sample);
-  if (!room.targets.empty() && labelled_) room.targets[row] = static_cast<float>(label_of(sample));
+  if (!buffers.labels.empty()) buffers.labels[row] = label_of(sample);
+  if (!buffers.targets.empty() && labelled_)
+    buffers.targets[row] = static_cast<float>(label_of(sample));
 }
 
 }  // namespace lockstep

@@ -14,7 +14,7 @@ class PictureDataset : public Dataset {
   PictureDataset(const io::Path& path, bool labelled);
 
   Index size() const override { return subset.size(); }
-  void read(Index sample, const SampleBuffers& room, Index row) const override;
+  void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index label_of(Index sample) const override;
   bool is_slow_to_read() const override { return true; }
   std::vector<std::string> file_names() const override;

@@ -43,7 +43,7 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
 std::vector<std::string> sorted_texts(const std::vector<io::Table::Text>& texts) {
   std::vector<std::string> all;
   all.reserve(texts.size());
-  for (const io::Table::Text& text : texts) all.push_back(text.spelled);
+  for (const io::Table::Text& text : texts) all.push_back(text.value);
   std::ranges::sort(all, {}, [](const std::string& text) {
     return std::pair(io::number_in(text, '.').value_or(INFINITY), std::string_view(text));
   });
@@ -202,15 +202,15 @@ void TableDataset::bind() {
       std::vector<Index> numbers;
       std::vector<std::string> unknown;
       for (const io::Table::Text& text : table_->texts[category_of_.size()]) {
-        const auto found = known.find(text.spelled);
+        const auto found = known.find(text.value);
         numbers.push_back(found == known.end() ? -1 : found->second);
         if (found != known.end()) continue;
         if (columns == &schema_.targets) {
           refuse(R"({} line {}, column "{}": the model has no class "{}". It has {}.)", name_,
-                 text.first_line, printable(column.name), printable(text.spelled),
+                 text.first_line, printable(column.name), printable(text.value),
                  list_of(column.categories));
         }
-        unknown.push_back(text.spelled);
+        unknown.push_back(text.value);
       }
       if (!unknown.empty())
         findings.push_back(fmt::format(
@@ -272,7 +272,7 @@ Index TableDataset::label_of(Index sample) const {
   return category_of_.back()[static_cast<size_t>(table_->row(subset.in_file(sample)).back())];
 }
 
-void TableDataset::read(Index sample, const SampleBuffers& room, Index row) const {
+void TableDataset::read(Index sample, const SampleBuffers& buffers, Index row) const {
   const ConstFloats cells = table_->row(subset.in_file(sample));
   size_t at = 0;
   const auto category = [&] {
@@ -284,7 +284,7 @@ void TableDataset::read(Index sample, const SampleBuffers& room, Index row) cons
                : static_cast<float>((cells[at] - (column.mean - column.format.origin)) /
                                     column.deviation);
   };
-  float* out = &room.inputs[row * width_];
+  float* out = &buffers.inputs[row * width_];
   for (const Column& column : schema_.features) {
     if (column.is_text) {
       std::fill_n(out, column.width(), 0.0F);
@@ -295,11 +295,11 @@ void TableDataset::read(Index sample, const SampleBuffers& room, Index row) cons
     out += column.width();
     ++at;
   }
-  if (!room.labels.empty())
-    return void(room.labels[row] = schema_.targets.empty() ? ops::kNoLabel : category());
+  if (!buffers.labels.empty())
+    return void(buffers.labels[row] = schema_.targets.empty() ? ops::kNoLabel : category());
   Index target = row * std::ssize(schema_.targets);
   for (const Column& column : schema_.targets) {
-    room.targets[target++] = column.is_text ? static_cast<float>(category()) : scaled(column);
+    buffers.targets[target++] = column.is_text ? static_cast<float>(category()) : scaled(column);
     ++at;
   }
 }

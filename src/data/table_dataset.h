@@ -13,7 +13,7 @@ class TableDataset : public Dataset {
   TableDataset(io::CsvFile& file, Schema schema, const TableSettings& settings, LossKind loss);
 
   Index size() const override { return subset.size(); }
-  void read(Index sample, const SampleBuffers& room, Index row) const override;
+  void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index label_of(Index sample) const override;
 
   // Categories come from the whole file, and the scaling from the subset.

@@ -28,7 +28,8 @@ void add_table_flags(cli::Flags& flags, TableSettings& settings, bool trains) {
   flags.add("missing", cli::choice(settings.missing, kMissing), "error",
             "For an empty cell: refuse the file, take the feature's mean, or leave the row out.");
   flags.topic("Tables");
-  flags.add("delimiter", cli::choice(settings.delimiter, kDelimiters), "auto", "What parts cells.");
+  flags.add("delimiter", cli::choice(settings.delimiter, kDelimiters), "auto",
+            "The column separator.");
   flags.add("decimal", cli::choice(settings.decimal, kDecimals), "auto", "The decimal mark.");
   flags.add("header", cli::choice(settings.header, kHeaders), "auto",
             "Whether the first row names the columns.");

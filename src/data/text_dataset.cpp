@@ -19,16 +19,16 @@ TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const
          count_of(part.size(), "token"), context_);
 }
 
-void TextDataset::read(Index sample, const SampleBuffers& room, Index row) const {
+void TextDataset::read(Index sample, const SampleBuffers& buffers, Index row) const {
   const Index first_label = part_.begin + sample * labels_;
   const Index first_id = first_label + labels_ - 1 - context_;
   const auto token = [&](Index at, Index outside) {
     return at >= part_.begin && at < part_.end ? (*corpus_)[at] : outside;
   };
   for (Index i = 0; i < context_; ++i)
-    room.ids[row * context_ + i] = token(first_id + i, corpus_->vocabulary()->start());
+    buffers.ids[row * context_ + i] = token(first_id + i, corpus_->vocabulary()->start());
   for (Index i = 0; i < labels_; ++i)
-    room.labels[row * labels_ + i] = token(first_label + i, ops::kNoLabel);
+    buffers.labels[row * labels_ + i] = token(first_label + i, ops::kNoLabel);
 }
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ class TextDataset : public Dataset {
   TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const Task& task);
 
   Index size() const override { return ceil_div(part_.size(), labels_); }
-  void read(Index sample, const SampleBuffers& room, Index row) const override;
+  void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index weight(Index sample) const override {
     return std::min(labels_, part_.size() - sample * labels_);
   }

@@ -51,7 +51,7 @@ double KnownSum::error_of(Communicator& communicator, const Method& method, Floa
       power += votes ? 1 : sum * sum;
     }
   }
-  const std::vector<std::string> digests = group_.gather(digest.hex());
+  const std::vector<std::string> digests = group_.all_gather(digest.hex());
   if (std::ranges::count(digests, digests[0]) < group_.size())
     return std::numeric_limits<double>::infinity();
   return errors == 0 ? 0 : votes ? errors / power : std::sqrt(errors / power);

@@ -11,7 +11,7 @@ namespace {
 template <class T>
 std::vector<T> from_all_ranks(const ProcessGroup& group, const std::vector<T>& mine) {
   const std::string own(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(T));
-  const std::string bytes = join(group.gather(own), "");
+  const std::string bytes = join(group.all_gather(own), "");
   std::vector<T> all(bytes.size() / sizeof(T));
   std::ranges::copy(bytes, reinterpret_cast<char*>(all.data()));
   return all;

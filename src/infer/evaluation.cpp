@@ -24,7 +24,7 @@ template <class T>
 std::vector<T> sum_in_order(const Job& job, const std::vector<T>& mine, Index blocks) {
   const Index turns = ceil_div(blocks, job.size());
   std::vector<T> all(mine.size() * job.size());
-  job.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+  job.all_gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
   std::vector<T> sums(mine.size() / turns);
   for (Index number = 0; number < blocks; ++number) {
     const Index start = (number % job.size() * turns + number / job.size()) * std::ssize(sums);

@@ -45,8 +45,8 @@ std::string as_sentence(const Parts& parts) {
 
 }  // namespace
 
-Rehearsal::Rehearsal(Device& device, Model built, const Task& task, const Capacity& capacity,
-                     const std::set<PassShape>& passes)
+MetaRun::MetaRun(Device& device, Model built, const Task& task, const Capacity& capacity,
+                 const std::set<PassShape>& passes)
     : meta(device), stream(meta.make_stream()), model(std::move(built)) {
   model.allocate(meta, *stream, capacity);
   const Index input_size = size_of(task.input);
@@ -75,8 +75,8 @@ Rehearsal::Rehearsal(Device& device, Model built, const Task& task, const Capaci
 
 MemoryBudget::MemoryBudget(const Job& job, const Device& device)
     : is_host_(device.is_host()),
-      ranks_(job.gather(OfRank{device.available_bytes(), available_host_memory(),
-                               std::ssize(job.neighbours()), job.neighbours().front() == 0})) {}
+      ranks_(job.all_gather(OfRank{device.available_bytes(), available_host_memory(),
+                                   std::ssize(job.neighbours()), job.neighbours().front() == 0})) {}
 
 double MemoryBudget::host_need(const Footprint& footprint) const {
   return footprint.on_host() + (is_host_ ? footprint.on_device() : 0);

@@ -29,11 +29,11 @@ struct Footprint {
 };
 
 // Takes a model through passes on a meta device, to learn its memory and its ops at no cost.
-struct Rehearsal {
-  Rehearsal(Device& device, Model built, const Task& task, const Capacity& capacity,
-            const std::set<PassShape>& passes);
-  Rehearsal(const Rehearsal&) = delete;
-  Rehearsal& operator=(const Rehearsal&) = delete;
+struct MetaRun {
+  MetaRun(Device& device, Model built, const Task& task, const Capacity& capacity,
+          const std::set<PassShape>& passes);
+  MetaRun(const MetaRun&) = delete;
+  MetaRun& operator=(const MetaRun&) = delete;
 
   MetaDevice meta;
   std::unique_ptr<Stream> stream;

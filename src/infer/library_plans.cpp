@@ -1,7 +1,7 @@
 #include "src/infer/library_plans.h"
 
 #include "src/checkpoint/saved_json.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -12,7 +12,7 @@ using Faults = std::map<std::string, std::string>;  // By the name of the op.
 Faults faults_of_all(const Job& job, const Faults& mine) {
   std::vector<Faults> of_ranks;
   for (const std::string& text :
-       job.gather(Json(mine).dump(-1, ' ', false, Json::error_handler_t::replace)))
+       job.all_gather(Json(mine).dump(-1, ' ', false, Json::error_handler_t::replace)))
     of_ranks.push_back(Json::parse(text).get<Faults>());
   Faults all;
   for (int rank = 0; rank < job.size(); ++rank) {
@@ -32,7 +32,8 @@ Faults faults_of_all(const Job& job, const Faults& mine) {
 PlanChoice choose_plans(const Job& job, Device& device, std::span<const Op> ops,
                         const std::vector<std::string>& kept_plain) {
   if (device.is_host()) return {};
-  const std::vector<PlanCheck> checks = together_get(job, [&] { return device.adopt_plans(ops); });
+  const std::vector<PlanCheck> checks =
+      get_and_share_errors(job, [&] { return device.adopt_plans(ops); });
   Faults mine;
   for (const PlanCheck& check : checks) {
     if (!check.fault.empty()) {

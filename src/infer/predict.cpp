@@ -6,7 +6,7 @@
 #include "src/data/schema.h"
 #include "src/infer/outputs.h"
 #include "src/infer/scoring.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -69,7 +69,7 @@ void predict(const Job& job, const Scoring& scoring, const ScoringSettings& sett
     throw SharedError(ExitStatus::kBadInput, "this is a language model. Use generate or eval.");
   io::PredictionLayout layout = layout_for(scoring.saved.task, scoring.data->size());
   std::unique_ptr<io::PredictionWriter> writer;
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     layout.kept = texts_to_keep(scoring, settings);
     if (!out.empty())
       io::check_output("--out", out, io::predictions_kind(layout),
@@ -82,16 +82,16 @@ void predict(const Job& job, const Scoring& scoring, const ScoringSettings& sett
   std::vector<double> all(mine.size() * job.size());
   for (Index first = 0; first < layout.rows; first += block * job.size()) {
     const Index begin = first + job.rank() * block;
-    together(job, [&] {
+    run_and_share_errors(job, [&] {
       predict_block(scoring, {begin, std::min(begin + block, layout.rows)}, width, mine);
     });
-    job.gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
-    by_leader(job, [&] {
+    job.all_gather_bytes(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+    run_on_leader(job, [&] {
       writer->add(std::span(all).first(std::min(block * job.size(), layout.rows - first) * width));
     });
   }
   scoring.check_unchanged(job);
-  by_leader(job, [&] { writer->finish(); });
+  run_on_leader(job, [&] { writer->finish(); });
 }
 
 }  // namespace lockstep

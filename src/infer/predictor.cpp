@@ -86,7 +86,7 @@ class CachingPredictor : public Predictor {
     context_ = task.pretrained ? task.pretrained->longest_context : task.input.front();
     std::vector<LayerSpec> layers = parse_model(saved.settings.at("model"));
     keep_all_positions(layers, task.input.front());
-    saved.settings["model"] = spell(layers);
+    saved.settings["model"] = to_spec(layers);
     task.input = {1};
     replica_ = load_alone(
         device, checkpoint, saved,

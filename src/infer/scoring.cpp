@@ -5,7 +5,7 @@
 #include "src/infer/footprint.h"
 #include "src/infer/int8/weights.h"
 #include "src/infer/library_plans.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +24,7 @@ void load_weights(const Job& job, const io::Checkpoint& checkpoint, Replica& rep
   for (const Node& node : replica.model.nodes()) {
     if (!is_int8(node)) continue;
     Int8Weights weights;
-    by_leader(job, [&] { weights = int8_weights_in(checkpoint, node); });
+    run_on_leader(job, [&] { weights = int8_weights_in(checkpoint, node); });
     job.broadcast(weights.codes);
     job.broadcast(weights.scales);
     job.broadcast(weights.input);
@@ -50,7 +50,7 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
   device = std::move(hardware.device);
   checkpoint = open_shared_model(job, settings.checkpoint);
   std::vector<std::string> notes;
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     saved = SavedModel::read_from(checkpoint);
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
       settings.tables.missing = Missing::kFill;
@@ -99,20 +99,21 @@ std::unique_ptr<Replica> load_replica(const Job& job, Device& device,
     if (use.has_loss) frozen.add_loss(saved.task.loss_settings());
     return frozen;
   };
-  std::optional<Rehearsal> rehearsal;
-  together(job, [&] { rehearsal.emplace(device, model(), saved.task, use.capacity, use.passes); });
+  std::optional<MetaRun> meta_run;
+  run_and_share_errors(
+      job, [&] { meta_run.emplace(device, model(), saved.task, use.capacity, use.passes); });
   const MemoryBudget budget(job, device);
-  by_leader(job, [&] { check_fits(budget, rehearsal->footprint, use); });
-  std::ranges::move(choose_plans(job, device, rehearsal->meta.library_ops()).notes,
+  run_on_leader(job, [&] { check_fits(budget, meta_run->footprint, use); });
+  std::ranges::move(choose_plans(job, device, meta_run->meta.library_ops()).notes,
                     std::back_inserter(notes));
-  auto replica = together_get(
+  auto replica = get_and_share_errors(
       job, [&] { return std::make_unique<Replica>(device, model(), saved.task, use.capacity); });
   load_weights(job, checkpoint, *replica);
   return replica;
 }
 
 void Scoring::check_unchanged(const Job& job) const {
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     for (const io::Array* array : data->arrays()) array->check_unchanged();
   });
 }

@@ -57,8 +57,9 @@ std::optional<DatagramSocket::Datagram> DatagramSocket::receive() const {
   for (const int queue : {0, 0, int{MSG_ERRQUEUE}}) {  // The first call may only report a bounce.
     Datagram datagram{std::string(2048, '\0')};
     alignas(cmsghdr) std::array<char, 256> control{};
-    iovec room{datagram.bytes.data(), datagram.bytes.size()};
-    msghdr message{&datagram.peer, sizeof datagram.peer, &room, 1, control.data(), control.size()};
+    iovec buffer{datagram.bytes.data(), datagram.bytes.size()};
+    msghdr message{&datagram.peer, sizeof datagram.peer, &buffer, 1,
+                   control.data(), control.size()};
     const ssize_t length = recvmsg(socket_.get(), &message, queue);
     if (length < 0) continue;
     datagram.bytes.resize(length);

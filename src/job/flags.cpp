@@ -104,8 +104,8 @@ void Flags::add(std::string name, Value value, std::string fallback, std::string
 
 void Flags::operand(Value value) { operand_ = std::move(value); }
 
-void Flags::rivals(const std::string& one, const std::string& other) {
-  rivals_.insert({{one, other}, {other, one}});
+void Flags::mutually_exclusive(const std::string& one, const std::string& other) {
+  exclusive_.insert({{one, other}, {other, one}});
 }
 
 void Flags::assume(const std::string& name, const std::string& text) {
@@ -140,13 +140,13 @@ bool Flags::given(std::string_view name) const {
 
 void Flags::parse(Arguments arguments) {
   const std::vector<po::option> options = split_command_line(flags_, arguments);
-  std::set<std::string> set_aside;
+  std::set<std::string> overridden;
   for (const po::option& option : options) {
-    for (auto [rival, end] = rivals_.equal_range(option.string_key); rival != end; ++rival)
-      set_aside.insert(rival->second);
+    for (auto [other, end] = exclusive_.equal_range(option.string_key); other != end; ++other)
+      overridden.insert(other->second);
   }
   for (const po::option& option : options) {
-    if (option.string_key == "config") read_config(option.value.front(), set_aside);
+    if (option.string_key == "config") read_config(option.value.front(), overridden);
   }
   bool has_operand = false;
   for (const po::option& option : options) {
@@ -171,7 +171,7 @@ void Flags::parse(Arguments arguments) {
   if (operand_ && !has_operand) refuse("a {} is needed. See --help.", operand_->placeholder);
 }
 
-void Flags::read_config(const io::Path& path, const std::set<std::string>& set_aside) {
+void Flags::read_config(const io::Path& path, const std::set<std::string>& overridden) {
   std::set<std::string> seen;
   for (const po::option& option : split_config(path)) {
     const std::string& key = option.string_key;
@@ -181,7 +181,7 @@ void Flags::read_config(const io::Path& path, const std::set<std::string>& set_a
         key, fmt::format(R"({}: unknown key "{}". Did you mean )", path.string(), printable(key)));
     if (!seen.insert(key).second && !flag.value.repeats)
       refuse("{}: {} is set twice.", path.string(), key);
-    if (set_aside.contains(key)) continue;
+    if (overridden.contains(key)) continue;
     std::string text = unquoted(option.value.front());
     if (flag.value.is_path && !text.empty()) text = path.parent_path() / text;
     flag.set(text, fmt::format("{}: {}", path.string(), key));

@@ -39,7 +39,7 @@ class Flags {
   void operand(Value value);
 
   // These two exclude each other, so either one on the command line sets aside the other in a file.
-  void rivals(const std::string& one, const std::string& other);
+  void mutually_exclusive(const std::string& one, const std::string& other);
 
   // Flags win over the config file, and a later flag over an earlier one.
   void parse(Arguments arguments);
@@ -53,10 +53,10 @@ class Flags {
 
  private:
   Flag& find(const std::string& name, const std::string& complaint);
-  void read_config(const io::Path& path, const std::set<std::string>& set_aside);
+  void read_config(const io::Path& path, const std::set<std::string>& overridden);
 
   std::vector<Flag> flags_;
-  std::multimap<std::string, std::string> rivals_;
+  std::multimap<std::string, std::string> exclusive_;
   std::optional<Value> operand_;
   std::string topic_ = "Flags";
   Role role_ = Role::kLocal;

@@ -5,7 +5,7 @@
 #include "collectives/transports/nccl.h"
 #include "ops/base/machine.h"
 #include "ops/gpu.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -23,7 +23,7 @@ template <class... Args>
 
 // The first complaint of any rank, naming that rank unless all have one.
 std::string first_complaint(const Job& job, const std::string& mine) {
-  const std::vector<std::string> all = job.gather(mine);
+  const std::vector<std::string> all = job.all_gather(mine);
   const auto first = std::ranges::find_if_not(all, &std::string::empty);
   if (first == all.end()) return "";
   if (std::ranges::none_of(all, &std::string::empty)) return *first;
@@ -31,7 +31,7 @@ std::string first_complaint(const Job& job, const std::string& mine) {
 }
 
 int default_threads(const Job& job) {
-  const std::vector<CoreSet> everyone = job.gather(allowed_cores());
+  const std::vector<CoreSet> everyone = job.all_gather(allowed_cores());
   std::vector<CoreSet> on_node;
   for (const int rank : job.neighbours()) on_node.push_back(everyone[rank]);
   // Under Slurm each rank may have a control group of its own, but then also cores of its own.
@@ -42,7 +42,7 @@ int default_threads(const Job& job) {
 void open_cpu(const Job& job, const HardwareSettings& settings, Hardware& hardware) {
   if (settings.backend == Backend::kNccl) refuse_all("--transport nccl needs GPUs.");
   const int threads = hardware.threads;
-  together(job, [&] { hardware.device = make_cpu_device(threads); });
+  run_and_share_errors(job, [&] { hardware.device = make_cpu_device(threads); });
   const bool crowded = threads > 1 && allowed_cores().count() == 1;
   const std::string warning =
       first_complaint(job, !crowded ? ""
@@ -56,8 +56,9 @@ void open_cpu(const Job& job, const HardwareSettings& settings, Hardware& hardwa
 // on different hosts, which lets a test run NCCL on one GPU.
 std::string shared_gpu(const Job& job, const Gpu& mine) {
   const char* host_id = std::getenv("NCCL_HOSTID");
-  const std::vector<std::string> hosts = job.gather(std::string(host_id != nullptr ? host_id : ""));
-  const std::vector<std::string> uuids = job.gather(mine.uuid);
+  const std::vector<std::string> hosts =
+      job.all_gather(std::string(host_id != nullptr ? host_id : ""));
+  const std::vector<std::string> uuids = job.all_gather(mine.uuid);
   std::map<std::pair<std::string, std::string>, int> users;
   for (int rank = 0; rank < job.size(); ++rank) {
     const auto [user, is_first] = users.try_emplace({hosts[rank], uuids[rank]}, rank);
@@ -69,7 +70,7 @@ std::string shared_gpu(const Job& job, const Gpu& mine) {
 }
 
 bool all_nodes_have_nvlink(const Job& job, const Gpu& mine) {
-  const std::vector<std::string> bus_ids = job.gather(mine.bus_id);
+  const std::vector<std::string> bus_ids = job.all_gather(mine.bus_id);
   const std::vector<int>& node_of = job.topology().node_of;
   std::vector<std::string> on_node;
   for (int rank = 0; rank < job.size(); ++rank) {
@@ -87,7 +88,7 @@ void open_gpu(const Job& job, const HardwareSettings& settings, const std::vecto
   if (!obstacle.empty() && !settings.share_gpus) {
     refuse_all("{} Start one rank for each GPU, or add --share-gpus or --device cpu.", obstacle);
   }
-  together(job, [&] { hardware.device = make_cuda_device(gpu, job.timeout()); });
+  run_and_share_errors(job, [&] { hardware.device = make_cuda_device(gpu, job.timeout()); });
   const std::string warning =
       first_complaint(job, allowed_cores().count() > 1
                                ? ""
@@ -133,7 +134,7 @@ Hardware open_hardware(Job& job, const HardwareSettings& settings) {
   const int share = default_threads(job);
   hardware.threads = settings.threads > 0 ? static_cast<int>(settings.threads) : share;
   VisibleGpus visible{.why_none = "--device is cpu"};
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     if (settings.device != DeviceChoice::kCpu) visible = find_gpus();
   });
   const std::string why_none = first_complaint(job, visible.why_none);
@@ -156,7 +157,7 @@ Hardware open_hardware(Job& job, const HardwareSettings& settings) {
 }
 
 void print_ranks(const Job& job, const Hardware& hardware) {
-  const std::vector<std::string> devices = job.gather(hardware.device->description());
+  const std::vector<std::string> devices = job.all_gather(hardware.device->description());
   for (int first = 0, last = 0; first < job.size(); first = ++last) {
     while (last + 1 < job.size() && job.hosts()[last + 1] == job.hosts()[first] &&
            devices[last + 1] == devices[first]) {

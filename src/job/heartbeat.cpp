@@ -3,7 +3,7 @@
 #include <cstring>
 #include <random>
 
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 

@@ -6,8 +6,8 @@
 #include "ops/base/machine.h"
 #include "ops/base/ticker.h"
 #include "src/job/heartbeat.h"
+#include "src/job/shared_errors.h"
 #include "src/job/stall_probe.h"
-#include "src/job/together.h"
 
 namespace lockstep {
 namespace {
@@ -65,7 +65,7 @@ Job Job::start() {
 }
 
 Job::Job(ProcessGroup group, std::shared_ptr<StallProbe> probe)
-    : ProcessGroup(std::move(group)), probe_(std::move(probe)), hosts_(gather(host_name())) {}
+    : ProcessGroup(std::move(group)), probe_(std::move(probe)), hosts_(all_gather(host_name())) {}
 
 void Job::start_heartbeat(double limit) {
   if (!probe_ || size() == 1 || heartbeat_) return;

@@ -49,14 +49,14 @@ StopConditions::StopConditions(double limit)
   if (left > 0) end_ = std::min(end_, now() + with_spare_time(left));
 }
 
-bool StopConditions::must_stop(double save_seconds, Index steps_of_notice) {
+bool StopConditions::must_stop(double save_seconds, Index max_request_delay) {
   const double time = now();
   if (last_call_ > 0) longest_step_ = std::max(longest_step_, time - last_call_);
   last_call_ = time;
   if (calls_++ == 0) first_call_ = time;
   const double mean_step =
       (time - first_call_) / static_cast<double>(std::max<Index>(1, calls_ - 1));
-  const double notice = 1.25 * static_cast<double>(steps_of_notice) * mean_step;
+  const double notice = 1.25 * static_cast<double>(max_request_delay) * mean_step;
   return signalled || time + notice + 2 * (longest_step_ + save_seconds) > end_;
 }
 

@@ -14,8 +14,8 @@ class StopConditions {
   explicit StopConditions(double limit);
 
   // Call between steps. It leaves time for the longest step so far, a save, and some to spare.
-  // The run may take `steps_of_notice` more steps before all ranks hear of it.
-  bool must_stop(double save_seconds, Index steps_of_notice);
+  // The run may take `max_request_delay` more steps before all ranks hear of it.
+  bool must_stop(double save_seconds, Index max_request_delay);
 
  private:
   double end_;

@@ -68,13 +68,13 @@ class Builder {
 
   // `outer` is the number of the enclosing block, as in "3.". Returns the layers spelled out.
   std::string add_all(std::span<const LayerSpec> specs, Scope& scope, const std::string& outer) {
-    std::vector<std::string> spelled;
+    std::vector<std::string> canonical_spec;
     for (const LayerSpec& spec : specs) {
-      const std::string path = outer + std::to_string(spelled.size() + 1);
+      const std::string path = outer + std::to_string(canonical_spec.size() + 1);
       const std::string name =
           fmt::format("{}{}_{}", scope.prefix, spec.kind, ++scope.counts[spec.kind]);
       try {
-        spelled.push_back(add(spec, name, scope, path + "."));
+        canonical_spec.push_back(add(spec, name, scope, path + "."));
       } catch (const Placed&) {
         throw;
       } catch (const Error& error) {
@@ -83,7 +83,7 @@ class Builder {
                                  outer.empty() ? "" : " (" + printable(name) + ")", error.what()));
       }
     }
-    return join(spelled, " ");
+    return join(canonical_spec, " ");
   }
 
   Graph graph;
@@ -115,12 +115,12 @@ class Builder {
     const bool embeds = !graph.nodes.empty() && graph.nodes.front().word() == "embedding";
     Layers layers = factory({arguments, shape(), name, number_, counts_,
                              embeds ? graph.nodes.front().layer->parameters().front() : nullptr});
-    std::string spelled = arguments.finish();
+    std::string canonical_spec = arguments.finish();
     for (NamedLayer& part : layers) {
-      append(part.name.empty() ? NamedLayer{std::move(part.layer), name, spelled}
+      append(part.name.empty() ? NamedLayer{std::move(part.layer), name, canonical_spec}
                                : std::move(part));
     }
-    return spelled;
+    return canonical_spec;
   }
 
   std::string add_turn(const LayerSpec& spec, Scope& scope, const std::string& path) {
@@ -164,7 +164,7 @@ class Builder {
         refuse("its branch gives {}, and its shortcut {}.", format_shape(output),
                format_shape(shape()));
     } else if (output != graph.shape_of(start)) {
-      const std::string last = graph.nodes.back().spelled;
+      const std::string last = graph.nodes.back().canonical_spec;
       const bool normalised = last.starts_with("batchnorm");
       residual = std::exchange(last_, start);
       count_layer();
@@ -195,7 +195,7 @@ class Builder {
     for (const Parameter* parameter : named.layer->parameters()) check_size(parameter->shape);
     const LayerEpilogue epilogue = named.layer->traits().epilogue;
     graph.nodes.push_back({.name = std::move(named.name),
-                           .spelled = std::move(named.spelled),
+                           .canonical_spec = std::move(named.canonical_spec),
                            .layer = std::move(named.layer),
                            .input = last_,
                            .epilogue = epilogue});
@@ -219,7 +219,7 @@ Graph build_graph(std::string_view text, const Shape& input, Index outputs, Cons
   check_size(input);
   Builder builder(input, outputs, counts);
   Builder::Scope scope{prefix};
-  builder.graph.spelled = builder.add_all(parse_model(text), scope, "");
+  builder.graph.canonical_spec = builder.add_all(parse_model(text), scope, "");
   return std::move(builder.graph);
 }
 

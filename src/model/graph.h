@@ -11,8 +11,8 @@ namespace lockstep {
 using ValueId = size_t;
 
 struct Node {
-  std::string name;     // residual_2/dense_1
-  std::string spelled;  // dense(10, bias=true). Empty for a part that the table leaves out.
+  std::string name;            // residual_2/dense_1
+  std::string canonical_spec;  // dense(10, bias=true). Empty for a part that the table leaves out.
   std::unique_ptr<Layer> layer;
   ValueId input = 0;
   std::optional<ValueId> residual;  // Added in the epilogue, before its activation.
@@ -21,7 +21,9 @@ struct Node {
   // the two, and for the output layer the loss.
   std::optional<size_t> done_by;
 
-  std::string_view word() const { return std::string_view(spelled).substr(0, spelled.find('(')); }
+  std::string_view word() const {
+    return std::string_view(canonical_spec).substr(0, canonical_spec.find('('));
+  }
   const LayerTraits& traits() const { return layer->traits(); }
   bool is(LayerKind kind) const { return traits().kind == kind; }
   bool is_dense() const { return is(LayerKind::kProduct) && traits().reach == Reach::kRow; }
@@ -39,7 +41,7 @@ struct Block {
 struct Graph {
   Shape input;
   std::vector<Node> nodes;
-  std::string spelled;  // The model's text, with every default written out.
+  std::string canonical_spec;  // The model's text, with every default written out.
   std::vector<Block> blocks;
 
   bool has_loss() const { return !nodes.empty() && nodes.back().is(LayerKind::kLoss); }

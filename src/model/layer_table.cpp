@@ -7,10 +7,10 @@ namespace lockstep {
 std::string layer_table(const Model& model, const Shape& input) {
   std::vector<std::array<std::string, 4>> rows{{"input", "", format_shape(input), ""}};
   for (const Node& node : model.nodes()) {
-    if (node.spelled.empty()) continue;
+    if (node.canonical_spec.empty()) continue;
     Index count = 0;
     for (const Parameter* parameter : node.layer->parameters()) count += size_of(parameter->shape);
-    rows.push_back({node.name, node.spelled, format_shape(node.layer->output_shape()),
+    rows.push_back({node.name, node.canonical_spec, format_shape(node.layer->output_shape()),
                     count > 0 ? with_commas(count) : ""});
   }
   std::array<size_t, 4> widths{};

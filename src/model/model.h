@@ -15,7 +15,7 @@ class Model {
   const std::vector<Node>& nodes() const { return graph_.nodes; }
   std::span<Node> nodes() { return graph_.nodes; }
   const Shape& output_shape() const { return graph_.shape_of(graph_.output()); }
-  const std::string& spelled_out() const { return graph_.spelled; }
+  const std::string& canonical_spec() const { return graph_.canonical_spec; }
   bool has(std::string_view word) const;
   const Parameters& parameters() const { return parameters_; }
   Parameters& parameters() { return parameters_; }

@@ -9,16 +9,16 @@
 namespace lockstep {
 namespace {
 
-enum class Region { kCoded, kSensitive, kSmall, kVectors, kStatistics, kTables, kFrozen };
+enum class Region { kCompressed, kMin4Bit, kSmall, kVectors, kStatistics, kTables, kFrozen };
 
 Region region_of(const Parameter& parameter) {
-  constexpr Index kSmallestCoded = 8 * kBlock;
+  constexpr Index kSmallestCompressed = 8 * kBlock;
   if (parameter.is_frozen) return Region::kFrozen;
   if (parameter.role == Parameter::Role::kTable) return Region::kTables;
   if (parameter.role == Parameter::Role::kStatistics) return Region::kStatistics;
   if (parameter.shape.size() < 2) return Region::kVectors;
-  if (size_of(parameter.shape) < kSmallestCoded) return Region::kSmall;
-  return parameter.is_sensitive ? Region::kSensitive : Region::kCoded;
+  if (size_of(parameter.shape) < kSmallestCompressed) return Region::kSmall;
+  return parameter.needs_4_bits ? Region::kMin4Bit : Region::kCompressed;
 }
 
 Tensor as_matrix(const Parameter& parameter, const Tensor& flat) {
@@ -53,11 +53,11 @@ Parameters::Parameters(std::vector<Parameter*> in_model_order)
     });
     return end;
   };
-  coded_end_ = lay_out(Region::kCoded, kBlock);
-  exact_.begin = lay_out(Region::kSensitive, kBlock);
+  compressed_end_ = lay_out(Region::kCompressed, kBlock);
+  fp32_.begin = lay_out(Region::kMin4Bit, kBlock);
   decaying_end_ = lay_out(Region::kSmall, kCacheLine);
   trained_end_ = lay_out(Region::kVectors, kCacheLine);
-  exact_.end = lay_out(Region::kStatistics, kCacheLine);
+  fp32_.end = lay_out(Region::kStatistics, kCacheLine);
   flat_size_ = lay_out(Region::kTables, kCacheLine);
   lay_out(Region::kFrozen, kCacheLine);
   std::ranges::copy_if(parameters_, std::back_inserter(tables_), [](const Parameter* parameter) {
@@ -113,7 +113,7 @@ void Parameters::allocate(Device& device, Stream& stream, Index batch, DType wor
     stream.zero(unused);
     parameter->gradient = as_matrix(*parameter, unused);
   }
-  Index end = exact_.end;
+  Index end = fp32_.end;
   for (Parameter* table : tables_) {
     table->gradient_begin = round_up(end, kBlock);
     end = table->gradient_of(std::min(table->shape.front(), batch * table->rows_of_a_sample)).end;
@@ -194,8 +194,7 @@ void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
 void Parameters::clear_padding(Stream& stream, Floats flat) const {
   for (const Parameter* parameter : parameters_) {
     const Range padding{parameter->range.end, round_up(parameter->range.end, kBlock)};
-    if (parameter->range.begin < exact_.begin && !padding.empty())
-      stream.zero(slice(flat, padding));
+    if (parameter->range.begin < fp32_.begin && !padding.empty()) stream.zero(slice(flat, padding));
   }
 }
 

@@ -50,7 +50,7 @@ struct Parameter {
   // The matrix at the start of each row whose columns --max-norm limits. Default: the whole array.
   std::pair<Index, Index> unit_shape;
   // Its rows get gradients of very different sizes, and a block's noise would drown the small ones.
-  bool is_sensitive = false;
+  bool needs_4_bits = false;
   bool is_hidden_matrix = false;  // Muon orthogonalises its updates.
   bool is_frozen = false;
   // Only products and lookups read it, and those take any type. If it is frozen, its layer computes
@@ -107,9 +107,9 @@ class Parameters {
   const std::vector<Parameter*>& tables() const { return tables_; }
   Index count() const;
   Index flat_size() const { return flat_size_; }
-  Range coded() const { return {0, coded_end_}; }
-  Range sensitive() const { return {coded_end_, exact_.begin}; }
-  Range exact() const { return exact_; }
+  Range compressed() const { return {0, compressed_end_}; }
+  Range min_4bit() const { return {compressed_end_, fp32_.begin}; }
+  Range fp32() const { return fp32_; }
   Range decaying() const { return {0, decaying_end_}; }
   Range trained() const { return {0, trained_end_}; }  // Without the tables.
 
@@ -150,8 +150,8 @@ class Parameters {
 
   std::vector<Parameter*> parameters_;
   std::vector<Parameter*> tables_;
-  Index coded_end_ = 0;
-  Range exact_;
+  Index compressed_end_ = 0;
+  Range fp32_;
   Index decaying_end_ = 0;
   Index trained_end_ = 0;
   Index flat_size_ = 0;

@@ -77,20 +77,21 @@ std::vector<LayerSpec> parse_model(std::string_view text) {
   return layers;
 }
 
-std::string spell(const std::vector<LayerSpec>& layers) {
-  std::vector<std::string> spelled;
+std::string to_spec(const std::vector<LayerSpec>& layers) {
+  std::vector<std::string> canonical_spec;
   for (const LayerSpec& layer : layers) {
     std::vector<std::string> arguments;
     arguments.reserve(layer.arguments.size());
     for (const auto& [name, value] : layer.arguments)
       arguments.push_back(name.empty() ? value : fmt::format("{}={}", name, value));
-    spelled.push_back(layer.kind + (arguments.empty() ? "" : "(" + join(arguments, ", ") + ")") +
-                      (layer.body.empty() ? "" : "{" + spell(layer.body) + "}"));
+    canonical_spec.push_back(layer.kind +
+                             (arguments.empty() ? "" : "(" + join(arguments, ", ") + ")") +
+                             (layer.body.empty() ? "" : "{" + to_spec(layer.body) + "}"));
   }
-  return join(spelled, " ");
+  return join(canonical_spec, " ");
 }
 
-std::string spell(Sides sides) {
+std::string to_spec(Sides sides) {
   return sides[0] == sides[1] ? std::to_string(sides[0]) : fmt::format("{}x{}", sides[0], sides[1]);
 }
 
@@ -123,20 +124,20 @@ std::string LayerArguments::require(const std::string& name) {
 Index LayerArguments::size(const std::string& name) {
   const std::string text = require(name);
   const Index value = text == "outputs" ? outputs_ : cli::parse_whole(text, 1, kLargestSize);
-  spelled_.push_back(std::to_string(value));
+  canonical_spec_.push_back(std::to_string(value));
   return value;
 }
 
 double LayerArguments::number(const std::string& name, cli::Bounds bounds) {
   const double value = cli::parse_number(require(name), bounds);
-  spelled_.push_back(fmt::format("{}", value));
+  canonical_spec_.push_back(fmt::format("{}", value));
   return value;
 }
 
 double LayerArguments::number(const std::string& name, cli::Bounds bounds, double fallback) {
   const std::optional<std::string> text = take(name);
   const double value = text ? cli::parse_number(*text, bounds) : fallback;
-  spelled_.push_back(fmt::format("{}={}", name, value));
+  canonical_spec_.push_back(fmt::format("{}={}", name, value));
   return value;
 }
 
@@ -144,7 +145,7 @@ Index LayerArguments::whole(const std::string& name, Index least, Index fallback
   constexpr Index kMost = Index{1} << 16;
   const std::optional<std::string> text = take(name);
   const Index value = text ? cli::parse_whole(*text, least, kMost) : fallback;
-  spelled_.push_back(fmt::format("{}={}", name, value));
+  canonical_spec_.push_back(fmt::format("{}={}", name, value));
   return value;
 }
 
@@ -154,52 +155,52 @@ std::vector<Index> LayerArguments::sizes(const std::string& name) {
   for (const std::string& part : split(text, 'x')) {
     if (text != "none") values.push_back(cli::parse_whole(part, 1, kLargestSize));
   }
-  spelled_.push_back(fmt::format("{}={}", name, text));
+  canonical_spec_.push_back(fmt::format("{}={}", name, text));
   return values;
 }
 
 bool LayerArguments::boolean(const std::string& name, bool fallback) {
   const std::optional<std::string> text = take(name);
   const bool value = text ? cli::parse_boolean(*text) : fallback;
-  spelled_.push_back(fmt::format("{}={}", name, value));
+  canonical_spec_.push_back(fmt::format("{}={}", name, value));
   return value;
 }
 
 bool LayerArguments::option(const std::string& name) {
   const bool value = cli::parse_boolean(take(name).value_or("false"));
-  if (value) spelled_.push_back(name + "=true");
+  if (value) canonical_spec_.push_back(name + "=true");
   return value;
 }
 
 Index LayerArguments::optional_size(const std::string& name) {
   const std::optional<std::string> text = take(name);
   const Index value = text ? cli::parse_whole(*text, 1, kLargestSize) : 0;
-  if (text) spelled_.push_back(fmt::format("{}={}", name, value));
+  if (text) canonical_spec_.push_back(fmt::format("{}={}", name, value));
   return value;
 }
 
 double LayerArguments::optional_number(const std::string& name, cli::Bounds bounds) {
   const std::optional<std::string> text = take(name);
   const double value = text ? cli::parse_number(*text, bounds) : 0;
-  if (text) spelled_.push_back(fmt::format("{}={}", name, value));
+  if (text) canonical_spec_.push_back(fmt::format("{}={}", name, value));
   return value;
 }
 
 Sides LayerArguments::sides(const std::string& name) {
   const Sides value = parse_sides(require(name), 1);
-  spelled_.push_back(spell(value));
+  canonical_spec_.push_back(to_spec(value));
   return value;
 }
 
 Sides LayerArguments::sides(const std::string& name, Sides fallback) {
-  const Sides value = parse_sides(take(name).value_or(spell(fallback)), 1);
-  spelled_.push_back(fmt::format("{}={}", name, spell(value)));
+  const Sides value = parse_sides(take(name).value_or(to_spec(fallback)), 1);
+  canonical_spec_.push_back(fmt::format("{}={}", name, to_spec(value)));
   return value;
 }
 
 std::string LayerArguments::word(const std::string& name, const std::string& fallback) {
   std::string value = take(name).value_or(fallback);
-  spelled_.push_back(fmt::format("{}={}", name, value));
+  canonical_spec_.push_back(fmt::format("{}={}", name, value));
   return value;
 }
 
@@ -211,7 +212,8 @@ std::string LayerArguments::finish() const {
     }
   }
   if (spec_.arguments.size() > names_.size()) refuse("it takes only {}.", join(names_, ", "));
-  return spelled_.empty() ? spec_.kind : fmt::format("{}({})", spec_.kind, join(spelled_, ", "));
+  return canonical_spec_.empty() ? spec_.kind
+                                 : fmt::format("{}({})", spec_.kind, join(canonical_spec_, ", "));
 }
 
 }  // namespace lockstep

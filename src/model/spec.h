@@ -26,10 +26,10 @@ struct LayerSpec {
 using Sides = std::array<Index, 2>;  // Height and width.
 
 Sides parse_sides(std::string_view text, Index least);  // As in 3, or 3x5.
-std::string spell(Sides sides);
+std::string to_spec(Sides sides);
 
 std::vector<LayerSpec> parse_model(std::string_view text);
-std::string spell(const std::vector<LayerSpec>& layers);
+std::string to_spec(const std::vector<LayerSpec>& layers);
 
 // Parses a layer's arguments, which must be asked for in their positional order. It records their
 // values for `finish`.
@@ -61,7 +61,7 @@ class LayerArguments {
   const LayerSpec& spec_;
   Index outputs_;
   std::vector<std::string> names_;
-  std::vector<std::string> spelled_;
+  std::vector<std::string> canonical_spec_;
 };
 
 }  // namespace lockstep

@@ -18,7 +18,7 @@ StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string
                     {"version", run.origin.version},
                     {"device", run.origin.device},
                     {"hosts", std::move(hosts)},
-                    {"allreduce", name_in(kAlgorithms, run.plan.coded.algorithm)},
+                    {"allreduce", name_in(kAlgorithms, run.plan.compressed.algorithm)},
                     {"bytes_saved_per_step", bytes_saved},
                     {"settings", run.settings},
                     {"flags", local}});

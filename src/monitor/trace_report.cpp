@@ -6,7 +6,7 @@
 #include "src/checkpoint/saved_json.h"
 
 #include "ops/base/clock.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -95,22 +95,22 @@ void report_trace(const Job& job, Trace& trace, const io::Path& path) {
   double origin =
       trace.spans().empty() ? 0 : std::ranges::min(trace.spans(), {}, &Trace::Span::begin).begin;
   const double offset = clock_offset(job);
-  origin = std::ranges::min(job.gather(origin + offset));
+  origin = std::ranges::min(job.all_gather(origin + offset));
   const std::string mine = events_of(job, trace, offset - origin);
 
   std::optional<io::PendingFile> pending;
   std::ofstream file;
-  by_leader(job, [&] { file.open(pending.emplace(path).temporary()); });
+  run_on_leader(job, [&] { file.open(pending.emplace(path).temporary()); });
   file << "{\"traceEvents\":[\n" << mine;
   for (int rank = 1; rank < job.size(); ++rank) file << ",\n" << job.send(mine, rank, 0);
   file << "\n]}\n";
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     file.close();
     if (!file) fail("--trace: cannot write {}: {}.", path.string(), last_system_error());
     pending->commit();
   });
 
-  const std::vector<Split> splits = job.gather(split_of_a_step(trace));
+  const std::vector<Split> splits = job.all_gather(split_of_a_step(trace));
   // All ranks take equally long. The one that holds the others up is the one that waits least.
   const auto slowest = std::ranges::min_element(
       splits, {}, [](const Split& split) { return split[static_cast<int>(Activity::kWaiting)]; });

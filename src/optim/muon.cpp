@@ -25,7 +25,7 @@ double cost_of(const Parameter& matrix) {
 // Sending a result beats working it out only through a node's memory or NVLink. Unlike processors
 // would round differently, so then each result must be worked out once, however slow the link.
 ProcessGroup sharers_in(const ProcessGroup& group, Backend backend, const Device& device) {
-  const std::vector<std::string> models = group.gather(device.model());
+  const std::vector<std::string> models = group.all_gather(device.model());
   if (std::ranges::count(models, models.front()) < group.size()) return group;
   const bool is_fast = device.is_host() || backend == Backend::kNccl;
   return is_fast ? group.split(group.topology().node_of[group.rank()]) : ProcessGroup();
@@ -58,7 +58,7 @@ Muon::Muon(const Parameters& parameters, const ProcessGroup& group, Backend back
   std::vector<Parameter*> all = parameters.all();
   std::ranges::sort(all, {}, [](const Parameter* parameter) { return parameter->range.begin; });
   // A CPU has no launches to save, and keeps a single matrix in its cache.
-  const bool has_cpu = std::ranges::count(group.gather(char{device.is_host()}), 1) > 0;
+  const bool has_cpu = std::ranges::count(group.all_gather(char{device.is_host()}), 1) > 0;
   form_batches(all, has_cpu ? 0 : kMostBatchValues);
   Index matrices = 0;
   Index values = 0;
@@ -151,19 +151,19 @@ void Muon::orthogonalize(const MatrixBatch& batch, Floats directions, const doub
     return batch.rows_of(run, slice(directions, batch.matrices[run.begin]->range));
   };
   for (const Range run : batch.runs) {
-    stream_.run(ops::Combine{
+    stream_.run(ops::Axpby{
         .out = xs.row_range(run), .x = directions_of(run), .squares = squares + run.begin});
   }
   for (int step = 1; step <= kNewtonSchulzSteps; ++step) {
     multiply({x, !is_wide}, {x, is_wide}, grams);
     multiply({gram}, {gram}, squared_grams);
-    stream_.run(ops::Combine{grams, kQuintic[1], grams, kQuintic[2], squared_grams});
+    stream_.run(ops::Axpby{grams, kQuintic[1], grams, kQuintic[2], squared_grams});
     is_wide ? multiply({gram}, {x}, products) : multiply({x}, {gram}, products);
-    if (step < kNewtonSchulzSteps) stream_.run(ops::Combine{xs, kQuintic[0], xs, 1, products});
+    if (step < kNewtonSchulzSteps) stream_.run(ops::Axpby{xs, kQuintic[0], xs, 1, products});
   }
   for (const Range run : batch.runs) {
-    stream_.run(ops::Combine{directions_of(run), kQuintic[0], xs.row_range(run), 1,
-                             products.row_range(run)});
+    stream_.run(
+        ops::Axpby{directions_of(run), kQuintic[0], xs.row_range(run), 1, products.row_range(run)});
   }
 }
 
@@ -174,7 +174,8 @@ void Muon::step(Floats directions, float rate, float decay) {
   for (const MatrixBatch& batch : batches_) {
     if (sharers_ && batch.rank != sharers_->group().rank()) continue;
     for (const Parameter* matrix : batch.matrices)
-      stream_.run(ops::AddUp{ops::Summand::kSquare, slice(directions, matrix->range), squares++});
+      stream_.run(
+          ops::ReduceSum{ops::Summand::kSquare, slice(directions, matrix->range), squares++});
     orthogonalize(batch, directions, squares - batch.count());
   }
   if (sharers_) {
@@ -189,10 +190,10 @@ void Muon::step(Floats directions, float rate, float decay) {
       const Tensor weights = batch.rows_of(run, first.values);
       const auto longer_side =
           static_cast<float>(std::max(first.values.rows, first.values.columns));
-      stream_.run(ops::Combine{
-          weights, -rate * kAdamLikeSize * std::sqrt(longer_side),
-          batch.rows_of(run, slice(directions, first.range)), 1 - rate * decay, weights,
-          first.working.is_16_bit() ? batch.rows_of(run, first.working) : Tensor()});
+      stream_.run(
+          ops::Axpby{weights, -rate * kAdamLikeSize * std::sqrt(longer_side),
+                     batch.rows_of(run, slice(directions, first.range)), 1 - rate * decay, weights,
+                     first.working.is_16_bit() ? batch.rows_of(run, first.working) : Tensor()});
     }
   }
 }

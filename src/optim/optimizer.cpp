@@ -102,9 +102,9 @@ void Optimizer::step_muon(const ops::Update& update, Floats gradient) {
   if (!muon_) return;
   const float momentum = single(settings_.momentum);
   for (const Range range : muons_ranges_) {
-    stream_.run(ops::Ballot{slice(gradient, range), state_[0][range], state_[0][range],
-                            momentum * momentum, momentum, update.gradient_scale, update.clip_value,
-                            update.clip});
+    stream_.run(ops::MomentumDirection{slice(gradient, range), state_[0][range], state_[0][range],
+                                       momentum * momentum, momentum, update.gradient_scale,
+                                       update.clip_value, update.clip});
   }
   muon_->step(gradient, update.rate, single(settings_.decay));
 }
@@ -145,7 +145,7 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
     }
     if (!range.empty()) apply(range, range, single(settings_.decay));
   };
-  const Range noisy{0, gradient.is_noisy ? parameters_.coded().end : 0};
+  const Range noisy{0, gradient.is_noisy ? parameters_.compressed().end : 0};
   const Range rest{parameters_.decaying().end, parameters_.trained().end};
   update.denoises = true;
   apply_around_muon(noisy);

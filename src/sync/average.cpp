@@ -13,11 +13,11 @@ Average::Average(const SyncContext& context)
 // Tables travel whole, since a round touches too many of their rows for a list to pay.
 std::array<Average::Region, 4> Average::regions(Codec codec) const {
   ExchangePlan plan = plan_;
-  plan.coded.codec = codec;
-  return {{{plan.coded, parameters_.coded()},
-           {plan.for_sensitive(), parameters_.sensitive()},
-           {plan.exact, parameters_.exact()},
-           {plan.for_sensitive(), {parameters_.exact().end, parameters_.flat_size()}}}};
+  plan.compressed.codec = codec;
+  return {{{plan.compressed, parameters_.compressed()},
+           {plan.for_min_4bit(), parameters_.min_4bit()},
+           {plan.fp32, parameters_.fp32()},
+           {plan.for_min_4bit(), {parameters_.fp32().end, parameters_.flat_size()}}}};
 }
 
 Index Average::bytes(Codec codec) const {
@@ -39,8 +39,8 @@ void Average::start_turn() {
   const int turn = turns_started_++;
   if (under_way_) under_way_->wait();
   if (turn < std::ssize(weights_))
-    stream_.run(ops::Combine{moved_.span(), 1, weights_[turn], -1, shared_});
-  for (const auto& [method, range] : regions(plan_.coded.codec)) {
+    stream_.run(ops::Axpby{moved_.span(), 1, weights_[turn], -1, shared_});
+  for (const auto& [method, range] : regions(plan_.compressed.codec)) {
     if (range.empty() || !plan_.exchanges()) continue;
     under_way_ = communicator_.allreduce(
         {method, moved_[range], slice(sum(), range), key_, ceil_div(range.begin, kBlock), turn},

@@ -10,7 +10,7 @@ class Average {
   explicit Average(const SyncContext& context);
 
   // Memory of the weights' size. The caller may use it while nothing is under way.
-  Floats room() const { return moved_.span(); }
+  Floats scratch() const { return moved_.span(); }
   // `weights` has those of each of this rank's shards. They and `shared` must stay as they are.
   void start(std::vector<ConstFloats> weights, ConstFloats shared, Key key);
   bool progress() { return under_way_ && communicator_.progress(); }

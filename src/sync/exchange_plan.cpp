@@ -34,34 +34,36 @@ double ExchangePlan::scratch_bytes(const Device& device, const Parameters& param
     return Communicator::scratch_bytes(method, topology, device, length);
   };
   return static_cast<double>(std::max(
-      {of(coded, parameters.coded().size()), of(for_sensitive(), parameters.sensitive().size()),
-       of(exact, parameters.exact().size()),
-       of(for_tables(), std::ssize(parameters.gradient()) - parameters.exact().end)}));
+      {of(compressed, parameters.compressed().size()),
+       of(for_min_4bit(), parameters.min_4bit().size()), of(fp32, parameters.fp32().size()),
+       of(for_tables(), std::ssize(parameters.gradient()) - parameters.fp32().end)}));
 }
 
 Communicator ExchangePlan::connect(const ProcessGroup& group, Device& device,
                                    Backend backend) const {
   // Shared memory serves only `direct`.
-  if (backend == Backend::kAuto && coded.algorithm != Algorithm::kDirect)
+  if (backend == Backend::kAuto && compressed.algorithm != Algorithm::kDirect)
     backend = Backend::kNetwork;
-  return {group, device, backend, coded.algorithm == Algorithm::kNative};
+  return {group, device, backend, compressed.algorithm == Algorithm::kNative};
 }
 
 std::string ExchangePlan::describe(const std::string& senders,
                                    const Communicator& communicator) const {
-  return fmt::format("{} in {}, by {} ({}) over {}", name_in(kCodecs, coded.codec), senders,
-                     name_in(kAlgorithms, coded.algorithm), reason, communicator.transport());
+  return fmt::format("{} in {}, by {} ({}) over {}", name_in(kCodecs, compressed.codec), senders,
+                     name_in(kAlgorithms, compressed.algorithm), reason, communicator.transport());
 }
 
 Method ExchangePlan::for_tables() const {
-  return {sums_in_shard_order(coded, ranks()) ? Algorithm::kDirect : coded.algorithm,
-          is_below_16_bits(coded.codec) ? Codec::kFp16 : coded.codec, coded.fixed_shards};
+  return {sums_in_shard_order(compressed, ranks()) ? Algorithm::kDirect : compressed.algorithm,
+          is_below_16_bits(compressed.codec) ? Codec::kFp16 : compressed.codec,
+          compressed.fixed_shards};
 }
 
-Method ExchangePlan::for_sensitive() const {
-  const bool is_coarse =
-      block_bytes(coded.codec) < block_bytes(Codec::kFourBit) && coded.codec != Codec::kVote;
-  return {coded.algorithm, is_coarse ? Codec::kFourBit : coded.codec, coded.fixed_shards};
+Method ExchangePlan::for_min_4bit() const {
+  const bool is_coarse = block_bytes(compressed.codec) < block_bytes(Codec::kFourBit) &&
+                         compressed.codec != Codec::kVote;
+  return {compressed.algorithm, is_coarse ? Codec::kFourBit : compressed.codec,
+          compressed.fixed_shards};
 }
 
 bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
@@ -73,7 +75,7 @@ bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
       return false;
     return mine == theirs && ranks() == other.ranks();
   };
-  return alike(coded, other.coded) && alike(exact, other.exact);
+  return alike(compressed, other.compressed) && alike(fp32, other.fp32);
 }
 
 ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& hardware,
@@ -87,12 +89,11 @@ ExchangePlan plan_exchange(const ExchangeSettings& settings, const Hardware& har
   ExchangePlan plan{topology,
                     {settings.algorithm, settings.codec, shards},
                     {settings.algorithm, Codec::kFp32, shards}};
-  check_method(plan.coded, hardware.native_sum());
-  const Choice choice = choose_algorithm(plan.coded, topology, parameters.sensitive().end);
-  plan.coded.algorithm = choice.algorithm;
+  check_method(plan.compressed, hardware.native_sum());
+  const Choice choice = choose_algorithm(plan.compressed, topology, parameters.min_4bit().end);
+  plan.compressed.algorithm = choice.algorithm;
   plan.reason = choice.reason;
-  plan.exact.algorithm =
-      choose_algorithm(plan.exact, topology, parameters.exact().size()).algorithm;
+  plan.fp32.algorithm = choose_algorithm(plan.fp32, topology, parameters.fp32().size()).algorithm;
   return plan;
 }
 
@@ -100,11 +101,11 @@ ExchangePlan continue_exchange(const ExchangePlan& saved, ExchangeSettings setti
                                const Hardware& hardware, const Parameters& parameters) {
   const int ranks = hardware.topology.ranks();
   if (ranks == saved.ranks()) {
-    check_method(saved.coded, hardware.native_sum());
-    return {hardware.topology, saved.coded, saved.exact,
+    check_method(saved.compressed, hardware.native_sum());
+    return {hardware.topology, saved.compressed, saved.fp32,
             settings.algorithm == Algorithm::kAuto ? "as in the checkpoint" : "as asked"};
   }
-  if (settings.shards > 0 || (ranks < saved.shards() && takes_shards(saved.coded.algorithm))) {
+  if (settings.shards > 0 || (ranks < saved.shards() && takes_shards(saved.compressed.algorithm))) {
     settings.shards = std::max(ranks, saved.shards());
   }
   return plan_exchange(settings, hardware, parameters);

@@ -25,20 +25,20 @@ struct ExchangeSettings {
 // What --shards, --allreduce and their defaults came to. Checkpoints keep it.
 struct ExchangePlan {
   Topology topology;
-  Method coded;  // For the large matrices.
-  Method exact;  // For everything else.
+  Method compressed;  // For the large matrices.
+  Method fp32;        // For everything else.
   std::string reason;
 
   int ranks() const { return topology.ranks(); }
-  int shards() const { return coded.shards(ranks()); }
-  int turns() const { return coded.turns(ranks()); }
+  int shards() const { return compressed.shards(ranks()); }
+  int turns() const { return compressed.turns(ranks()); }
   int shard_in(int turn, int rank) const { return turn * ranks() + rank; }
   // One rank that was not asked for shards has nothing to send, and skips the codec.
-  bool exchanges() const { return ranks() > 1 || coded.fixed_shards > 0; }
+  bool exchanges() const { return ranks() > 1 || compressed.fixed_shards > 0; }
 
   // Rows of tables take at least 16 bits: most of them are zero on most shards.
   Method for_tables() const;
-  Method for_sensitive() const;
+  Method for_min_4bit() const;
 
   double scratch_bytes(const Device& device, const Parameters& parameters) const;
   // All ranks call it together.

@@ -53,11 +53,11 @@ Agreement GradientSync::agree(unsigned requests) {
   my_message_.assign(reinterpret_cast<const char*>(my_records_.span().data()), length);
   my_message_ += touched_rows_.message_ahead();
   all_messages_.resize(my_message_.size() * group().size());
-  context_.group.start_gather(std::as_bytes(std::span(my_message_)),
-                              std::as_writable_bytes(std::span(all_messages_)));
+  context_.group.start_all_gather(std::as_bytes(std::span(my_message_)),
+                                  std::as_writable_bytes(std::span(all_messages_)));
   reducer_.finish_turn();
   const TraceSpan span(context_.stream, Activity::kWaiting, "record wait");
-  context_.group.finish_gather();
+  context_.group.finish_all_gather();
   const auto message_of = [&](int rank) {
     return std::string_view(all_messages_).substr(rank * my_message_.size(), my_message_.size());
   };
@@ -73,10 +73,10 @@ Agreement GradientSync::agree(unsigned requests) {
                 sizeof(Record));
     agreement.totals += record.totals;
     agreement.requests |= record.requests;
-    squares_.coded += record.squares.coded;
-    squares_.exact += record.squares.exact;
+    squares_.compressed += record.squares.compressed;
+    squares_.fp32 += record.squares.fp32;
     const bool finite = std::isfinite(record.totals.loss) &&
-                        record.squares.coded + record.squares.exact < kLargestSquares;
+                        record.squares.compressed + record.squares.fp32 < kLargestSquares;
     if (!finite && agreement.bad_shard < 0) agreement.bad_shard = shard;
   }
   return agreement;
@@ -95,7 +95,7 @@ std::string GradientSync::describe() const {
       fmt::format("gradients: {}\n  rank 0 sends {} a step",
                   plan.describe(count_of(plan.shards(), "shard"), reducer_.communicator()),
                   format_bytes(bytes_per_step()));
-  if (plan.coded.codec != Codec::kFp32)
+  if (plan.compressed.codec != Codec::kFp32)
     text += fmt::format(", against {} in fp32", format_bytes(plain_bytes_per_step()));
   if (!context_.parameters.tables().empty())
     text += fmt::format("\n  and the rows that a step touches, in {}",

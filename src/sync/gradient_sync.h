@@ -56,7 +56,7 @@ class GradientSync : public Sync {
     return reducer_.communicator().bytes_sent() + touched_rows_.bytes_sent();
   }
   double bytes_per_step() const override {
-    return static_cast<double>(reducer_.bytes_per_step(plan().coded.codec));
+    return static_cast<double>(reducer_.bytes_per_step(plan().compressed.codec));
   }
   double plain_bytes_per_step() const override {
     return static_cast<double>(reducer_.bytes_per_step(Codec::kFp32));

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "ops/base/trace.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/sync/average.h"
 #include "src/sync/gradient_sync.h"
 #include "src/sync/round_reports.h"
@@ -16,7 +16,7 @@ class LocalSync : public Sync {
  public:
   explicit LocalSync(const SyncContext& context)
       : context_(context),
-        by_node_(context.plan.coded.algorithm == Algorithm::kHierarchical),
+        by_node_(context.plan.compressed.algorithm == Algorithm::kHierarchical),
         average_(context),
         reports_(context.group),
         shared_(zeros()),
@@ -89,13 +89,13 @@ class LocalSync : public Sync {
     return states;
   }
 
-  Index steps_of_notice() const override { return context_.local.every + context_.local.delay; }
+  Index max_request_delay() const override { return context_.local.every + context_.local.delay; }
   Index bytes_sent() const override {
-    return averages_ * average_.bytes(context_.plan.coded.codec) +
+    return averages_ * average_.bytes(context_.plan.compressed.codec) +
            workers_.front().sync->bytes_sent();
   }
   double bytes_per_step() const override {
-    return static_cast<double>(average_.bytes(context_.plan.coded.codec)) /
+    return static_cast<double>(average_.bytes(context_.plan.compressed.codec)) /
                static_cast<double>(context_.local.every) +
            workers_.front().sync->bytes_per_step();
   }
@@ -135,12 +135,12 @@ class LocalSync : public Sync {
   }
 
   void add_worker(int number, ProcessGroup group, std::vector<int> shards) {
-    const Method exact{Algorithm::kDirect, Codec::kFp32};
+    const Method fp32{Algorithm::kDirect, Codec::kFp32};
     SyncContext inner = context_;
-    inner.plan = {group.topology(), exact, exact};
+    inner.plan = {group.topology(), fp32, fp32};
     inner.group = std::move(group);
     inner.other_progress = [this] { return average_.progress(); };
-    context_.stream.zero(average_.room());
+    context_.stream.zero(average_.scratch());
     workers_.push_back({number, std::move(shards), make_sum_sync(inner),
                         context_.plan.turns() > 1 ? zeros() : Buffer<float>(), zeros()});
   }
@@ -150,7 +150,7 @@ class LocalSync : public Sync {
   Floats home_of(const Own* own) const {
     return own == nullptr            ? shared_.span()
            : own->weights.size() > 0 ? own->weights.span()
-                                     : average_.room();
+                                     : average_.scratch();
   }
   Floats weights_of(const Own* own) const {
     return own == in_model_ ? context_.parameters.values().first(shared_.size()) : home_of(own);
@@ -179,7 +179,7 @@ class LocalSync : public Sync {
     Index skipped = 0;
     for (Own& own : workers_) {
       stream.copy(weights_of(&own), own.sent.span());
-      stream.run(ops::AddUp{ops::Summand::kSquare, own.sent.span(), squares_.span().data()});
+      stream.run(ops::ReduceSum{ops::Summand::kSquare, own.sent.span(), squares_.span().data()});
       weights.emplace_back(own.sent.span());
       own.position.merges_at = merges_at;
       if (own.sync->group().is_leader()) skipped += own.position.skipped;
@@ -205,9 +205,9 @@ class LocalSync : public Sync {
     const auto rate = static_cast<float>(context_.local.outer_rate.value_or(0));
     const auto momentum = static_cast<float>(context_.local.outer_momentum.value_or(0));
     outer_step(sum, parameters.trained(), rate, momentum);
-    outer_step(sum, {parameters.trained().end, parameters.exact().end}, 1,
+    outer_step(sum, {parameters.trained().end, parameters.fp32().end}, 1,
                0);  // Batchnorm's statistics.
-    outer_step(sum, {parameters.exact().end, parameters.flat_size()}, rate, momentum);
+    outer_step(sum, {parameters.fp32().end, parameters.flat_size()}, rate, momentum);
   }
 
   // A node counts as often as it has ranks, as its share of the batch does.
@@ -216,9 +216,9 @@ class LocalSync : public Sync {
     const float share = 1 / static_cast<float>(context_.plan.shards());
     const Floats momentum = momentum_[range];
     const Floats shared = shared_[range];
-    context_.stream.run(ops::Combine{momentum, share, slice(sum, range), decay, momentum});
-    context_.stream.run(ops::Combine{shared, rate * share, slice(sum, range), 1, shared});
-    context_.stream.run(ops::Combine{shared, rate * decay, momentum, 1, shared});
+    context_.stream.run(ops::Axpby{momentum, share, slice(sum, range), decay, momentum});
+    context_.stream.run(ops::Axpby{shared, rate * share, slice(sum, range), 1, shared});
+    context_.stream.run(ops::Axpby{shared, rate * decay, momentum, 1, shared});
   }
 
   // Each worker goes on from the shared weights, plus how far it has moved since it sent its own.
@@ -231,8 +231,8 @@ class LocalSync : public Sync {
     for (Own& own : workers_) {
       if (own.position.merges_at == 0 || own.position.merges_at > step) continue;
       const Floats weights = weights_of(&own);
-      context_.stream.run(ops::Combine{weights, 1, weights, -1, own.sent.span()});
-      context_.stream.run(ops::Combine{weights, 1, weights, 1, shared_.span()});
+      context_.stream.run(ops::Axpby{weights, 1, weights, -1, own.sent.span()});
+      context_.stream.run(ops::Axpby{weights, 1, weights, 1, shared_.span()});
       if (&own == in_model_) context_.parameters.refresh_working_copy(context_.stream);
       own.position.merges_at = 0;
     }

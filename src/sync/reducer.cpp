@@ -18,7 +18,8 @@ Reducer::Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan&
                  Parameters& parameters, Device& device, Stream& compute,
                  std::function<bool()> other_progress)
     : plan_(plan),
-      correction_(plan.exchanges() ? norm_correction(plan.coded, plan.topology) : NormCorrection()),
+      correction_(plan.exchanges() ? norm_correction(plan.compressed, plan.topology)
+                                   : NormCorrection()),
       parameters_(parameters),
       device_(device),
       compute_(compute),
@@ -26,7 +27,7 @@ Reducer::Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan&
       sum_squares_(device, 2),
       communicator_(plan.connect(group, device, backend)),
       other_progress_(std::move(other_progress)) {
-  if (plan.coded.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
+  if (plan.compressed.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
     const Floats registered = communicator_.register_buffer(std::ssize(parameters.gradient()));
     if (!registered.empty()) parameters.keep_gradient_in(registered);
   }
@@ -47,7 +48,7 @@ void Reducer::begin_turn(int turn, Key step_key, GradientSquares* squares) {
   key_ = step_key;
   squares_ = squares;
   sent_end_ = 0;
-  if (is_below_16_bits(plan_.coded.codec))
+  if (is_below_16_bits(plan_.compressed.codec))
     parameters_.clear_padding(compute_, parameters_.gradient());
   for (const Parameter* table : parameters_.tables())
     compute_.zero(slice(parameters_.gradient(), table->used_gradient()));
@@ -55,30 +56,31 @@ void Reducer::begin_turn(int turn, Key step_key, GradientSquares* squares) {
 
 void Reducer::add(const Parameter& ready) {
   if (ready.role == Parameter::Role::kTable) {
-    measure(ready.used_gradient(), &squares_->exact);
+    measure(ready.used_gradient(), &squares_->fp32);
     return send(plan_.for_tables(), ready.used_gradient());
   }
   const Index end = ready.range.end;
-  if (end > parameters_.coded().end) return;  // add_rest sends those that are not coded.
+  if (end > parameters_.compressed().end) return;  // add_rest sends those that are not coded.
   const Range bucket{sent_end_, end / kBlock * kBlock};
   if (bucket.size() < smallest_bucket(device_)) return;
-  measure(bucket, &squares_->coded);
-  send(plan_.coded, bucket);
+  measure(bucket, &squares_->compressed);
+  send(plan_.compressed, bucket);
   sent_end_ = bucket.end;
 }
 
 void Reducer::add_rest() {
-  const Range rest{sent_end_, parameters_.coded().end};
-  measure(rest, &squares_->coded);
-  measure({parameters_.coded().end, parameters_.trained().end}, &squares_->exact);
-  send(plan_.coded, rest);
-  send(plan_.for_sensitive(), parameters_.sensitive());
-  send(plan_.exact, parameters_.exact());
+  const Range rest{sent_end_, parameters_.compressed().end};
+  measure(rest, &squares_->compressed);
+  measure({parameters_.compressed().end, parameters_.trained().end}, &squares_->fp32);
+  send(plan_.compressed, rest);
+  send(plan_.for_min_4bit(), parameters_.min_4bit());
+  send(plan_.fp32, parameters_.fp32());
 }
 
 void Reducer::measure(Range bucket, double* squares) {
   const TraceSpan span(compute_, Activity::kCompute, "gradient norm");
-  compute_.run(ops::AddUp{ops::Summand::kSquare, slice(parameters_.gradient(), bucket), squares});
+  compute_.run(
+      ops::ReduceSum{ops::Summand::kSquare, slice(parameters_.gradient(), bucket), squares});
 }
 
 void Reducer::send(const Method& method, Range bucket) {
@@ -105,25 +107,26 @@ void Reducer::finish_turn() {
   under_way_.reset();
 }
 
-SummedGradient Reducer::sum_with_norm(double coded_squares) {
+SummedGradient Reducer::sum_with_norm(double compressed_squares) {
   double* squares = sum_squares_.span().data();
   compute_.zero(sum_squares_.span());
-  compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), parameters_.coded()), squares});
-  const auto add_uncoded = [&](Range range) {
-    compute_.run(ops::AddUp{ops::Summand::kSquare, slice(output(), range), squares + 1});
+  compute_.run(
+      ops::ReduceSum{ops::Summand::kSquare, slice(output(), parameters_.compressed()), squares});
+  const auto add_uncompressed = [&](Range range) {
+    compute_.run(ops::ReduceSum{ops::Summand::kSquare, slice(output(), range), squares + 1});
   };
-  add_uncoded({parameters_.coded().end, parameters_.trained().end});
-  for (const Parameter* table : parameters_.tables()) add_uncoded(table->used_gradient());
+  add_uncompressed({parameters_.compressed().end, parameters_.trained().end});
+  for (const Parameter* table : parameters_.tables()) add_uncompressed(table->used_gradient());
   return {.values = output(),
-          .norm = {0, squares, correction_.weight, correction_.noise * coded_squares}};
+          .norm = {0, squares, correction_.weight, correction_.noise * compressed_squares}};
 }
 
 Index Reducer::bytes_per_step(Codec codec) const {
   ExchangePlan plan = plan_;
-  plan.coded.codec = codec;
-  return communicator_.bytes_to_send(plan.coded, parameters_.coded().size()) +
-         communicator_.bytes_to_send(plan.for_sensitive(), parameters_.sensitive().size()) +
-         communicator_.bytes_to_send(plan_.exact, parameters_.exact().size());
+  plan.compressed.codec = codec;
+  return communicator_.bytes_to_send(plan.compressed, parameters_.compressed().size()) +
+         communicator_.bytes_to_send(plan.for_min_4bit(), parameters_.min_4bit().size()) +
+         communicator_.bytes_to_send(plan_.fp32, parameters_.fp32().size());
 }
 
 }  // namespace lockstep

@@ -10,8 +10,8 @@ constexpr double kLargestSquares = 1e24;
 
 // Squared norms of a gradient's coded region, and of the rest, whose noise is negligible.
 struct GradientSquares {
-  double coded = 0;
-  double exact = 0;
+  double compressed = 0;
+  double fp32 = 0;
 };
 
 // Sums the shards' gradients in buckets, each of which leaves as soon as the backward pass has
@@ -38,7 +38,7 @@ class Reducer {
 
   // The sum of the last step. Its norm needs the shards' squared norms in the coded region.
   SummedGradient sum() const { return {output()}; }
-  SummedGradient sum_with_norm(double coded_squares);
+  SummedGradient sum_with_norm(double compressed_squares);
 
   bool adds_noise() const { return correction_.noise > 0 || correction_.weight < 1; }
   const Communicator& communicator() const { return communicator_; }

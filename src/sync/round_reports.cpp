@@ -16,12 +16,13 @@ void RoundReports::add(const StepResult& result) {
 void RoundReports::send(Index skipped, bool has_finite_weights) {
   mine_.skipped = skipped;
   mine_.has_finite_weights = has_finite_weights ? 1 : 0;
-  group_.start_gather(std::as_bytes(std::span(&mine_, 1)), std::as_writable_bytes(std::span(all_)));
+  group_.start_all_gather(std::as_bytes(std::span(&mine_, 1)),
+                          std::as_writable_bytes(std::span(all_)));
   mine_ = {};
 }
 
 std::optional<int> RoundReports::receive() {
-  group_.finish_gather();
+  group_.finish_all_gather();
   const auto bad = std::ranges::find(all_, 0, &Report::has_finite_weights);
   return bad == all_.end() ? std::nullopt : std::optional<int>(bad - all_.begin());
 }

@@ -17,7 +17,7 @@ class SumSync : public GradientSync {
     const bool denoises = context_.optimizer.is_adam() && reducer_.adds_noise();
     const bool reads_back = group().is_leader() && plan().exchanges();
     SummedGradient gradient = denoises || context_.optimizer.clip_norm > 0 || reads_back
-                                  ? reducer_.sum_with_norm(squares_.coded)
+                                  ? reducer_.sum_with_norm(squares_.compressed)
                                   : reducer_.sum();
     gradient.is_noisy = denoises;
     if (reads_back) {  // Before the update, so that the device has work while the host waits.
@@ -31,9 +31,10 @@ class SumSync : public GradientSync {
 
   std::optional<double> gradient_norm() override {
     if (!group().is_leader()) return {};
-    if (!plan().exchanges()) return std::sqrt(squares_.coded + squares_.exact) / step_.loss_scale;
+    if (!plan().exchanges())
+      return std::sqrt(squares_.compressed + squares_.fp32) / step_.loss_scale;
     reducer_.progress_until(*norm_copied_);
-    return std::sqrt(norm_.true_coded_squares() + norm_.squares[1]) / step_.loss_scale;
+    return std::sqrt(norm_.true_compressed_squares() + norm_.squares[1]) / step_.loss_scale;
   }
 
  private:

@@ -95,7 +95,7 @@ class Sync {
   virtual StateDict state_dict() const = 0;
   virtual std::vector<WorkerState> own_states() { return {}; }
 
-  virtual Index steps_of_notice() const { return 0; }  // The most that a request may be late.
+  virtual Index max_request_delay() const { return 0; }  // The most that a request may be late.
   virtual Index bytes_sent() const = 0;
   // What this rank sends in a mean step, but for the rows of tables; and what summing every step
   // in fp32 would send.

@@ -81,7 +81,7 @@ void TouchedRows::unite(Index step, const Find& find) {
   if (tables_.empty()) return;
   if (step != step_ahead_) {
     pack(find);
-    for (const std::string& theirs : group_.gather(message_)) receive_ahead(theirs);
+    for (const std::string& theirs : group_.all_gather(message_)) receive_ahead(theirs);
   }
   bytes_sent_ += std::ssize(message_) * (group_.size() - 1);
   message_.clear();

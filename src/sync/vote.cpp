@@ -41,7 +41,7 @@ class VoteSync : public GradientSync {
     if (samples > 0)
       ballot_.gradient_scale =
           static_cast<float>(step_.samples) / static_cast<float>(samples) / step_.loss_scale;
-    ballot_.clip.squares = &records_.span()[turn].squares.coded;
+    ballot_.clip.squares = &records_.span()[turn].squares.compressed;
     return GradientSync::begin_shard(turn, samples);
   }
 
@@ -95,7 +95,7 @@ class VoteSync : public GradientSync {
   }
 
   Index length_;
-  ops::Ballot ballot_;
+  ops::MomentumDirection ballot_;
   std::vector<Voter> voters_;  // This rank's shards, by turn.
   Voter* voting_ = nullptr;
 };

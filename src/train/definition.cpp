@@ -3,7 +3,7 @@
 #include "io/output_guard.h"
 #include "src/checkpoint/restore.h"
 #include "src/data/tokenizer/tokenizer.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/job/version.h"
 #include "src/monitor/trace_report.h"
 #include "src/train/class_weights.h"
@@ -79,7 +79,7 @@ void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRu
 StartingPoint find_starting_point(const Job& job, const TrainSettings& settings, Notes& notes) {
   StartingPoint start;
   bool resumes = false;
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     if (settings.dry_run) {  // It only looks, so it may do so while the run goes on.
       const io::Path latest =
           settings.from.empty() ? settings.output.folder / "latest.h5" : settings.from;
@@ -117,7 +117,7 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
   job.broadcast(has_initial);
   if (!has_initial) return start;
   io::Checkpoint& initial = start.initial.emplace(open_shared_model(job, settings.init));
-  by_leader(job, [&] { start.initial_digest = initial.weights_digest(); });
+  run_on_leader(job, [&] { start.initial_digest = initial.weights_digest(); });
   job.broadcast(start.initial_digest);
   return start;
 }
@@ -155,7 +155,7 @@ RunDefinition define_run(StartingPoint& start, const cli::Flags& flags, const Ha
   data.class_weights = class_weights_for(settings.class_weights, data);
   if (inherited)
     data.digests["init"] = start.initial ? start.initial_digest : saved->digests.at("init");
-  settings.model = model.spelled_out();
+  settings.model = model.canonical_spec();
   notes.add(
       data.task.check_causality(model, saved && saved->settings.at("model") == settings.model));
   if (!settings.precision) settings.precision = automatic_precision(model, hardware);

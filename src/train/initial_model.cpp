@@ -10,7 +10,7 @@ namespace {
 std::string output_layer_of(const io::Checkpoint& initial) {
   const Model model = SavedModel::read_from(initial).model();
   const Node* last = &model.graph().last_weighted();
-  if (last->spelled.find("tied=true") != std::string::npos)
+  if (last->canonical_spec.find("tied=true") != std::string::npos)
     refuse(
         "--replace-last: the output layer {} shares its weights with the embedding, so it cannot "
         "start afresh alone.",
@@ -40,7 +40,7 @@ void inherit_model(const SavedModel& initial, const cli::Flags& flags, TrainSett
           layers.back().kind);
     layers.back().arguments.front().value = "outputs";
   }
-  settings.model = spell(layers);
+  settings.model = to_spec(layers);
 }
 
 std::vector<std::string> take_fine_tuning_defaults(const cli::Flags& flags,

@@ -5,7 +5,7 @@
 #include "ops/base/trace.h"
 #include "src/checkpoint/worker_parts.h"
 #include "src/infer/evaluation.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/monitor/summary.h"
 #include "src/train/resume.h"
 
@@ -30,7 +30,7 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
           total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, state_)),
       folder_(folder),
       saver_(job, folder, replica.device, *replica.stream, std::move(saving)) {
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     metrics_ = std::make_unique<MetricsLog>(*folder / "metrics.jsonl", state_.step);
     progress_ = std::make_unique<Progress>(state_.step, total_steps_);
     starts_ = std::make_unique<StartsLog>(
@@ -117,7 +117,7 @@ void TrainLoop::record_own_failure() const {
 }
 
 void TrainLoop::check_data() const {
-  together(job_, [&] {
+  run_and_share_errors(job_, [&] {
     for (const io::Array* array : data_.arrays()) array->check_unchanged();
   });
 }
@@ -131,7 +131,8 @@ unsigned TrainLoop::requests(StopConditions& stop) {
   if (looks) data_checked_at_ = now();
   const bool touched = looks && std::ranges::any_of(data_.arrays(), &io::Array::was_touched);
   return (overdue ? kSaveRequest : kNoRequest) | (touched ? kCheckDataRequest : kNoRequest) |
-         (stop.must_stop(saver_.longest_save() + longest_parts_, stepper_.sync().steps_of_notice())
+         (stop.must_stop(saver_.longest_save() + longest_parts_,
+                         stepper_.sync().max_request_delay())
               ? kStopRequest
               : kNoRequest);
 }
@@ -230,8 +231,8 @@ void TrainLoop::save() {
   stepper_.sync().settle();
   check_data();
   save_workers();
-  const std::vector<StepTimes> times = job_.gather(stepper_.times());
-  by_leader(job_, [&] {
+  const std::vector<StepTimes> times = job_.all_gather(stepper_.times());
+  run_on_leader(job_, [&] {
     metrics_->flush();
     job_.set_failure_recorder(failure_recorder());
   });
@@ -250,14 +251,15 @@ void TrainLoop::conclude(bool took_steps) {
                   .flops_per_step = flops_of_step(0),
                   .valid = current_valid_};
   stepper_.sync().settle();
-  if (stepper_.sync().steps_of_notice() > 0)
+  if (stepper_.sync().max_request_delay() > 0)
     outcome.bytes_per_step = std::llround(stepper_.sync().bytes_per_step());
   if (data_.valid && !outcome.valid && !stopped_) outcome.valid = score(*data_.valid);
   if (data_.test && finished()) outcome.test = score(*data_.test);
   check_data();
   const StateDict weights = replica_.model.parameters().state_dict();
-  const std::vector<std::string> digests = job_.gather(replica_digest(weights, *replica_.stream));
-  by_leader(job_, [&] {
+  const std::vector<std::string> digests =
+      job_.all_gather(replica_digest(weights, *replica_.stream));
+  run_on_leader(job_, [&] {
     progress_->erase_bar();
     check_replicas(job_, digests, state_.step);
     outcome.weights_digest = saver_.weights_digest(weights);

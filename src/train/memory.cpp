@@ -1,7 +1,7 @@
 #include "src/train/memory.h"
 
 #include "src/infer/evaluation.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/model/passes/backward_needs.h"
 #include "src/sync/sync.h"
 #include "src/train/sampler.h"
@@ -48,7 +48,7 @@ class Estimate {
                 .streams = sampler.streams(),
                 .micro_batch = sampler.micro_batch(),
                 .recomputed_blocks = recompute_ == Recompute::kNone ? 0 : blocks};
-    rehearsal.emplace(*hardware.device, std::move(model), task, capacity, passes);
+    meta_run.emplace(*hardware.device, std::move(model), task, capacity, passes);
     add_sync(settings, defined.run.plan);
   }
 
@@ -56,10 +56,10 @@ class Estimate {
   Footprint with_recomputed(size_t count) const {
     Capacity changed = capacity;
     changed.recomputed_blocks = count;
-    Footprint footprint = rehearsal->footprint;
+    Footprint footprint = meta_run->footprint;
     footprint.activations +=
-        static_cast<double>(rehearsal->model.activation_bytes(*hardware_.device, changed) -
-                            rehearsal->model.activation_bytes(*hardware_.device, capacity));
+        static_cast<double>(meta_run->model.activation_bytes(*hardware_.device, changed) -
+                            meta_run->model.activation_bytes(*hardware_.device, capacity));
     return footprint;
   }
 
@@ -85,23 +85,23 @@ class Estimate {
 
   Capacity capacity;  // With the most recomputed blocks that the settings allow.
   size_t blocks = 0;
-  std::optional<Rehearsal> rehearsal;
+  std::optional<MetaRun> meta_run;
   double snapshot = 0;
 
  private:
   void add_sync(const TrainSettings& settings, const ExchangePlan& plan) {
-    MetaDevice& meta = rehearsal->meta;
-    Parameters& parameters = rehearsal->model.parameters();
+    MetaDevice& meta = meta_run->meta;
+    Parameters& parameters = meta_run->model.parameters();
     const SyncKind& sync = choose_sync(settings.exchange);
     const Index before = meta.allocated(Memory::kDevice);
     const Optimizer optimizer(sync.update_for(settings.exchange, settings.optimizer), parameters,
-                              meta, *rehearsal->stream);
+                              meta, *meta_run->stream);
     const SyncMemory memory = sync.memory(
         plan, {.weights = static_cast<double>(parameters.values().size_bytes()),
-               .gradient = rehearsal->footprint.gradients,
+               .gradient = meta_run->footprint.gradients,
                .optimizer = static_cast<double>(meta.allocated(Memory::kDevice) - before),
                .optimizer_state = bytes_in(optimizer.state_dict())});
-    Footprint& footprint = rehearsal->footprint;
+    Footprint& footprint = meta_run->footprint;
     footprint.optimizer = memory.held;
     footprint.exchange = plan.scratch_bytes(*hardware_.device, parameters);
     if (!meta.is_host() && hardware_.backend != Backend::kNccl)
@@ -150,7 +150,7 @@ class Advisor {
  private:
   bool fits() const {
     const Estimate estimate(hardware_, settings_, task_, defined_);
-    return budget_.holds(estimate.with_spare(estimate.rehearsal->footprint));
+    return budget_.holds(estimate.with_spare(estimate.meta_run->footprint));
   }
 
   // The state does not shrink with `value`, so the smallest is tried first.
@@ -205,12 +205,13 @@ std::string RunMemory::describe() const {
 RunMemory plan_memory(const Job& job, const Hardware& hardware, const TrainSettings& settings,
                       const RunDefinition& defined) {
   std::optional<Estimate> estimate;
-  together(job, [&] { estimate.emplace(hardware, settings, defined.data.task, defined); });
+  run_and_share_errors(job,
+                       [&] { estimate.emplace(hardware, settings, defined.data.task, defined); });
   RunMemory memory{.capacity = estimate->capacity,
                    .blocks = estimate->blocks,
-                   .library_ops = estimate->rehearsal->meta.library_ops(),
+                   .library_ops = estimate->meta_run->meta.library_ops(),
                    .budget = {job, *hardware.device}};
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     const MemoryBudget& budget = memory.budget;
     memory.capacity.recomputed_blocks = estimate->fewest_recomputed(budget);
     memory.footprint = estimate->with_recomputed(memory.capacity.recomputed_blocks);

@@ -1,7 +1,7 @@
 #include "src/train/settings.h"
 
 #include "io/misplaced.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/monitor/starts.h"
 #include "src/sync/sync.h"
 
@@ -48,7 +48,7 @@ void add_data_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Images", Role::kDefines);
   flags.add(
       "crop",
-      {"N|HxW", [&](const std::string& text) { data.images.crop = spell(parse_sides(text, 1)); },
+      {"N|HxW", [&](const std::string& text) { data.images.crop = to_spec(parse_sides(text, 1)); },
        [&] { return data.images.crop; }},
       "",
       "Cut images to this size: at random in training, and else around the centre. Pictures in a "
@@ -276,12 +276,12 @@ void add_train_flags(cli::Flags& flags, TrainSettings& settings) {
   add_exchange_flags(flags, settings.exchange);
   add_hardware_flags(flags, settings.hardware);
   add_output_flags(flags, settings);
-  flags.rivals("steps", "epochs");
-  flags.rivals("tokens", "tokenizer");
-  flags.rivals("valid-split", "valid");
-  flags.rivals("valid-split", "valid-labels");
+  flags.mutually_exclusive("steps", "epochs");
+  flags.mutually_exclusive("tokens", "tokenizer");
+  flags.mutually_exclusive("valid-split", "valid");
+  flags.mutually_exclusive("valid-split", "valid-labels");
   for (const char* labels : {"train-labels", "valid-labels", "test-labels"})
-    flags.rivals("target", labels);
+    flags.mutually_exclusive("target", labels);
 }
 
 void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settings) {
@@ -303,7 +303,7 @@ void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settin
   if (flags.given("from"))
     flags.assume("out", settings.from.has_parent_path() ? settings.from.parent_path() : ".");
   StartsLog::Flags last;
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     if (flags.given("train") || !flags.given("out")) return;
     last = StartsLog::last_local_flags(
         (flags.given("from") && !exists(settings.output.folder / "starts.json")
@@ -313,7 +313,7 @@ void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settin
   });
   for (const char* name : flags.given("train") ? std::span<const char* const>() : kRecalled) {
     job.broadcast(last[name]);
-    together(job, [&] {
+    run_and_share_errors(job, [&] {
       if (!last[name].empty()) flags.assume(name, last[name]);
     });
   }

@@ -98,7 +98,7 @@ void Stepper::run_shard(const Work& work, int turn, LossTotals* totals) {
   if (const Range shard = sampler_.shard_at(work.state, shard_in(work, turn)); !shard.empty())
     return run_micro_batches(work.state, shard, pass, totals, selection_after(work, turn));
   const Parameters& parameters = replica_.model.parameters();
-  pass.stream.zero(parameters.gradient().first(parameters.exact().end));
+  pass.stream.zero(parameters.gradient().first(parameters.fp32().end));
   replica_.model.announce_gradients(pass.gradient_ready);  // Every rank must cut the same buckets.
 }
 

@@ -3,7 +3,7 @@
 #include "src/checkpoint/restore.h"
 #include "src/checkpoint/worker_parts.h"
 #include "src/infer/library_plans.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/job/version.h"
 #include "src/monitor/trace_report.h"
 #include "src/train/definition.h"
@@ -51,13 +51,13 @@ void load_state(const Job& job, const StartingPoint& start, const Stepper& stepp
   Sync& sync = stepper.sync();
   const bool with_sync = keeps_optimizer_state(start, run, sync.state_dict());
   const StateDict state = stepper.state_dict(with_sync);
-  together(job, [&] { check_holds(start.checkpoint, state); });
+  run_and_share_errors(job, [&] { check_holds(start.checkpoint, state); });
   restore(job, start.checkpoint, state, *replica.stream);
   replica.model.parameters().refresh_working_copy(*replica.stream);
   notes.add(load_parts(job, sync, *replica.stream,
                        {folder, io::Path(start.checkpoint.name).parent_path()}, run.state.step,
                        start.saved.value().part_digests));
-  by_leader(job, [&] {
+  run_on_leader(job, [&] {
     if (start.goes_back)
       return notes.add(start.folder->go_back_to(start.checkpoint.name, run.state));
     start.folder->publish(start.checkpoint.name, run.state.is_best());
@@ -89,7 +89,7 @@ void check_memory(const Job& job, const TrainSettings& settings, const RunDefini
 std::vector<std::string> set_first_weights(const Job& job, const StartingPoint& start, Key key,
                                            Replica& replica) {
   if (start.initial) return {load_initial_weights(job, *start.initial, key, replica)};
-  together(job, [&] { replica.model.parameters().initialize(*replica.stream, key); });
+  run_and_share_errors(job, [&] { replica.model.parameters().initialize(*replica.stream, key); });
   return {};
 }
 
@@ -104,8 +104,8 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
 
   Notes notes;
   StartingPoint start = find_starting_point(job, settings, notes);
-  RunDefinition defined =
-      together_get(job, [&] { return define_run(start, flags, hardware, settings, notes); });
+  RunDefinition defined = get_and_share_errors(
+      job, [&] { return define_run(start, flags, hardware, settings, notes); });
   const TrainData& data = defined.data;
   SavedRun& run = defined.run;
   check_same_data(job, data);
@@ -119,7 +119,7 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   MetaDevice meta(device);
   Device& home = settings.dry_run && device.is_host() ? meta : device;
   const Sampler sampler(*data.train, run.task, settings, run.plan.shards());
-  const std::unique_ptr<Replica> replica = together_get(job, [&] {
+  const std::unique_ptr<Replica> replica = get_and_share_errors(job, [&] {
     return std::make_unique<Replica>(home, std::move(defined.model), run.task, memory.capacity);
   });
   replica->loader.threads = hardware.threads;

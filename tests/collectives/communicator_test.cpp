@@ -34,7 +34,7 @@ Vector sum_over(const std::vector<int>& ranks, Index length) {
 TEST(ProcessGroups, GatherBroadcastAndSendFromEveryRank) {
   for (const int ranks : {1, 2, 3, 6}) {
     on_threads(std::string(ranks, 'a'), [&](const ProcessGroup& group) {
-      const std::vector<std::string> texts = group.gather(std::string(group.rank(), 'x'));
+      const std::vector<std::string> texts = group.all_gather(std::string(group.rank(), 'x'));
       for (int root = 0; root < ranks; ++root) {
         EXPECT_EQ(texts[root], std::string(root, 'x'));
         std::string text = std::to_string(group.rank());
@@ -53,7 +53,7 @@ TEST(ProcessGroups, NumberTheNodesOfASubgroupAnew) {
     const ProcessGroup part = group.split(group.rank() == 0 ? 7 : 3);
     EXPECT_EQ(part.size(), group.is_leader() ? 1 : 4);
     if (group.is_leader()) return;
-    EXPECT_THAT(part.gather(group.rank()), ElementsAre(1, 2, 3, 4));
+    EXPECT_THAT(part.all_gather(group.rank()), ElementsAre(1, 2, 3, 4));
     EXPECT_THAT(part.topology().node_of, ElementsAre(0, 1, 0, 1));
   });
 }
@@ -125,11 +125,11 @@ TEST(Communicators, ThrowAndNameTheRankThatStaysAway) {
     CpuRank me(group);
     group.set_timeout(0.2);
     if (group.rank() != 1) {
-      const auto gather = [&] {
-        group.gather_bytes(std::as_bytes(std::span(values)).first(1),
-                           std::as_writable_bytes(std::span(gathered)));
+      const auto all_gather = [&] {
+        group.all_gather_bytes(std::as_bytes(std::span(values)).first(1),
+                               std::as_writable_bytes(std::span(gathered)));
       };
-      EXPECT_THAT(message_of(gather, ExitStatus::kFailed), testing::EndsWith("for rank 1."));
+      EXPECT_THAT(message_of(all_gather, ExitStatus::kFailed), testing::EndsWith("for rank 1."));
       const auto sum = [&] { me.communicator.allreduce({{}, values, values}, *me.stream).wait(); };
       EXPECT_THAT(message_of(sum, ExitStatus::kFailed),
                   testing::ContainsRegex("an allreduce with rank.* 1"));

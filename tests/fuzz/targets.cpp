@@ -82,7 +82,7 @@ void check_model(std::string_view text, const Shape& input, ConstIndices counts 
            model.activation_bytes(*cpu, {.samples = 1, .batch = 1, .recomputed_blocks = 2}),
        "inference takes more memory than training");
   try {
-    hold(Model(model.spelled_out(), input, 5, counts).spelled_out() == model.spelled_out(),
+    hold(Model(model.canonical_spec(), input, 5, counts).canonical_spec() == model.canonical_spec(),
          "it spells another model");
   } catch (const Error& error) {
     throw std::logic_error(error.what());
@@ -120,7 +120,8 @@ void read_config(std::string_view input) {
         "input", [&] { return huggingface::architecture_in(io::parse_json_object(text, "")); });
   };
   const huggingface::Architecture own = read(input);
-  hold(read(config_of(own).dump()).spelled() == own.spelled(), "it is written as another model");
+  hold(read(config_of(own).dump()).canonical_spec() == own.canonical_spec(),
+       "it is written as another model");
 }
 
 void read_picture(std::string_view input) {

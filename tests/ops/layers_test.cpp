@@ -88,12 +88,12 @@ TEST_P(LayerOps, ColumnSumsReplaceOrAccumulate) {
   }
 }
 
-TEST_P(LayerOps, AddUpMatchesADoubleSum) {
+TEST_P(LayerOps, ReduceSumMatchesADoubleSum) {
   for (const Index length : {0, 1, 63, 4097, 300001}) {
     const Vector values = normal_values(length, 4);
     const std::span<double> totals = upload(Exact{1, 2});
-    run(ops::AddUp{ops::Summand::kValue, upload(values), totals.data()});
-    run(ops::AddUp{ops::Summand::kSquare, upload(values), &totals[1]});
+    run(ops::ReduceSum{ops::Summand::kValue, upload(values), totals.data()});
+    run(ops::ReduceSum{ops::Summand::kSquare, upload(values), &totals[1]});
     const Exact expected{std::accumulate(values.begin(), values.end(), 1.0), 2 + power_of(values)};
     EXPECT_TRUE(close(download(totals), expected, 1e-6, std::sqrt(length))) << length;
   }

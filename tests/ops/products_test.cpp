@@ -125,7 +125,7 @@ TEST(CpuThreads, ChangeNoBitOfAProductOrASum) {
       const Tensor out = bench.matrix(values, kSide);
       const std::span<double> total = bench.upload(Exact{0});
       bench.run(ops::Matmul{{in, true}, {in}, out});
-      bench.run(ops::AddUp{ops::Summand::kSquare, out, total.data()});
+      bench.run(ops::ReduceSum{ops::Summand::kSquare, out, total.data()});
       return std::pair(bench.download(out), bench.download(total));
     };
     const auto alone = results(1);

@@ -242,13 +242,13 @@ def test_muons_batches_do_not_depend_on_the_ranks(gpus):
     gpus.environment["SIMULATED_LOG"] = "launches.jsonl"
     batched = gpus.train().weights()
     # Three batches take 9 each between their products, and their four runs 3 each.
-    assert launched(gpus, "Combine") == 3 * 9 + 4 * 3
+    assert launched(gpus, "Axpby") == 3 * 9 + 4 * 3
     # With the others frozen, a matrix is alone in its batch. The simulator rounds it the same way.
     for number in (2, 5, 6, 8):
         others = ",".join(f"dense_{other}" for other in range(1, 13) if other != number)
         name = f"dense_{number}/weight"
         np.testing.assert_array_equal(gpus.train(freeze=others).weights()[name], batched[name])
-        assert launched(gpus, "Combine") == 9 + 3
+        assert launched(gpus, "Axpby") == 9 + 3
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -49,7 +49,7 @@ class Network {
     bench_.stream().zero(parameters().gradient());
     model_.backward(pass());
     const Vector compact = bench_.download(parameters().gradient());
-    Vector whole(compact.begin(), compact.begin() + parameters().exact().end);
+    Vector whole(compact.begin(), compact.begin() + parameters().fp32().end);
     whole.resize(parameters().flat_size());
     for (const Parameter* table : parameters().tables()) {
       for (const Index row : table->rows) {

@@ -104,8 +104,8 @@ TEST(ModelLanguage, InfersShapesAndSpellsOutDefaults) {
   const Model model("flatten dense(1024) relu dense(1024) relu dense(outputs)", {28, 28}, 10);
   EXPECT_EQ(model.parameters().count(), 785 * 1024 + 1025 * 1024 + 1025 * 10);
   EXPECT_EQ(model.nodes().back().name, "dense_3");
-  EXPECT_EQ(model.nodes().back().spelled, "dense(10, bias=true)");
-  EXPECT_EQ(Model(model.spelled_out(), {28, 28}, 10).spelled_out(), model.spelled_out());
+  EXPECT_EQ(model.nodes().back().canonical_spec, "dense(10, bias=true)");
+  EXPECT_EQ(Model(model.canonical_spec(), {28, 28}, 10).canonical_spec(), model.canonical_spec());
 }
 
 TEST(ModelLanguage, PointsAtTheLayerAtFault) {

@@ -108,7 +108,7 @@ TEST_P(Optimizers, AdamLeavesTheCodecsNoiseOutOfItsMeanSquare) {
   optimizer.step({upload(Vector(parameters.flat_size(), 2)), 1, clip, true}, 0.1, 1);
   const Vector weights = download(parameters.values());
   EXPECT_NEAR(weights.front(), -0.1 / 0.8, 1e-5);
-  EXPECT_NEAR(weights[parameters.exact().begin], -0.1, 1e-5);
+  EXPECT_NEAR(weights[parameters.fp32().begin], -0.1, 1e-5);
 }
 
 LOCKSTEP_TEST_ON(every_backend(), Optimizers);

@@ -12,9 +12,9 @@ constexpr Index kClasses = 4;
 
 struct RandomSamples : Dataset {
   Index size() const override { return 23; }
-  void read(Index sample, const SampleBuffers& room, Index slot) const override {
-    std::ranges::copy(features_of(sample), room.inputs.begin() + slot * kFeatures);
-    room.labels[slot] = sample % kClasses;
+  void read(Index sample, const SampleBuffers& buffers, Index slot) const override {
+    std::ranges::copy(features_of(sample), buffers.inputs.begin() + slot * kFeatures);
+    buffers.labels[slot] = sample % kClasses;
   }
   Vector features_of(Index sample) const {
     return is_poisoned ? Vector(kFeatures, NAN) : normal_values(kFeatures, sample + 1, 0.1F);

@@ -3,10 +3,10 @@
 namespace lockstep::huggingface {
 namespace {
 
-std::string spelled_attention(const AttentionArguments& own) {
+std::string attention_spec(const AttentionArguments& own) {
   return fmt::format("attention({}, causal={}, bias={}, kv_heads={}, head_size={}{}{})", own.heads,
                      own.causal, own.bias, own.kv_heads, own.head_size,
-                     own.qkv_bias && !own.bias ? ", qkv_bias=true" : "", own.rope.spelled());
+                     own.qkv_bias && !own.bias ? ", qkv_bias=true" : "", own.rope.canonical_spec());
 }
 
 // Lists the layers as they run, in a form that leaves out what makes no difference to an export:
@@ -24,7 +24,7 @@ void unfold(const std::vector<LayerSpec>& layers, Index width, std::vector<std::
       const AttentionArguments own = AttentionArguments::from(arguments, width);
       steps.push_back(fmt::format("attention({}, causal={}, kv_heads={}, head_size={}{})",
                                   own.heads, own.causal, own.kv_heads, own.head_size,
-                                  own.rope.spelled()));
+                                  own.rope.canonical_spec()));
     } else if (layer.kind == "layernorm" || layer.kind == "rmsnorm") {
       steps.push_back(
           fmt::format("{}(eps={})", layer.kind, arguments.number("eps", cli::kPositive, 1e-5)));
@@ -84,9 +84,9 @@ Architecture guess(const Model& model, const std::vector<LayerSpec>& layers, Ind
   }
   heads = {heads.heads, true, true, heads.heads, std::max<Index>(1, own.width / heads.heads), true};
   const LayerSpec* activation = first_of(layers, {"gelu", "relu"});
-  std::vector<std::string> spelled;
-  unfold({activation != nullptr ? *activation : LayerSpec{"gelu"}}, own.width, spelled);
-  own.activation = spelled.front();
+  std::vector<std::string> canonical_spec;
+  unfold({activation != nullptr ? *activation : LayerSpec{"gelu"}}, own.width, canonical_spec);
+  own.activation = canonical_spec.front();
   if (const Parameter* positions = parameter_named(model, "positions_1/weight"))
     own.context = positions->shape.front();
   return own;
@@ -99,12 +99,12 @@ void check_same_model(const Model& model, const std::vector<LayerSpec>& layers,
   std::vector<std::string> ours;
   std::vector<std::string> theirs;
   unfold(layers, own.width, ours);
-  unfold(parse_model(own.spelled()), own.width, theirs);
+  unfold(parse_model(own.canonical_spec()), own.width, theirs);
   const auto [our, their] = std::ranges::mismatch(ours, theirs);
   if (our != ours.end() || their != theirs.end())
     refuse("it has {} where {} has {}.", our == ours.end() ? "its end" : *our, family,
            their == theirs.end() ? "its end" : *their);
-  const Model other(own.spelled(), {1}, own.vocabulary, std::vector<Index>(own.vocabulary));
+  const Model other(own.canonical_spec(), {1}, own.vocabulary, std::vector<Index>(own.vocabulary));
   for (const Parameter* parameter : model.parameters().all()) {
     const Parameter* same = parameter_named(other, parameter->name);
     if (same == nullptr)
@@ -194,13 +194,13 @@ Shape TensorPlace::shape() const {
 }
 
 Architecture Architecture::of(const Model& model, Index context) {
-  const std::vector<LayerSpec> layers = parse_model(model.spelled_out());
+  const std::vector<LayerSpec> layers = parse_model(model.canonical_spec());
   Architecture own = guess(model, layers, context);
   check_same_model(model, layers, own);
   return own;
 }
 
-std::string Architecture::spelled() const {
+std::string Architecture::canonical_spec() const {
   const bool is_gpt2 = family == Family::kGpt2;
   const std::string norm = fmt::format("{}(eps={})", is_gpt2 ? "layernorm" : "rmsnorm", epsilon);
   const std::string mlp = is_gpt2
@@ -210,7 +210,7 @@ std::string Architecture::spelled() const {
       "embedding({0}) {1}repeat({2}){{residual{{{3} {4}}} residual{{{3} {5}}}}} {3} "
       "dense(outputs, bias=false{6})",
       width, is_gpt2 ? fmt::format("positions(max={}) ", context) : "", layers, norm,
-      spelled_attention(attention), mlp, is_tied ? ", tied=true" : "");
+      attention_spec(attention), mlp, is_tied ? ", tied=true" : "");
 }
 
 std::vector<TensorPlace> Architecture::tensors(const std::string& prefix) const {

@@ -38,7 +38,7 @@ struct Architecture {
   // Refuses a model that is of none of the families, and says where it departs from them.
   static Architecture of(const Model& model, Index context);
 
-  std::string spelled() const;  // In the model language.
+  std::string canonical_spec() const;  // In the model language.
   // `prefix` goes before all names but the head's, as in "transformer.".
   std::vector<TensorPlace> tensors(const std::string& prefix) const;
   std::string usual_prefix() const { return family == Family::kGpt2 ? "transformer." : "model."; }

@@ -27,7 +27,7 @@ std::optional<nlohmann::json> original_config(const Task& task, const Architectu
   nlohmann::json config =
       io::parse_json_object(task.pretrained->files.at(kConfigName), kConfigName);
   const Architecture original = io::blaming(kConfigName, [&] { return architecture_in(config); });
-  if (original.spelled() != own.spelled() || original.family != own.family) return {};
+  if (original.canonical_spec() != own.canonical_spec() || original.family != own.family) return {};
   return config;
 }
 

@@ -6,7 +6,7 @@
 #include "src/convert/huggingface/config.h"
 #include "src/convert/huggingface/weight_files.h"
 #include "src/data/tokenizer/tokenizer.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep::huggingface {
 namespace {
@@ -154,15 +154,15 @@ void import_folder(const Job& job, const io::Path& folder, const io::Path& out) 
                             .pretrained = std::make_shared<Pretrained>(std::move(pretrained))},
                    .evaluation_block = 2};
   const Model model =
-      io::blaming(config_path, [&] { return saved.task.build_model(own.spelled()); });
-  saved.settings = {{"model", model.spelled_out()}, {"loss", "softmax"}, {"precision", "fp32"}};
+      io::blaming(config_path, [&] { return saved.task.build_model(own.canonical_spec()); });
+  saved.settings = {{"model", model.canonical_spec()}, {"loss", "softmax"}, {"precision", "fp32"}};
   io::Checkpoint checkpoint{.kind = "weights"};
   for (const Parameter* parameter : model.parameters().all())
     checkpoint.arrays.push_back(array_for(*parameter, places, weights));
   saved.write_to(checkpoint);
   io::write_checkpoint(out, checkpoint);
 
-  say(job, "model: " + model.spelled_out());
+  say(job, "model: " + model.canonical_spec());
   if (!saved.task.vocabulary->tokenizer())
     note(job, "the folder has no tokenizer.json, so the model takes and gives token ids.");
   for (const char* name : {"resid_pdrop", "embd_pdrop", "attn_pdrop", "attention_dropout"}) {

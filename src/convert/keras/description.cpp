@@ -248,9 +248,9 @@ class Translator {
       // Only a pad in numbers lets a kernel be larger than its image.
       if (pad == "same" && shape_.size() == 3 && (size[0] > shape_[0] || size[1] > shape_[1]) &&
           size[0] * size[1] % 2 == 1 && sides("strides") == Sides{1, 1})
-        pad = spell(Sides{size[0] / 2, size[1] / 2});
-      put("conv({}, {}, stride={}, pad={}, bias={})", count("filters"), spell(size),
-          spell(sides("strides")), pad, flag("use_bias", true));
+        pad = to_spec(Sides{size[0] / 2, size[1] / 2});
+      put("conv({}, {}, stride={}, pad={}, bias={})", count("filters"), to_spec(size),
+          to_spec(sides("strides")), pad, flag("use_bias", true));
     });
     weigh();
     activation();
@@ -265,7 +265,7 @@ class Translator {
   void pool() {
     on_images([&] {
       put("{}pool({}, stride={}, pad={})", kind_.starts_with("Max") ? "max" : "avg",
-          spell(sides("pool_size")), spell(sides("strides")), padding());
+          to_spec(sides("pool_size")), to_spec(sides("strides")), padding());
     });
   }
 

@@ -3,7 +3,7 @@
 #include "src/checkpoint/saved_model.h"
 #include "src/convert/keras/weights.h"
 #include "src/job/flag_value.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/model/layer_table.h"
 
 namespace lockstep {
@@ -49,7 +49,7 @@ KerasModel as_told(const io::KerasFile& file, const ImportSettings& settings) {
            file.name);
   std::vector<LayerSpec> layers = parse_model(settings.layers);
   use_keras_epsilon(layers);
-  KerasModel keras{spell(layers), given_shape(settings)};
+  KerasModel keras{to_spec(layers), given_shape(settings)};
   const auto first = file.is_named_by_class
                          ? std::ranges::find(file.layers, "dense", &io::KerasFile::Layer::name)
                          : file.layers.begin();
@@ -93,7 +93,7 @@ void import_keras(const Job& job, const io::Path& path, const ImportSettings& se
        (saved.task.outputs == 1 || saved.task.outputs != model.output_shape().back())))
     refuse("--loss {} does not fit outputs of shape {}. Give --loss mse or logistic.",
            name_in(kLosses, saved.task.loss), format_shape(model.output_shape()));
-  saved.settings = {{"model", model.spelled_out()},
+  saved.settings = {{"model", model.canonical_spec()},
                     {"loss", std::string(name_in(kLosses, saved.task.loss))},
                     {"precision", "fp32"}};
   io::Checkpoint checkpoint{.kind = "weights",

@@ -2,7 +2,7 @@
 
 #include "ops/base/clock.h"
 #include "src/diagnose/known_sum.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep::bench {
 namespace {
@@ -70,7 +70,7 @@ class Bench {
       result.bus_bandwidth =
           2.0 * (job_.size() - 1) / job_.size() * static_cast<double>(bytes) / result.seconds;
       result.bytes_sent =
-          std::ranges::max(job_.gather(one.communicator->bytes_to_send(one.method, length)));
+          std::ranges::max(job_.all_gather(one.communicator->bytes_to_send(one.method, length)));
     }
     return results;
   }
@@ -119,7 +119,7 @@ class Bench {
       one.communicator->allreduce({one.method, one.values, one.values, Key(1)}, *stream_).wait();
     }
     stream_->synchronize();
-    return std::ranges::max(job_.gather((now() - start) / one.repeats));
+    return std::ranges::max(job_.all_gather((now() - start) / one.repeats));
   }
 
   const Job& job_;
@@ -155,7 +155,7 @@ double measure_round_trip(const Job& job) {
 
 void measure(const Job& job, const Hardware& hardware, const Plan& plan,
              const std::function<void(const Result&)>& report) {
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     const Index sharing = hardware.device->is_host() ? std::ssize(job.neighbours()) : 1;
     const Index largest = std::ranges::max(plan.sizes);
     if (3 * largest * sharing > hardware.device->available_bytes()) {

@@ -2,7 +2,7 @@
 
 #include "src/diagnose/known_sum.h"
 #include "src/diagnose/selftest/checks.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep::selftest {
 

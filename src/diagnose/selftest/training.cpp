@@ -6,7 +6,7 @@
 #include "src/diagnose/selftest/checks.h"
 #include "src/infer/footprint.h"
 #include "src/infer/library_plans.h"
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 #include "src/train/stepper.h"
 
 namespace lockstep::selftest {
@@ -65,8 +65,8 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
   const Capacity capacity{.samples = settings.batch, .batch = settings.batch};
   const ExchangePlan plan = plan_exchange(settings.exchange, hardware, build().parameters());
   const Sampler sampler(data, task, settings, plan.shards());
-  const Rehearsal rehearsal(*hardware.device, build(), task, capacity, sampler.passes());
-  choose_plans(job, *hardware.device, rehearsal.meta.library_ops());
+  const MetaRun meta_run(*hardware.device, build(), task, capacity, sampler.passes());
+  choose_plans(job, *hardware.device, meta_run.meta.library_ops());
   Replica replica(*hardware.device, build(), task, capacity);
   Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
@@ -89,14 +89,14 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
 
 void check_training(const Job& job, const Hardware& hardware, const OnFinding& report) {
   std::unique_ptr<ArrayDataset> data;
-  together(job, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
+  run_and_share_errors(job, [&] { data = std::make_unique<ArrayDataset>(made_up_data()); });
   constexpr const char* kPerceptron = "dense(128) relu dropout(0.1) dense(outputs)";
   constexpr const char* kMixed =
       "reshape(2x2x20) conv(16,3,pad=1) batchnorm relu reshape(4x16) residual{attention(2)} "
       "flatten "
       "dense(outputs)";
   const bool has_bf16 =
-      std::ranges::min(job.gather(
+      std::ranges::min(job.all_gather(
           int{hardware.device->is_host() || hardware.device->multiplies(DType::kBf16)})) != 0;
   for (const Recipe& recipe : {Recipe{"fp16 run", kPerceptron, Codec::kFp16},
                                Recipe{"1bit run", kPerceptron, Codec::kOneBit},
@@ -104,7 +104,7 @@ void check_training(const Job& job, const Hardware& hardware, const OnFinding& r
                                       has_bf16 ? Precision::kBf16 : Precision::kFp16}}) {
     const ShortRun first = train_briefly(job, hardware, *data, recipe);
     const std::vector<std::string> digests =
-        job.gather(train_briefly(job, hardware, *data, recipe).digest);
+        job.all_gather(train_briefly(job, hardware, *data, recipe).digest);
     const auto unequal =
         static_cast<double>(job.size() - std::ranges::count(digests, first.digest));
     report({recipe.name + " repeats", unequal, 0});

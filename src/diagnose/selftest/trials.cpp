@@ -25,7 +25,7 @@ void add_array_checks(Checks& checks) {
       {"sum of squares", 1e-5,
        [](Workbench& on) {
          auto* total = reinterpret_cast<double*>(on.zeros(sizeof(double)).data());
-         return Trial{ops::AddUp{ops::Summand::kSquare, on.matrix(), total}, {}, 4, total};
+         return Trial{ops::ReduceSum{ops::Summand::kSquare, on.matrix(), total}, {}, 4, total};
        },
        Types::kFp32});
   checks.push_back({"add", 0,
@@ -45,18 +45,18 @@ void add_array_checks(Checks& checks) {
                       Types::kFp16});
   }
   checks.push_back(
-      {"combine", 1e-6, [](Workbench& on) {
+      {"axpby", 1e-6, [](Workbench& on) {
          std::vector<double> squares(on.rows);
          std::iota(squares.begin(), squares.end(), 7);
-         const ops::Combine op{
+         const ops::Axpby op{
              on.float_matrix(),        0.7F, on.matrix(), -0.3F, on.float_matrix(), on.matrix(),
              on.upload(squares).data()};
          return Trial{op, {op.out, op.copy}, 16};
        }});
   checks.push_back(
-      {"combine in place", 1e-6, [](Workbench& on) {
+      {"axpby in place", 1e-6, [](Workbench& on) {
          const Tensor values = on.matrix();
-         return Trial{ops::Combine{values, 0.7F, values, -0.3F, on.float_matrix()}, {values}, 12};
+         return Trial{ops::Axpby{values, 0.7F, values, -0.3F, on.float_matrix()}, {values}, 12};
        }});
   checks.push_back({"column sums", 1e-4, [](Workbench& on) {
                       const ops::ColumnSums op{on.matrix(0, 1), on.vector(on.columns), true};
@@ -215,10 +215,10 @@ void add_optimizer_checks(Checks& checks) {
                       return Trial{op, {op.weights, op.first, op.second}, 28};
                     },
                     Types::kFp32});
-  checks.push_back({"ballot", 0,
+  checks.push_back({"momentum direction", 0,
                     [](Workbench& on) {
-                      const ops::Ballot op{on.matrix(), on.matrix(), on.matrix(), 0.9F,
-                                           0.99F,       0.5F,        0.8F};
+                      const ops::MomentumDirection op{on.matrix(), on.matrix(), on.matrix(), 0.9F,
+                                                      0.99F,       0.5F,        0.8F};
                       return Trial{op, {op.gradient, op.next_momentum}, 16};
                     },
                     Types::kFp32});

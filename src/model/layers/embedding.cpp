@@ -73,14 +73,15 @@ class Embedding : public Layer {
     const auto next = [&](const std::vector<Index>& list) {
       return std::exchange(sent, sent.subspan(list.size())).first(list.size());
     };
-    const auto add_up = [&](const RowGroups& sum, const ConstTensor& source, const Tensor& out) {
+    const auto reduce_sum = [&](const RowGroups& sum, const ConstTensor& source,
+                                const Tensor& out) {
       const ops::SumRows op{source, next(sum.starts), next(sum.members), next(sum.targets), out};
       if (sum.count() > 0) context.run(op);
     };
     const Tensor partials = Tensor(partials_.span()).with_columns(table_.width());
-    add_up(sums[kRare], context.grad_output, table_.gradient);
-    add_up(sums[kPieces], context.grad_output, partials);
-    add_up(sums[kFrequent], partials, table_.gradient);
+    reduce_sum(sums[kRare], context.grad_output, table_.gradient);
+    reduce_sum(sums[kPieces], context.grad_output, partials);
+    reduce_sum(sums[kFrequent], partials, table_.gradient);
     announce_gradients(pass.gradient_ready);
   }
 

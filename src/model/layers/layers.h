@@ -23,7 +23,7 @@ struct LayerSetup {
 struct NamedLayer {
   std::unique_ptr<Layer> layer;
   std::string name;
-  std::string spelled;
+  std::string canonical_spec;
 };
 using Layers = std::vector<NamedLayer>;
 

@@ -138,7 +138,7 @@ const Parameter* share_embedding(const LayerSetup& setup, Index units) {
   }
   table->role = Parameter::Role::kDense;
   table->initial_bound = kTransformerBound;
-  table->is_sensitive = true;
+  table->needs_4_bits = true;
   return table;
 }
 

@@ -29,17 +29,17 @@ class LossLayer : public Layer {
   void forward(const LayerContext& context) override {
     const Pass& pass = context.pass;
     if (pass.totals == nullptr) return;
-    const auto add_up = [&](ConstTensor values, double& total) {
-      if (!values.empty()) context.run(ops::AddUp{ops::Summand::kValue, values, &total});
+    const auto reduce_sum = [&](ConstTensor values, double& total) {
+      if (!values.empty()) context.run(ops::ReduceSum{ops::Summand::kValue, values, &total});
     };
-    if (is_tree(settings_.kind)) return add_up(context.input, pass.totals->loss);
+    if (is_tree(settings_.kind)) return reduce_sum(context.input, pass.totals->loss);
     const Index count = pass.samples * predictions_;
     const Range rows = pass.chunk.value_or(Range{0, count});
     score(context, rows);
     if (rows.end < count) return;
-    add_up(losses_.first(count), pass.totals->loss);
-    add_up(scores_.first(count), pass.totals->score);
-    add_up(second_scores({0, count}), pass.totals->second_score);
+    reduce_sum(losses_.first(count), pass.totals->loss);
+    reduce_sum(scores_.first(count), pass.totals->score);
+    reduce_sum(second_scores({0, count}), pass.totals->second_score);
   }
 
   void backward(const LayerContext& /*context*/) override {}

@@ -87,7 +87,7 @@ Rope Rope::from(LayerArguments& arguments) {
   return rope;
 }
 
-std::string Rope::spelled() const {
+std::string Rope::canonical_spec() const {
   if (factor == 0) return theta == 0 ? "" : fmt::format(", rope={}", theta);
   return fmt::format(", rope={}, rope_factor={}, rope_low={}, rope_high={}, rope_context={}", theta,
                      factor, low, high, context);

@@ -16,7 +16,7 @@ struct Rope {
   Index context = 0;
 
   static Rope from(LayerArguments& arguments);
-  std::string spelled() const;  // With a comma before each argument.
+  std::string canonical_spec() const;  // With a comma before each argument.
 };
 
 // Turns the first `heads` heads of each row, in place.

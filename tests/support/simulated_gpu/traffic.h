@@ -36,14 +36,14 @@ inline double traffic(const ops::ActivationBackward& op) {
                                                : bytes_in(op.saved, op.gradient, op.gradient);
 }
 inline double traffic(const ops::EpilogueBackward& op) { return traffic(op.activation); }
-inline double traffic(const ops::Combine& op) { return bytes_in(op.x, op.y, op.out, op.copy); }
+inline double traffic(const ops::Axpby& op) { return bytes_in(op.x, op.y, op.out, op.copy); }
 inline double traffic(const ops::SwiGlu& op) { return bytes_in(op.in, op.out); }
 inline double traffic(const ops::SwiGluBackward& op) {
   return bytes_in(op.in, op.grad_output, op.grad_input);
 }
 inline double traffic(const ops::Rotary& op) { return bytes_in(op.values, op.values, op.angles); }
 inline double traffic(const ops::ColumnSums& op) { return bytes_in(op.matrix); }
-inline double traffic(const ops::AddUp& op) { return bytes_in(op.values); }
+inline double traffic(const ops::ReduceSum& op) { return bytes_in(op.values); }
 inline double traffic(const ops::ScaleBytes& op) {
   return static_cast<double>(op.bytes.size()) + bytes_in(op.out);
 }
@@ -101,7 +101,7 @@ inline double traffic(const ops::Update& op) {
              ? bytes_in(op.gradient, op.working) + 2 * bytes_in(op.weights, op.first, op.second)
              : -1;
 }
-inline double traffic(const ops::Ballot& op) {
+inline double traffic(const ops::MomentumDirection& op) {
   return bytes_in(op.gradient, op.gradient, op.momentum, op.next_momentum);
 }
 

@@ -18,18 +18,18 @@ class SharedError : public Error {
 };
 
 // Every rank runs `work`, which must not communicate. If it throws on any, all get a SharedError.
-void together(const Job& job, const std::function<void()>& work);
+void run_and_share_errors(const Job& job, const std::function<void()>& work);
 
-// Like `together`, for work that returns a value.
+// Like `run_and_share_errors`, for work that returns a value.
 template <class Work>
-auto together_get(const Job& job, const Work& work) {
+auto get_and_share_errors(const Job& job, const Work& work) {
   std::optional<decltype(work())> result;
-  together(job, [&] { result.emplace(work()); });
+  run_and_share_errors(job, [&] { result.emplace(work()); });
   return std::move(*result);
 }
 
-// Like `together`, but only the leader (rank 0) runs `work`.
-void by_leader(const Job& job, const std::function<void()>& work);
+// Like `run_and_share_errors`, but only the leader (rank 0) runs `work`.
+void run_on_leader(const Job& job, const std::function<void()>& work);
 
 // Refuses values that are not the same on all ranks, by their name.
 void check_same(const Job& job, const std::map<std::string, std::string>& values);

@@ -1,4 +1,4 @@
-#include "src/job/together.h"
+#include "src/job/shared_errors.h"
 
 #include <algorithm>
 #include <thread>
@@ -65,7 +65,7 @@ void share_outcome(const Job& job, const std::function<void()>& work, bool name_
     status = error.status();
     message = error.what();
   }
-  const std::vector<ExitStatus> all = job.gather(status);
+  const std::vector<ExitStatus> all = job.all_gather(status);
   const auto failed = [](ExitStatus other) { return other != ExitStatus::kDone; };
   const auto first = std::find_if(all.begin(), all.end(), failed);
   if (first == all.end()) return;
@@ -96,9 +96,11 @@ void report_stall(const Job& job, const TimedOut& error) {
 
 }  // namespace
 
-void together(const Job& job, const std::function<void()>& work) { share_outcome(job, work, true); }
+void run_and_share_errors(const Job& job, const std::function<void()>& work) {
+  share_outcome(job, work, true);
+}
 
-void by_leader(const Job& job, const std::function<void()>& work) {
+void run_on_leader(const Job& job, const std::function<void()>& work) {
   share_outcome(
       job, job.is_leader() ? work : [] {}, false);
 }
@@ -111,7 +113,7 @@ void check_same(const Job& job, const std::map<std::string, std::string>& values
   std::string text = join(mine, std::string(1, '\0'));
   job.broadcast(text);
   const std::vector<std::string> leaders = split(text, '\0');
-  together(job, [&] {
+  run_and_share_errors(job, [&] {
     const auto [own, theirs] = std::ranges::mismatch(mine, leaders);
     if (own == mine.end() && theirs == leaders.end()) return;
     refuse("{}, but on {} {}. All ranks must have the same.",
