@@ -19,7 +19,8 @@ class Network {
   virtual std::string name() const = 0;
   // A text that is the same for exactly those ranks that share their cores and memory.
   virtual std::string machine() const = 0;
-  // Neither call blocks. Messages between two ranks with the same tag match in the order posted.
+  // Any thread may call these three. None blocks. Messages between two ranks with the same tag
+  // match in the order posted.
   virtual Request send(int peer, int tag, ConstBytes bytes) = 0;
   virtual Request receive(int peer, int tag, Bytes bytes) = 0;
   // Moves all messages along. It is not asked about a request again once it has returned true.

@@ -38,8 +38,10 @@ class ProcessGroup {
   ProcessGroup split(int color) const;
   // A transport whose messages match those of no other.
   std::unique_ptr<Transport> make_transport() const;
+  // Returns the first of a few tags of the network that nothing else uses.
+  int reserve_tags() const;
 
-  // `all` has room for every rank's part. Only one gather may be under way.
+  // `all` has room for every rank's part. Only one all-gather may be under way.
   void start_all_gather(ConstBytes mine, Bytes all) const;
   void finish_all_gather() const;
   void all_gather_bytes(ConstBytes mine, Bytes all) const;
@@ -78,7 +80,6 @@ class ProcessGroup {
   class Channel;
 
   void join(std::vector<int> members, int rank, int first_tag);
-  int reserve_tags() const;
 
   std::shared_ptr<Network> network_;
   std::shared_ptr<int> free_tag_;  // Shared by all groups that were split from the same one.

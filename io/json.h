@@ -7,8 +7,11 @@
 
 namespace lockstep::io {
 
-// Refuses nesting that could exhaust the stack.
-void check_json_depth(std::string_view text);
+// The most values in a JSON file. Each takes up to a hundred bytes once it is parsed.
+constexpr Index kMostJsonValues = Index{1} << 22;
+
+// Refuses nesting that could exhaust the stack, and more values than `most`.
+void check_json_limits(std::string_view text, Index most = kMostJsonValues);
 
 // Parses the object in a user's file. A refusal names the file.
 nlohmann::json parse_json_object(std::string_view text, const std::string& name);

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <sstream>
 
 #include "ops/base/error.h"
@@ -15,9 +14,9 @@ namespace lockstep::io {
 namespace {
 
 std::string first_line_of(const Path& path) {
-  std::string line;
-  std::getline(std::ifstream(path), line);
-  return line;
+  constexpr Index kLongestLine = 4096;
+  const std::string start = start_of(path, kLongestLine);
+  return start.substr(0, start.find('\n'));
 }
 
 // Returns a process's start time, which tells it from a later one with its pid. Empty if gone.

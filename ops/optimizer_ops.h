@@ -63,7 +63,7 @@ struct MomentumDirection {
   static constexpr Index rows() { return 1; }
 };
 
-// Multipliers that are computed once for a whole Update or Ballot.
+// Multipliers that are computed once for a whole Update or MomentumDirection.
 struct GradientFactors {
   float value;       // For the raw gradient.
   float square = 1;  // For its square in Adam's second moment.

@@ -2,6 +2,7 @@
 
 #include "collectives/capi/self_check.h"
 #include "collectives/communicator.h"
+#include "collectives/tensor_codec.h"
 #include "ops/codec_device.h"
 
 struct lockstep_comm {  // NOLINT(readability-identifier-naming)
@@ -114,6 +115,16 @@ lockstep_status lockstep_allreduce(lockstep_comm* comm, const lockstep_tensor* t
     if (last) last->wait();
     comm->has_failed = false;
   });
+}
+
+lockstep_codec lockstep_codec_for(lockstep_codec asked, size_t axes, size_t count,
+                                  int is_embedding) {
+  using namespace lockstep;
+  if (!is_known(asked)) return asked;  // The allreduce refuses it.
+  const Codec codec = codec_for(
+      compression_for(static_cast<Index>(axes), static_cast<Index>(count), is_embedding != 0),
+      kApiCodecs[asked]);
+  return static_cast<lockstep_codec>(std::ranges::find(kApiCodecs, codec) - kApiCodecs.begin());
 }
 
 uint64_t lockstep_key(uint64_t seed, uint64_t step, uint64_t tensor) {

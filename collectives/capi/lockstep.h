@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 /* Later versions only add to this API. */
-#define LOCKSTEP_API_VERSION 1
+#define LOCKSTEP_API_VERSION 2
 int lockstep_api_version(void);
 
 typedef enum {
@@ -75,6 +75,11 @@ typedef struct {
  * work so far on `stream`, a cudaStream_t, and later work there sees the sums. */
 lockstep_status lockstep_allreduce(lockstep_comm* comm, const lockstep_tensor* tensors,
                                    size_t count, void* stream);
+
+/* The codec that a model's tensor should take where `asked` was chosen: fp32 for a vector or a
+ * small matrix, and at least 4 bits for an embedding. */
+lockstep_codec lockstep_codec_for(lockstep_codec asked, size_t axes, size_t count,
+                                  int is_embedding);
 
 /* A key that is a pure function of these three. */
 uint64_t lockstep_key(uint64_t seed, uint64_t step, uint64_t tensor);

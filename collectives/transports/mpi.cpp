@@ -3,6 +3,7 @@
 #include <sys/statvfs.h>
 
 #include <cstring>
+#include <mutex>
 
 #include "collectives/native.h"
 #include "ops/base/deadline.h"
@@ -17,6 +18,17 @@ bool is_complete(MPI_Request request) {
   int done = 0;
   check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
   return done != 0;
+}
+
+// A copy of a communicator that reports errors instead of aborting. MPI_Finalize frees it.
+MPI_Comm duplicate(MPI_Comm communicator, const Timeout& timeout) {
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Comm_idup(communicator, &copy, &request), "MPI_Comm_idup");
+  for (Watchdog watchdog(timeout); !is_complete(request);)
+    watchdog.idle([] { return "the other ranks"; });
+  check(MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  return copy;
 }
 
 // This takes the blocking call, since Open MPI tunes only that one.
@@ -64,6 +76,7 @@ class MpiNetwork : public Network {
     return post(MPI_Irecv, "MPI_Irecv", peer, tag, bytes);
   }
   bool test(Request request) override {
+    const std::lock_guard lock(mutex_);
     return is_complete(std::bit_cast<MPI_Request>(static_cast<RequestBits>(request)));
   }
 
@@ -110,6 +123,7 @@ class MpiNetwork : public Network {
  private:
   template <class Call, class Span>
   Request post(const Call& call, const char* name, int peer, int tag, Span bytes) {
+    const std::lock_guard lock(mutex_);
     MPI_Request request = MPI_REQUEST_NULL;
     check(call(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag, communicator_,
                &request),
@@ -135,6 +149,7 @@ class MpiNetwork : public Network {
 
   MPI_Comm communicator_;
   int first_on_machine_ = 0;
+  std::mutex mutex_;  // MPI was only asked for MPI_THREAD_SERIALIZED.
 };
 
 }  // namespace
@@ -145,16 +160,6 @@ void check(int status, const char* call) {
   int length = 0;
   MPI_Error_string(status, text.data(), &length);
   throw MpiError(ExitStatus::kFailed, fmt::format("{} failed: {}", call, text.data()));
-}
-
-MPI_Comm duplicate(MPI_Comm communicator, const Timeout& timeout) {
-  MPI_Comm copy = MPI_COMM_NULL;
-  MPI_Request request = MPI_REQUEST_NULL;
-  check(MPI_Comm_idup(communicator, &copy, &request), "MPI_Comm_idup");
-  for (Watchdog watchdog(timeout); !is_complete(request);)
-    watchdog.idle([] { return "the other ranks"; });
-  check(MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-  return copy;
 }
 
 ProcessGroup make_group(MPI_Comm communicator, const Timeout& timeout, std::string node_label) {

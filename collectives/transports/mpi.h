@@ -9,9 +9,6 @@ namespace lockstep::mpi {
 // The ranks of an MPI communicator, all of which call this. Its own messages are left alone.
 ProcessGroup make_group(MPI_Comm communicator, const Timeout& timeout, std::string node_label = "");
 
-// A copy of a communicator that reports errors instead of aborting. MPI_Finalize frees it.
-MPI_Comm duplicate(MPI_Comm communicator, const Timeout& timeout);
-
 class MpiError : public Error {
  public:
   using Error::Error;

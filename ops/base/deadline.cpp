@@ -7,12 +7,14 @@
 
 namespace lockstep {
 
+constexpr double kPatrolSeconds = 0.5;
+
 Deadline::Deadline(Timeout timeout)
-    : timeout_(std::move(timeout)), patrols_(0.5, [this] { patrol(); }) {}
+    : timeout_(std::move(timeout)), patrols_(kPatrolSeconds, [this] { patrol(); }) {}
 
 const char* Deadline::watch(const char* name) {
   const std::lock_guard lock(mutex_);
-  since_ = now();
+  patrols_seen_ = 0;
   return std::exchange(watched_, name);
 }
 
@@ -20,7 +22,7 @@ void Deadline::patrol() {
   constexpr double kGraceSeconds = 5;  // A wait inside the call can give a better message.
   const std::lock_guard lock(mutex_);
   if (watched_ == nullptr || !timeout_.on_stuck ||
-      now() - since_ < timeout_.seconds + kGraceSeconds)
+      patrols_seen_++ * kPatrolSeconds < timeout_.seconds + kGraceSeconds)
     return;
   timeout_.on_stuck(fmt::format("{} did not return within {} on {}.",
                                 std::exchange(watched_, nullptr), format_duration(timeout_.seconds),

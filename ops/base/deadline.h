@@ -34,7 +34,8 @@ class Deadline {
   Timeout timeout_;
   std::mutex mutex_;
   const char* watched_ = nullptr;
-  double since_ = 0;
+  int patrols_seen_ =
+      0;  // Not seconds, so that time for which the process was suspended is left out.
   Ticker patrols_;
 };
 

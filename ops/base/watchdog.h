@@ -24,7 +24,8 @@ class TimedOut : public Error {
   explicit TimedOut(const std::string& message) : Error(ExitStatus::kFailed, message) {}
 };
 
-// Paces a loop that polls, and ends it when nothing has moved for too long.
+// Paces a loop that polls, and ends it when nothing has moved for too long. Time for which the
+// process was suspended does not count.
 class Watchdog {
  public:
   explicit Watchdog(const Timeout& timeout) : timeout_(timeout) {}
@@ -42,8 +43,9 @@ class Watchdog {
   [[noreturn]] void give_up(const std::string& awaited) const;
 
   const Timeout& timeout_;
-  double idle_since_ = 0;
-  double excused_ = 0;
+  double polled_at_ = 0;
+  double waited_ = 0;
+  double excused_ = 0;  // The part of `waited_` that does not count against the time-out.
   long polls_ = 0;
 };
 

@@ -50,7 +50,7 @@ HWY_INLINE void update_with(const Rule op, Range values) {
 }
 
 void update_values(const Update& op, Range values) { update_with(op, values); }
-void cast_ballots(const MomentumDirection& op, Range values) { update_with(op, values); }
+void momentum_directions(const MomentumDirection& op, Range values) { update_with(op, values); }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
@@ -64,7 +64,7 @@ namespace lockstep::ops::cpu {
 HWY_EXPORT(apply_tile);
 
 HWY_EXPORT(update_values);
-HWY_EXPORT(cast_ballots);
+HWY_EXPORT(momentum_directions);
 HWY_EXPORT(target_name);
 
 void run_rows(ThreadPool& pool, const Op& op, Extent extent) {
@@ -84,7 +84,7 @@ void run(ThreadPool& pool, const Update& op) {
 }
 
 void run(ThreadPool& pool, const MomentumDirection& op) {
-  run_tiles(pool, HWY_DYNAMIC_DISPATCH(cast_ballots), op, op.gradient.size());
+  run_tiles(pool, HWY_DYNAMIC_DISPATCH(momentum_directions), op, op.gradient.size());
 }
 
 std::string vector_target() { return HWY_DYNAMIC_DISPATCH(target_name)(); }

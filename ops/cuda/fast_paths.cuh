@@ -63,7 +63,7 @@ LOCKSTEP_FAST_PATH(Dropout, EachType<16>) { slot(0, op.in, op.out); }
 LOCKSTEP_FAST_PATH(SwiGlu, EachType<8>) { slot(0, op.in, op.out); }
 LOCKSTEP_FAST_PATH(SwiGluBackward, EachType<8>) { slot(0, op.in, op.grad_output, op.grad_input); }
 
-// Local steps combine fp32 alone, and Muon takes the rest.
+// The outer loop needs only fp32. The other types are for Muon.
 LOCKSTEP_FAST_PATH(Axpby, CompiledFor<16, Types<DType::kFp32, DType::kFp32, DType::kBf16>,
                                       Types<DType::kFp32, DType::kFp32, DType::kFp16>,
                                       Types<DType::kFp32, DType::kBf16, DType::kBf16>,

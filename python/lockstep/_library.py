@@ -36,6 +36,7 @@ library.lockstep_create.argtypes = (POINTER(Group), c_int, POINTER(c_void_p))
 library.lockstep_destroy.argtypes = (c_void_p,)
 library.lockstep_destroy.restype = None
 library.lockstep_allreduce.argtypes = (c_void_p, POINTER(Tensor), c_size_t, c_void_p)
+library.lockstep_codec_for.argtypes = (c_int, c_size_t, c_size_t, c_int)
 library.lockstep_key.argtypes = (c_uint64, c_uint64, c_uint64)
 library.lockstep_key.restype = c_uint64
 library.lockstep_bytes_sent.argtypes = (c_void_p,)

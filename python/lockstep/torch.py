@@ -13,8 +13,7 @@ from lockstep._library import codec_number, library
 __all__ = ["State", "all_reduce", "register"]
 
 _COMPRESSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SMALLEST_CODED = 4096
-_EXACT = codec_number("fp32")
+_FP32 = codec_number("fp32")
 
 
 class State:
@@ -25,17 +24,15 @@ class State:
         self._seed = seed
         self._group = model.process_group
         self._exchanges: dict[torch.device, Exchange] = {}
-        coarse = codec_number(codec)
-        # An embedding's rows get gradients of very different sizes, and a block's noise would
-        # drown the small ones.
-        fine = codec_number("4bit" if codec in ("2bit", "1bit") else codec)
+        asked = codec_number(codec)
         tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, tables)}
         # DDP rebuilds its buckets, so random numbers go by a parameter's place in the model.
         self._numbers_and_codecs: dict[int, tuple[int, int]] = {}
         for number, parameter in enumerate(model.parameters()):
-            is_small = parameter.dim() < 2 or parameter.numel() < _SMALLEST_CODED
-            chosen = _EXACT if is_small else fine if id(parameter) in embeddings else coarse
+            chosen = library.lockstep_codec_for(
+                asked, parameter.dim(), parameter.numel(), id(parameter) in embeddings
+            )
             self._numbers_and_codecs[id(parameter)] = number, chosen
             if parameter.requires_grad and parameter.device not in self._exchanges:
                 self._exchanges[parameter.device] = Exchange(self._group, parameter.device)

@@ -147,7 +147,7 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
 }  // namespace
 
 Json parse_json(std::string_view text) {
-  io::check_json_depth(text);
+  io::check_json_limits(text, std::ssize(text));  // A vocabulary may be of any size.
   return Json::parse(text);
 }
 

@@ -1,8 +1,8 @@
 #include "src/data/documents.h"
 
 #include <boost/algorithm/string/replace.hpp>
-#include <nlohmann/json.hpp>
 
+#include "io/json.h"
 #include "io/source.h"
 #include "io/text_file.h"
 #include "ops/base/error.h"
@@ -34,6 +34,11 @@ bool holds_json_lines(const io::Path& path) {
 
 std::string document_in(const std::string& line, const std::string& field, const io::Path& path,
                         Index number) {
+  try {
+    io::check_json_limits(line);
+  } catch (const Error& error) {
+    refuse("{} line {}: {}", path.string(), number, error.what());
+  }
   const nlohmann::json object = nlohmann::json::parse(line, nullptr, false);
   if (!object.is_object()) refuse("{} line {} is not a whole JSON object.", path.string(), number);
   const auto found = object.find(field);

@@ -36,7 +36,12 @@ std::vector<po::option> split_command_line(const std::vector<Flag>& flags, Argum
 }
 
 std::vector<po::option> split_config(const io::Path& path) {
-  std::string text(io::Mapping::of_file(path).text());
+  constexpr size_t kLargestConfigFile = size_t{8} << 20;
+  const io::Mapping file = io::Mapping::of_file(path);
+  if (file.text().size() > kLargestConfigFile)
+    refuse("{} is not a config file: it is larger than the limit of {}.", path.string(),
+           format_bytes(kLargestConfigFile));
+  std::string text(file.text());
   if (text.find('\0') != std::string::npos) {
     refuse("{} is not a config file: it is binary, or UTF-16. Save it as UTF-8.", path.string());
   }

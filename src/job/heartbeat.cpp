@@ -4,6 +4,7 @@
 #include <random>
 
 #include "src/job/shared_errors.h"
+#include "src/job/stop_conditions.h"
 
 namespace lockstep {
 
@@ -57,7 +58,7 @@ void Heartbeat::send(const Peer& peer, Kind kind, std::string_view text) const {
 void Heartbeat::take(const DatagramSocket::Datagram& datagram) {
   if (datagram.bounced && rank_ == 0) {
     for (Peer& peer : peers_) {
-      peer.is_gone |= peer.is_watched && peer.addresses[0].sin_port == datagram.peer.sin_port &&
+      peer.rejects |= peer.is_watched && peer.addresses[0].sin_port == datagram.peer.sin_port &&
                       peer.addresses[0].sin_addr.s_addr == datagram.peer.sin_addr.s_addr;
     }
   }
@@ -68,7 +69,7 @@ void Heartbeat::take(const DatagramSocket::Datagram& datagram) {
   Peer& peer = peers_[header.rank];
   if (rank_ == 0) peer.addresses = {datagram.peer};
   peer.missed_beats = 0;
-  peer.is_gone = false;
+  peer.rejects = false;
   peer.is_watched |= header.kind == Kind::kBeat;
   if (!std::exchange(peer.has_spoken, true)) send(peer, Kind::kBeat);
   if (header.kind == Kind::kEnd) Job::exit_at_once();
@@ -91,14 +92,17 @@ void Heartbeat::beat() {
     send(peer, peer.has_spoken ? Kind::kBeat : Kind::kHello);
     if (!peer.is_watched) continue;
     const double silence = ++peer.missed_beats * interval_;
-    is_over |= peer.is_gone || silence > limit;
-    if (peer.is_gone || silence > limit / 2) lost.push_back(rank);
+    // A firewall that reloads rejects datagrams too. If the process has ended, the launcher
+    // terminates the other ranks, and then there is no time to wait for the silence.
+    const bool has_ended = peer.rejects && was_terminated();
+    is_over |= has_ended || silence > limit;
+    if (has_ended || silence > limit / 2) lost.push_back(rank);
   }
   if (is_over && watches_) end_job(lost);
 }
 
 void Heartbeat::end_job(const std::vector<int>& lost) {
-  const bool is_gone = peers_[lost.front()].is_gone;
+  const bool is_gone = peers_[lost.front()].rejects && was_terminated();
   const std::string names = list_ranks(lost, [&](int rank) { return names_[rank]; });
   const Failure failure{
       is_gone ? fmt::format("{} ended without a word: killed, or out of memory.", names)

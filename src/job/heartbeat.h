@@ -46,7 +46,7 @@ class Heartbeat {
     std::vector<DatagramSocket::Address> addresses;
     bool has_spoken = false;
     bool is_watched = false;  // It has said that it hears this rank too.
-    bool is_gone = false;     // Its process has ended.
+    bool rejects = false;     // Its process has ended, or a firewall is in the way.
     int missed_beats = 0;     // Not seconds, so that a job that was suspended whole goes on.
   };
 

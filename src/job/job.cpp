@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "collectives/transports/mpi.h"
 #include "ops/base/machine.h"
 #include "ops/base/ticker.h"
 #include "src/job/heartbeat.h"
@@ -56,11 +57,12 @@ Job Job::start() {
   mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided),
              "MPI_Init_thread");
   if (provided < MPI_THREAD_SERIALIZED) fail("this MPI library does not allow threads.");
-  const auto probe = std::make_shared<StallProbe>(mpi::duplicate(MPI_COMM_WORLD, timeout));
+  const auto probe = std::make_shared<StallProbe>();
   timeout.extends = [probe](double /*waited*/) { return probe->poll(); };
   const char* node = std::getenv("LOCKSTEP_NODE");
   ProcessGroup group = mpi::make_group(MPI_COMM_WORLD, timeout, node == nullptr ? "" : node);
   if (group.size() == 1) refuse_lone_copies();
+  probe->connect(group);
   return Job(std::move(group), probe);
 }
 
@@ -92,6 +94,7 @@ void Job::leave() {
   std::fflush(nullptr);
   if (heartbeat_) heartbeat_->stop_watching();
   barrier();
+  if (probe_) probe_->disconnect(timeout());
   heartbeat_.reset();
   MPI_Finalize();
 }
@@ -105,16 +108,15 @@ void Job::abort(ExitStatus status) {
 }
 
 void Job::while_busy(const std::function<void()>& work) const {
-  constexpr double kLongest = 3600;  // A file system can hang too.
-  if (!probe_ || size() == 1) return work();
-  const Ticker beats(timeout().seconds / 4, [this, start = now()] {
-    if (now() - start < kLongest) probe_->say_busy();
-  });
+  if (!probe_) return work();
+  probe_->enter_busy(timeout().seconds / 4);
+  const auto leave_busy = [](StallProbe* probe) { probe->leave_busy(); };
+  const std::unique_ptr<StallProbe, decltype(leave_busy)> guard(probe_.get());
   work();
 }
 
 std::vector<int> Job::unresponsive_ranks() const {
-  return probe_ && size() > 1 ? probe_->unresponsive_ranks() : std::vector<int>();
+  return probe_ ? probe_->unresponsive_ranks() : std::vector<int>();
 }
 
 }  // namespace lockstep

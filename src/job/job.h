@@ -30,7 +30,7 @@ class Job : public ProcessGroup {
 
   const std::vector<std::string>& hosts() const { return hosts_; }  // By rank.
 
-  // Runs work that does not communicate, such as reading or writing files. For up to an hour, ranks
+  // Runs work that may wait for a disk, and that uses no Communicator. For up to an hour, ranks
   // that wait meanwhile do not take this one for stuck, unless the whole process stops.
   void while_busy(const std::function<void()>& work) const;
   // After a wait has timed out, finds the ranks that do not answer.

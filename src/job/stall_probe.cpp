@@ -3,66 +3,126 @@
 #include <thread>
 
 namespace lockstep {
+namespace {
 
-StallProbe::StallProbe(MPI_Comm communicator) : communicator_(communicator) {
-  int ranks = 0;
-  mpi::check(MPI_Comm_rank(communicator, &rank_), "MPI_Comm_rank");
-  mpi::check(MPI_Comm_size(communicator, &ranks), "MPI_Comm_size");
-  heard_.resize(ranks);
+constexpr double kProbeTickSeconds = 0.1;
+
+}  // namespace
+
+void StallProbe::connect(const ProcessGroup& job) {
+  if (job.size() == 1) return;
+  tag_ = job.reserve_tags();
+  network_ = job.network();
+  rank_ = job.rank();
+  peers_.resize(job.size());
+  for (int peer = 0; peer < job.size(); ++peer) {
+    if (peer != rank_) listen_to(peer);
+  }
+  ticker_.emplace(kProbeTickSeconds, [this] { tick(); });
 }
 
-// A signal is the tag of an empty message. Results go unchecked: the peer may well be gone.
+// A receive cannot be withdrawn, so each rank ends its peers' with a last message.
+void StallProbe::disconnect(const Timeout& timeout) {
+  ticker_.reset();
+  send_to_all(Signal::kGoodbye);
+  is_leaving_ = true;
+  const auto is_awaited = [](const Peer& peer) { return peer.receiving.has_value(); };
+  for (Watchdog watchdog(timeout); !sending_.empty() || std::ranges::any_of(peers_, is_awaited);) {
+    progress();
+    watchdog.idle([] { return "the other ranks to leave"; });
+  }
+}
+
+void StallProbe::listen_to(int peer) {
+  peers_[peer].receiving =
+      network_->receive(peer, tag_, std::as_writable_bytes(std::span(&peers_[peer].received, 1)));
+}
+
 void StallProbe::send(Signal signal, int peer) {
-  MPI_Request request = MPI_REQUEST_NULL;
-  if (MPI_Isend(nullptr, 0, MPI_BYTE, peer, static_cast<int>(signal), communicator_, &request) ==
-      MPI_SUCCESS)
-    MPI_Request_free(&request);
+  if (is_leaving_) return;
+  auto& [sent, request] = sending_.emplace_back(signal, 0);
+  try {
+    request = network_->send(peer, tag_, std::as_bytes(std::span(&sent, 1)));
+  } catch (const Error&) {  // The peer may well be gone, which is what a ping is to find out.
+    sending_.pop_back();
+  }
 }
 
 void StallProbe::send_to_all(Signal signal) {
-  const std::lock_guard lock(mutex_);
-  for (int peer = 0; peer < std::ssize(heard_); ++peer) {
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (peer != rank_) send(signal, peer);
   }
 }
 
-bool StallProbe::poll() {
-  const std::lock_guard lock(mutex_);
-  bool someone_is_busy = false;
-  while (true) {
-    int found = 0;
-    MPI_Status status{};
-    if (MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_, &found, &status) != MPI_SUCCESS ||
-        found == 0)
-      break;
-    MPI_Recv(nullptr, 0, MPI_BYTE, status.MPI_SOURCE, status.MPI_TAG, communicator_,
-             MPI_STATUS_IGNORE);
-    heard_[status.MPI_SOURCE] = true;
-    someone_is_busy |= status.MPI_TAG == static_cast<int>(Signal::kBusy);
-    if (status.MPI_TAG == static_cast<int>(Signal::kPing)) send(Signal::kPong, status.MPI_SOURCE);
+void StallProbe::progress() {
+  const auto is_over = [&](Network::Request request, Peer* from) {
+    try {
+      return network_->test(request);
+    } catch (const Error&) {  // As in `send`.
+      if (from != nullptr) from->received = Signal::kGoodbye;
+      return true;
+    }
+  };
+  while (!sending_.empty() && is_over(sending_.front().second, nullptr)) sending_.pop_front();
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    for (Peer& peer = peers_[rank]; peer.receiving && is_over(*peer.receiving, &peer);) {
+      peer.receiving.reset();
+      if (peer.received == Signal::kGoodbye) break;
+      peer.has_answered = true;
+      heard_busy_ |= peer.received == Signal::kBusy;
+      if (peer.received == Signal::kPing) send(Signal::kPong, rank);
+      listen_to(rank);
+    }
   }
-  return someone_is_busy;
 }
 
-void StallProbe::say_busy() {
-  constexpr int kPolls = 20;  // A first message to a peer has to make its connection.
+bool StallProbe::poll() {
+  constexpr double kPollSeconds = 0.02;  // Each poll asks the network about every rank.
+  const std::lock_guard lock(mutex_);
+  if (now() - polled_at_ < kPollSeconds) return false;
+  progress();
+  polled_at_ = now();
+  return std::exchange(heard_busy_, false);
+}
+
+void StallProbe::enter_busy(double interval) {
+  const std::lock_guard lock(mutex_);
+  busy_interval_ = interval;
+  if (busy_depth_++ == 0) busy_seconds_ = 0;
+}
+
+void StallProbe::leave_busy() {
+  const std::lock_guard lock(mutex_);
+  --busy_depth_;
+}
+
+void StallProbe::tick() {
+  constexpr double kLongestBusy = 3600;  // A file system can hang too.
+  constexpr int kPolls = 20;             // A first message to a peer has to make its connection.
+  const std::lock_guard lock(mutex_);
+  if (busy_depth_ == 0) return;
+  busy_seconds_ += kProbeTickSeconds;
+  silent_seconds_ += kProbeTickSeconds;
+  if (silent_seconds_ < busy_interval_ || busy_seconds_ > kLongestBusy) return;
+  silent_seconds_ = 0;
   send_to_all(Signal::kBusy);
   for (int i = 0; i < kPolls; ++i) {
-    poll();
+    progress();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
 std::vector<int> StallProbe::unresponsive_ranks() {
   constexpr double kListenSeconds = 2;
-  poll();
-  heard_.assign(heard_.size(), false);
+  const std::lock_guard lock(mutex_);
+  progress();
+  for (Peer& peer : peers_) peer.has_answered = false;
   send_to_all(Signal::kPing);
-  for (const double start = now(); now() - start < kListenSeconds; poll())
+  for (const double start = now(); !peers_.empty() && now() - start < kListenSeconds; progress())
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   std::vector<int> silent;
-  for (int peer = 0; peer < std::ssize(heard_); ++peer) {
-    if (peer != rank_ && !heard_[peer]) silent.push_back(peer);
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peer != rank_ && !peers_[peer].has_answered) silent.push_back(peer);
   }
   return silent;
 }

@@ -16,6 +16,7 @@ namespace lockstep {
 namespace {
 
 std::atomic<bool> signalled = false;
+std::atomic<bool> terminated = false;
 
 // The first validation and the first save have not been timed yet.
 double with_spare_time(double seconds) { return seconds - std::min(seconds / 10, 60.0); }
@@ -27,7 +28,10 @@ void catch_stop_signals() {
   sigemptyset(&caught);
   for (const int number : {SIGUSR1, SIGTERM, SIGINT}) {
     struct sigaction action {};
-    action.sa_handler = [](int /*number*/) { signalled = true; };
+    action.sa_handler = [](int caught_number) {
+      signalled = true;
+      if (caught_number == SIGTERM) terminated = true;
+    };
     action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
     sigaction(number, &action, nullptr);
     sigaddset(&caught, number);
@@ -39,6 +43,8 @@ void catch_stop_signals() {
   }).detach();
   pthread_sigmask(SIG_BLOCK, &caught, nullptr);
 }
+
+bool was_terminated() { return terminated; }
 
 StopConditions::StopConditions(double limit)
     : end_(limit > 0 ? now() + with_spare_time(limit) : std::numeric_limits<double>::max()) {

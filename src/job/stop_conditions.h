@@ -6,6 +6,7 @@ namespace lockstep {
 
 // From now on SIGUSR1, SIGTERM and SIGINT only set a flag. A second SIGINT ends the process.
 void catch_stop_signals();
+bool was_terminated();  // By SIGTERM, which is how a launcher ends a job.
 
 // Says when a run must stop: at a signal, or before its time runs out.
 class StopConditions {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "collectives/tensor_codec.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 
@@ -12,13 +13,14 @@ namespace {
 enum class Region { kCompressed, kMin4Bit, kSmall, kVectors, kStatistics, kTables, kFrozen };
 
 Region region_of(const Parameter& parameter) {
-  constexpr Index kSmallestCompressed = 8 * kBlock;
   if (parameter.is_frozen) return Region::kFrozen;
   if (parameter.role == Parameter::Role::kTable) return Region::kTables;
   if (parameter.role == Parameter::Role::kStatistics) return Region::kStatistics;
-  if (parameter.shape.size() < 2) return Region::kVectors;
-  if (size_of(parameter.shape) < kSmallestCompressed) return Region::kSmall;
-  return parameter.needs_4_bits ? Region::kMin4Bit : Region::kCompressed;
+  const Compression compression = compression_for(std::ssize(parameter.shape),
+                                                  size_of(parameter.shape), parameter.is_embedding);
+  if (compression == Compression::kNone)
+    return parameter.shape.size() < 2 ? Region::kVectors : Region::kSmall;
+  return compression == Compression::kMin4Bit ? Region::kMin4Bit : Region::kCompressed;
 }
 
 Tensor as_matrix(const Parameter& parameter, const Tensor& flat) {

@@ -49,8 +49,7 @@ struct Parameter {
   Index rows_of_a_sample = 0;
   // The matrix at the start of each row whose columns --max-norm limits. Default: the whole array.
   std::pair<Index, Index> unit_shape;
-  // Its rows get gradients of very different sizes, and a block's noise would drown the small ones.
-  bool needs_4_bits = false;
+  bool is_embedding = false;      // Of tokens or positions, with a dense gradient.
   bool is_hidden_matrix = false;  // Muon orthogonalises its updates.
   bool is_frozen = false;
   // Only products and lookups read it, and those take any type. If it is frozen, its layer computes
@@ -90,13 +89,11 @@ struct Parameter {
 };
 
 // Lays parameters out in flat buffers, in these regions:
-//   coded   large matrices, last layer first, each padded with zeros to whole blocks. Their
-//           gradients become final from the front, and travel through the codec.
-//   sensitive  large matrices, padded likewise, which take at least 4 bits
-//   small   matrices, which travel in fp32
-//   vectors (biases), which travel in fp32 and do not decay
-//   statistics, which travel in fp32 and are not trained
-//   tables  Only here does the gradient's layout differ.
+//   compressed  large matrices, last layer first, each padded with zeros to whole blocks. Their
+//               gradients become final from the front, and travel through the codec.
+//   min_4bit    large embeddings, padded likewise, which take at least 4 bits
+//   fp32        small matrices; vectors, which do not decay; and statistics, which are not trained
+//   tables      Only here does the gradient's layout differ.
 // Frozen parameters lie apart, and have no part in the gradient or in the optimizer's state.
 class Parameters {
  public:

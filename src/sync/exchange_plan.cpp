@@ -1,5 +1,7 @@
 #include "src/sync/exchange_plan.h"
 
+#include "collectives/tensor_codec.h"
+
 namespace lockstep {
 namespace {
 
@@ -60,9 +62,7 @@ Method ExchangePlan::for_tables() const {
 }
 
 Method ExchangePlan::for_min_4bit() const {
-  const bool is_coarse = block_bytes(compressed.codec) < block_bytes(Codec::kFourBit) &&
-                         compressed.codec != Codec::kVote;
-  return {compressed.algorithm, is_coarse ? Codec::kFourBit : compressed.codec,
+  return {compressed.algorithm, codec_for(Compression::kMin4Bit, compressed.codec),
           compressed.fixed_shards};
 }
 

@@ -21,6 +21,12 @@ void for_each_step(const nlohmann::json& part, const char* list, const Visit& vi
   for (const nlohmann::json& step : part.at(list)) for_each_step(step, list, visit);
 }
 
+// Before each step is added, since compiling its expression takes time and memory.
+void check_step_count(size_t so_far) {
+  if (so_far >= kMostTokenizerSteps)
+    refuse("it has more than the limit of {} steps.", kMostTokenizerSteps);
+}
+
 [[noreturn]] void refuse_step(std::string_view part, const std::string& type) {
   refuse("the {} {} is not built. Lockstep reads byte-level BPE, as GPT-2, Llama 3 and Qwen2 have.",
          part, printable(type));
@@ -58,14 +64,13 @@ Tokenizer::Tokenizer(const nlohmann::json& json, const TextFiles& files) : bpe_(
   read_post_processor(io::member(json, "post_processor"));
   find_end_of_text(io::member(json, "added_tokens"), files);
   if (bytes_.empty()) refuse("its vocabulary is empty.");
-  if (splits_.size() + normal_forms_.size() > kMostTokenizerSteps)
-    refuse("it has more than the limit of {} steps.", kMostTokenizerSteps);
 }
 
 void Tokenizer::read_normalizer(const nlohmann::json& json) {
   for_each_step(json, "normalizers", [&](const nlohmann::json& /*step*/, const std::string& type) {
     if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD")
       refuse_step("normalizer", type);
+    check_step_count(normal_forms_.size());
     normal_forms_.push_back(type);
   });
 }
@@ -74,6 +79,7 @@ void Tokenizer::read_pre_tokenizer(const nlohmann::json& json) {
   for_each_step(json, "pretokenizers", [&](const nlohmann::json& step, const std::string& type) {
     if (is_byte_level_)
       refuse("the pre_tokenizer {} after ByteLevel is not built.", printable(type));
+    check_step_count(normal_forms_.size() + splits_.size());
     Split& split = splits_.emplace_back();
     if (type == "ByteLevel") {
       is_byte_level_ = true;

@@ -138,7 +138,7 @@ const Parameter* share_embedding(const LayerSetup& setup, Index units) {
   }
   table->role = Parameter::Role::kDense;
   table->initial_bound = kTransformerBound;
-  table->needs_4_bits = true;
+  table->is_embedding = true;
   return table;
 }
 

@@ -39,7 +39,7 @@ class Positions : public PointwiseLayer {
                .shape = {rows, setup.input.back()},
                .initial_bound = kTransformerBound,
                .unit_shape = {setup.input.back(), 1},
-               .needs_4_bits = true} {
+               .is_embedding = true} {
     traits_.epilogue.bias = &table_;
     parameters_ = {&table_};
     announced_ = {&table_};
