@@ -43,10 +43,10 @@ add_library(lockstep_src STATIC
   monitor/starts.cpp monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
   monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
   optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
-  sync/average.cpp sync/exchange_plan.cpp sync/gradient_sync.cpp sync/local_steps.cpp
-  sync/reducer.cpp sync/round_reports.cpp sync/sum.cpp sync/touched_rows.cpp sync/vote.cpp
+  sync/average.cpp sync/exchange_plan.cpp sync/outer_loop.cpp
+  sync/reducer.cpp sync/round_reports.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
   train/class_weights.cpp train/definition.cpp train/initial_model.cpp train/loop.cpp
-  train/memory.cpp train/overview.cpp train/resume.cpp train/sampler.cpp train/settings.cpp train/stepper.cpp
+  train/memory.cpp train/overview.cpp train/resume.cpp train/sampler.cpp train/settings.cpp train/trainer.cpp
   train/train.cpp train/train_data.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src

@@ -95,9 +95,9 @@ void restore(const ProcessGroup& group, const io::Checkpoint& checkpoint, const 
   std::vector<float> values;
   for (const StateTensor& tensor : state) {
     const Arrays sources = sources_of(tensor, checkpoint);
-    for_each_piece(sources.empty() ? 0 : tensor.part.size(), io::kArrayPiece, [&](Range piece) {
+    for_each_piece(sources.empty() ? 0 : tensor.range.size(), io::kArrayPiece, [&](Range piece) {
       values.resize(piece.size());
-      if (group.is_leader()) read_mean(sources, tensor.part.begin + piece.begin, values);
+      if (group.is_leader()) read_mean(sources, tensor.range.begin + piece.begin, values);
       group.broadcast_bytes(std::as_writable_bytes(std::span(values)));
       if (!tensor.on_device().empty())
         write_values(stream, values, tensor.on_device().column_range(piece));

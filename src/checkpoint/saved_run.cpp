@@ -38,6 +38,7 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
   for (const auto& [name, counter] : kCounters)
     run.state.*counter = count_in(position.at(std::string(name)), 0);
   position.at("best_loss").get_to(run.state.best_loss);
+  run.state.has_final_average = position.value("has_final_average", false);
   run.state.loss_scale = {
       count_in(position.at("loss_scale_exponent"), 0, LossScale::kLargestExponent),
       count_in(position.at("loss_scale_calm_steps"), 0)};
@@ -68,6 +69,7 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
                 {"loss_scale_exponent", state.loss_scale.exponent},
                 {"loss_scale_calm_steps", state.loss_scale.calm_steps}};
   for (const auto& [name, counter] : kCounters) counters[std::string(name)] = state.*counter;
+  if (state.has_final_average) counters["has_final_average"] = true;
   put_json(checkpoint, "position", counters);
   put_json(checkpoint, "origin",
            {{"version", origin.version},

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "src/checkpoint/saved_model.h"
-#include "src/checkpoint/train_state.h"
+#include "src/optim/train_state.h"
 #include "src/sync/exchange_plan.h"
 
 namespace lockstep {

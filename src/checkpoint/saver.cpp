@@ -61,10 +61,10 @@ std::string Saver::weights_digest(const StateDict& state) const {
 std::vector<Floats> Saver::lay_out(const StateDict& state, io::Checkpoint& checkpoint) {
   const auto stays = [&](const StateTensor& tensor) {
     return !tensor.narrow.empty() ||
-           (!options_.takes_snapshot && tensor.shard == StateTensor::kReplicated);
+           (!options_.takes_snapshot && tensor.shard == StateTensor::kAll);
   };
   Index total = 0;
-  for (const StateTensor& tensor : state) total += stays(tensor) ? 0 : tensor.part.size();
+  for (const StateTensor& tensor : state) total += stays(tensor) ? 0 : tensor.range.size();
   Floats left = snapshot_.at_least(total, device_, stream_);
   Floats array;
   std::vector<Floats> targets;
@@ -79,7 +79,7 @@ std::vector<Floats> Saver::lay_out(const StateDict& state, io::Checkpoint& check
              std::ranges::copy(array.subspan(first, out.size()), out.begin());
            }});
     }
-    targets.push_back(stays(tensor) ? Floats() : slice(array, tensor.part));
+    targets.push_back(stays(tensor) ? Floats() : slice(array, tensor.range));
   }
   return targets;
 }
@@ -87,7 +87,7 @@ std::vector<Floats> Saver::lay_out(const StateDict& state, io::Checkpoint& check
 void Saver::collect_shards(const StateDict& state, const std::vector<Floats>& targets) const {
   for (size_t i = 0; i < state.size(); ++i) {
     const int owner = std::max(0, state[i].shard) % job_.size();
-    for_each_piece(owner == 0 ? 0 : state[i].part.size(), io::kArrayPiece, [&](Range piece) {
+    for_each_piece(owner == 0 ? 0 : state[i].range.size(), io::kArrayPiece, [&](Range piece) {
       std::vector<float> mine;
       if (job_.rank() == owner) mine = read_back(stream_, slice(state[i].values, piece));
       job_.send(std::as_writable_bytes(job_.is_leader() ? slice(targets[i], piece) : mine), owner,

@@ -14,7 +14,7 @@ namespace {
 constexpr const char* kPartsFolder = "workers";
 constexpr std::string_view kPartPrefix = "step-";
 
-Json position_json(const WorkerState::Position& position) {
+Json position_json(const WorkerPosition& position) {
   return {{"updates", position.updates},
           {"skipped", position.skipped},
           {"skipped_in_a_row", position.skipped_in_a_row},
@@ -23,7 +23,7 @@ Json position_json(const WorkerState::Position& position) {
           {"merges_at", position.merges_at}};
 }
 
-WorkerState::Position position_in(const Json& json) {
+WorkerPosition position_in(const Json& json) {
   const auto count = [&](const char* name) { return count_in(json.at(name), 0); };
   return {{count("updates"),
            count("skipped"),
@@ -34,23 +34,14 @@ WorkerState::Position position_in(const Json& json) {
           true};
 }
 
-// The weights that a worker last sent matter only until it has taken in that average.
-StateDict needed_tensors(const WorkerState& state, Index merges_at) {
-  StateDict tensors = state.tensors;
-  std::erase_if(tensors, [&](const StateTensor& tensor) {
-    return merges_at == 0 && tensor.path.starts_with("sent/");
-  });
-  return tensors;
-}
-
-std::string write_part(const WorkerState& state, Stream& stream, const io::Path& folder,
-                       Index step) {
+std::string write_part(const WorkerState& state, const StateDict& all, Stream& stream,
+                       const io::Path& folder, Index step) {
   io::Checkpoint part{.kind = std::string(kWorkerKind), .format_version = 2};
   put_json(part, "position", position_json(state.position));
   io::Digest digest;
   digest.add(part.texts["position"]);
   std::vector<float> values;
-  for (const StateTensor& tensor : needed_tensors(state, state.position.merges_at)) {
+  for (const StateTensor& tensor : state_of_worker(all, state.ranks.number)) {
     const io::NamedArray& array = part.arrays.emplace_back(array_on_device(tensor, stream));
     for_each_piece(array.size(), io::kArrayPiece, [&](Range piece) {
       values.resize(piece.size());
@@ -59,31 +50,28 @@ std::string write_part(const WorkerState& state, Stream& stream, const io::Path&
         fail(
             "training diverged: /{} of worker {} is not finite after step {}, and was not saved. "
             "Lower --lr.",
-            tensor.path, state.number, step);
+            tensor.path, state.ranks.number, step);
       digest.add(std::as_bytes(std::span(values)));
     });
   }
   part.texts["digest"] = digest.hex();
   std::error_code ignored;  // The write says what is wrong.
   create_directories(folder / kPartsFolder, ignored);
-  io::write_checkpoint(folder / part_name(step, state.number, digest.hex()), part);
+  io::write_checkpoint(folder / part_name(step, state.ranks.number, digest.hex()), part);
   return digest.hex();
 }
 
 // Returns why the part cannot be had, or nothing.
 std::string open_part(const WorkerState& state, const std::vector<io::Path>& folders, Index step,
                       const std::vector<std::string>& digests, io::Checkpoint& part) {
-  if (state.number >= std::ssize(digests)) return "the checkpoint lists no part for it.";
-  const io::Path name = part_name(step, state.number, digests[state.number]);
+  if (state.ranks.number >= std::ssize(digests)) return "the checkpoint lists no part for it.";
+  const io::Path name = part_name(step, state.ranks.number, digests[state.ranks.number]);
   const auto folder =
       std::ranges::find_if(folders, [&](const io::Path& one) { return exists(one / name); });
   try {
     part = io::open_checkpoint((folder == folders.end() ? folders.front() : *folder) / name);
-    if (part.texts["digest"] != digests[state.number])
+    if (part.texts["digest"] != digests[state.ranks.number])
       refuse("{} is not the part that the checkpoint lists.", part.name);
-    const Index merges_at =
-        unless_damaged(part, [&] { return position_in(json_in(part, "position")); }).merges_at;
-    check_holds(part, needed_tensors(state, merges_at));
     return "";
   } catch (const Error& error) {
     return error.what();
@@ -97,18 +85,18 @@ io::Path part_name(Index step, int worker, const std::string& digest) {
          fmt::format("{}{}-worker-{}-{:.8}.h5", kPartPrefix, step, worker, digest);
 }
 
-std::vector<std::string> save_parts(const Job& job, Sync& sync, Stream& stream,
+std::vector<std::string> save_parts(const Job& job, const std::vector<WorkerState>& states,
+                                    int workers, const StateDict& all, Stream& stream,
                                     const io::Path& folder, Index step) {
-  const std::vector<WorkerState> states = sync.own_states();
   if (states.empty() || !states.front().position.has_weights) return {};
   Json mine = Json::array();
   run_and_share_errors(job, [&] {
     for (const WorkerState& state : states) {
-      if (state.group.is_leader())
-        mine.push_back({state.number, write_part(state, stream, folder, step)});
+      if (state.ranks.group.is_leader())
+        mine.push_back({state.ranks.number, write_part(state, all, stream, folder, step)});
     }
   });
-  std::vector<std::string> digests(sync.workers());
+  std::vector<std::string> digests(workers);
   for (const std::string& theirs : job.all_gather(mine.dump())) {
     for (const Json& entry : Json::parse(theirs)) digests.at(entry[0]) = entry[1];
   }
@@ -130,26 +118,26 @@ void remove_old_parts(const io::Path& folder, Index step, const std::vector<Inde
   }
 }
 
-std::vector<std::string> load_parts(const Job& job, Sync& sync, Stream& stream,
-                                    const std::vector<io::Path>& folders, Index step,
-                                    const std::vector<std::string>& digests) {
-  const std::vector<WorkerState> states = sync.own_states();
+std::vector<std::string> load_parts(const Job& job, const std::vector<WorkerState>& states,
+                                    int workers, const std::function<StateDict()>& list,
+                                    Stream& stream, const std::vector<io::Path>& folders,
+                                    Index step, const std::vector<std::string>& digests) {
   if (states.empty() || step == 0) return {};
   std::string complaint;
   Index missing = 0;
   for (const WorkerState& state : states) {
     io::Checkpoint part;
     std::string why;
-    if (state.group.is_leader())
+    if (state.ranks.group.is_leader())
       job.while_busy([&] { why = open_part(state, folders, step, digests, part); });
-    state.group.broadcast(why);
+    state.ranks.group.broadcast(why);
     if (why.empty()) {
-      share_checkpoint(state.group, part);
+      share_checkpoint(state.ranks.group, part);
       state.position = position_in(json_in(part, "position"));
-      restore(state.group, part, needed_tensors(state, state.position.merges_at), stream);
-    } else if (state.group.is_leader() && missing++ == 0) {
-      complaint =
-          fmt::format("For worker {} on {}, {}", state.number, rank_name(job, job.rank()), why);
+      restore(state.ranks.group, part, state_of_worker(list(), state.ranks.number), stream);
+    } else if (state.ranks.group.is_leader() && missing++ == 0) {
+      complaint = fmt::format("For worker {} on {}, {}", state.ranks.number,
+                              rank_name(job, job.rank()), why);
     }
   }
   const std::vector<Index> counts = job.all_gather(missing);
@@ -159,7 +147,7 @@ std::vector<std::string> load_parts(const Job& job, Sync& sync, Stream& stream,
         fmt::format("{} of {} must start from the shared weights, so the bits will differ from "
                     "those of an unbroken run. {}",
                     std::accumulate(counts.begin(), counts.end(), Index{0}),
-                    count_of(sync.workers(), "worker"), first)};
+                    count_of(workers, "worker"), first)};
   }
   return {};
 }

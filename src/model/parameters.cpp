@@ -217,6 +217,7 @@ StateDict Parameters::state_dict() const {
     const Tensor own = parameter->values.flat();
     StateTensor& tensor = state.emplace_back(
         StateTensor{"model/" + parameter->name, parameter->shape, {0, parameter->range.size()}});
+    tensor.is_frozen = parameter->is_frozen;
     if (own.is_16_bit()) {
       tensor.narrow = own;
     } else if (!own.empty()) {

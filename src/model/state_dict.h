@@ -7,9 +7,10 @@
 
 namespace lockstep {
 
-// A named tensor that outlasts a step, or the part of one that belongs to a shard.
+// A named tensor that outlasts a step, or a range of one, and its owner: all ranks, a shard, or
+// under local steps a worker.
 struct StateTensor {
-  static constexpr int kReplicated = -1;
+  static constexpr int kAll = -1;
   // What a resume does if the checkpoint has no tensor of this path and shape.
   enum class IfAbsent {
     kRefuse,
@@ -19,10 +20,12 @@ struct StateTensor {
 
   std::string path;  // Its name in a checkpoint, such as optimizer/mean/dense_1/weight.
   std::vector<Index> shape;
-  Range part;     // The values of the flattened tensor that this entry stands for.
+  Range range;    // The values of the flattened tensor that this entry stands for.
   Floats values;  // On the device. Empty if they belong to the shard of another rank.
-  int shard = kReplicated;
+  int shard = kAll;
   IfAbsent if_absent = IfAbsent::kRefuse;
+  int worker = kAll;  // Only that worker's ranks list the entry, and each worker has its own paths.
+  bool is_frozen = false;
   // In place of `values`, for frozen weights that the device holds in 16 bits. They may have been
   // rounded, so a checkpoint takes them from where they came.
   Tensor narrow;
@@ -30,8 +33,13 @@ struct StateTensor {
   Tensor on_device() const { return narrow.empty() ? Tensor(values) : narrow; }
 };
 
-// The one list of a run's state, which saving, resuming and the digest all walk. Every rank lists
-// the same entries in the same order, and the parts of one tensor follow each other.
+// The one list of a run's state, which saving, resuming and the digest all walk. All ranks have its
+// entries in the same order, and the ranges of one tensor follow each other.
 using StateDict = std::vector<StateTensor>;
+
+inline StateDict state_of_worker(StateDict state, int worker) {
+  std::erase_if(state, [&](const StateTensor& tensor) { return tensor.worker != worker; });
+  return state;
+}
 
 }  // namespace lockstep

@@ -3,21 +3,20 @@
 namespace lockstep {
 
 Average::Average(const SyncContext& context)
-    : plan_(context.plan),
-      parameters_(context.parameters),
-      stream_(context.stream),
-      moved_(context.device, parameters_.flat_size()),
-      sum_(context.device, plan_.turns() > 1 ? moved_.size() : 0),
-      communicator_(plan_.connect(context.group, context.device, context.backend)) {}
+    : context_(context),
+      displacement_(context.device, context.parameters.flat_size()),
+      sum_(context.device, context.plan.turns() > 1 ? displacement_.size() : 0),
+      communicator_(context.plan.connect(context.group, context.device, context.backend)) {
+  context.stream.zero(displacement_.span());
+}
 
 // Tables travel whole, since a round touches too many of their rows for a list to pay.
-std::array<Average::Region, 4> Average::regions(Codec codec) const {
-  ExchangePlan plan = plan_;
-  plan.compressed.codec = codec;
-  return {{{plan.compressed, parameters_.compressed()},
-           {plan.for_min_4bit(), parameters_.min_4bit()},
-           {plan.fp32, parameters_.fp32()},
-           {plan.for_min_4bit(), {parameters_.fp32().end, parameters_.flat_size()}}}};
+std::vector<ExchangePlan::Region> Average::regions(Codec codec) const {
+  const Parameters& parameters = context_.parameters;
+  std::vector<ExchangePlan::Region> all = context_.plan.regions(parameters, codec);
+  const Method min_4bit = all[1].first;
+  all.emplace_back(min_4bit, Range{parameters.fp32().end, parameters.flat_size()});
+  return all;
 }
 
 Index Average::bytes(Codec codec) const {
@@ -27,36 +26,36 @@ Index Average::bytes(Codec codec) const {
   return total;
 }
 
-void Average::start(std::vector<ConstFloats> weights, ConstFloats shared, Key key) {
-  weights_ = std::move(weights);
-  shared_ = shared;
+void Average::start(Displacement displacement, Key key) {
+  write_displacement_ = std::move(displacement);
   key_ = key;
   turns_started_ = 0;
   start_turn();
 }
 
 void Average::start_turn() {
+  const ExchangePlan& plan = context_.plan;
   const int turn = turns_started_++;
   if (under_way_) under_way_->wait();
-  if (turn < std::ssize(weights_))
-    stream_.run(ops::Axpby{moved_.span(), 1, weights_[turn], -1, shared_});
-  for (const auto& [method, range] : regions(plan_.compressed.codec)) {
-    if (range.empty() || !plan_.exchanges()) continue;
-    under_way_ = communicator_.allreduce(
-        {method, moved_[range], slice(sum(), range), key_, ceil_div(range.begin, kBlock), turn},
-        stream_);
+  if (plan.shard_in(turn, context_.group.rank()) < plan.shards())
+    write_displacement_(turn, displacement_.span());
+  for (const auto& [method, range] : regions(plan.compressed.codec)) {
+    if (range.empty() || !plan.exchanges()) continue;
+    under_way_ = communicator_.allreduce({method, displacement_[range], slice(sum(), range), key_,
+                                          ceil_div(range.begin, kBlock), turn},
+                                         context_.stream);
   }
 }
 
 void Average::take_turns() {
-  while (under_way_ && under_way_->test() && turns_started_ < plan_.turns()) start_turn();
+  while (under_way_ && under_way_->test() && turns_started_ < context_.plan.turns()) start_turn();
 }
 
-ConstFloats Average::finish() {
-  while (turns_started_ < plan_.turns()) start_turn();
+Floats Average::finish() {
+  while (turns_started_ < context_.plan.turns()) start_turn();
   if (under_way_) under_way_->wait();
   under_way_.reset();
-  parameters_.clear_padding(stream_, sum());
+  context_.parameters.clear_padding(context_.stream, sum());
   return sum();
 }
 

@@ -1,42 +1,39 @@
 #pragma once
 
-#include "src/sync/sync.h"
+#include "src/sync/worker.h"
 
 namespace lockstep {
 
 // Sums how far all shards' weights have moved, behind the work of the compute stream.
 class Average {
  public:
+  // Writes how far the weights of this rank's shard in a turn have moved.
+  using Displacement = std::function<void(int turn, Floats out)>;
+
   explicit Average(const SyncContext& context);
 
   // Memory of the weights' size. The caller may use it while nothing is under way.
-  Floats scratch() const { return moved_.span(); }
-  // `weights` has those of each of this rank's shards. They and `shared` must stay as they are.
-  void start(std::vector<ConstFloats> weights, ConstFloats shared, Key key);
+  Floats scratch() const { return displacement_.span(); }
+  void start(Displacement displacement, Key key);
   bool progress() { return under_way_ && communicator_.progress(); }
   // Between steps: starts the next turn, if the last has ended.
   void take_turns();
-  ConstFloats finish();  // Returns the sum.
+  Floats finish();  // Returns the sum.
 
   const Communicator& communicator() const { return communicator_; }
   Index bytes(Codec codec) const;  // That this rank sends for one sum.
 
  private:
-  using Region = std::pair<Method, Range>;
-
-  std::array<Region, 4> regions(Codec codec) const;
+  std::vector<ExchangePlan::Region> regions(Codec codec) const;
   void start_turn();
-  Floats sum() const { return sum_.size() > 0 ? sum_.span() : moved_.span(); }
+  Floats sum() const { return sum_.size() > 0 ? sum_.span() : displacement_.span(); }
 
-  const ExchangePlan plan_;
-  const Parameters& parameters_;
-  Stream& stream_;
-  Buffer<float> moved_;
+  const SyncContext& context_;
+  Buffer<float> displacement_;
   Buffer<float> sum_;  // Only for several turns.
   Communicator communicator_;
   std::optional<Communicator::Handle> under_way_;
-  std::vector<ConstFloats> weights_;
-  ConstFloats shared_;
+  Displacement write_displacement_;
   Key key_;
   int turns_started_ = 0;
 };

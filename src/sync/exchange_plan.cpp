@@ -66,6 +66,15 @@ Method ExchangePlan::for_min_4bit() const {
           compressed.fixed_shards};
 }
 
+std::vector<ExchangePlan::Region> ExchangePlan::regions(const Parameters& parameters,
+                                                        Codec codec) const {
+  ExchangePlan plan = *this;
+  plan.compressed.codec = codec;
+  return {{plan.compressed, parameters.compressed()},
+          {plan.for_min_4bit(), parameters.min_4bit()},
+          {fp32, parameters.fp32()}};
+}
+
 bool ExchangePlan::gives_same_bits_as(const ExchangePlan& other) const {
   if (shards() != other.shards() || exchanges() != other.exchanges()) return false;
   const auto alike = [&](const Method& mine, const Method& theirs) {

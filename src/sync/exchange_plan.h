@@ -7,10 +7,11 @@ namespace lockstep {
 
 struct LocalStepSettings {
   Index every = 1;   // With 1 there are none.
-  Index delay = -1;  // The steps between sending an average and taking it in.
+  Index delay = -1;  // Workers apply each average this many steps after they sent it.
   std::optional<double> outer_rate;
   std::optional<double> outer_momentum;
 
+  bool are_taken() const { return every > 1; }
   // Fills in the defaults, or drops what is not used.
   void resolve();
 };
@@ -22,7 +23,7 @@ struct ExchangeSettings {
   LocalStepSettings local;
 };
 
-// What --shards, --allreduce and their defaults came to. Checkpoints keep it.
+// The resolved values of --shards, --allreduce and --codec. Checkpoints keep it.
 struct ExchangePlan {
   Topology topology;
   Method compressed;  // For the large matrices.
@@ -39,6 +40,9 @@ struct ExchangePlan {
   // Rows of tables take at least 16 bits: most of them are zero on most shards.
   Method for_tables() const;
   Method for_min_4bit() const;
+  // How each region of the parameters but the tables would travel under this codec.
+  using Region = std::pair<Method, Range>;
+  std::vector<Region> regions(const Parameters& parameters, Codec codec) const;
 
   double scratch_bytes(const Device& device, const Parameters& parameters) const;
   // All ranks call it together.

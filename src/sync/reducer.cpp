@@ -1,8 +1,9 @@
 #include "src/sync/reducer.h"
 
+#include <cmath>
+#include <cstring>
 #include <thread>
 
-#include "ops/base/clock.h"
 #include "ops/base/trace.h"
 
 namespace lockstep {
@@ -14,82 +15,102 @@ Index smallest_bucket(const Device& device) { return Index{1} << (device.is_host
 
 }  // namespace
 
-Reducer::Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan& plan,
-                 Parameters& parameters, Device& device, Stream& compute,
-                 std::function<bool()> other_progress)
-    : plan_(plan),
-      correction_(plan.exchanges() ? norm_correction(plan.compressed, plan.topology)
-                                   : NormCorrection()),
-      parameters_(parameters),
-      device_(device),
-      compute_(compute),
-      separate_sum_(device, plan.turns() > 1 ? std::ssize(parameters.gradient()) : 0),
-      sum_squares_(device, 2),
-      communicator_(plan.connect(group, device, backend)),
-      other_progress_(std::move(other_progress)) {
-  if (plan.compressed.codec == Codec::kFp32 && plan.shards() == plan.ranks()) {
-    const Floats registered = communicator_.register_buffer(std::ssize(parameters.gradient()));
-    if (!registered.empty()) parameters.keep_gradient_in(registered);
+Reducer::Reducer(SyncContext context, const OptimizerSettings& optimizer,
+                 std::function<bool()> also_progress)
+    : context_(std::move(context)),
+      correction_(plan_.exchanges() ? norm_correction(plan_.compressed, plan_.topology)
+                                    : NormCorrection()),
+      denoises_(optimizer.is_adam() && (correction_.noise > 0 || correction_.weight < 1)),
+      clips_(optimizer.clip_norm > 0),
+      separate_sum_(context_.device, plan_.turns() > 1 ? std::ssize(parameters_.gradient()) : 0),
+      communicator_(plan_.connect(context_.group, context_.device, context_.backend)),
+      also_progress_(std::move(also_progress)),
+      touched_rows_(context_.group, parameters_.tables()),
+      records_(context_.device, plan_.turns()),
+      host_records_(context_.device, plan_.turns()),
+      sum_squares_(context_.device, 2),
+      host_sum_squares_(context_.device, 2),
+      records_copied_(context_.device.make_event()),
+      squares_copied_(context_.device.make_event()) {
+  if (plan_.compressed.codec == Codec::kVote) vote_.emplace(context_, optimizer);
+  if (plan_.compressed.codec == Codec::kFp32 && plan_.shards() == plan_.ranks()) {
+    const Floats registered = communicator_.register_buffer(std::ssize(parameters_.gradient()));
+    if (!registered.empty()) context_.parameters.keep_gradient_in(registered);
   }
   // A CPU moves the exchange along between the tiles of its products, so that no thread spins.
-  device.set_progress_callback([this] {
+  context_.device.set_progress_callback([this] {
     while (progress()) {
     }
   });
 }
 
-bool Reducer::progress() {
-  const bool other_moved = other_progress_ && other_progress_();
-  return communicator_.progress() || other_moved;
+void Reducer::begin_step(const Step& step) {
+  step_ = step;
+  stream_.zero(records_.span());
 }
 
-void Reducer::begin_turn(int turn, Key step_key, GradientSquares* squares) {
+LossTotals* Reducer::begin_shard(int turn, Index samples) {
+  wait_for_buckets();
   turn_ = turn;
-  key_ = step_key;
-  squares_ = squares;
   sent_end_ = 0;
+  Record& record = records_.span()[turn];
+  if (vote_)
+    vote_->begin_shard(turn, samples, step_.samples, step_.loss_scale, &record.compressed_squares);
   if (is_below_16_bits(plan_.compressed.codec))
-    parameters_.clear_padding(compute_, parameters_.gradient());
+    parameters_.clear_padding(stream_, parameters_.gradient());
   for (const Parameter* table : parameters_.tables())
-    compute_.zero(slice(parameters_.gradient(), table->used_gradient()));
+    stream_.zero(slice(parameters_.gradient(), table->used_gradient()));
+  return &record.totals;
 }
 
 void Reducer::add(const Parameter& ready) {
+  Record& record = records_.span()[turn_];
   if (ready.role == Parameter::Role::kTable) {
-    measure(ready.used_gradient(), &squares_->fp32);
+    measure(ready.used_gradient(), &record.other_squares);
     return send(plan_.for_tables(), ready.used_gradient());
   }
-  const Index end = ready.range.end;
-  if (end > parameters_.compressed().end) return;  // add_rest sends those that are not coded.
-  const Range bucket{sent_end_, end / kBlock * kBlock};
-  if (bucket.size() < smallest_bucket(device_)) return;
-  measure(bucket, &squares_->compressed);
+  // What does not leave here leaves in end_shard.
+  if (ready.range.end > parameters_.compressed().end || (vote_ && vote_->needs_whole_gradient()))
+    return;
+  const Range bucket{sent_end_, ready.range.end / kBlock * kBlock};
+  if (bucket.size() < smallest_bucket(context_.device)) return;
+  measure(bucket, &record.compressed_squares);
   send(plan_.compressed, bucket);
   sent_end_ = bucket.end;
 }
 
-void Reducer::add_rest() {
+void Reducer::end_shard() {
+  Record& record = records_.span()[turn_];
   const Range rest{sent_end_, parameters_.compressed().end};
-  measure(rest, &squares_->compressed);
-  measure({parameters_.compressed().end, parameters_.trained().end}, &squares_->fp32);
+  measure(rest, &record.compressed_squares);
+  measure({rest.end, parameters_.trained().end}, &record.other_squares);
   send(plan_.compressed, rest);
   send(plan_.for_min_4bit(), parameters_.min_4bit());
   send(plan_.fp32, parameters_.fp32());
+  if (turn_ + 1 < plan_.turns()) return;
+  stream_.copy(records_.span(), host_records_.span());
+  stream_.record(*records_copied_);
 }
 
 void Reducer::measure(Range bucket, double* squares) {
-  const TraceSpan span(compute_, Activity::kCompute, "gradient norm");
-  compute_.run(
+  const TraceSpan span(stream_, Activity::kCompute, "gradient norm");
+  stream_.run(
       ops::ReduceSum{ops::Summand::kSquare, slice(parameters_.gradient(), bucket), squares});
 }
 
 void Reducer::send(const Method& method, Range bucket) {
   if (bucket.empty()) return;
-  const Floats gradient = slice(parameters_.gradient(), bucket);
-  if (before_send) before_send(bucket);
+  if (vote_) vote_->replace_gradient(bucket);
   if (!plan_.exchanges()) return;
-  under_way_ = communicator_.allreduce(
-      {method, gradient, slice(output(), bucket), key_, bucket.begin / kBlock, turn_}, compute_);
+  under_way_ =
+      communicator_.allreduce({method, slice(parameters_.gradient(), bucket),
+                               slice(output(), bucket), step_.key, bucket.begin / kBlock, turn_},
+                              stream_);
+}
+
+bool Reducer::progress() {
+  const bool other_moved = also_progress_();
+  return communicator_.progress() || other_moved;
 }
 
 void Reducer::progress_until(Event& event) {
@@ -102,31 +123,110 @@ void Reducer::progress_until(Event& event) {
   event.synchronize();
 }
 
-void Reducer::finish_turn() {
+void Reducer::wait_for_device() {
+  const TraceSpan span(stream_, Activity::kWaiting, "device wait");
+  progress_until(*records_copied_);
+}
+
+// After this, work on the stream may read the sum and overwrite the gradient.
+void Reducer::wait_for_buckets() {
   if (under_way_) under_way_->wait();
   under_way_.reset();
 }
 
-SummedGradient Reducer::sum_with_norm(double compressed_squares) {
-  double* squares = sum_squares_.span().data();
-  compute_.zero(sum_squares_.span());
-  compute_.run(
-      ops::ReduceSum{ops::Summand::kSquare, slice(output(), parameters_.compressed()), squares});
-  const auto add_uncompressed = [&](Range range) {
-    compute_.run(ops::ReduceSum{ops::Summand::kSquare, slice(output(), range), squares + 1});
+Reducer::Result Reducer::finish(unsigned requests) {
+  host_records_.span().front().requests = requests;
+  my_message_.assign(reinterpret_cast<const char*>(host_records_.span().data()),
+                     host_records_.span().size_bytes());
+  my_message_ += touched_rows_.message_ahead();
+  all_messages_.resize(my_message_.size() * plan_.ranks());
+  context_.group.start_all_gather(std::as_bytes(std::span(my_message_)),
+                                  std::as_writable_bytes(std::span(all_messages_)));
+  wait_for_buckets();
+  Result result = merge_records();
+  if (result.bad_shard >= 0) return result;
+  result.sum = summed_gradient();
+  if (vote_) vote_->keep_momenta();
+  return result;
+}
+
+Reducer::Result Reducer::merge_records() {
+  const TraceSpan span(stream_, Activity::kWaiting, "record wait");
+  context_.group.finish_all_gather();
+  const auto message_of = [&](int rank) {
+    return std::string_view(all_messages_).substr(rank * my_message_.size(), my_message_.size());
   };
-  add_uncompressed({parameters_.compressed().end, parameters_.trained().end});
-  for (const Parameter* table : parameters_.tables()) add_uncompressed(table->used_gradient());
-  return {.values = output(),
-          .norm = {0, squares, correction_.weight, correction_.noise * compressed_squares}};
+  for (int rank = 0; rank < plan_.ranks(); ++rank)
+    touched_rows_.receive_ahead(message_of(rank).substr(host_records_.span().size_bytes()));
+  Result result;
+  merged_ = {};
+  for (int shard = 0; shard < plan_.shards(); ++shard) {
+    Record record;
+    std::memcpy(&record, &message_of(shard % plan_.ranks())[shard / plan_.ranks() * sizeof(Record)],
+                sizeof(Record));
+    result.totals += record.totals;
+    result.requests |= record.requests;
+    merged_.compressed_squares += record.compressed_squares;
+    merged_.other_squares += record.other_squares;
+    const bool is_finite = std::isfinite(record.totals.loss) &&
+                           record.compressed_squares + record.other_squares < kLargestSquares;
+    if (!is_finite && result.bad_shard < 0) result.bad_shard = shard;
+  }
+  return result;
+}
+
+SummedGradient Reducer::summed_gradient() {
+  SummedGradient sum{.values = output(), .scale = 1 / step_.loss_scale, .is_noisy = denoises_};
+  const bool reports_norm = context_.group.is_leader() && plan_.exchanges();
+  if (vote_ || !(denoises_ || clips_ || reports_norm)) return sum;
+  double* squares = sum_squares_.span().data();
+  stream_.zero(sum_squares_.span());
+  const auto add_squares = [&](Range range, double* total) {
+    stream_.run(ops::ReduceSum{ops::Summand::kSquare, slice(sum.values, range), total});
+  };
+  add_squares(parameters_.compressed(), squares);
+  add_squares({parameters_.compressed().end, parameters_.trained().end}, squares + 1);
+  for (const Parameter* table : parameters_.tables())
+    add_squares(table->used_gradient(), squares + 1);
+  norm_ =
+      sum.norm = {0, squares, correction_.weight, correction_.noise * merged_.compressed_squares};
+  if (reports_norm) {  // Before the update, so that the device has work while the host waits.
+    stream_.copy(sum_squares_.span(), host_sum_squares_.span());
+    stream_.record(*squares_copied_);
+    norm_.squares = host_sum_squares_.span().data();
+  }
+  return sum;
+}
+
+std::optional<double> Reducer::gradient_norm() {
+  if (vote_ || !context_.group.is_leader()) return {};
+  if (!plan_.exchanges())
+    return std::sqrt(merged_.compressed_squares + merged_.other_squares) / step_.loss_scale;
+  progress_until(*squares_copied_);
+  return std::sqrt(norm_.true_compressed_squares() + norm_.squares[1]) / step_.loss_scale;
 }
 
 Index Reducer::bytes_per_step(Codec codec) const {
-  ExchangePlan plan = plan_;
-  plan.compressed.codec = codec;
-  return communicator_.bytes_to_send(plan.compressed, parameters_.compressed().size()) +
-         communicator_.bytes_to_send(plan.for_min_4bit(), parameters_.min_4bit().size()) +
-         communicator_.bytes_to_send(plan_.fp32, parameters_.fp32().size());
+  Index total = 0;
+  for (const auto& [method, range] : plan_.regions(parameters_, codec))
+    total += communicator_.bytes_to_send(method, range.size());
+  return total;
+}
+
+std::string Reducer::describe() const {
+  if (!plan_.exchanges()) return "gradients: one rank, so 0 bytes a step and no codec";
+  const auto bytes = [&](Codec codec) {
+    return format_bytes(static_cast<double>(bytes_per_step(codec)));
+  };
+  std::string text = fmt::format("gradients: {}\n  rank 0 sends {} a step",
+                                 plan_.describe(count_of(plan_.shards(), "shard"), communicator_),
+                                 bytes(plan_.compressed.codec));
+  if (plan_.compressed.codec != Codec::kFp32)
+    text += fmt::format(", against {} in fp32", bytes(Codec::kFp32));
+  if (!parameters_.tables().empty())
+    text += fmt::format("\n  and the rows that a step touches, in {}",
+                        name_in(kCodecs, plan_.for_tables().codec));
+  return text;
 }
 
 }  // namespace lockstep

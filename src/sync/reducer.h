@@ -1,75 +1,104 @@
 #pragma once
 
-#include "src/optim/optimizer.h"
-#include "src/sync/exchange_plan.h"
+#include "src/model/loss.h"
+#include "src/sync/touched_rows.h"
+#include "src/sync/vote.h"
 
 namespace lockstep {
 
-// The codecs square a rotated block's values in fp32, which would overflow not far above this.
-constexpr double kLargestSquares = 1e24;
-
-// Squared norms of a gradient's coded region, and of the rest, whose noise is negligible.
-struct GradientSquares {
-  double compressed = 0;
-  double fp32 = 0;
-};
-
-// Sums the shards' gradients in buckets, each of which leaves as soon as the backward pass has
-// finished it.
+// Sums the gradients of a worker's shards, as the Reducer of PyTorch's DDP does. They travel in
+// buckets, each of which leaves as soon as the backward pass has finished it.
+//
+// With the last buckets, each shard sends all ranks a record of its loss, its gradient's norm and
+// its rank's requests. All ranks merge the records in shard order, and so decide alike.
 class Reducer {
  public:
-  Reducer(const ProcessGroup& group, Backend backend, const ExchangePlan& plan,
-          Parameters& parameters, Device& device, Stream& compute,
-          std::function<bool()> other_progress = {});
-  ~Reducer() { device_.set_progress_callback({}); }
+  struct Step {
+    Key key;
+    Index samples = 0;  // In all of the worker's shards together.
+    float loss_scale = 1;
+  };
+
+  struct Result {
+    LossTotals totals;
+    unsigned requests = kNoRequest;     // Of all ranks together.
+    std::optional<SummedGradient> sum;  // Empty if the step must be skipped.
+    int bad_shard = -1;                 // The first whose loss or gradient was not finite.
+  };
+
+  // `also_progress` moves along an exchange that is not the reducer's own.
+  Reducer(SyncContext context, const OptimizerSettings& optimizer,
+          std::function<bool()> also_progress);
+  ~Reducer() { context_.device.set_progress_callback({}); }
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
 
-  // A turn carries one shard from each rank. Its norms are added to `squares`, on the device.
-  void begin_turn(int turn, Key step_key, GradientSquares* squares);
-  // Called when a parameter's gradient is final. Sends its bucket if that completes one.
+  // A step calls these in the order in which they stand, once the tables' rows are united.
+  void begin_step(const Step& step);
+  // These three are called in each turn, even if this rank's shard has no samples. The first
+  // returns where the shard's loss is to be added up, on the device.
+  LossTotals* begin_shard(int turn, Index samples);
   void add(const Parameter& ready);
-  // Sends the remaining buckets, after the backward pass.
-  void add_rest();
-  // Keeps the exchange moving while the host waits for the device.
-  void progress_until(Event& event);
-  // After this, work on the compute stream may read the sum and overwrite the gradient.
-  void finish_turn();
+  void end_shard();
+  void wait_for_device();
+  Result finish(unsigned requests);  // Waits for the other ranks.
+  // That of the sum without the codec's noise. Only the first rank knows it, and a vote has none.
+  std::optional<double> gradient_norm();
 
-  // The sum of the last step. Its norm needs the shards' squared norms in the coded region.
-  SummedGradient sum() const { return {output()}; }
-  SummedGradient sum_with_norm(double compressed_squares);
+  TouchedRows& touched_rows() { return touched_rows_; }
+  StateDict state_dict() const { return vote_ ? vote_->state_dict() : StateDict(); }
 
-  bool adds_noise() const { return correction_.noise > 0 || correction_.weight < 1; }
-  const Communicator& communicator() const { return communicator_; }
-  Index bytes_per_step(Codec codec) const;
-
-  // If set, it may rewrite each bucket of the gradient just before that is sent.
-  std::function<void(Range)> before_send;
+  Index bytes_sent() const { return communicator_.bytes_sent() + touched_rows_.bytes_sent(); }
+  Index bytes_per_step(Codec codec) const;  // Without the rows of tables.
+  std::string describe() const;
 
  private:
+  struct Record {
+    LossTotals totals;
+    // Squared norms of the gradient's compressed region, and of the rest, which has little noise.
+    double compressed_squares = 0;
+    double other_squares = 0;
+    std::uint64_t requests = kNoRequest;
+  };
+
   bool progress();
+  void progress_until(Event& event);
   void measure(Range bucket, double* squares);
   void send(const Method& method, Range bucket);
+  void wait_for_buckets();
+  Result merge_records();
+  SummedGradient summed_gradient();
   Floats output() const {
     return separate_sum_.size() > 0 ? separate_sum_.span() : parameters_.gradient();
   }
 
-  ExchangePlan plan_;
+  SyncContext context_;
+  const ExchangePlan& plan_ = context_.plan;
+  const Parameters& parameters_ = context_.parameters;
+  Stream& stream_ = context_.stream;
   NormCorrection correction_;
-  const Parameters& parameters_;
-  Device& device_;
-  Stream& compute_;
+  bool denoises_;  // The optimizer takes the codec's noise out of its second moment.
+  bool clips_;
   Buffer<float> separate_sum_;  // With several turns, the gradient cannot hold the sum.
-  Buffer<double> sum_squares_;
   Communicator communicator_;
-  std::function<bool()> other_progress_;
+  std::function<bool()> also_progress_;
   std::optional<Communicator::Handle> under_way_;
+  std::optional<Vote> vote_;
+  TouchedRows touched_rows_;
+  Buffer<Record> records_;  // One for each turn.
+  HostBuffer<Record> host_records_;
+  Buffer<double> sum_squares_;  // Of the sum's compressed region, and of the rest.
+  HostBuffer<double> host_sum_squares_;
+  std::unique_ptr<Event> records_copied_;
+  std::unique_ptr<Event> squares_copied_;
 
+  Step step_;
   int turn_ = 0;
-  Key key_;
-  GradientSquares* squares_ = nullptr;
   Index sent_end_ = 0;
+  std::string my_message_;  // The records, and the rows of the next step.
+  std::string all_messages_;
+  Record merged_;
+  ops::NormClip norm_;
 };
 
 }  // namespace lockstep

@@ -2,19 +2,21 @@
 
 namespace lockstep {
 
-void RoundReports::add(const StepResult& result) {
-  mine_.requests |= result.requests;
-  if (!result.fault) return;
-  const Fault& fault = *result.fault;
-  mine_.in_a_row = std::max(mine_.in_a_row, fault.in_a_row);
-  if (mine_.fault_step > 0) return;
-  mine_.fault_step = fault.step;
-  mine_.fault_rank = fault.rank;
-  fault.tensor.copy(mine_.tensor.data(), mine_.tensor.size() - 1);
+void RoundReports::add(const Notices& notices) {
+  mine_.requests |= notices.requests;
+  for (const Fault& fault : notices.faults) {
+    mine_.in_a_row = std::max(mine_.in_a_row, fault.in_a_row);
+    mine_.last_step = fault.step;
+    if (mine_.count++ > 0) continue;
+    mine_.step = fault.step;
+    mine_.rank = fault.rank;
+    fault.tensor.copy(mine_.tensor.data(), mine_.tensor.size() - 1);
+  }
 }
 
-void RoundReports::send(Index skipped, bool has_finite_weights) {
-  mine_.skipped = skipped;
+void RoundReports::send(const StepCounters& counters, bool has_finite_weights) {
+  mine_.skipped = counters.skipped;
+  mine_.skipped_in_a_row = counters.skipped_in_a_row;
   mine_.has_finite_weights = has_finite_weights ? 1 : 0;
   group_.start_all_gather(std::as_bytes(std::span(&mine_, 1)),
                           std::as_writable_bytes(std::span(all_)));
@@ -27,16 +29,18 @@ std::optional<int> RoundReports::receive() {
   return bad == all_.end() ? std::nullopt : std::optional<int>(bad - all_.begin());
 }
 
-void RoundReports::deliver(StepResult& result, StepCounters& of_run) {
-  of_run.skipped = 0;
+void RoundReports::deliver(Notices& notices, StepCounters& of_run) {
+  of_run.skipped = of_run.skipped_in_a_row = 0;
   for (const Report& report : all_) {
     of_run.skipped += report.skipped;
-    result.requests |= report.requests;
-    if (report.in_a_row > (result.fault ? result.fault->in_a_row : 0))
-      result.fault = {report.fault_step, report.fault_rank, report.tensor.data(), report.in_a_row};
+    of_run.skipped_in_a_row = std::max(of_run.skipped_in_a_row, report.skipped_in_a_row);
+    notices.requests |= report.requests;
+    if (report.count > 0)
+      notices.faults.push_back({report.step, report.last_step, report.count, report.in_a_row,
+                                report.rank, report.tensor.data()});
   }
   // What was asked for again since the reports left is now being done.
-  mine_.requests &= static_cast<std::uint16_t>(~result.requests);
+  mine_.requests &= static_cast<std::uint16_t>(~notices.requests);
 }
 
 }  // namespace lockstep

@@ -17,7 +17,7 @@ constexpr Index kMostSkippedInARow = 5;
 }  // namespace
 
 TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data,
-                     SavedRun& run, Replica& replica, Stepper& stepper, const OutFolder* folder,
+                     SavedRun& run, Replica& replica, Trainer& trainer, const OutFolder* folder,
                      SaveOptions saving)
     : job_(job),
       settings_(settings),
@@ -25,7 +25,7 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
       run_(run),
       state_(run.state),
       replica_(replica),
-      stepper_(stepper),
+      trainer_(trainer),
       total_steps_(
           total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, state_)),
       folder_(folder),
@@ -33,10 +33,9 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
   run_on_leader(job, [&] {
     metrics_ = std::make_unique<MetricsLog>(*folder / "metrics.jsonl", state_.step);
     progress_ = std::make_unique<Progress>(state_.step, total_steps_);
-    starts_ = std::make_unique<StartsLog>(
-        *folder / "starts.json", run, job.hosts(),
-        stepper.sync().plain_bytes_per_step() - stepper.sync().bytes_per_step(),
-        settings.local_flags);
+    starts_ = std::make_unique<StartsLog>(*folder / "starts.json", run, job.hosts(),
+                                          trainer.fp32_bytes_per_step() - trainer.bytes_per_step(),
+                                          settings.local_flags);
     job.set_failure_recorder(failure_recorder());
   });
 }
@@ -132,7 +131,7 @@ unsigned TrainLoop::requests(StopConditions& stop) {
   const bool touched = looks && std::ranges::any_of(data_.arrays(), &io::Array::was_touched);
   return (overdue ? kSaveRequest : kNoRequest) | (touched ? kCheckDataRequest : kNoRequest) |
          (stop.must_stop(saver_.longest_save() + longest_parts_,
-                         stepper_.sync().max_request_delay())
+                         trainer_.outer_loop().max_request_delay())
               ? kStopRequest
               : kNoRequest);
 }
@@ -143,16 +142,17 @@ void TrainLoop::take_step(unsigned requests) {
                                         total_steps_, report.epoch);
   const double started = now();
   const StepResult result =
-      stepper_.step(state_, report.rate, requests, state_.step + 1 == total_steps_);
-  stopped_ = (result.requests & kStopRequest) != 0 && !paused();
+      trainer_.step(state_, report.rate, requests, state_.step + 1 == total_steps_);
+  stopped_ = (result.notices.requests & kStopRequest) != 0 && !paused();
   report.step = state_.step;
   report.seconds = now() - started;
   report.bytes_sent = result.bytes_sent;
   report.gradient_norm = result.gradient_norm;
   report.skipped = result.is_skipped;
   report.train = Scores::of(data_.task, result.totals, result.predictions);
-  if (result.fault || (result.requests & kCheckDataRequest) != 0) check_data();
-  if (result.fault) handle_fault(*result.fault, report);
+  if (!result.notices.faults.empty() || (result.notices.requests & kCheckDataRequest) != 0)
+    check_data();
+  for (const Fault& fault : result.notices.faults) handle_fault(fault, report);
 
   current_valid_.reset();
   if (data_.valid && (is_due(settings_.valid_every) || finished())) current_valid_ = validate();
@@ -163,9 +163,11 @@ void TrainLoop::take_step(unsigned requests) {
     progress_->add(report, state_.offset == 0);
   }
   const bool wanted =
-      is_due(settings_.output.checkpoint_every) || (result.requests & kSaveRequest) != 0;
+      is_due(settings_.output.checkpoint_every) || (result.notices.requests & kSaveRequest) != 0;
   // A step that was skipped may follow one that went astray, so keep the checkpoints from before.
-  if ((wanted && !result.fault) || state_.is_best() || finished() || paused() || stopped_) save();
+  if ((wanted && result.notices.faults.empty()) || state_.is_best() || finished() || paused() ||
+      stopped_)
+    save();
 }
 
 bool TrainLoop::is_due(Index every) const {
@@ -189,7 +191,7 @@ void TrainLoop::handle_fault(const Fault& fault, const StepReport& report) {
 
 Scores TrainLoop::score(const Dataset& data) {
   const TraceSpan span(replica_.device.trace, Activity::kOther, "validation");
-  stepper_.sync().settle();
+  trainer_.outer_loop().load_global_weights();
   // Validation's layers are not traced, since they would blur the figures of a step.
   Stream& stream = *replica_.stream;
   stream.trace = nullptr;
@@ -212,12 +214,13 @@ Scores TrainLoop::validate() {
 
 // A checkpoint must never list a part that is not on disk, so training waits for these.
 void TrainLoop::save_workers() {
-  Sync& sync = stepper_.sync();
-  if (sync.own_states().empty()) return;
+  const std::vector<WorkerState> states = trainer_.outer_loop().worker_states();
+  if (states.empty()) return;
   saver_.wait();
   const double started = now();
-  run_.part_digests =
-      save_parts(job_, sync, *replica_.stream, settings_.output.folder, state_.step);
+  run_.part_digests = save_parts(job_, states, count_workers(run_.plan, settings_.exchange.local),
+                                 trainer_.state_dict(state_), *replica_.stream,
+                                 settings_.output.folder, state_.step);
   longest_parts_ = std::max(longest_parts_, now() - started);
   std::vector<Index> kept;
   if (job_.is_leader()) kept = folder_->steps_kept_at(state_.step);
@@ -228,16 +231,17 @@ void TrainLoop::save_workers() {
 }
 
 void TrainLoop::save() {
-  stepper_.sync().settle();
+  trainer_.outer_loop().load_global_weights();
   check_data();
   save_workers();
-  const std::vector<StepTimes> times = job_.all_gather(stepper_.times());
+  const std::vector<StepTimes> times = job_.all_gather(trainer_.times());
   run_on_leader(job_, [&] {
     metrics_->flush();
     job_.set_failure_recorder(failure_recorder());
   });
   saver_.save(
-      stepper_.state_dict(), run_, [this] { metrics_->sync(); },
+      state_of_worker(trainer_.state_dict(state_), StateTensor::kAll), run_,
+      [this] { metrics_->sync(); },
       [this, times, step = state_.step] {
         starts_->write(step, times, [this] { folder_->lease().check(); });
       });
@@ -250,9 +254,9 @@ void TrainLoop::conclude(bool took_steps) {
                   .stopped_early = out_of_patience(),
                   .flops_per_step = flops_of_step(0),
                   .valid = current_valid_};
-  stepper_.sync().settle();
-  if (stepper_.sync().max_request_delay() > 0)
-    outcome.bytes_per_step = std::llround(stepper_.sync().bytes_per_step());
+  trainer_.outer_loop().load_global_weights();
+  if (trainer_.outer_loop().max_request_delay() > 0)
+    outcome.bytes_per_step = std::llround(trainer_.bytes_per_step());
   if (data_.valid && !outcome.valid && !stopped_) outcome.valid = score(*data_.valid);
   if (data_.test && finished()) outcome.test = score(*data_.test);
   check_data();

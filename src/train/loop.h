@@ -4,8 +4,8 @@
 #include "src/job/stop_conditions.h"
 #include "src/monitor/progress.h"
 #include "src/monitor/starts.h"
-#include "src/train/stepper.h"
 #include "src/train/train_data.h"
+#include "src/train/trainer.h"
 
 namespace lockstep {
 
@@ -14,7 +14,7 @@ class TrainLoop {
  public:
   // Only the leader has a folder.
   TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
-            Replica& replica, Stepper& stepper, const OutFolder* folder, SaveOptions saving);
+            Replica& replica, Trainer& trainer, const OutFolder* folder, SaveOptions saving);
   ~TrainLoop() { job_.set_failure_recorder({}); }
   TrainLoop(const TrainLoop&) = delete;
   TrainLoop& operator=(const TrainLoop&) = delete;
@@ -47,7 +47,7 @@ class TrainLoop {
   SavedRun& run_;
   TrainState& state_;
   Replica& replica_;
-  Stepper& stepper_;
+  Trainer& trainer_;
   Index total_steps_;
   bool stopped_ = false;
   double data_checked_at_ = 0;

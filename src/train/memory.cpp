@@ -3,7 +3,7 @@
 #include "src/infer/evaluation.h"
 #include "src/job/shared_errors.h"
 #include "src/model/passes/backward_needs.h"
-#include "src/sync/sync.h"
+#include "src/sync/worker.h"
 #include "src/train/sampler.h"
 
 namespace lockstep {
@@ -92,23 +92,21 @@ class Estimate {
   void add_sync(const TrainSettings& settings, const ExchangePlan& plan) {
     MetaDevice& meta = meta_run->meta;
     Parameters& parameters = meta_run->model.parameters();
-    const SyncKind& sync = choose_sync(settings.exchange);
     const Index before = meta.allocated(Memory::kDevice);
-    const Optimizer optimizer(sync.update_for(settings.exchange, settings.optimizer), parameters,
-                              meta, *meta_run->stream);
-    const SyncMemory memory = sync.memory(
-        plan, {.weights = static_cast<double>(parameters.values().size_bytes()),
-               .gradient = meta_run->footprint.gradients,
-               .optimizer = static_cast<double>(meta.allocated(Memory::kDevice) - before),
-               .optimizer_state = bytes_in(optimizer.state_dict())});
+    const Optimizer optimizer(optimizer_after(plan.compressed.codec, settings.optimizer),
+                              parameters, meta, *meta_run->stream);
+    const SyncMemory memory =
+        sync_memory(plan, settings.exchange.local, parameters,
+                    static_cast<double>(meta.allocated(Memory::kDevice) - before),
+                    bytes_in(optimizer.state_dict()));
     Footprint& footprint = meta_run->footprint;
     footprint.optimizer = memory.held;
     footprint.exchange = plan.scratch_bytes(*hardware_.device, parameters);
     if (!meta.is_host() && hardware_.backend != Backend::kNccl)
       footprint.staging += footprint.exchange;
     const Index piece = std::min(parameters.count(), io::kArrayPiece);
-    footprint.save = memory.saved_from_shards + static_cast<double>(2 * sizeof(float) * piece);
-    snapshot = bytes_in(parameters.state_dict()) + memory.saved;
+    footprint.save = static_cast<double>(2 * sizeof(float) * piece);
+    snapshot = bytes_in(parameters.state_dict()) + memory.saved_by_leader;
   }
 
   const Hardware& hardware_;

@@ -33,27 +33,28 @@ std::string format_flops(double count) {
 }  // namespace
 
 std::string overview_of_run(const TrainSettings& settings, const TrainData& data,
-                            const Model& model, const std::string& memory, const Sync& sync) {
+                            const Model& model, const std::string& memory, const Trainer& trainer) {
   std::vector<std::string> lines = data.findings;
   lines.push_back(describe_data(data, settings));
   if (!data.class_weights.empty())
     lines.push_back(describe_class_weights(data.class_weights, data.task));
   lines.insert(lines.end(), {layer_table(model, data.task.input),
                              fmt::format("precision: {}", name_in(kPrecisions, model.precision())),
-                             memory, sync.describe()});
+                             memory, trainer.describe_exchange()});
   return join(lines, "\n");
 }
 
-std::string cost_of_run(const Model& model, const Sync& sync, Remaining remaining) {
+std::string cost_of_run(const Model& model, const Trainer& trainer, Remaining remaining) {
   const double flops = model.flops_per_sample() * static_cast<double>(remaining.batch);
   const auto steps = static_cast<double>(remaining.steps);
   return fmt::format(
       "a step: {} of operations on all ranks, and {} sent by rank 0\nto go: {}, with {} and {}",
-      format_flops(flops), format_bytes(sync.bytes_per_step()), count_of(remaining.steps, "step"),
-      format_flops(flops * steps), format_bytes(sync.bytes_per_step() * steps));
+      format_flops(flops), format_bytes(trainer.bytes_per_step()),
+      count_of(remaining.steps, "step"), format_flops(flops * steps),
+      format_bytes(trainer.bytes_per_step() * steps));
 }
 
-std::string figures_of_run(const Model& model, const RunMemory& memory, const Sync* sync,
+std::string figures_of_run(const Model& model, const RunMemory& memory, const Trainer* trainer,
                            Remaining remaining) {
   const Footprint& bytes = memory.footprint;
   const auto whole = [](double value) { return std::llround(value); };
@@ -86,7 +87,7 @@ std::string figures_of_run(const Model& model, const RunMemory& memory, const Sy
                    {"save", whole(bytes.save)}}}}},
                {"steps_left", remaining.steps},
                {"flops_per_step", model.flops_per_sample() * static_cast<double>(remaining.batch)}};
-  if (sync != nullptr) figures["bytes_per_step"] = whole(sync->bytes_per_step());
+  if (trainer != nullptr) figures["bytes_per_step"] = whole(trainer->bytes_per_step());
   return figures.dump(2);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "src/sync/sync.h"
 #include "src/train/memory.h"
+#include "src/train/trainer.h"
 
 namespace lockstep {
 
@@ -13,13 +13,13 @@ struct Remaining {
 
 // What a run prints before its first step: the data, the model, its memory and its exchange.
 std::string overview_of_run(const TrainSettings& settings, const TrainData& data,
-                            const Model& model, const std::string& memory, const Sync& sync);
+                            const Model& model, const std::string& memory, const Trainer& trainer);
 
 // The operations and bytes of one step, and of all that are left.
-std::string cost_of_run(const Model& model, const Sync& sync, Remaining remaining);
+std::string cost_of_run(const Model& model, const Trainer& trainer, Remaining remaining);
 
-// What --dry-run --json prints. A run that does not fit has no sync.
-std::string figures_of_run(const Model& model, const RunMemory& memory, const Sync* sync,
+// What --dry-run --json prints. A run that does not fit has no trainer.
+std::string figures_of_run(const Model& model, const RunMemory& memory, const Trainer* trainer,
                            Remaining remaining);
 
 }  // namespace lockstep

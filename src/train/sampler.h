@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "src/checkpoint/train_state.h"
+#include "src/optim/train_state.h"
 #include "src/train/settings.h"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include "io/misplaced.h"
 #include "src/job/shared_errors.h"
 #include "src/monitor/starts.h"
-#include "src/sync/sync.h"
+#include "src/sync/worker.h"
 
 namespace lockstep {
 namespace {
@@ -386,8 +386,12 @@ std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings
         "--allreduce native --codec fp16 would overflow on the scaled gradients of --precision "
         "fp16. Use --codec bf16.");
   }
-  choose_sync(settings.exchange)
-      .update_for(settings.exchange, settings.optimizer);  // Before data is read.
+  if (settings.exchange.local.are_taken() && settings.exchange.codec == Codec::kVote)
+    refuse(
+        "--sync-every cannot be used with --codec vote: an average needs sizes, and a vote gives "
+        "signs. Use 1bit or 2bit.");
+  optimizer_after(settings.exchange.codec,
+                  settings.optimizer);  // It may refuse, before data is read.
   std::vector<std::string> notes;
   settings.exchange.local.resolve();
   for (const char* flag : {"sync-delay", "outer-lr", "outer-momentum"}) {

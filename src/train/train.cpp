@@ -46,17 +46,24 @@ bool keeps_optimizer_state(const StartingPoint& start, const SavedRun& run,
          unchanged(start.saved.value(), run, {"optimizer", "momentum", "codec", "sync-every"});
 }
 
-void load_state(const Job& job, const StartingPoint& start, const Stepper& stepper,
+void load_state(const Job& job, const StartingPoint& start, Trainer& trainer, int workers,
                 const io::Path& folder, Replica& replica, SavedRun& run, Notes& notes) {
-  Sync& sync = stepper.sync();
-  const bool with_sync = keeps_optimizer_state(start, run, sync.state_dict());
-  const StateDict state = stepper.state_dict(with_sync);
+  StateDict state = state_of_worker(trainer.state_dict(run.state), StateTensor::kAll);
+  const auto is_models = [](const StateTensor& tensor) {
+    return tensor.path.starts_with("model/") || tensor.path.starts_with("carried/");
+  };
+  StateDict needed = state;
+  std::erase_if(needed, is_models);
+  const bool with_sync = keeps_optimizer_state(start, run, needed);
+  if (!with_sync) std::erase_if(state, std::not_fn(is_models));
   run_and_share_errors(job, [&] { check_holds(start.checkpoint, state); });
   restore(job, start.checkpoint, state, *replica.stream);
   replica.model.parameters().refresh_working_copy(*replica.stream);
-  notes.add(load_parts(job, sync, *replica.stream,
-                       {folder, io::Path(start.checkpoint.name).parent_path()}, run.state.step,
-                       start.saved.value().part_digests));
+  notes.add(load_parts(
+      job, trainer.outer_loop().worker_states(), workers,
+      [&] { return trainer.state_dict(run.state); }, *replica.stream,
+      {folder, io::Path(start.checkpoint.name).parent_path()}, run.state.step,
+      start.saved.value().part_digests));
   run_on_leader(job, [&] {
     if (start.goes_back)
       return notes.add(start.folder->go_back_to(start.checkpoint.name, run.state));
@@ -124,22 +131,18 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   });
   replica->loader.threads = hardware.threads;
   Parameters& parameters = replica->model.parameters();
-  const std::unique_ptr<Sync> sync =
-      choose_sync(settings.exchange)
-          .make({job, hardware.backend, run.plan, settings.optimizer, parameters, home,
-                 *replica->stream, settings.exchange.local, settings.key(Purpose::kCodec)});
-  Stepper stepper(job, sampler, settings.seed, *replica, *sync);
+  Trainer trainer(job, hardware.backend, run.plan, settings, sampler, *replica);
 
   const std::string overview =
-      overview_of_run(settings, data, replica->model, memory.describe(), *sync);
+      overview_of_run(settings, data, replica->model, memory.describe(), trainer);
   if (settings.dry_run) {
     print_ranks(job, hardware);
     for (const std::string& text : notes) note(job, text);
     const Remaining remaining = remaining_of(settings, run);
     const std::string text =
-        settings.json ? figures_of_run(replica->model, memory, sync.get(), remaining)
+        settings.json ? figures_of_run(replica->model, memory, &trainer, remaining)
                       : fmt::format("{}\n{}\nThis was a dry run: nothing was written.", overview,
-                                    cost_of_run(replica->model, *sync, remaining));
+                                    cost_of_run(replica->model, trainer, remaining));
     if (job.is_leader()) fmt::print("{}\n", text);
     return ExitStatus::kDone;
   }
@@ -148,12 +151,13 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
   return abort_on_lone_failure(job, [&] {
     const Key key = settings.key(Purpose::kWeights);
     if (start.saved) {
-      load_state(job, start, stepper, settings.output.folder, *replica, run, notes);
+      load_state(job, start, trainer, count_workers(run.plan, settings.exchange.local),
+                 settings.output.folder, *replica, run, notes);
     } else {
       notes.add(set_first_weights(job, start, key, *replica));
     }
     loop.emplace(
-        job, settings, data, run, *replica, stepper, start.folder.get(),
+        job, settings, data, run, *replica, trainer, start.folder.get(),
         SaveOptions{memory.takes_snapshot, originals_of_frozen(parameters, start.weights(), key)});
     start.initial.reset();
     start.checkpoint = {};  // An open file would keep its space once it is deleted.

@@ -19,21 +19,21 @@ class Checkpoints : public testing::Test {
   }
 
   // Training goes on while the file is written, which must not reach the file.
-  void save_and_step(Trainer& trainer) const {
+  void save_and_step(TestRank& trainer) const {
     Saver saver(trainer.job, folder.get(), trainer.replica.device, trainer.stream);
     SavedRun run;
     run.state = trainer.state;
-    saver.save(trainer.stepper.state_dict(), run,
+    saver.save(trainer.state_dict(), run,
                [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
     trainer.step();
     saver.wait();
   }
 
-  void load(Trainer& trainer) const {
+  void load(TestRank& trainer) const {
     io::Checkpoint checkpoint;
     if (trainer.job.is_leader()) checkpoint = io::open_checkpoint(path / "latest.h5");
     share_checkpoint(trainer.job, checkpoint);
-    restore(trainer.job, checkpoint, trainer.stepper.state_dict(), trainer.stream);
+    restore(trainer.job, checkpoint, trainer.state_dict(), trainer.stream);
   }
 
   io::Path path = io::Path(testing::TempDir()) / fmt::format("lockstep-checkpoints-{}", getpid());
@@ -41,15 +41,15 @@ class Checkpoints : public testing::Test {
 };
 
 TEST_F(Checkpoints, ResumeEverySyncToTheSameBitsOnOtherRanks) {
-  for (const TrainSettings& settings : every_sync()) {
+  for (const TrainSettings& settings : every_reduction()) {
     TrainState saved;
     std::string digest;
     Vector unbroken;
     on_threads("abc", [&](const ProcessGroup& group) {
-      Trainer trainer(group, settings);
+      TestRank trainer(group, settings);
       while (trainer.state.step < 2) trainer.step();
       if (group.is_leader()) saved = trainer.state;
-      if (group.rank() == 1) digest = replica_digest(trainer.stepper.state_dict(), trainer.stream);
+      if (group.rank() == 1) digest = replica_digest(trainer.state_dict(), trainer.stream);
       save_and_step(trainer);
       while (trainer.state.step < 6) trainer.step();
       if (group.is_leader()) unbroken = trainer.values_under("model/");
@@ -57,7 +57,7 @@ TEST_F(Checkpoints, ResumeEverySyncToTheSameBitsOnOtherRanks) {
     EXPECT_EQ(io::open_checkpoint(path / "latest.h5").weights_digest(), digest);
     for (const std::string nodes : {"a", "ab"}) {
       on_threads(nodes, [&](const ProcessGroup& group) {
-        Trainer trainer(group, settings);
+        TestRank trainer(group, settings);
         load(trainer);
         for (trainer.state = saved; trainer.state.step < 6;) trainer.step();
         EXPECT_TRUE(same_bits(trainer.values_under("model/"), unbroken));
@@ -72,7 +72,7 @@ TEST_F(Checkpoints, CarryTensorsOfSeveralPiecesAndStartNewShardsFromTheMean) {
   static_assert(kFeatures * 1000 > io::kArrayPiece);
   std::array<Vector, 3> momenta;
   on_threads("aa", [&](const ProcessGroup& group) {
-    Trainer trainer(group, settings);
+    TestRank trainer(group, settings);
     trainer.step();
     momenta[group.rank()] = trainer.values_under("shards/");
     save_and_step(trainer);
@@ -80,7 +80,7 @@ TEST_F(Checkpoints, CarryTensorsOfSeveralPiecesAndStartNewShardsFromTheMean) {
   std::ranges::transform(momenta[0], momenta[1], std::back_inserter(momenta[2]),
                          [](float a, float b) { return a / 2 + b / 2; });
   on_threads("aaa", [&](const ProcessGroup& group) {
-    Trainer trainer(group, settings);
+    TestRank trainer(group, settings);
     load(trainer);
     EXPECT_TRUE(trainer.values_under("shards/") == momenta[group.rank()]);
   });
@@ -89,7 +89,7 @@ TEST_F(Checkpoints, CarryTensorsOfSeveralPiecesAndStartNewShardsFromTheMean) {
 TEST_F(Checkpoints, AreNotWrittenWhenReplicasDiffer) {
   for (const int odd : {0, 2}) {
     on_threads("aaa", [&](const ProcessGroup& group) {
-      Trainer trainer(group, every_sync().front());
+      TestRank trainer(group, every_reduction().front());
       if (group.rank() == odd) trainer.parameters.values()[5] += 1;
       EXPECT_THAT(message_of([&] { save_and_step(trainer); }, ExitStatus::kFailed),
                   HasSubstr(fmt::format("the weights on rank {} (", odd)));
@@ -99,11 +99,11 @@ TEST_F(Checkpoints, AreNotWrittenWhenReplicasDiffer) {
 }
 
 TEST_F(Checkpoints, NameATensorThatIsMissingOrMisshapen) {
-  Trainer saved(ProcessGroup(), settings_for(Codec::kFp32, ops::UpdateRule::kSgd));
+  TestRank saved(ProcessGroup(), settings_for(Codec::kFp32, ops::UpdateRule::kSgd));
   save_and_step(saved);
-  Trainer adam(ProcessGroup(), settings_for(Codec::kFp32, ops::UpdateRule::kAdam));
+  TestRank adam(ProcessGroup(), settings_for(Codec::kFp32, ops::UpdateRule::kAdam));
   EXPECT_THAT(message_of([&] { load(adam); }), HasSubstr("has no /optimizer/mean/dense_1/weight"));
-  Trainer wider(ProcessGroup(), every_sync().front());
+  TestRank wider(ProcessGroup(), every_reduction().front());
   EXPECT_THAT(message_of([&] { load(wider); }),
               HasSubstr("/model/dense_1/weight has the shape [1100, 4]"));
 }

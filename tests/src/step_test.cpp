@@ -4,7 +4,7 @@ namespace lockstep::test {
 namespace {
 
 // Softmax regression in double: the sum of the samples' gradients, weights first, and their loss.
-std::pair<Exact, double> gradient_of(const Trainer& trainer, Range indices) {
+std::pair<Exact, double> gradient_of(TestRank& trainer, Range indices) {
   const Vector weights = trainer.values_under("model/");
   const Selection selection = trainer.sampler.select(trainer.state, indices);
   Exact gradient(weights.size());
@@ -27,12 +27,12 @@ std::pair<Exact, double> gradient_of(const Trainer& trainer, Range indices) {
 }
 
 // The third batch has three samples, so with four shards one of them is empty.
-TEST(SumSync, TakesTheStepsOfSgdOnTheWholeBatch) {
+TEST(Sum, TakesTheStepsOfSgdOnTheWholeBatch) {
   for (const auto& [nodes, shards] : {std::pair("a", 0), {"aa", 0}, {"abcd", 0}, {"aab", 4}}) {
     TrainSettings settings = settings_for(Codec::kFp32, ops::UpdateRule::kSgd, shards);
     settings.micro_batch = 2;
     on_threads(nodes, [&](const ProcessGroup& group) {
-      Trainer trainer(group, settings);
+      TestRank trainer(group, settings);
       Exact momentum((kFeatures + 1) * kClasses);
       for (const Index samples : {10, 10, 3, 10}) {
         const auto [gradient, loss] = gradient_of(trainer, trainer.sampler.batch_at(trainer.state));
@@ -51,10 +51,10 @@ TEST(SumSync, TakesTheStepsOfSgdOnTheWholeBatch) {
   }
 }
 
-TEST(VoteSync, MovesEachWeightAsMostShardsMomentaPoint) {
+TEST(Vote, MovesEachWeightAsMostShardsMomentaPoint) {
   for (const std::string nodes : {"a", "ab", "abc"}) {
     on_threads(nodes, [&](const ProcessGroup& group) {
-      Trainer trainer(group, settings_for(Codec::kVote, ops::UpdateRule::kSignum, 3));
+      TestRank trainer(group, settings_for(Codec::kVote, ops::UpdateRule::kSignum, 3));
       std::vector<Exact> momenta(3, Exact(kFeatures * kClasses));
       for (int step = 0; step < 4; ++step) {
         std::vector<int> margins(kFeatures * kClasses);
@@ -79,15 +79,15 @@ TEST(VoteSync, MovesEachWeightAsMostShardsMomentaPoint) {
   }
 }
 
-TEST(EverySync, GivesAllRanksTheSameBitsOnAnyNumberOfThem) {
-  for (const TrainSettings& settings : every_sync()) {
-    Trainer alone(ProcessGroup(), settings);
+TEST(EveryReduction, GivesAllRanksTheSameBitsOnAnyNumberOfThem) {
+  for (const TrainSettings& settings : every_reduction()) {
+    TestRank alone(ProcessGroup(), settings);
     const Vector initial = alone.values_under("model/");
     while (alone.state.step < 5) alone.step();
     EXPECT_NE(alone.values_under("model/"), initial);
     for (const std::string nodes : {"ab", "aab"}) {
       on_threads(nodes, [&](const ProcessGroup& group) {
-        Trainer trainer(group, settings);
+        TestRank trainer(group, settings);
         while (trainer.state.step < 5) trainer.step();
         EXPECT_TRUE(same_bits(trainer.values_under("model/"), alone.values_under("model/")));
       });
@@ -95,16 +95,18 @@ TEST(EverySync, GivesAllRanksTheSameBitsOnAnyNumberOfThem) {
   }
 }
 
-TEST(EverySync, SkipsAStepThatIsBadOnOneRankAndPassesOnRequests) {
-  for (const TrainSettings& settings : every_sync()) {
+TEST(EveryReduction, SkipsAStepThatIsBadOnOneRankAndPassesOnRequests) {
+  for (const TrainSettings& settings : every_reduction()) {
     on_threads("abc", [&](const ProcessGroup& group) {
-      Trainer trainer(group, settings);
-      EXPECT_EQ(trainer.step(group.rank() == 1 ? kStopRequest : kNoRequest).requests, kStopRequest);
+      TestRank trainer(group, settings);
+      EXPECT_EQ(trainer.step(group.rank() == 1 ? kStopRequest : kNoRequest).notices.requests,
+                kStopRequest);
       trainer.data.is_poisoned = group.rank() == 2;
       trainer.step();  // Its samples were read ahead.
       const Vector before = trainer.values_under("");
       const StepResult result = trainer.step();
-      const Fault fault = result.fault.value_or(Fault());
+      ASSERT_EQ(result.notices.faults.size(), 1);
+      const Fault& fault = result.notices.faults.front();
       EXPECT_EQ(fault.rank, 2);
       EXPECT_EQ(fault.tensor, "the output of dense_1");
       EXPECT_EQ(trainer.state.updates, 2);

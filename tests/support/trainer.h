@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/train/stepper.h"
+#include "src/train/trainer.h"
 #include "tests/support/numbers.h"
 #include "tests/support/thread_ranks.h"
 
@@ -38,20 +38,23 @@ inline Model with_loss(Model model, LossKind kind = LossKind::kSoftmax) {
 }
 
 // One rank of a run on the CPU.
-struct Trainer {
-  Trainer(const ProcessGroup& group, TrainSettings given) : job(group), settings(std::move(given)) {
+struct TestRank {
+  TestRank(const ProcessGroup& group, TrainSettings given)
+      : job(group), settings(std::move(given)) {
     parameters.initialize(stream, Key(1));
   }
 
   StepResult step(unsigned requests = kNoRequest) {
-    return stepper.step(state, settings.optimizer.rate.value_or(0), requests);
+    return trainer.step(state, settings.optimizer.rate.value_or(0), requests);
   }
 
+  StateDict state_dict() { return trainer.state_dict(state); }
+
   // This rank's values of the tensors whose paths start so.
-  Vector values_under(std::string_view prefix) const {
+  Vector values_under(std::string_view prefix) {
     Vector values;
-    for (const StateTensor& tensor : stepper.state_dict()) {
-      if (tensor.path.starts_with(prefix))
+    for (const StateTensor& tensor : state_dict()) {
+      if (tensor.path.starts_with(prefix) && tensor.worker == StateTensor::kAll)
         std::ranges::copy(tensor.values, std::back_inserter(values));
     }
     return values;
@@ -70,16 +73,12 @@ struct Trainer {
   Parameters& parameters = replica.model.parameters();
   ExchangePlan plan = plan_exchange(settings.exchange, hardware, parameters);
   Sampler sampler{data, task, settings, plan.shards()};
-  std::unique_ptr<Sync> sync =
-      choose_sync(settings.exchange)
-          .make({job, hardware.backend, plan, settings.optimizer, parameters, *hardware.device,
-                 stream, settings.exchange.local});
-  Stepper stepper{job, sampler, settings.seed, replica, *sync};
+  Trainer trainer{job, hardware.backend, plan, settings, sampler, replica};
   TrainState state;
 };
 
-// A case for each sync. Three shards make the bits the same on one to three ranks.
-inline std::vector<TrainSettings> every_sync() {
+// A sum and a vote. Three shards make the bits the same on one to three ranks.
+inline std::vector<TrainSettings> every_reduction() {
   std::vector all{settings_for(Codec::kOneBit, ops::UpdateRule::kAdamW, 3),
                   settings_for(Codec::kVote, ops::UpdateRule::kSignum, 3)};
   for (TrainSettings& settings : all) {

@@ -7,7 +7,7 @@
 #include "src/infer/footprint.h"
 #include "src/infer/library_plans.h"
 #include "src/job/shared_errors.h"
-#include "src/train/stepper.h"
+#include "src/train/trainer.h"
 
 namespace lockstep::selftest {
 namespace {
@@ -70,14 +70,11 @@ ShortRun train_briefly(const Job& job, const Hardware& hardware, const ArrayData
   Replica replica(*hardware.device, build(), task, capacity);
   Parameters& parameters = replica.model.parameters();
   parameters.initialize(*replica.stream, settings.key(Purpose::kWeights));
-  const std::unique_ptr<Sync> sync = choose_sync(settings.exchange)
-                                         .make({job, hardware.backend, plan, settings.optimizer,
-                                                parameters, replica.device, *replica.stream});
-  Stepper stepper(job, sampler, settings.seed, replica, *sync);
+  Trainer trainer(job, hardware.backend, plan, settings, sampler, replica);
   std::vector<double> losses;
   abort_on_lone_failure(job, [&] {
     for (TrainState state; state.step < kSteps;) {
-      losses.push_back(stepper.step(state, 0.05, kNoRequest).totals.loss);
+      losses.push_back(trainer.step(state, 0.05, kNoRequest).totals.loss);
     }
     replica.stream->synchronize();
     return ExitStatus::kDone;
