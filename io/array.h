@@ -105,8 +105,8 @@ class Array {
 };
 
 // Reads IDX and .npy, gzipped or not, and FILE:NAME in HDF5 and .npz, whatever the extension.
-// With `as_stored`, an HDF5 file's attributes and unwritten chunks are not looked at.
-Array load_array(const Path& path, bool as_stored = false);
+// With `raw_values`, an HDF5 file's attributes and unwritten chunks are not looked at.
+Array load_array(const Path& path, bool raw_values = false);
 
 // Guesses the file type from its first bytes, and says what to do about it. Empty if unknown.
 std::string_view advice_on(std::string_view start);
@@ -123,7 +123,7 @@ class Handle;
 
 // `contents` maps the file, so that a contiguous data set is read in place. It may be empty.
 Array hdf5_array(const hdf5::Handle& file, const std::string& path, const std::string& name,
-                 Mapping contents, bool as_stored = true);
+                 Mapping contents, bool raw_values = true);
 
 // Reads the bare uint16 of nanoGPT, or the token file of llm.c.
 Array load_token_file(const Path& path);

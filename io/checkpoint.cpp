@@ -157,13 +157,10 @@ NamedArray open_array(const hdf5::Handle& dataset, const StoredBytes& bytes, boo
 }
 
 void write_contents(const Path& path, const Checkpoint& checkpoint) {
-  const bool has_halves = std::ranges::any_of(checkpoint.arrays, [](const NamedArray& array) {
-    return !array.is_int8 && array.type != DType::kFp32;
-  });
   const hdf5::Lock lock;
   hdf5::Handle file = hdf5::create_file(path);
   hdf5::write_attribute(file, "format", kFormatName);
-  hdf5::write_attribute(file, "format_version", has_halves ? 3 : checkpoint.format_version);
+  hdf5::write_attribute(file, "format_version", kNewestFormat);
   hdf5::write_attribute(file, "kind", checkpoint.kind);
   std::string contents;
   for (const auto& [name, text] : checkpoint.texts) {
@@ -283,12 +280,9 @@ std::string checkpoint_kind(const Path& path) {
   }
 }
 
-Checkpoint open_checkpoint(const Path& path) { return open_as_checkpoint(path, true); }
-Checkpoint reopen_checkpoint(const Path& path) { return open_as_checkpoint(path, false); }
-
-Checkpoint open_model(const Path& path) {
-  Checkpoint checkpoint = open_checkpoint(path);
-  std::erase_if(checkpoint.arrays, std::not_fn(is_weight));
+Checkpoint read_checkpoint(const Path& path, ReadMode mode) {
+  Checkpoint checkpoint = open_as_checkpoint(path, mode != ReadMode::kUnverified);
+  if (mode == ReadMode::kModel) std::erase_if(checkpoint.arrays, std::not_fn(is_weight));
   return checkpoint;
 }
 

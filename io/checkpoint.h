@@ -39,8 +39,8 @@ struct Checkpoint {
   std::string kind = "training";
   std::map<std::string, std::string> texts;
   std::vector<NamedArray> arrays;
-  Index format_version = 1;  // The oldest that can hold its contents.
-  std::string name;          // Of the file it was read from, for messages.
+  Index format_version = kNewestFormat;  // Of the file that it was read from.
+  std::string name;                      // Of the file it was read from, for messages.
 
   const NamedArray* find(std::string_view path) const;
   // The digest of the arrays under model/, in their order, with all floats as fp32.
@@ -58,12 +58,14 @@ void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Chec
 // The kind of a checkpoint, which is not verified. Empty for any other file.
 std::string checkpoint_kind(const Path& path);
 
-// Verifies every checksum, and leaves the arrays' values in the file. Refuses a file that is
+enum class ReadMode {
+  kAll,
+  kModel,       // Without the arrays outside model/, which only a resume needs.
+  kUnverified,  // For a file that this process has just written or verified.
+};
+
+// Verifies the checksums, and leaves the arrays' values in the file. Refuses a file that is
 // foreign, damaged or of a newer format.
-Checkpoint open_checkpoint(const Path& path);
-// For one that this process has just written. It does not verify the arrays.
-Checkpoint reopen_checkpoint(const Path& path);
-// Opens it, and drops the arrays outside model/, which only a resume needs.
-Checkpoint open_model(const Path& path);
+Checkpoint read_checkpoint(const Path& path, ReadMode mode = ReadMode::kAll);
 
 }  // namespace lockstep::io

@@ -178,15 +178,14 @@ char find_decimal(const std::string& file, const Reading& reading, size_t first_
 }
 
 // The majority of cells decides. A few words among numbers are typos, and are refused later.
-std::vector<bool> numeric_columns(const Reading& reading, size_t first_row,
-                                  bool as_stored = false) {
+std::vector<bool> numeric_columns(const Reading& reading, size_t first_row) {
   std::vector<Index> lead(reading.width);
   for (size_t row = first_row; row < reading.rows.size(); ++row) {
     for (size_t column = 0; column < std::min(reading.width, reading.rows[row].size()); ++column) {
       const std::string& cell = reading.rows[row][column];
       if (is_number(cell) || is_dressed_number(cell)) {
         ++lead[column];
-      } else if (!is_missing_number(cell) || (as_stored && is_rare_missing_mark(cell))) {
+      } else if (!is_missing_number(cell)) {
         --lead[column];
       }
     }
@@ -230,7 +229,7 @@ double origin_of(const std::vector<std::string_view>& cells, char decimal) {
 void find_formats(const Reading& reading, size_t first_row, const CsvHints& hints,
                   CsvDialect& dialect) {
   dialect.formats.resize(reading.width);
-  for (size_t column = 0; column < reading.width && !hints.as_stored; ++column) {
+  for (size_t column = 0; column < reading.width; ++column) {
     std::vector<std::string_view> cells;
     for (size_t row = first_row; row < reading.rows.size(); ++row) {
       if (column < reading.rows[row].size() && !is_missing_number(reading.rows[row][column]))
@@ -289,7 +288,7 @@ CsvDialect find_dialect(const std::string& file, std::string_view start, bool is
     dialect.names.push_back(dialect.has_header ? as_utf8(top[column]) : std::to_string(column + 1));
   if (dialect.has_header) ++first;
   dialect.decimal = hints.decimal != 0 ? hints.decimal : find_decimal(file, reading, first);
-  dialect.is_numeric = numeric_columns(reading, first, hints.as_stored);
+  dialect.is_numeric = numeric_columns(reading, first);
   find_formats(reading, first, hints, dialect);
   return dialect;
 }

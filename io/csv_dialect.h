@@ -16,7 +16,6 @@ struct CsvHints {
   std::optional<bool> header;
   std::vector<std::string> expected;  // Names that its header should have.
   DateOrder dates = DateOrder::kUnknown;
-  bool as_stored = false;  // Look for no dates and no large numbers.
 };
 
 // How the cells of a column of numbers become fp32.

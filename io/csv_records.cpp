@@ -139,12 +139,8 @@ std::optional<double> number_in(std::string_view cell, char decimal) {
 }
 
 bool is_missing_number(std::string_view cell) {
-  return is_one_of({"", "na", "n/a", "nan", "null", "none", "#n/a", "?"}, cell) ||
-         is_rare_missing_mark(cell);
-}
-
-bool is_rare_missing_mark(std::string_view cell) {
-  return is_one_of({"<na>", "nat", "-nan", "\\n", "#div/0!", "#value!", "#num!", "#null!", "#ref!"},
+  return is_one_of({"", "na", "n/a", "nan", "null", "none", "#n/a", "?", "<na>", "nat", "-nan",
+                    "\\n", "#div/0!", "#value!", "#num!", "#null!", "#ref!"},
                    cell);
 }
 

@@ -43,8 +43,6 @@ std::optional<double> number_in(std::string_view cell, char decimal);
 
 // Whether the cell is empty or marks a missing number, as NA and null do.
 bool is_missing_number(std::string_view cell);
-// Those of the words that only pandas, databases and spreadsheets' errors use.
-bool is_rare_missing_mark(std::string_view cell);
 // The same words among classes, where "none" is an ordinary name.
 bool is_missing_class(std::string_view cell);
 

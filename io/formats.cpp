@@ -88,7 +88,7 @@ Array load_from_npz(const Address& address) {
   return read_array(source);
 }
 
-Array load_from_hdf5(const Address& address, Mapping contents, bool as_stored) {
+Array load_from_hdf5(const Address& address, Mapping contents, bool raw_values) {
   std::string name = address.file.string();
   const hdf5::Lock lock;
   try {
@@ -97,7 +97,7 @@ Array load_from_hdf5(const Address& address, Mapping contents, bool as_stored) {
     const std::string path =
         hdf5::has_link(file, linked) ? linked : choose(address, hdf5::datasets_in(file));
     name += ":/" + printable(path);
-    return hdf5_array(file, path, name, std::move(contents), as_stored);
+    return hdf5_array(file, path, name, std::move(contents), raw_values);
   } catch (const hdf5::Failure& failure) {
     refuse("cannot read {}: {}.", name, failure.what());
   }
@@ -128,12 +128,12 @@ bool holds_arrays(const Path& path) {
                              [&](const Format& format) { return start.starts_with(format.magic); });
 }
 
-Array load_array(const Path& path, bool as_stored) {
+Array load_array(const Path& path, bool raw_values) {
   const Address address = address_of(path);
   Mapping contents = Mapping::of_file(address.file);
   if (contents.text().starts_with("PK")) return load_from_npz(address);
   if (hdf5::is_hdf5(contents.text().substr(0, 4096)))
-    return load_from_hdf5(address, std::move(contents), as_stored);
+    return load_from_hdf5(address, std::move(contents), raw_values);
   if (!address.member.empty())
     refuse("{} is neither an HDF5 nor a .npz file, so it has no {}.", address.file.string(),
            printable(address.member));

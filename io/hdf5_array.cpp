@@ -127,7 +127,7 @@ Index samples_in_block(const Handle& creation, const ArrayLayout& layout, Index 
 }  // namespace
 
 Array hdf5_array(const Handle& file, const std::string& path, const std::string& name,
-                 Mapping contents, bool as_stored) {
+                 Mapping contents, bool raw_values) {
   const hdf5::Lock lock;
   Handle dataset = hdf5::open_own_dataset(file, path);
   const Handle creation(H5Dget_create_plist(dataset.id()));
@@ -139,7 +139,7 @@ Array hdf5_array(const Handle& file, const std::string& path, const std::string&
   const Index bytes = layout.checked_bytes(name);
   const auto stored = static_cast<Index>(H5Dget_storage_size(dataset.id()));
   require(stored > 0, "no values were ever written to it");
-  if (!as_stored) hdf5::apply_conventions(file, dataset, layout);
+  if (!raw_values) hdf5::apply_conventions(file, dataset, layout);
   hsize_t file_bytes = 0;
   checked(H5Fget_filesize(file.id(), &file_bytes));
   check_expansion(name, std::min(stored, static_cast<Index>(file_bytes)), bytes);

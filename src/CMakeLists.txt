@@ -1,5 +1,5 @@
 add_library(lockstep_src STATIC
-  checkpoint/out_folder.cpp checkpoint/restore.cpp checkpoint/saved_model.cpp
+  checkpoint/open.cpp checkpoint/out_folder.cpp checkpoint/restore.cpp checkpoint/saved_model.cpp
   checkpoint/saved_run.cpp checkpoint/saver.cpp checkpoint/worker_parts.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
@@ -17,6 +17,9 @@ add_library(lockstep_src STATIC
   data/vocabulary.cpp
   data/tokenizer/added_tokens.cpp data/tokenizer/bpe.cpp data/tokenizer/encoder.cpp
   data/tokenizer/pattern.cpp data/tokenizer/tokenize.cpp data/tokenizer/tokenizer.cpp
+  data/training/arrays.cpp data/training/class_weights.cpp data/training/data_settings.cpp
+  data/training/pictures.cpp data/training/tables.cpp data/training/texts.cpp
+  data/training/train_data.cpp
   diagnose/known_sum.cpp
   diagnose/bench/advice.cpp diagnose/bench/measure.cpp
   diagnose/selftest/collectives.cpp diagnose/selftest/kernels.cpp
@@ -45,9 +48,9 @@ add_library(lockstep_src STATIC
   optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
   sync/average.cpp sync/exchange_plan.cpp sync/outer_loop.cpp
   sync/reducer.cpp sync/round_reports.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
-  train/class_weights.cpp train/definition.cpp train/initial_model.cpp train/loop.cpp
-  train/memory.cpp train/overview.cpp train/resume.cpp train/sampler.cpp train/settings.cpp train/trainer.cpp
-  train/train.cpp train/train_data.cpp)
+  train/definition.cpp train/flags.cpp train/initial_model.cpp train/loop.cpp
+  train/memory.cpp train/overview.cpp train/resolve.cpp train/resume.cpp train/sampler.cpp train/trainer.cpp
+  train/train.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "io/output_guard.h"
+#include "src/checkpoint/open.h"
 
 namespace lockstep {
 namespace {
@@ -34,7 +35,7 @@ std::string abandoned_name() {
 // Nothing, if it is damaged.
 std::optional<Index> step_of(const io::Path& checkpoint) {
   try {
-    return SavedRun::read_from(io::open_checkpoint(checkpoint)).state.step;
+    return SavedRun::read_from(open_checkpoint(checkpoint)).state.step;
   } catch (const Error&) {
     return {};
   }
@@ -93,7 +94,7 @@ std::optional<io::Checkpoint> OutFolder::newest(std::vector<std::string>& notes)
   std::vector<std::pair<io::Path, std::string>> damaged;
   for (const io::Path& path : candidates) {
     try {
-      io::Checkpoint checkpoint = io::open_checkpoint(path);
+      io::Checkpoint checkpoint = open_checkpoint(path);
       SavedRun::read_from(checkpoint);
       for (const auto& [file, complaint] : damaged) {
         // The run will come to write these names again.

@@ -1,5 +1,6 @@
 #include "src/checkpoint/restore.h"
 
+#include "src/checkpoint/open.h"
 #include "src/job/shared_errors.h"
 
 namespace lockstep {
@@ -73,7 +74,7 @@ void share_checkpoint(const ProcessGroup& group, io::Checkpoint& checkpoint) {
 
 io::Checkpoint open_shared_model(const Job& job, const io::Path& path) {
   io::Checkpoint checkpoint;
-  run_on_leader(job, [&] { checkpoint = io::open_model(path); });
+  run_on_leader(job, [&] { checkpoint = open_checkpoint(path, io::ReadMode::kModel); });
   share_checkpoint(job, checkpoint);
   return checkpoint;
 }

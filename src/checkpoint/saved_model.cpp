@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::array<Named<ByteScale>, 3> kByteScales{{{"none", ByteScale::kNone},
                                                        {"divided", ByteScale::kDivided},
-                                                       {"as stored", ByteScale::kAsStored}}};
+                                                       {"as stored", ByteScale::kUndivided}}};
 
 Json columns_json(const std::vector<Column>& columns) {
   Json all = Json::array();
@@ -86,25 +86,6 @@ std::shared_ptr<const Pretrained> pretrained_in(const io::Checkpoint& checkpoint
   return std::make_shared<Pretrained>(std::move(pretrained));
 }
 
-// Whether the Lockstep of format 1 would misread the model, or lose a part of it.
-bool needs_format_2(const SavedModel& saved) {
-  constexpr std::array kNewWords{"rmsnorm",  "swiglu", "rope",    "kv_heads", "head_size",
-                                 "qkv_bias", "max=",   "zeropad", "shortcut"};
-  constexpr std::array kNewFlags{"freeze", "min-lr", "class-weights"};
-  const auto is_new = [&](const auto& setting) {
-    const std::string& value = setting.second;
-    const auto is_used = [&](const char* word) { return value.find(word) != std::string::npos; };
-    if (setting.first == "model") return std::ranges::any_of(kNewWords, is_used);
-    return (std::ranges::count(kNewFlags, setting.first) > 0 && !value.empty()) ||
-           (setting.first == "schedule" && (value == "linear" || value == "wsd")) ||
-           (setting.first == "optimizer" && value == "muon") ||
-           (setting.first == "sync-every" && value != "1");
-  };
-  const Task& task = saved.task;
-  return task.converts || task.pretrained || (task.vocabulary && task.vocabulary->tokenizer()) ||
-         std::ranges::any_of(saved.settings, is_new);
-}
-
 SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
   SavedModel saved{.is_int8 = checkpoint.kind == "int8"};
   json_in(checkpoint, "settings").get_to(saved.settings);
@@ -124,8 +105,7 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
     refuse("what it says of its pictures does not fit its data.");
   task.byte_scale = value_in(kByteScales, data.value("bytes", "none"));
   task.channels_first = data.value("channels_first", false);
-  task.as_stored = data.value("as_stored", checkpoint.kind != "weights");
-  task.converts = checkpoint.format_version > 1;
+  task.raw_values = !saved.setting("raw-values").empty();
   if (data.contains("mean")) task.normalization = {data.at("mean"), data.at("deviation")};
   if (task.normalization.mean.size() != task.normalization.deviation.size())
     refuse("its normalisation does not fit its data.");
@@ -191,8 +171,7 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
   if (!task.classes.empty())
     data.update({{"classes", task.classes}, {"centre_share", task.centre_share}});
   if (task.channels_first) data["channels_first"] = true;
-  data.update({{"bytes", name_in(kByteScales, task.byte_scale)}, {"as_stored", task.as_stored}});
-  checkpoint.format_version = needs_format_2(*this) ? 2 : 1;
+  data["bytes"] = name_in(kByteScales, task.byte_scale);
   if (!task.normalization.mean.empty())
     data.update({{"mean", task.normalization.mean}, {"deviation", task.normalization.deviation}});
   put_json(checkpoint, "data", data);

@@ -16,6 +16,9 @@ struct SavedModel {
   Index evaluation_block = kLargestEvaluationBlock;
   bool is_int8 = false;
 
+  std::string setting(const std::string& flag) const {  // Empty if it is not set.
+    return settings.contains(flag) ? settings.at(flag) : "";
+  }
   Model model() const;
   // For inference. It holds its weights in no more bits than the checkpoint and its products have.
   Model frozen_model(const io::Checkpoint& checkpoint) const;

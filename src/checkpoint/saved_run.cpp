@@ -93,12 +93,4 @@ SavedRun SavedRun::read_from(const io::Checkpoint& checkpoint) {
   return unless_damaged(checkpoint, [&] { return parse_run(checkpoint, std::move(run)); });
 }
 
-std::map<std::string, std::string> defining_settings(const cli::Flags& flags) {
-  std::map<std::string, std::string> settings;
-  for (const cli::Flag& flag : flags.all()) {
-    if (flag.role == cli::Role::kDefines) settings[flag.name] = flag.value.show();
-  }
-  return settings;
-}
-
 }  // namespace lockstep

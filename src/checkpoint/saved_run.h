@@ -29,7 +29,4 @@ struct SavedRun : SavedModel {
   static SavedRun read_from(const io::Checkpoint& checkpoint);
 };
 
-// The flags that define a run, with their values.
-std::map<std::string, std::string> defining_settings(const cli::Flags& flags);
-
 }  // namespace lockstep

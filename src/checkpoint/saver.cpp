@@ -1,6 +1,7 @@
 #include "src/checkpoint/saver.h"
 
 #include "ops/base/trace.h"
+#include "src/checkpoint/open.h"
 #include "src/job/shared_errors.h"
 
 namespace lockstep {
@@ -149,7 +150,7 @@ void Saver::write(io::Checkpoint checkpoint, const SavedRun& run) {
   folder_->save(checkpoint, run.state.step, run.state.is_best());
   if (options_.frozen.arrays.empty()) return;
   // From now on the run's own file serves, so the one that it started from may go.
-  const io::Checkpoint newest = io::reopen_checkpoint(*folder_ / "latest.h5");
+  const io::Checkpoint newest = open_checkpoint(*folder_ / "latest.h5", io::ReadMode::kUnverified);
   for (io::NamedArray& array : options_.frozen.arrays) array = *newest.find(array.path);
 }
 

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "io/digest.h"
+#include "src/checkpoint/open.h"
 #include "src/checkpoint/restore.h"
 #include "src/checkpoint/saved_json.h"
 #include "src/checkpoint/saver.h"
@@ -36,7 +37,7 @@ WorkerPosition position_in(const Json& json) {
 
 std::string write_part(const WorkerState& state, const StateDict& all, Stream& stream,
                        const io::Path& folder, Index step) {
-  io::Checkpoint part{.kind = std::string(kWorkerKind), .format_version = 2};
+  io::Checkpoint part{.kind = std::string(kWorkerKind)};
   put_json(part, "position", position_json(state.position));
   io::Digest digest;
   digest.add(part.texts["position"]);
@@ -69,7 +70,7 @@ std::string open_part(const WorkerState& state, const std::vector<io::Path>& fol
   const auto folder =
       std::ranges::find_if(folders, [&](const io::Path& one) { return exists(one / name); });
   try {
-    part = io::open_checkpoint((folder == folders.end() ? folders.front() : *folder) / name);
+    part = open_checkpoint((folder == folders.end() ? folders.front() : *folder) / name);
     if (part.texts["digest"] != digests[state.ranks.number])
       refuse("{} is not the part that the checkpoint lists.", part.name);
     return "";

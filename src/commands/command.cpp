@@ -93,7 +93,7 @@ void CommandLine::parse(std::string_view usage, std::string_view examples) {
     if (operand() && operand()->is_path) check_not_misplaced("", *operand());
     for (const cli::Flag& flag : all()) {
       const bool is_input = flag.value.is_path && flag.name != "out" && flag.name != "trace";
-      if (flag.given &&
+      if (flag.given() &&
           (is_input || (flag.name == "model" && flag.value.show().find('(') == std::string::npos)))
         check_not_misplaced(fmt::format("--{}: ", flag.name), flag.value);
     }
@@ -103,7 +103,8 @@ void CommandLine::parse(std::string_view usage, std::string_view examples) {
   for (const cli::Flag& flag : all()) {
     // Files may lie anywhere, and are compared by their contents.
     if (flag.name != "threads")
-      shared["--" + flag.name] = flag.value.is_path ? (flag.given ? "set" : "") : flag.value.show();
+      shared["--" + flag.name] =
+          flag.value.is_path ? (flag.given() ? "set" : "") : flag.value.show();
   }
   check_same(job_, shared);
 }

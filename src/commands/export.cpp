@@ -1,6 +1,7 @@
 #include "src/convert/export.h"
 #include "io/output_guard.h"
 #include "io/safetensors.h"
+#include "src/checkpoint/open.h"
 #include "src/checkpoint/restore.h"
 #include "src/commands/command.h"
 #include "src/convert/huggingface/export.h"
@@ -15,7 +16,7 @@ constexpr std::array<Named<std::string_view>, 4> kExportTypes{
     {{"auto", ""}, {"fp32", "F32"}, {"bf16", "BF16"}, {"fp16", "F16"}}};
 
 io::Checkpoint open_weights(const io::Path& path) {
-  io::Checkpoint checkpoint = io::open_model(path);
+  io::Checkpoint checkpoint = open_checkpoint(path, io::ReadMode::kModel);
   if (checkpoint.kind == "int8") dequantize(checkpoint);
   check_holds(checkpoint, SavedModel::read_from(checkpoint).model().parameters().state_dict());
   return checkpoint;

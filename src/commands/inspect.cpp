@@ -1,3 +1,4 @@
+#include "src/checkpoint/open.h"
 #include "src/checkpoint/saved_json.h"
 #include "src/checkpoint/saved_run.h"
 #include "src/commands/command.h"
@@ -57,7 +58,7 @@ ExitStatus run_inspect(Job& job, CommandLine& flags) {
       "  lockstep inspect runs/mlp/latest.h5 --json\n");
 
   run_on_leader(job, [&] {
-    const io::Checkpoint checkpoint = io::open_checkpoint(path);
+    const io::Checkpoint checkpoint = open_checkpoint(path);
     (json ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
   });
   return ExitStatus::kDone;

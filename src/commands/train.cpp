@@ -1,12 +1,10 @@
 #include "src/train/train.h"
-#include "io/misplaced.h"
 #include "src/commands/command.h"
 
 namespace lockstep {
 
 ExitStatus run_train(Job& job, CommandLine& flags) {
-  TrainSettings settings;
-  add_train_flags(flags, settings);
+  TrainFlags bound(flags);
   flags.parse(
       "lockstep train --train FILE --train-labels FILE --model LAYERS --out DIR [FLAGS]\n\n"
       "Trains a model. The same command again resumes the run, and so does --out DIR alone.",
@@ -17,13 +15,7 @@ ExitStatus run_train(Job& job, CommandLine& flags) {
     --model "dense(64) tanh dense(outputs)" --out runs/regression
   lockstep train --config examples/mlp.ini --shards 4 --out runs/same-on-1-to-4-ranks
 )help");
-
-  recall_local_flags(job, flags, settings);
-  run_and_share_errors(job, [&] {
-    settings.data.are_pictures = io::holds_pictures(settings.data.train.inputs);
-    check_train_flags(flags, settings);
-  });
-  return train(job, flags, settings);
+  return train(job, bound);
 }
 
 }  // namespace lockstep

@@ -39,7 +39,7 @@ bool can_crop(const Shape& image, const Shape& to) {
 
 ByteScale byte_scale_of(const io::Array& array) {
   if (array.is_uint8()) return ByteScale::kDivided;
-  return holds_bytes(array) && array.spread().most > 1 ? ByteScale::kAsStored : ByteScale::kNone;
+  return holds_bytes(array) && array.spread().most > 1 ? ByteScale::kUndivided : ByteScale::kNone;
 }
 
 bool is_alike(Shape one, Shape other) {
@@ -49,11 +49,11 @@ bool is_alike(Shape one, Shape other) {
 }
 
 ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss,
-                           bool as_stored)
+                           bool raw_values)
     : files_(std::make_shared<Files>(
-          Files{io::load_array(inputs_path, as_stored),
+          Files{io::load_array(inputs_path, raw_values),
                 labels_path.empty() ? std::nullopt
-                                    : std::optional(io::load_array(labels_path, as_stored))})),
+                                    : std::optional(io::load_array(labels_path, raw_values))})),
       least_{loss, inputs().axes() > 1 ? inputs().sample_shape() : Shape{1}},
       task_(least_),
       image_(least_.input),
@@ -180,7 +180,7 @@ void ArrayDataset::choose_divisor(const Task& task) {
   const bool are_pixels =
       holds_bytes(inputs()) &&
       (spread.most > 1 || inputs().type().kind != io::ElementType::Kind::kFloat);
-  const bool divides = inputs().is_uint8() ? task.byte_scale != ByteScale::kAsStored
+  const bool divides = inputs().is_uint8() ? task.byte_scale != ByteScale::kUndivided
                                            : are_pixels && task.byte_scale == ByteScale::kDivided;
   divisor_ = divides && task.ids == 0 ? 255 : 1;
 }

@@ -11,7 +11,7 @@ class ArrayDataset : public Dataset {
  public:
   // Refuses labels that do not match the samples or do not suit the loss. `labels` may be empty.
   ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss,
-               bool as_stored = false);
+               bool raw_values = false);
 
   Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& buffers, Index row) const override;

@@ -83,9 +83,7 @@ bool has_header_of_ids(const io::Path& file) {
 
 Corpus::Corpus(const io::Path& path, const TextSettings& settings,
                std::shared_ptr<const Vocabulary> vocabulary)
-    : name_(path.string()),
-      field_(settings.as_stored ? kWholeLines : settings.field),
-      vocabulary_(std::move(vocabulary)) {
+    : name_(path.string()), field_(settings.field), vocabulary_(std::move(vocabulary)) {
   const std::vector<io::Path> files = io::files_named_by(path);
   const bool has_ids = has_header_of_ids(files.front());
   const bool tokenizes =

@@ -14,7 +14,6 @@ struct TextSettings {
   Index min_count = 0;
   Index largest_vocabulary = 0;                // 0: no limit.
   std::string field = "text";                  // Of JSON Lines.
-  bool as_stored = false;                      // As in Task.
   std::shared_ptr<const Tokenizer> tokenizer;  // For a new vocabulary. May be null.
   int threads = 1;
 };
@@ -33,7 +32,6 @@ class Corpus {
   // A hash of the tokens, so gzip, line ends and the split into files make no difference.
   std::string digest() const;
   const io::Array* mapped() const { return mapped_ ? &*mapped_ : nullptr; }
-  bool had_json_lines() const { return had_json_lines_; }
   std::string describe() const;
 
  private:

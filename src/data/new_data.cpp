@@ -26,10 +26,9 @@ std::unique_ptr<Dataset> read_new_table(const io::Path& path, const TableSetting
 
 }  // namespace
 
-std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tables,
+std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettings& tables,
                                        const std::string& text_field, const Task& task, bool scored,
                                        int threads) {
-  tables.as_stored = task.as_stored;
   if (io::holds_pictures(files.inputs)) {
     if (!files.labels.empty())
       refuse("--labels is not for pictures: their subfolders name the classes.");
@@ -41,9 +40,7 @@ std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tab
   if (task.vocabulary) {
     if (!files.labels.empty()) refuse("--labels is not for a language model.");
     const auto text = std::make_shared<Corpus>(
-        files.inputs,
-        TextSettings{.field = text_field, .as_stored = task.as_stored, .threads = threads},
-        task.vocabulary);
+        files.inputs, TextSettings{.field = text_field, .threads = threads}, task.vocabulary);
     return std::make_unique<TextDataset>(text, Range{0, text->size()}, task);
   }
   if (task.schema && !files.labels.empty())
@@ -52,7 +49,7 @@ std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tab
     return read_new_table(files.inputs, tables, task, scored);
   if (scored && files.labels.empty()) refuse("--labels is needed.");
   auto samples =
-      std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss, task.as_stored);
+      std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss, task.raw_values);
   samples->serve(task);
   return samples;
 }

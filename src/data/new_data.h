@@ -11,7 +11,7 @@ struct DataFiles {
 };
 
 // Reads samples for an existing model. They need labels only if they are `scored` (evaluated).
-std::unique_ptr<Dataset> read_new_data(const DataFiles& files, TableSettings tables,
+std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettings& tables,
                                        const std::string& text_field, const Task& task, bool scored,
                                        int threads = 1);
 

@@ -18,7 +18,7 @@ class PictureDataset : public Dataset {
   Index label_of(Index sample) const override;
   bool is_slow_to_read() const override { return true; }
   std::vector<std::string> file_names() const override;
-  bool has_bytes() const override { return task_.byte_scale != ByteScale::kAsStored; }
+  bool has_bytes() const override { return task_.byte_scale != ByteScale::kUndivided; }
 
   std::vector<std::string> classes() const;
   Sides common_size() const;  // Refuses pictures whose sizes differ, as far as a few of them show.

@@ -79,8 +79,7 @@ Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, Lo
   for (Index index = 0; index < std::ssize(dialect.names); ++index) {
     // pandas and R write their row numbers under an empty name.
     const std::string& name = dialect.names[index];
-    if (unused.contains(index) || name.empty() || (is_made_up_name(name) && !settings.as_stored))
-      continue;
+    if (unused.contains(index) || name.empty() || is_made_up_name(name)) continue;
     schema.features.push_back({name, !dialect.is_numeric[index] || is_categorical[index]});
     if (!schema.features.back().is_text) schema.features.back().format = dialect.formats[index];
   }

@@ -29,7 +29,7 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
     if (const io::DateOrder own = file.dialect().formats[index].order;
         own != io::DateOrder::kUnknown)
       format.order = own;
-    const bool has_marks = is_target && !settings.as_stored && !column.takes_any_text &&
+    const bool has_marks = is_target && !column.takes_any_text &&
                            std::ranges::none_of(column.categories, io::is_missing_class);
     requests.push_back(
         {index, column.is_text, on_empty,
@@ -235,15 +235,11 @@ void TableDataset::check_targets() const {
 }
 
 Task TableDataset::task() const {
-  Task task{loss_,
-            {schema_.inputs()},
-            schema_.outputs(loss_),
-            nullptr,
-            std::make_shared<Schema>(schema_)};
-  const auto is_date = [](const Column& column) { return column.format.is_date; };
-  task.converts = std::ranges::any_of(schema_.features, is_date) ||
-                  std::ranges::any_of(schema_.targets, is_date);
-  return task;
+  return {loss_,
+          {schema_.inputs()},
+          schema_.outputs(loss_),
+          nullptr,
+          std::make_shared<Schema>(schema_)};
 }
 
 std::string TableDataset::describe_columns() const {

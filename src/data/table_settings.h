@@ -21,9 +21,8 @@ struct TableSettings {
   char decimal = 0;
   std::optional<bool> header;
   io::DateOrder dates = io::DateOrder::kUnknown;
-  bool as_stored = false;  // As in Task.
 
-  io::CsvHints hints() const { return {delimiter, decimal, header, targets, dates, as_stored}; }
+  io::CsvHints hints() const { return {delimiter, decimal, header, targets, dates}; }
 };
 
 // Only training chooses how columns are encoded.

@@ -37,7 +37,7 @@ struct Normalization {
 };
 
 // How the values from 0 to 255 in its training array reached a model. Later arrays must match.
-enum class ByteScale { kNone, kDivided, kAsStored };
+enum class ByteScale { kNone, kDivided, kUndivided };
 
 // What is known of a model from Hugging Face beside its layers. Fine-tuned models inherit it.
 struct Pretrained {
@@ -62,10 +62,7 @@ struct Task {
   double centre_share = 1;           // Of a picture's shorter side, outside training.
   ByteScale byte_scale = ByteScale::kNone;
   bool channels_first = false;  // In the training file. The model gets them last.
-  // The model was trained by a Lockstep that knew no dates, JSON Lines, large numbers, index
-  // columns, missing classes or HDF5 attributes. Its data must go on being read without those.
-  bool as_stored = false;
-  bool converts = false;  // Such a Lockstep would misread its data.
+  bool raw_values = false;      // The attributes of HDF5 files are ignored.
 
   // build_model sets the rest.
   Index ids = 0;                // The embedding's number of ids, or 0 if the inputs are values.

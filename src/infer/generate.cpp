@@ -4,6 +4,7 @@
 
 #include "io/encoding.h"
 #include "io/predictions.h"
+#include "src/checkpoint/open.h"
 #include "src/data/corpus.h"
 #include "src/data/tokenizer/tokenizer.h"
 #include "src/infer/predictor.h"
@@ -58,7 +59,7 @@ bool ends_text(const Task& task, Index token) {
 }  // namespace
 
 void generate(const io::Path& path, const GenerateSettings& settings, Device& device) {
-  const io::Checkpoint checkpoint = io::open_model(path);
+  const io::Checkpoint checkpoint = open_checkpoint(path, io::ReadMode::kModel);
   const SavedModel saved = SavedModel::read_from(checkpoint);
   if (!saved.task.vocabulary) refuse("{} is not a language model.", checkpoint.name);
   const Vocabulary& vocabulary = *saved.task.vocabulary;

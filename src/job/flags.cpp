@@ -113,9 +113,12 @@ void Flags::mutually_exclusive(const std::string& one, const std::string& other)
   exclusive_.insert({{one, other}, {other, one}});
 }
 
-void Flags::assume(const std::string& name, const std::string& text) {
+bool Flags::offer(const std::string& name, const std::string& text, Source source) {
   Flag& flag = find(name, "");
-  if (!std::exchange(flag.given, true)) flag.set(text);
+  if (flag.source >= source) return false;
+  flag.set(text, fmt::format("--{}, from the {}", name, name_in(kSources, source)));
+  flag.source = source;
+  return true;
 }
 
 Flag& Flags::find(const std::string& name, const std::string& complaint) {
@@ -140,7 +143,7 @@ Flag& Flags::find(const std::string& name, const std::string& complaint) {
 
 bool Flags::given(std::string_view name) const {
   return std::any_of(flags_.begin(), flags_.end(),
-                     [&](const Flag& flag) { return flag.given && flag.name == name; });
+                     [&](const Flag& flag) { return flag.given() && flag.name == name; });
 }
 
 void Flags::parse(Arguments arguments) {
@@ -170,7 +173,7 @@ void Flags::parse(Arguments arguments) {
                                                        printable(option.string_key)));
       if (text.starts_with("--")) refuse("--{} needs a value.", flag.name);
       flag.set(text);
-      flag.given = true;
+      flag.source = Source::kCommandLine;
     }
   }
   if (operand_ && !has_operand) refuse("a {} is needed. See --help.", operand_->placeholder);
@@ -190,7 +193,7 @@ void Flags::read_config(const io::Path& path, const std::set<std::string>& overr
     std::string text = unquoted(option.value.front());
     if (flag.value.is_path && !text.empty()) text = path.parent_path() / text;
     flag.set(text, fmt::format("{}: {}", path.string(), key));
-    flag.given = true;
+    flag.source = Source::kConfig;
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <set>
 #include <span>
@@ -17,6 +18,17 @@ enum class Role {
   kDefines,  // Helps decide a run's result, so checkpoints keep it.
 };
 
+// Where a flag's value comes from. Each overrides those before it.
+enum class Source { kDefault, kFineTuning, kInit, kCheckpoint, kLastStart, kConfig, kCommandLine };
+
+inline constexpr std::array<Named<Source>, 7> kSources{{{"default", Source::kDefault},
+                                                        {"fine-tuning", Source::kFineTuning},
+                                                        {"init", Source::kInit},
+                                                        {"checkpoint", Source::kCheckpoint},
+                                                        {"last start", Source::kLastStart},
+                                                        {"config", Source::kConfig},
+                                                        {"command line", Source::kCommandLine}}};
+
 struct Flag {
   std::string name;
   Value value;
@@ -24,8 +36,9 @@ struct Flag {
   std::string help;
   Role role = Role::kLocal;
   std::string topic;
-  bool given = false;
+  Source source = Source::kDefault;
 
+  bool given() const { return source >= Source::kLastStart; }  // By the user, now or then.
   // A refusal names `origin`, or else the flag.
   void set(const std::string& text, const std::string& origin = "") const;
 };
@@ -38,13 +51,13 @@ class Flags {
   // The argument that stands without a flag: one, unless it repeats.
   void operand(Value value);
 
-  // These two exclude each other, so either one on the command line sets aside the other in a file.
+  // These two exclude each other, so either one on the command line overrides the other in a file.
   void mutually_exclusive(const std::string& one, const std::string& other);
 
   // Flags win over the config file, and a later flag over an earlier one.
   void parse(Arguments arguments);
-  // Sets a flag as if it had been given, unless it was.
-  void assume(const std::string& name, const std::string& text);
+  // Sets a flag, unless its value has a stronger source. Returns whether it did.
+  bool offer(const std::string& name, const std::string& text, Source source);
 
   const std::vector<Flag>& all() const { return flags_; }
   const std::optional<Value>& operand() const { return operand_; }

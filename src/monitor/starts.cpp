@@ -25,7 +25,7 @@ StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string
   starts_ = starts.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-StartsLog::Flags StartsLog::last_local_flags(const io::Path& path) {
+StartsLog::Flags StartsLog::last_flags(const io::Path& path) {
   try {
     const Json starts = parse_json(io::Mapping::of_file(path).text());
     return starts.at(starts.size() - 1).at("flags").get<Flags>();

@@ -15,7 +15,7 @@ class StartsLog {
             const Flags& local);
 
   // The local flags of the last start in this file, if it names any.
-  static Flags last_local_flags(const io::Path& path);
+  static Flags last_flags(const io::Path& path);
 
   // Replaces the file. `times` has each rank's.
   void write(Index last_step, const std::vector<StepTimes>& times,

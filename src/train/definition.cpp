@@ -1,12 +1,13 @@
 #include "src/train/definition.h"
 
 #include "io/output_guard.h"
+#include "src/checkpoint/open.h"
 #include "src/checkpoint/restore.h"
 #include "src/data/tokenizer/tokenizer.h"
+#include "src/data/training/class_weights.h"
 #include "src/job/shared_errors.h"
 #include "src/job/version.h"
 #include "src/monitor/trace_report.h"
-#include "src/train/class_weights.h"
 #include "src/train/initial_model.h"
 #include "src/train/resume.h"
 
@@ -31,21 +32,28 @@ Precision automatic_precision(const Model& model, const Hardware& hardware) {
   return pays && hardware.multiplies_bf16 ? Precision::kBf16 : Precision::kFp32;
 }
 
-std::optional<InheritedTask> find_inherited_task(const StartingPoint& start,
-                                                 const cli::Flags& flags, TrainSettings& settings,
-                                                 Notes& notes) {
-  if (start.saved && start.saved->digests.contains("init")) return InheritedTask{start.saved->task};
-  if (!start.initial) return {};
-  const SavedModel initial = SavedModel::read_from(*start.initial);
-  inherit_model(initial, flags, settings);
-  if (initial.task.pretrained) notes.add(take_fine_tuning_defaults(flags, settings));
-  return InheritedTask{initial.task, !settings.replace_last};
+// A table's columns keep their meaning and their scale for as long as the run goes on.
+bool keeps_columns(const SavedRun& saved, const TrainSettings& settings) {
+  const auto is_unchanged = [&](const char* flag) {
+    return saved.setting(flag) == settings.defining.at(flag);
+  };
+  return saved.task.schema &&
+         std::ranges::all_of(std::array{"target", "ignore", "categorical", "loss"}, is_unchanged);
 }
 
-std::shared_ptr<const Tokenizer> find_tokenizer(const StartingPoint& start, const io::Path& given) {
-  if (!given.empty()) return Tokenizer::read(given);
-  return start.saved && start.saved->task.vocabulary ? start.saved->task.vocabulary->tokenizer()
-                                                     : nullptr;
+DataRequest request_data(const StartingPoint& start, const TrainSettings& settings, int threads) {
+  DataRequest request{
+      settings.data,           settings.model,   settings.loss, settings.key(Purpose::kSplit),
+      settings.epoch_size > 0, settings.dry_run, threads};
+  const std::optional<SavedRun>& saved = start.saved;
+  if (saved && (saved->digests.contains("init") || keeps_columns(*saved, settings))) {
+    request.inherited = {saved->task};
+  } else if (start.initial_model) {
+    request.inherited = {start.initial_model->task, !settings.replace_last};
+  }
+  if (saved && saved->task.vocabulary)
+    request.saved_tokenizer = saved->task.vocabulary->tokenizer();
+  return request;
 }
 
 void check_local_steps(const TrainSettings& settings, const SavedRun& run) {
@@ -84,7 +92,7 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
       const io::Path latest =
           settings.from.empty() ? settings.output.folder / "latest.h5" : settings.from;
       resumes = !settings.from.empty() || (!settings.output.folder.empty() && exists(latest));
-      if (resumes) start.checkpoint = io::open_checkpoint(latest);
+      if (resumes) start.checkpoint = open_checkpoint(latest);
       return;
     }
     start.folder = std::make_unique<OutFolder>(settings.output.folder, settings.output.keep);
@@ -93,7 +101,7 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
     std::optional<io::Checkpoint> newest = start.folder->newest(notes);
     start.goes_back = !settings.from.empty() && !start.folder->has_gone_back();
     if (start.goes_back) {
-      const io::Checkpoint from = io::open_checkpoint(settings.from);
+      const io::Checkpoint from = open_checkpoint(settings.from);
       const SavedRun earlier = SavedRun::read_from(from);
       if (newest && !unchanged(earlier, SavedRun::read_from(*newest), {"model", "seed"}))
         refuse("--from: {} is not a checkpoint of the run in {}. Choose another --out.", from.name,
@@ -117,15 +125,17 @@ StartingPoint find_starting_point(const Job& job, const TrainSettings& settings,
   job.broadcast(has_initial);
   if (!has_initial) return start;
   io::Checkpoint& initial = start.initial.emplace(open_shared_model(job, settings.init));
+  run_and_share_errors(job, [&] { start.initial_model = SavedModel::read_from(initial); });
   run_on_leader(job, [&] { start.initial_digest = initial.weights_digest(); });
   job.broadcast(start.initial_digest);
   return start;
 }
 
-void RunDefinition::prepare(Model& built, const TrainSettings& settings) const {
+void RunDefinition::prepare(Model& built, const TrainSettings& settings,
+                            Precision precision) const {
   if (!settings.freeze.empty()) built.freeze(settings.freeze);
   take_stored_types(built.parameters(), start.weights());
-  built.set_precision(settings.precision.value());
+  built.set_precision(precision);
   LossSettings loss = data.task.loss_settings();
   loss.smoothing = static_cast<float>(settings.label_smoothing);
   loss.class_weights = data.class_weights;
@@ -138,36 +148,32 @@ Index evaluation_block_for(const TrainSettings& settings, const Task& task) {
                    settings.micro_batch > 0 ? settings.micro_batch : settings.batch});
 }
 
-RunDefinition define_run(StartingPoint& start, const cli::Flags& flags, const Hardware& hardware,
-                         TrainSettings& settings, Notes& notes) {
+RunDefinition define_run(StartingPoint& start, const TrainSettings& settings,
+                         const Hardware& hardware, Notes& notes) {
   const std::optional<SavedRun>& saved = start.saved;
-  if (saved && !settings.precision)
-    settings.precision = value_in(kPrecisions, saved->settings.at("precision"));
-  if (saved) notes.add(inherit_settings(*saved, flags));
-  const std::optional<InheritedTask> inherited = find_inherited_task(start, flags, settings, notes);
-  notes.add(resolve_settings(flags, settings));
-  settings.data.tables.as_stored = settings.data.text.as_stored =
-      saved ? saved->task.as_stored : inherited && inherited->task.as_stored;
-  settings.data.text.tokenizer = find_tokenizer(start, settings.data.tokenizer);
-  settings.data.text.threads = hardware.threads;
   TrainData data;
-  Model model = read_data(settings, inherited, data);
+  Model model = read_data(request_data(start, settings, hardware.threads), data);
   data.class_weights = class_weights_for(settings.class_weights, data);
-  if (inherited)
-    data.digests["init"] = start.initial ? start.initial_digest : saved->digests.at("init");
-  settings.model = model.canonical_spec();
+  if (start.initial) {
+    data.digests["init"] = start.initial_digest;
+  } else if (saved && saved->digests.contains("init")) {
+    data.digests["init"] = saved->digests.at("init");
+  }
   notes.add(
-      data.task.check_causality(model, saved && saved->settings.at("model") == settings.model));
-  if (!settings.precision) settings.precision = automatic_precision(model, hardware);
-  notes.add(check_precision(*settings.precision, *hardware.device));
+      data.task.check_causality(model, saved && saved->setting("model") == model.canonical_spec()));
+  const Precision precision = settings.precision.value_or(automatic_precision(model, hardware));
+  notes.add(check_precision(precision, *hardware.device));
   if (!saved && start.initial) select_initial_weights(*start.initial, settings.replace_last, model);
 
-  SavedRun run{{defining_settings(flags), data.task, evaluation_block_for(settings, data.task)},
+  SavedRun run{{settings.defining, data.task, evaluation_block_for(settings, data.task)},
                data.digests,
                settings.epoch_size > 0 ? settings.epoch_size : data.train->size()};
+  // A checkpoint keeps what these two came to.
+  run.settings["model"] = model.canonical_spec();
+  run.settings["precision"] = name_in(kPrecisions, precision);
   run.origin = {version(), build_digest(), hardware.device->model()};
   RunDefinition defined{std::move(model), std::move(data), std::move(run), start};
-  defined.prepare(defined.model, settings);
+  defined.prepare(defined.model, settings, precision);
   const Parameters& parameters = defined.model.parameters();
   defined.run.plan = saved && unchanged(*saved, defined.run, {"shards", "allreduce", "codec"})
                          ? continue_exchange(saved->plan, settings.exchange, hardware, parameters)

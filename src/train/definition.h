@@ -1,7 +1,8 @@
 #pragma once
 
 #include "src/checkpoint/out_folder.h"
-#include "src/train/train_data.h"
+#include "src/data/training/train_data.h"
+#include "src/train/settings.h"
 
 namespace lockstep {
 
@@ -11,6 +12,7 @@ struct StartingPoint {
   io::Checkpoint checkpoint;              // --from, or the newest in --out. Its values are on disk.
   std::optional<SavedRun> saved;          // What that says, if there is one.
   std::optional<io::Checkpoint> initial;  // The model of --init, whose values are on disk too.
+  std::optional<SavedModel> initial_model;
   std::string initial_digest;
   bool goes_back = false;  // Only the leader knows.
 
@@ -27,15 +29,16 @@ struct RunDefinition {
   SavedRun run;
   const StartingPoint& start;
 
-  // Freezes a model of this run, and gives it its precision and its loss.
-  void prepare(Model& built, const TrainSettings& settings) const;
+  Precision precision() const { return value_in(kPrecisions, run.settings.at("precision")); }
+  // Freezes a model of this run, and gives it a precision and its loss.
+  void prepare(Model& built, const TrainSettings& settings, Precision precision) const;
 };
 
 Index evaluation_block_for(const TrainSettings& settings, const Task& task);
 
-// Completes the settings from the checkpoint and from their defaults, reads the data, and builds
-// the model. It neither communicates nor takes the device's memory, so bad input is found early.
-RunDefinition define_run(StartingPoint& start, const cli::Flags& flags, const Hardware& hardware,
-                         TrainSettings& settings, Notes& notes);
+// Reads the data, and builds the model for it. It neither communicates nor takes the device's
+// memory, so bad input is found early.
+RunDefinition define_run(StartingPoint& start, const TrainSettings& settings,
+                         const Hardware& hardware, Notes& notes);
 
 }  // namespace lockstep

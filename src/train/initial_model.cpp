@@ -26,39 +26,6 @@ std::string output_layer_of(const io::Checkpoint& initial) {
 
 }  // namespace
 
-void inherit_model(const SavedModel& initial, const cli::Flags& flags, TrainSettings& settings) {
-  if (!flags.given("loss")) settings.loss = initial.task.loss;
-  if (!flags.given("context") && initial.task.vocabulary)
-    settings.data.text.context = initial.task.input.front();
-  if (flags.given("model")) return;
-  std::vector<LayerSpec> layers = parse_model(initial.settings.at("model"));
-  if (settings.replace_last) {
-    if (layers.back().kind != "dense")
-      refuse(
-          "--replace-last: the model of --init ends with {}, not with dense. Give the new one as "
-          "--model.",
-          layers.back().kind);
-    layers.back().arguments.front().value = "outputs";
-  }
-  settings.model = to_spec(layers);
-}
-
-std::vector<std::string> take_fine_tuning_defaults(const cli::Flags& flags,
-                                                   TrainSettings& settings) {
-  std::vector<std::string> taken;
-  const auto take = [&](std::string_view name, const std::string& value) {
-    if (flags.given(name)) return;
-    std::ranges::find(flags.all(), name, &cli::Flag::name)->set(value);
-    taken.push_back(fmt::format("--{} {}", name, value));
-  };
-  if (!flags.given("momentum")) take("optimizer", "adamw");
-  if (settings.optimizer.is_adam()) take("lr", "5e-5");
-  take("batch", "8");
-  if (!flags.given("steps")) take("epochs", "3");
-  if (taken.empty()) return {};
-  return {fmt::format("fine-tuning takes the defaults {}.", join(taken, ", "))};
-}
-
 void select_initial_weights(io::Checkpoint& initial, bool replace_last, const Model& model) {
   const std::string replaced = replace_last ? output_layer_of(initial) : "";
   dequantize(initial);

@@ -35,7 +35,7 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
     progress_ = std::make_unique<Progress>(state_.step, total_steps_);
     starts_ = std::make_unique<StartsLog>(*folder / "starts.json", run, job.hosts(),
                                           trainer.fp32_bytes_per_step() - trainer.bytes_per_step(),
-                                          settings.local_flags);
+                                          settings.recalled);
     job.set_failure_recorder(failure_recorder());
   });
 }

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "src/checkpoint/saver.h"
+#include "src/data/training/train_data.h"
 #include "src/job/stop_conditions.h"
 #include "src/monitor/progress.h"
 #include "src/monitor/starts.h"
-#include "src/train/train_data.h"
 #include "src/train/trainer.h"
 
 namespace lockstep {

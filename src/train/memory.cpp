@@ -40,8 +40,8 @@ class Estimate {
     for (const Dataset* scored : {data.valid.get(), data.test.get()}) {
       if (scored != nullptr) passes.merge(evaluation_passes(task, *scored, block));
     }
-    Model model = Task(task).build_model(settings.model);
-    defined.prepare(model, settings);
+    Model model = Task(task).build_model(defined.run.settings.at("model"));
+    defined.prepare(model, settings, settings.precision.value_or(defined.precision()));
     blocks = recomputable_blocks(model.graph()).size();
     capacity = {.samples = std::max(sampler.micro_batch(), passes.rbegin()->samples),
                 .batch = settings.batch,
@@ -132,7 +132,7 @@ class Advisor {
       if (fits()) return sentence();
     }
     if (fits_with_micro_batch_below(micro_batch)) return sentence();
-    if (working_type(settings_.precision.value()) == DType::kFp32 &&
+    if (working_type(defined_.precision()) == DType::kFp32 &&
         (hardware_.device->is_host() || hardware_.device->multiplies(DType::kBf16))) {
       settings_.precision = Precision::kBf16;
       flags_.emplace_back("--precision bf16");

@@ -1,8 +1,8 @@
 #include "src/train/overview.h"
 
 #include "src/checkpoint/saved_json.h"
+#include "src/data/training/class_weights.h"
 #include "src/model/layer_table.h"
-#include "src/train/class_weights.h"
 
 namespace lockstep {
 namespace {
@@ -54,8 +54,8 @@ std::string cost_of_run(const Model& model, const Trainer& trainer, Remaining re
       format_bytes(trainer.bytes_per_step() * steps));
 }
 
-std::string figures_of_run(const Model& model, const RunMemory& memory, const Trainer* trainer,
-                           Remaining remaining) {
+std::string figures_of_run(const TrainSettings& settings, const Model& model,
+                           const RunMemory& memory, const Trainer* trainer, Remaining remaining) {
   const Footprint& bytes = memory.footprint;
   const auto whole = [](double value) { return std::llround(value); };
   Index trained = 0;
@@ -88,7 +88,12 @@ std::string figures_of_run(const Model& model, const RunMemory& memory, const Tr
                {"steps_left", remaining.steps},
                {"flops_per_step", model.flops_per_sample() * static_cast<double>(remaining.batch)}};
   if (trainer != nullptr) figures["bytes_per_step"] = whole(trainer->bytes_per_step());
-  return figures.dump(2);
+  for (const auto& [flag, value] : settings.defining) {
+    if (!value.empty())
+      figures["settings"][flag] = {{"value", value},
+                                   {"from", name_in(cli::kSources, settings.sources.at(flag))}};
+  }
+  return figures.dump(2, ' ', false, Json::error_handler_t::replace);
 }
 
 }  // namespace lockstep

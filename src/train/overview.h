@@ -19,7 +19,7 @@ std::string overview_of_run(const TrainSettings& settings, const TrainData& data
 std::string cost_of_run(const Model& model, const Trainer& trainer, Remaining remaining);
 
 // What --dry-run --json prints. A run that does not fit has no trainer.
-std::string figures_of_run(const Model& model, const RunMemory& memory, const Trainer* trainer,
-                           Remaining remaining);
+std::string figures_of_run(const TrainSettings& settings, const Model& model,
+                           const RunMemory& memory, const Trainer* trainer, Remaining remaining);
 
 }  // namespace lockstep

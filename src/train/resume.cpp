@@ -5,23 +5,8 @@
 namespace lockstep {
 namespace {
 
-// Checkpoints from before these flags ran as if they had these values.
-constexpr auto kLaterFlags = std::to_array<Named<std::string_view>>({{"freeze", ""},
-                                                                     {"sync-every", "1"},
-                                                                     {"min-lr", ""},
-                                                                     {"class-weights", ""},
-                                                                     {"random-resized-crop", ""}});
-
-const Named<std::string_view>* later_flag(const std::string& flag) {
-  const auto* found = std::ranges::find(kLaterFlags, flag, &Named<std::string_view>::name);
-  return found == kLaterFlags.end() ? nullptr : found;
-}
-
 std::string value_of(const SavedRun& run, const std::string& flag) {
-  for (const auto* values : {&run.settings, &run.digests}) {
-    if (const auto found = values->find(flag); found != values->end()) return found->second;
-  }
-  return std::string(later_flag(flag) != nullptr ? later_flag(flag)->value : "");
+  return run.digests.contains(flag) ? run.digests.at(flag) : run.setting(flag);
 }
 
 Index count_of_flag(const SavedRun& run, const std::string& flag) {
@@ -36,15 +21,13 @@ bool is_allowed(const TrainSettings& settings, const std::string& flag) {
 }
 
 bool is_harmless(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
-  if (flag == "epochs" || flag == "steps") return true;  // check_length has the say.
+  if (flag == "epochs" || flag == "steps") return true;  // check_length decides.
   if (flag == "allreduce" || flag == "shards") return now.plan.gives_same_bits_as(saved.plan);
   if (flag == "valid-every") return value_of(now, "patience").empty();
   // These come and go with the optimizer or with --sync-every, whose change has to be allowed.
   const std::set<std::string> dependent{"momentum",   "beta1",    "beta2",         "epsilon",
                                         "sync-delay", "outer-lr", "outer-momentum"};
-  if (dependent.contains(flag)) return value_of(saved, flag).empty() || value_of(now, flag).empty();
-  return later_flag(flag) == nullptr && !saved.settings.contains(flag) &&
-         !saved.digests.contains(flag) && !now.digests.contains(flag);
+  return dependent.contains(flag) && (value_of(saved, flag).empty() || value_of(now, flag).empty());
 }
 
 std::string describe_change(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
@@ -131,23 +114,6 @@ Index total_steps(Index epochs, Index steps, Index batch, Index samples, const T
 bool unchanged(const SavedRun& saved, const SavedRun& now, const std::vector<std::string>& flags) {
   return std::ranges::all_of(
       flags, [&](const std::string& flag) { return value_of(saved, flag) == value_of(now, flag); });
-}
-
-std::vector<std::string> inherit_settings(const SavedRun& saved, const cli::Flags& flags) {
-  const bool has_length = flags.given("epochs") || flags.given("steps");
-  std::vector<std::string> inherited;
-  for (const cli::Flag& flag : flags.all()) {
-    const std::string value = value_of(saved, flag.name);
-    if (flag.role != cli::Role::kDefines || flag.given || value.empty() ||
-        value == flag.value.show())
-      continue;
-    if (has_length && (flag.name == "epochs" || flag.name == "steps")) continue;
-    // Those without a value so far are mostly defaults that the optimizer chose.
-    if (!flag.value.show().empty()) inherited.push_back(fmt::format("--{} {}", flag.name, value));
-    flag.set(value, "the checkpoint's --" + flag.name);
-  }
-  if (inherited.empty()) return {};
-  return {fmt::format("keeping {} from the checkpoint.", join(inherited, ", "))};
 }
 
 std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& now,

@@ -6,9 +6,6 @@
 // The rules for going on from a checkpoint. Functions that return text return notes for the user.
 namespace lockstep {
 
-// Gives the flags that were left out the values that the run has had so far.
-std::vector<std::string> inherit_settings(const SavedRun& saved, const cli::Flags& flags);
-
 // Refuses changes that would alter the result and that --allow-change does not name.
 std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& now,
                                        const TrainSettings& settings);

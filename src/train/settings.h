@@ -1,7 +1,6 @@
 #pragma once
 
-#include "src/data/images.h"
-#include "src/data/new_data.h"
+#include "src/data/training/data_settings.h"
 #include "src/model/loss.h"
 #include "src/model/model.h"
 #include "src/optim/optimizer.h"
@@ -15,29 +14,6 @@ struct Notes : std::vector<std::string> {
   void add(const std::vector<std::string>& more) { insert(end(), more.begin(), more.end()); }
 };
 
-struct ImageSettings {
-  std::string crop;
-  Augmentation augmentation;
-  bool normalize = false;
-  std::optional<bool> channels_first;
-};
-
-struct DataSettings {
-  DataFiles train;
-  DataFiles valid;
-  DataFiles test;
-  double valid_split = 0;
-  Index valid_size = 0;
-  TextSettings text;
-  io::Path tokenizer;
-  TableSettings tables;
-  ImageSettings images;
-  bool are_pictures = false;  // --train is a folder of them.
-
-  bool is_table() const { return !tables.targets.empty(); }
-  bool is_text() const { return !is_table() && !are_pictures && train.labels.empty(); }
-};
-
 struct OutputSettings {
   io::Path folder;
   io::Path trace;
@@ -45,11 +21,16 @@ struct OutputSettings {
   Index checkpoint_every = 0;
   double checkpoint_interval = 0;
   Index keep = 0;
+  double part_mib = 0;
+
+  Index part_bytes() const { return static_cast<Index>(part_mib * (1 << 20)); }
 };
 
 enum class Recompute { kAuto, kNone, kAll };
 
-// What the flags of `train` say. Their defaults and meanings stand in add_train_flags.
+using FlagValues = std::map<std::string, std::string>;
+
+// The settings of a run. flags.cpp has their meanings and defaults, and resolve.h makes them.
 struct TrainSettings {
   DataSettings data;
   Index valid_every = 0;
@@ -61,7 +42,7 @@ struct TrainSettings {
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
   std::string class_weights;
-  std::optional<Precision> precision;  // Empty for auto, until the model is known.
+  std::optional<Precision> precision;  // Empty for auto, which depends on the model.
   Recompute recompute = Recompute::kAuto;
   OptimizerSettings optimizer;
   RateSchedule schedule;
@@ -80,22 +61,13 @@ struct TrainSettings {
   bool dry_run = false;
   bool json = false;
   std::vector<std::string> allow_change;
-  // The flags that a checkpoint does not keep, but that `train --out RUN` alone needs again.
-  std::map<std::string, std::string> local_flags;
+
+  FlagValues defining;  // Those that decide the result, which a checkpoint keeps.
+  FlagValues
+      recalled;  // Those that it does not keep, but that `train --out RUN` alone needs again.
+  std::map<std::string, cli::Source> sources;
 
   Key key(Purpose purpose) const { return key_for(seed, purpose); }
 };
-
-void add_train_flags(cli::Flags& flags, TrainSettings& settings);
-
-// Without --train, takes the files and other local flags of the last start. Then notes this
-// start's.
-void recall_local_flags(const Job& job, cli::Flags& flags, TrainSettings& settings);
-
-// Refuses flags that are missing or contradict each other. Needs no checkpoint.
-void check_train_flags(const cli::Flags& flags, const TrainSettings& settings);
-
-// Fills in the defaults that depend on other settings. Returns notes for the user.
-std::vector<std::string> resolve_settings(const cli::Flags& flags, TrainSettings& settings);
 
 }  // namespace lockstep

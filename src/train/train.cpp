@@ -11,6 +11,7 @@
 #include "src/train/loop.h"
 #include "src/train/memory.h"
 #include "src/train/overview.h"
+#include "src/train/resolve.h"
 #include "src/train/resume.h"
 
 namespace lockstep {
@@ -87,8 +88,8 @@ void check_memory(const Job& job, const TrainSettings& settings, const RunDefini
         "--recompute all has no effect on a model with no residual or repeat block.");
   if (memory.refusal.empty()) return;
   if (settings.json && job.is_leader())
-    fmt::print("{}\n",
-               figures_of_run(defined.model, memory, nullptr, remaining_of(settings, defined.run)));
+    fmt::print("{}\n", figures_of_run(settings, defined.model, memory, nullptr,
+                                      remaining_of(settings, defined.run)));
   throw SharedError(ExitStatus::kBadInput, memory.refusal);
 }
 
@@ -102,17 +103,23 @@ std::vector<std::string> set_first_weights(const Job& job, const StartingPoint& 
 
 }  // namespace
 
-ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
-  const StopConditions stop(settings.time_limit);
-  const Hardware hardware = open_hardware(job, settings.hardware);
+ExitStatus train(Job& job, TrainFlags& flags) {
+  resolve_local_flags(job, flags);
+  const TrainSettings& local = flags.settings;
+  const StopConditions stop(local.time_limit);
+  const Hardware hardware = open_hardware(job, local.hardware);
   Device& device = *hardware.device;
   std::optional<Trace> trace;
-  if (!settings.output.trace.empty()) trace.emplace(device).times_ops = settings.output.traces_ops;
+  if (!local.output.trace.empty()) trace.emplace(device).times_ops = local.output.traces_ops;
 
   Notes notes;
-  StartingPoint start = find_starting_point(job, settings, notes);
-  RunDefinition defined = get_and_share_errors(
-      job, [&] { return define_run(start, flags, hardware, settings, notes); });
+  StartingPoint start = find_starting_point(job, local, notes);
+  const TrainSettings settings = get_and_share_errors(job, [&] {
+    return resolve_settings(flags, start.saved ? &*start.saved : nullptr,
+                            start.initial_model ? &*start.initial_model : nullptr, notes);
+  });
+  RunDefinition defined =
+      get_and_share_errors(job, [&] { return define_run(start, settings, hardware, notes); });
   const TrainData& data = defined.data;
   SavedRun& run = defined.run;
   check_same_data(job, data);
@@ -140,7 +147,7 @@ ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings) {
     for (const std::string& text : notes) note(job, text);
     const Remaining remaining = remaining_of(settings, run);
     const std::string text =
-        settings.json ? figures_of_run(replica->model, memory, &trainer, remaining)
+        settings.json ? figures_of_run(settings, replica->model, memory, &trainer, remaining)
                       : fmt::format("{}\n{}\nThis was a dry run: nothing was written.", overview,
                                     cost_of_run(replica->model, trainer, remaining));
     if (job.is_leader()) fmt::print("{}\n", text);

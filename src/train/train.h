@@ -1,11 +1,10 @@
 #pragma once
 
-#include "src/train/settings.h"
+#include "src/train/flags.h"
 
 namespace lockstep {
 
-// Sets up a run, or resumes the one in --out, and trains it. Every rank calls this. `flags` must be
-// bound to `settings`.
-ExitStatus train(Job& job, const cli::Flags& flags, TrainSettings& settings);
+// Sets up a run, or resumes the one in --out, and trains it. Every rank calls this.
+ExitStatus train(Job& job, TrainFlags& flags);
 
 }  // namespace lockstep

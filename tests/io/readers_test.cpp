@@ -72,7 +72,7 @@ TEST_F(Readers, NeverReturnOtherValuesFromASpoiledCheckpoint) {
   for (size_t place = 0; place < file.size(); place += 3) {
     store(std::string(file).replace(place, 1, 1, static_cast<char>(file[place] ^ 0x41)));
     const std::string message = message_of([&] {
-      const io::Checkpoint read = io::open_model(path);
+      const io::Checkpoint read = io::read_checkpoint(path, io::ReadMode::kModel);
       EXPECT_EQ(read.weights_digest(), written.weights_digest()) << place;
       EXPECT_EQ(read.texts, written.texts) << place;
     });

@@ -31,7 +31,7 @@ class Checkpoints : public testing::Test {
 
   void load(TestRank& trainer) const {
     io::Checkpoint checkpoint;
-    if (trainer.job.is_leader()) checkpoint = io::open_checkpoint(path / "latest.h5");
+    if (trainer.job.is_leader()) checkpoint = io::read_checkpoint(path / "latest.h5");
     share_checkpoint(trainer.job, checkpoint);
     restore(trainer.job, checkpoint, trainer.state_dict(), trainer.stream);
   }
@@ -54,7 +54,7 @@ TEST_F(Checkpoints, ResumeEverySyncToTheSameBitsOnOtherRanks) {
       while (trainer.state.step < 6) trainer.step();
       if (group.is_leader()) unbroken = trainer.values_under("model/");
     });
-    EXPECT_EQ(io::open_checkpoint(path / "latest.h5").weights_digest(), digest);
+    EXPECT_EQ(io::read_checkpoint(path / "latest.h5").weights_digest(), digest);
     for (const std::string nodes : {"a", "ab"}) {
       on_threads(nodes, [&](const ProcessGroup& group) {
         TestRank trainer(group, settings);

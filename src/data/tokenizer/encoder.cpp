@@ -1,5 +1,7 @@
 #include "src/data/tokenizer/encoder.h"
 
+#include <algorithm>
+
 #include "io/encoding.h"
 
 namespace lockstep {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/train/train_data.h"
+#include "src/data/training/train_data.h"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "src/train/settings.h"
+#include "src/data/training/data_settings.h"
 
 namespace lockstep {
 
@@ -25,8 +25,19 @@ struct InheritedTask {
   bool keeps_outputs = true;
 };
 
+struct DataRequest {
+  const DataSettings& files;
+  std::string model;
+  LossKind loss;
+  Key split_key;
+  bool draws_epochs = false;         // An epoch is a random part of the samples.
+  bool checks_every_sample = false;  // Even where that takes long.
+  int threads = 1;
+  std::optional<InheritedTask> inherited;
+  std::shared_ptr<const Tokenizer> saved_tokenizer;  // That of the run which is resumed.
+};
+
 // Reads the data, and builds the model for it. Refuses the two if they do not fit each other.
-Model read_data(const TrainSettings& settings, const std::optional<InheritedTask>& inherited,
-                TrainData& data);
+Model read_data(const DataRequest& request, TrainData& data);
 
 }  // namespace lockstep

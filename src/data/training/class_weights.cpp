@@ -1,4 +1,4 @@
-#include "src/train/class_weights.h"
+#include "src/data/training/class_weights.h"
 
 namespace lockstep {
 namespace {

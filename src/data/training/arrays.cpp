@@ -1,0 +1,96 @@
+#include "src/data/array_dataset.h"
+#include "src/data/training/readers.h"
+
+namespace lockstep {
+namespace {
+
+// A model that starts by flattening or reshaping takes the axes as they are, whatever they mean.
+bool moves_channels(const DataRequest& request, const ArraySettings& own, const Shape& shape) {
+  const ImageSettings& images = own.images;
+  if (own.channels_first.value_or(false) && shape.size() != 3)
+    refuse("--channels first needs samples with three axes, and these have the shape {}.",
+           format_shape(shape));
+  const std::string first = parse_model(request.model).front().kind;
+  const bool sees_pixels =
+      !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip ||
+      images.normalize ||
+      (first != "flatten" && first != "reshape" && first != "dense" && first != "embedding");
+  return own.channels_first.value_or(sees_pixels && looks_channels_first(shape));
+}
+
+// The shape and the scale in which the model gets its samples.
+Task prepare_images(const DataRequest& request, const ArraySettings& own, ArrayDataset& train) {
+  const std::optional<InheritedTask>& inherited = request.inherited;
+  const ImageSettings& images = own.images;
+  Task task = train.least_task();
+  task.channels_first =
+      moves_channels(request, own, task.input) &&
+      !(inherited && task.input == inherited->task.input && !inherited->task.channels_first);
+  if (task.channels_first) task.input = with_channels_last(task.input);
+  task.raw_values = own.raw_values;
+  task.byte_scale = byte_scale_of(train.inputs());
+  if (inherited && inherited->task.byte_scale != ByteScale::kNone &&
+      task.byte_scale != ByteScale::kNone)
+    task.byte_scale = inherited->task.byte_scale;
+  const bool varies =
+      !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip;
+  if (varies && task.input.size() != 2 && task.input.size() != 3)
+    refuse("--crop, --crop-pad and --flip need images, and {} has samples of shape {}.",
+           train.inputs().name(), format_shape(task.input));
+  if (varies && train.labels().axes() > 2)
+    refuse("--crop, --crop-pad and --flip would move the images, but not their targets.");
+  if (inherited && (is_alike(task.input, inherited->task.input) ||
+                    (inherited->task.crops && images.crop.empty()))) {
+    task.input = inherited->task.input;
+    task.crops = inherited->task.crops;
+  }
+  if (!images.crop.empty()) {
+    std::ranges::copy(parse_sides(images.crop, 1), task.input.begin());
+    task.crops = true;
+  }
+  train.serve(task);
+  train.augmentation = images.augmentation;
+  if (inherited) task.normalization = inherited->task.normalization;
+  if (images.normalize && task.normalization.mean.empty())
+    task.normalization = measure_channels(train, task.input);
+  return task;
+}
+
+}  // namespace
+
+Model read_data(const DataRequest& request, const ArraySettings& own, TrainData& data) {
+  const std::optional<InheritedTask>& inherited = request.inherited;
+  const DataSettings& files = request.files;
+  ArrayDataset train(files.train.inputs, files.train.labels, request.loss, own.raw_values);
+  data.digests = {{"train", train.inputs().digest()}, {"train-labels", train.labels().digest()}};
+  std::optional<ArrayDataset> valid = hold_out(request, train, train.inputs().name());
+  Task& task = data.task = prepare_images(request, own, train);
+  if (inherited && inherited->keeps_outputs) task.outputs = inherited->task.outputs;
+  Model model = task.build_model(request.model);
+  task.outputs = check_output(model, task, train.labels().name());
+  if (task.loss == LossKind::kSoftmax && task.outputs == 1 && train.least_task().outputs == 1)
+    refuse("{} holds only class 0: there is nothing to learn.", train.labels().name());
+  try {
+    train.serve(task);
+  } catch (const Error& error) {
+    refuse("--model does not fit the data: {} {}", error.what(),
+           task.outputs < train.least_task().outputs || task.ids == 0 ? advice_on_outputs(request)
+                                                                      : "");
+  }
+  if (!files.valid.inputs.empty()) {
+    valid.emplace(files.valid.inputs, files.valid.labels, request.loss, own.raw_values);
+    data.digests["valid"] = valid->inputs().digest();
+    data.digests["valid-labels"] = valid->labels().digest();
+  }
+  data.findings = train.findings;
+  if (valid) {
+    valid->serve(task);
+    if (!files.valid.inputs.empty())
+      std::ranges::copy(valid->findings, std::back_inserter(data.findings));
+    validate_on(request, *valid, data);
+  }
+  data.train = std::make_unique<ArrayDataset>(train);
+  return model;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+#include "src/data/table_dataset.h"
+#include "src/data/training/readers.h"
+
+namespace lockstep {
+namespace {
+
+Schema schema_for(const io::CsvFile& file, const DataRequest& request, const TableSettings& own) {
+  const std::optional<InheritedTask>& inherited = request.inherited;
+  Schema schema = choose_columns(file, own, request.loss);
+  if (!inherited) return schema;
+  const Schema known =
+      inherited->task.schema ? *inherited->task.schema : plain_columns(file, own, inherited->task);
+  schema.features = known.features;
+  if (!inherited->keeps_outputs) return schema;
+  if (!std::ranges::equal(schema.targets, known.targets, {}, &Column::is_text, &Column::is_text))
+    refuse("--target and --loss do not match the model. {}", advice_on_outputs(request));
+  for (size_t i = 0; i < known.targets.size(); ++i) {
+    const std::string name = schema.targets[i].name;
+    schema.targets[i] = known.targets[i];
+    schema.targets[i].name = name;
+  }
+  return schema;
+}
+
+}  // namespace
+
+Model read_data(const DataRequest& request, const TableSettings& own, TrainData& data) {
+  const std::optional<InheritedTask>& inherited = request.inherited;
+  const DataSettings& files = request.files;
+  io::CsvFile file =
+      open_table(files.train.inputs, own, inherited ? inherited->task.schema.get() : nullptr);
+  TableDataset train(file, schema_for(file, request, own), own, request.loss);
+  data.digests = {{"train", train.digest()}};
+  std::optional<TableDataset> valid = hold_out(request, train, file.name());
+  if (!inherited) train.learn_features();
+  if (!inherited || !inherited->keeps_outputs) train.learn_targets();
+  train.bind();
+  data.findings = train.findings;
+  data.findings.push_back(train.describe_columns());
+  Task& task = data.task = train.task();
+  Model model = task.build_model(request.model);
+  if (const Index outputs = check_output(model, task, file.name()); outputs != task.outputs)
+    refuse("--model does not fit the data: it has {}, and --target needs {}. {}",
+           count_of(outputs, "output"), task.outputs, advice_on_outputs(request));
+  if (valid) {
+    TableDataset scaled_alike = train;
+    scaled_alike.subset = valid->subset;
+    validate_on(request, scaled_alike, data);
+  } else if (!files.valid.inputs.empty()) {
+    io::CsvFile other = open_table(files.valid.inputs, own, task.schema.get());
+    valid.emplace(other, *task.schema, own, request.loss).bind();
+    data.digests["valid"] = valid->digest();
+    std::ranges::copy(valid->findings, std::back_inserter(data.findings));
+    validate_on(request, *valid, data);
+  }
+  data.train = std::make_unique<TableDataset>(train);
+  return model;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "src/checkpoint/saved_run.h"
+#include "src/train/flags.h"
+
+// The one place where a run's settings are merged. From the weakest to the strongest, they come
+// from the defaults, the defaults for fine-tuning, the model of --init, the checkpoint, the run's
+// last start, the config file and the command line. It takes two calls, since the flags say where
+// the checkpoint is.
+namespace lockstep {
+
+// Every rank calls it. Without --train, it takes the files and other local flags of the last start.
+// It refuses flags that are missing or contradict each other. The settings that no checkpoint
+// keeps are then final.
+void resolve_local_flags(const Job& job, TrainFlags& bound);
+
+// `saved` is the run that is resumed and `initial` the model of --init. Either may be null.
+TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const SavedModel* initial,
+                               Notes& notes);
+
+}  // namespace lockstep
