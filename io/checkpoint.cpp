@@ -20,8 +20,9 @@ constexpr const char* kChecksum = "xxh3_128";
 constexpr const char* kContents = "contents";
 constexpr std::string_view kTextEntry = "text ";
 constexpr std::string_view kArrayEntry = "array ";
+constexpr std::string_view kLinkEntry = "link ";
 
-bool is_weight(const NamedArray& array) { return array.path.starts_with("model/"); }
+bool is_weight(std::string_view path) { return path.starts_with("model/"); }
 
 hdf5::Stored stored_type_of(const NamedArray& array) {
   return array.is_int8                ? hdf5::Stored::kInt8
@@ -118,25 +119,6 @@ std::string read_verified_text(const hdf5::Handle& file, const std::string& path
   return text;
 }
 
-void write_array(const hdf5::Handle& file, const NamedArray& array) {
-  hdf5::Handle dataset = hdf5::create_numbers(file, array.path, array.shape, stored_type_of(array));
-  const Index rows = array.size() == 0 ? 0 : array.shape.at(0);
-  const Index row_size = rows == 0 ? 1 : array.size() / rows;
-  StoredPiece stored(array.is_int8, array.type);
-  Digest digest;
-  std::vector<float> values;
-  for_each_piece(rows, std::max<Index>(1, kArrayPiece / row_size), [&](Range some) {
-    values.resize(some.size() * row_size);
-    array.read(some.begin * row_size, values);
-    const ConstBytes bytes = stored.encode(values);
-    hdf5::write_rows(dataset, some, bytes);
-    digest.add(bytes);
-  });
-  if (!array.checksum.empty() && digest.hex() != array.checksum)
-    throw hdf5::Failure(fmt::format("the file that /{} comes from has changed", array.path));
-  seal(std::move(dataset), digest);
-}
-
 NamedArray open_array(const hdf5::Handle& dataset, const StoredBytes& bytes, bool verifies) {
   const hdf5::Stored type = hdf5::type_of_numbers(dataset);
   NamedArray array{.path = bytes.path,
@@ -156,26 +138,8 @@ NamedArray open_array(const hdf5::Handle& dataset, const StoredBytes& bytes, boo
   return array;
 }
 
-void write_contents(const Path& path, const Checkpoint& checkpoint) {
-  const hdf5::Lock lock;
-  hdf5::Handle file = hdf5::create_file(path);
-  hdf5::write_attribute(file, "format", kFormatName);
-  hdf5::write_attribute(file, "format_version", kNewestFormat);
-  hdf5::write_attribute(file, "kind", checkpoint.kind);
-  std::string contents;
-  for (const auto& [name, text] : checkpoint.texts) {
-    write_sealed_text(file, name, text);
-    contents.append(kTextEntry).append(name).append("\n");
-  }
-  for (const NamedArray& array : checkpoint.arrays) {
-    write_array(file, array);
-    contents.append(kArrayEntry).append(array.path).append("\n");
-  }
-  write_sealed_text(file, kContents, contents);
-  file.close();
-}
-
-Checkpoint read_contents(const Path& path, bool verifies_arrays) {
+// Reads the file alone, and not its parts.
+Checkpoint read_contents(const Path& path, ReadMode mode) {
   const hdf5::Lock lock;
   const hdf5::Handle file = hdf5::open_file(path);
   if (!hdf5::has_attribute(file, "format") || hdf5::text_attribute(file, "format") != kFormatName) {
@@ -194,15 +158,21 @@ Checkpoint read_contents(const Path& path, bool verifies_arrays) {
   if (checkpoint.format_version < 1) throw hdf5::Failure("its format version is not positive");
   checkpoint.kind = hdf5::text_attribute(file, "kind");
   for (const std::string& entry : split(read_verified_text(file, kContents), '\n')) {
+    const std::string name = entry.substr(entry.find(' ') + 1);
     if (entry.starts_with(kTextEntry)) {
-      const std::string name = entry.substr(kTextEntry.size());
-      checkpoint.texts[name] = read_verified_text(file, name);
+      if (mode != ReadMode::kIndex || name.find('/') == std::string::npos)
+        checkpoint.texts[name] = read_verified_text(file, name);
     } else if (entry.starts_with(kArrayEntry)) {
-      const std::string name = entry.substr(kArrayEntry.size());
+      if (mode == ReadMode::kIndex || (mode == ReadMode::kModel && !is_weight(name))) continue;
       const hdf5::Handle dataset = hdf5::open_dataset(file, name);
       checkpoint.arrays.push_back(
           open_array(dataset, {descriptor, checkpoint.name, name, hdf5::offset_of_numbers(dataset)},
-                     verifies_arrays));
+                     mode != ReadMode::kUnverified));
+    } else if (const std::vector<std::string> words = split(name, ' ');
+               entry.starts_with(kLinkEntry) && words.size() == 3) {
+      check_part_name(words[0]);
+      if (mode != ReadMode::kModel || is_weight(words[2]))
+        checkpoint.arrays.push_back({.path = words[2], .part = {words[0], words[1]}});
     } else if (!entry.empty()) {
       throw hdf5::Failure(fmt::format(R"(/{} lists "{}")", kContents, printable(entry)));
     }
@@ -210,7 +180,7 @@ Checkpoint read_contents(const Path& path, bool verifies_arrays) {
   return checkpoint;
 }
 
-Checkpoint open_as_checkpoint(const Path& path, bool verifies_arrays) {
+Checkpoint open_as_checkpoint(const Path& path, ReadMode mode) {
   size_of_input(Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)), path);
   if (!hdf5::is_hdf5(start_of(path, 8))) {
     refuse(
@@ -218,7 +188,7 @@ Checkpoint open_as_checkpoint(const Path& path, bool verifies_arrays) {
         path.string());
   }
   try {
-    return read_contents(path, verifies_arrays);
+    return read_contents(path, mode);
   } catch (const hdf5::Failure& failure) {
     refuse("{} is damaged: {}.", path.string(), failure.what());
   }
@@ -245,12 +215,17 @@ std::vector<float> NamedArray::read_all() const {
   return all;
 }
 
+void NamedArray::for_each_stored_piece(const std::function<void(Range)>& visit) const {
+  const Index row = size() == 0 ? 1 : size() / shape.at(0);
+  for_each_piece(size(), std::max<Index>(1, kArrayPiece / row) * row, visit);
+}
+
 std::string Checkpoint::weights_digest() const {
   Digest digest;
   std::vector<float> values;
   for (const NamedArray& array : arrays) {
     StoredPiece stored(array.is_int8, DType::kFp32);
-    for_each_piece(is_weight(array) ? array.size() : 0, kArrayPiece, [&](Range piece) {
+    for_each_piece(is_weight(array.path) ? array.size() : 0, kArrayPiece, [&](Range piece) {
       values.resize(piece.size());
       array.read(piece.begin, values);
       digest.add(stored.encode(values));
@@ -259,14 +234,76 @@ std::string Checkpoint::weights_digest() const {
   return digest.hex();
 }
 
-void write_checkpoint(const Path& path, const Checkpoint& checkpoint, const Check& last_check) {
-  PendingFile pending(path);
+CheckpointWriter::CheckpointWriter(const Path& path, const std::string& kind)
+    : path_(path), pending_(path) {
+  under_lock([&] {
+    file_ = hdf5::create_file(pending_.temporary());
+    hdf5::write_attribute(file_, "format", kFormatName);
+    hdf5::write_attribute(file_, "format_version", kNewestFormat);
+    hdf5::write_attribute(file_, "kind", kind);
+  });
+}
+
+// The lock is let go between pieces, since training may read its data through HDF5 meanwhile.
+void CheckpointWriter::under_lock(const std::function<void()>& write) const {
   try {
-    write_contents(pending.temporary(), checkpoint);
+    const hdf5::Lock lock;
+    write();
   } catch (const hdf5::Failure& failure) {
-    fail("cannot write {}: {}. Earlier checkpoints are untouched.", path.string(), failure.what());
+    fail("cannot write {}: {}. Earlier checkpoints are untouched.", path_.string(), failure.what());
   }
-  pending.commit(last_check);
+}
+
+void CheckpointWriter::add(const NamedArray& array) {
+  hdf5::Handle dataset;
+  under_lock([&] {
+    dataset = hdf5::create_numbers(file_, array.path, array.shape, stored_type_of(array));
+  });
+  StoredPiece stored(array.is_int8, array.type);
+  Digest digest;
+  std::vector<float> values;
+  array.for_each_stored_piece([&](Range piece) {
+    const Index row = array.size() / array.shape.front();
+    values.resize(piece.size());
+    array.read(piece.begin, values);
+    const ConstBytes bytes = stored.encode(values);
+    under_lock([&] { hdf5::write_rows(dataset, {piece.begin / row, piece.end / row}, bytes); });
+    digest.add(bytes);
+  });
+  if (!array.checksum.empty() && digest.hex() != array.checksum)
+    fail("cannot write {}: the file that /{} comes from has changed.", path_.string(), array.path);
+  under_lock([&] { seal(std::move(dataset), digest); });
+  contents_ += fmt::format("{}{}\n", kArrayEntry, array.path);
+  digest_.add(array.path).add(digest.hex());
+}
+
+void CheckpointWriter::add_link(const std::string& path, const Part& part) {
+  under_lock([&] { hdf5::write_external_link(file_, path, part.file); });
+  contents_ += fmt::format("{}{} {} {}\n", kLinkEntry, part.file, part.digest, path);
+}
+
+void CheckpointWriter::add_texts(const std::map<std::string, std::string>& texts) {
+  for (const auto& text : texts) {
+    under_lock([&] { write_sealed_text(file_, text.first, text.second); });
+    contents_ += fmt::format("{}{}\n", kTextEntry, text.first);
+    digest_.add(text.first).add(text.second);
+  }
+}
+
+void CheckpointWriter::commit(const Path& path, const Check& last_check) {
+  under_lock([&] {
+    write_sealed_text(file_, kContents, contents_);
+    file_.close();
+  });
+  pending_.set_destination(path);
+  pending_.commit(last_check);
+}
+
+void write_checkpoint(const Path& path, const Checkpoint& checkpoint) {
+  CheckpointWriter writer(path, checkpoint.kind);
+  writer.add_texts(checkpoint.texts);
+  for (const NamedArray& array : checkpoint.arrays) writer.add(array);
+  writer.commit(path);
 }
 
 std::string checkpoint_kind(const Path& path) {
@@ -281,9 +318,49 @@ std::string checkpoint_kind(const Path& path) {
 }
 
 Checkpoint read_checkpoint(const Path& path, ReadMode mode) {
-  Checkpoint checkpoint = open_as_checkpoint(path, mode != ReadMode::kUnverified);
-  if (mode == ReadMode::kModel) std::erase_if(checkpoint.arrays, std::not_fn(is_weight));
+  Checkpoint checkpoint = open_as_checkpoint(path, mode);
+  std::map<std::string, Checkpoint> parts;
+  for (NamedArray& array : checkpoint.arrays) {
+    const Part part = array.part;
+    if (part.file.empty() || mode == ReadMode::kIndex) continue;
+    try {
+      if (!parts.contains(part.file))
+        parts[part.file] = read_part(folder_of_parts(path), part, mode);
+      const NamedArray* stored = parts[part.file].find(array.path);
+      if (stored == nullptr || !stored->source)
+        refuse("{} has no /{}.", part.file, printable(array.path));
+      array = *stored;
+      array.part = part;
+    } catch (const Error& error) {
+      refuse("{} is saved in parts, which must lie beside it in their folder: {}", path.string(),
+             error.what());
+    }
+  }
   return checkpoint;
+}
+
+Checkpoint read_part(const Path& folder, const Part& part, ReadMode mode) {
+  check_part_name(part.file);
+  Checkpoint read = open_as_checkpoint(folder / part.file, mode);
+  if (read.texts["digest"] != part.digest)
+    refuse("{} is not the part that the checkpoint lists.", read.name);
+  return read;
+}
+
+void check_part_name(const std::string& file) {
+  const std::vector<std::string> steps = split(file, '/');
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-' || letter == '.';
+  };
+  if (steps.size() != 2 || (steps[0] != "parts" && steps[0] != "workers") ||
+      !file.ends_with(".h5") || !std::ranges::all_of(steps[1], is_plain))
+    refuse(R"(a checkpoint lists "{}", which is not the name of a part.)", printable(file));
+}
+
+Path folder_of_parts(const Path& checkpoint) {
+  std::error_code ignored;
+  return (is_symlink(checkpoint, ignored) ? canonical(checkpoint, ignored) : checkpoint)
+      .parent_path();
 }
 
 }  // namespace lockstep::io

@@ -120,4 +120,18 @@ void replace_with_copy(const Path& path, const Path& existing, const Check& last
   pending.commit(last_check);
 }
 
+void replace_with_link(const Path& path, const Path& existing, const Check& last_check) {
+  PendingFile pending(path);
+  if (linkat(AT_FDCWD, existing.c_str(), AT_FDCWD, pending.temporary().c_str(),
+             AT_SYMLINK_FOLLOW) == 0)
+    return pending.commit(last_check);
+  replace_with_copy(path, existing, last_check);
+}
+
+void make_folder(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) fail("cannot make the folder {}: {}.", path.string(), error.message());
+}
+
 }  // namespace lockstep::io

@@ -73,6 +73,7 @@ class PendingFile {
   Descriptor create() const;  // Opens that for writing.
   // Calls `last_check`, which may throw, between the sync and the rename.
   void commit(const Check& last_check = {});
+  void set_destination(Path path) { destination_ = std::move(path); }  // In the same folder.
 
  private:
   Path destination_;
@@ -88,7 +89,10 @@ std::string start_of(const Path& path, Index count);
 void write_all(const Descriptor& file, std::string_view text, const Path& name);
 void replace_file(const Path& path, std::string_view text, const Check& last_check = {});
 
-// A hard link would save the copy, but writing to either name would then destroy both.
 void replace_with_copy(const Path& path, const Path& existing, const Check& last_check = {});
+// A hard link, or where the file system has none, a copy.
+void replace_with_link(const Path& path, const Path& existing, const Check& last_check = {});
+
+void make_folder(const Path& path);  // With its parents, unless it exists.
 
 }  // namespace lockstep::io

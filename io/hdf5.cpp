@@ -72,8 +72,7 @@ Handle number_type(Stored stored) {
   return type;
 }
 
-Handle create_dataset(const Handle& file, const std::string& path, hid_t type,
-                      const Handle& space) {
+void create_groups_of(const Handle& file, const std::string& path) {
   for (size_t end = path.find('/'); end != std::string::npos; end = path.find('/', end + 1)) {
     const std::string group = path.substr(0, end);
     if (checked(H5Lexists(file.id(), group.c_str(), H5P_DEFAULT)) > 0) continue;
@@ -81,6 +80,11 @@ Handle create_dataset(const Handle& file, const std::string& path, hid_t type,
                       H5P_DEFAULT))
         .close();
   }
+}
+
+Handle create_dataset(const Handle& file, const std::string& path, hid_t type,
+                      const Handle& space) {
+  create_groups_of(file, path);
   return Handle(H5Dcreate2(file.id(), path.c_str(), type, space.id(), H5P_DEFAULT,
                            timeless(H5P_DATASET_CREATE).id(), H5P_DEFAULT));
 }
@@ -189,6 +193,12 @@ Handle write_text(const Handle& file, const std::string& path, const std::string
   Handle dataset = create_dataset(file, path, type.id(), Handle(H5Screate(H5S_SCALAR)));
   checked(H5Dwrite(dataset.id(), type.id(), H5S_ALL, H5S_ALL, H5P_DEFAULT, text.c_str()));
   return dataset;
+}
+
+void write_external_link(const Handle& file, const std::string& path, const std::string& other) {
+  create_groups_of(file, path);
+  checked(H5Lcreate_external(other.c_str(), path.c_str(), file.id(), path.c_str(), H5P_DEFAULT,
+                             H5P_DEFAULT));
 }
 
 void write_attribute(const Handle& object, const char* name, const std::string& text) {

@@ -28,6 +28,7 @@ class Lock {
 // Owns any HDF5 identifier.
 class Handle {
  public:
+  Handle() = default;
   explicit Handle(std::int64_t id);
   Handle(Handle&& other) noexcept : id_(std::exchange(other.id_, -1)) {}
   Handle& operator=(Handle&& other) noexcept {
@@ -40,7 +41,7 @@ class Handle {
   void close();
 
  private:
-  std::int64_t id_;
+  std::int64_t id_ = -1;
 };
 
 enum class Stored { kFloat32, kBfloat16, kFloat16, kInt8, kInt32 };
@@ -56,6 +57,8 @@ void write_rows(const Handle& dataset, Range rows, ConstBytes bytes);
 Handle write_texts(const Handle& file, const std::string& path,
                    const std::vector<std::string>& texts);
 Handle write_text(const Handle& file, const std::string& path, const std::string& text);
+// Lets other programs follow `path` to the data set of that path in another file.
+void write_external_link(const Handle& file, const std::string& path, const std::string& other);
 void write_attribute(const Handle& object, const char* name, const std::string& text);
 void write_attribute(const Handle& object, const char* name, Index number);
 

@@ -1,6 +1,7 @@
 add_library(lockstep_src STATIC
-  checkpoint/open.cpp checkpoint/out_folder.cpp checkpoint/restore.cpp checkpoint/saved_model.cpp
-  checkpoint/saved_run.cpp checkpoint/saver.cpp checkpoint/worker_parts.cpp
+  checkpoint/go_back.cpp checkpoint/open.cpp checkpoint/part_store.cpp checkpoint/replica_check.cpp
+  checkpoint/restore.cpp checkpoint/run_folder.cpp checkpoint/saved_model.cpp
+  checkpoint/saved_run.cpp checkpoint/saver.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
   commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/tokenize.cpp
@@ -43,13 +44,14 @@ add_library(lockstep_src STATIC
   model/passes/causality.cpp model/passes/freezing.cpp model/passes/fusion.cpp model/passes/int8.cpp
   model/passes/backward_needs.cpp model/passes/memory_plan.cpp
   monitor/class_scores.cpp monitor/metrics_log.cpp monitor/progress.cpp monitor/scores.cpp
+  monitor/run_files.cpp monitor/run_log.cpp
   monitor/starts.cpp monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
   monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
   optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
   sync/average.cpp sync/exchange_plan.cpp sync/outer_loop.cpp
   sync/reducer.cpp sync/round_reports.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
   train/definition.cpp train/flags.cpp train/initial_model.cpp train/loop.cpp
-  train/memory.cpp train/overview.cpp train/resolve.cpp train/resume.cpp train/sampler.cpp train/trainer.cpp
+  train/memory.cpp train/overview.cpp train/resolve.cpp train/resume.cpp train/sampler.cpp train/starting_point.cpp train/trainer.cpp
   train/train.cpp)
 target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_src

@@ -106,4 +106,31 @@ void restore(const ProcessGroup& group, const io::Checkpoint& checkpoint, const 
   }
 }
 
+Index restore_workers(const Job& job, PartStore& parts, const std::vector<WorkerState>& workers,
+                      const std::function<StateDict()>& list_state, Stream& stream) {
+  std::set<int> led;
+  for (const WorkerState& worker : workers) {
+    if (worker.ranks.group.is_leader()) led.insert(worker.ranks.number);
+  }
+  std::map<int, io::Checkpoint> states = parts.fetch(led);
+  Index without_state = 0;
+  for (const auto& [ranks, position] : workers) {
+    io::Checkpoint& own = states[ranks.number];
+    share_checkpoint(ranks.group, own);
+    StateDict state;
+    try {
+      position = position_in(own);
+      state = state_of_worker(list_state(), ranks.number);
+      check_holds(own, state);
+    } catch (const Error&) {  // It has no parts, or they are those of another optimizer.
+      position = {};
+      without_state += ranks.group.is_leader() ? 1 : 0;
+      continue;
+    }
+    job.while_busy([&] { restore(ranks.group, own, state, stream); });
+  }
+  const std::vector<Index> counts = job.all_gather(without_state);
+  return std::accumulate(counts.begin(), counts.end(), Index{0});
+}
+
 }  // namespace lockstep

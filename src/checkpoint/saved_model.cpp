@@ -53,7 +53,7 @@ std::shared_ptr<const Schema> schema_in(const Json& json, const Task& task) {
 constexpr std::string_view kTokenizerFolder = "tokenizer/";
 constexpr std::string_view kPretrainedFolder = "huggingface/";
 
-TextFiles files_in(const io::Checkpoint& checkpoint, std::string_view folder) {
+TextFiles texts_under(const io::Checkpoint& checkpoint, std::string_view folder) {
   TextFiles files;
   for (const auto& [name, text] : checkpoint.texts) {
     if (name.starts_with(folder)) files[name.substr(folder.size())] = text;
@@ -67,7 +67,7 @@ void put_files(io::Checkpoint& checkpoint, std::string_view folder, const TextFi
 
 std::shared_ptr<const Vocabulary> vocabulary_in(const io::Checkpoint& checkpoint) {
   const Json json = json_in(checkpoint, "vocabulary");
-  if (TextFiles files = files_in(checkpoint, kTokenizerFolder); !files.empty())
+  if (TextFiles files = texts_under(checkpoint, kTokenizerFolder); !files.empty())
     return std::make_shared<Vocabulary>(
         std::make_shared<Tokenizer>(std::move(files), "its tokenizer"),
         json.at("counts").get<std::vector<Index>>());
@@ -79,7 +79,7 @@ std::shared_ptr<const Pretrained> pretrained_in(const io::Checkpoint& checkpoint
                                                 const Task& task) {
   const Json json = json_in(checkpoint, "pretrained");
   Pretrained pretrained{.longest_context = count_in(json.at("longest_context"), task.input.front()),
-                        .files = files_in(checkpoint, kPretrainedFolder),
+                        .files = texts_under(checkpoint, kPretrainedFolder),
                         .types = json.at("types")};
   for (const Json& token : json.at("stop_tokens"))
     pretrained.stop_tokens.push_back(count_in(token, 0, task.outputs - 1));
@@ -197,8 +197,8 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
 }
 
 SavedModel SavedModel::read_from(const io::Checkpoint& checkpoint) {
-  if (checkpoint.kind == "worker")
-    refuse("{} holds only one worker's own state. Name a checkpoint in the folder above.",
+  if (checkpoint.kind == "worker" || checkpoint.kind == "part")
+    refuse("{} holds only a part of a checkpoint. Name a checkpoint in the folder above.",
            checkpoint.name);
   if (checkpoint.kind != "training" && checkpoint.kind != "weights" && checkpoint.kind != "int8") {
     refuse(R"({} is damaged, or from a newer Lockstep: its kind is "{}".)", checkpoint.name,

@@ -1,21 +1,34 @@
 #include "src/checkpoint/saved_run.h"
 
 #include "src/checkpoint/saved_json.h"
-#include "src/checkpoint/worker_parts.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::array<Named<Index TrainState::*>, 8> kCounters{{
+constexpr std::array<Named<Index TrainState::*>, 5> kCounters{{
     {"step", &TrainState::step},
     {"epochs_done", &TrainState::epochs_done},
     {"offset", &TrainState::offset},
-    {"updates", &TrainState::updates},
-    {"skipped", &TrainState::skipped},
-    {"skipped_in_a_row", &TrainState::skipped_in_a_row},
     {"best_step", &TrainState::best_step},
     {"validations_since_best", &TrainState::validations_since_best},
 }};
+
+Json counters_json(const StepCounters& counters) {
+  return {{"updates", counters.updates},
+          {"skipped", counters.skipped},
+          {"skipped_in_a_row", counters.skipped_in_a_row},
+          {"loss_scale_exponent", counters.loss_scale.exponent},
+          {"loss_scale_calm_steps", counters.loss_scale.calm_steps}};
+}
+
+StepCounters counters_in(const Json& json) {
+  const auto count = [&](const char* name) { return count_in(json.at(name), 0); };
+  return {count("updates"),
+          count("skipped"),
+          count("skipped_in_a_row"),
+          {count_in(json.at("loss_scale_exponent"), 0, LossScale::kLargestExponent),
+           count("loss_scale_calm_steps")}};
+}
 
 Json method_json(const Method& method) {
   return {{"allreduce", name_in(kAlgorithms, method.algorithm)},
@@ -35,13 +48,11 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
   run.train_samples = count_in(data.at("train_samples"), 1);
 
   const Json position = json_in(checkpoint, "position");
+  run.state = {counters_in(position)};
   for (const auto& [name, counter] : kCounters)
     run.state.*counter = count_in(position.at(std::string(name)), 0);
   position.at("best_loss").get_to(run.state.best_loss);
   run.state.has_final_average = position.value("has_final_average", false);
-  run.state.loss_scale = {
-      count_in(position.at("loss_scale_exponent"), 0, LossScale::kLargestExponent),
-      count_in(position.at("loss_scale_calm_steps"), 0)};
 
   const Json origin = json_in(checkpoint, "origin");
   run.origin = {origin.at("version"), origin.at("build"), origin.at("device"),
@@ -50,24 +61,44 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
   if (run.plan.ranks() == 0) refuse("it lists no ranks.");
   run.plan.compressed = method_in(origin.at("coded"));
   run.plan.fp32 = method_in(origin.at("exact"));
-  for (const Json& part :
-       checkpoint.texts.contains("workers") ? json_in(checkpoint, "workers") : Json()) {
-    if (!std::ranges::all_of(run.part_digests.emplace_back(part.at("digest")), isxdigit))
-      refuse("the digest of a worker's part is not a number.");
-  }
   return run;
 }
 
 }  // namespace
+
+std::vector<WorkerPart> worker_parts_of(const io::Checkpoint& checkpoint) {
+  return unless_damaged(checkpoint, [&] {
+    std::vector<WorkerPart> parts;
+    for (const Json& part :
+         checkpoint.texts.contains("workers") ? json_in(checkpoint, "workers") : Json()) {
+      parts.push_back({{part.at("file"), part.at("digest")},
+                       static_cast<int>(count_in(part.at("worker"), 0, Index{1} << 24))});
+      io::check_part_name(parts.back().file);
+    }
+    return parts;
+  });
+}
+
+void put_position(io::Checkpoint& part, const WorkerPosition& position) {
+  Json json = counters_json(position);
+  json["merges_at"] = position.merges_at;
+  put_json(part, "position", json);
+}
+
+WorkerPosition position_in(const io::Checkpoint& part) {
+  return unless_damaged(part, [&] {
+    const Json json = json_in(part, "position");
+    return WorkerPosition{counters_in(json), count_in(json.at("merges_at"), 0), true};
+  });
+}
 
 void SavedRun::write_to(io::Checkpoint& checkpoint) const {
   SavedModel::write_to(checkpoint);
   Json data = json_in(checkpoint, "data");
   data.update({{"digests", digests}, {"train_samples", train_samples}});
   put_json(checkpoint, "data", data);
-  Json counters{{"best_loss", state.best_loss},
-                {"loss_scale_exponent", state.loss_scale.exponent},
-                {"loss_scale_calm_steps", state.loss_scale.calm_steps}};
+  Json counters = counters_json(state);
+  counters["best_loss"] = state.best_loss;
   for (const auto& [name, counter] : kCounters) counters[std::string(name)] = state.*counter;
   if (state.has_final_average) counters["has_final_average"] = true;
   put_json(checkpoint, "position", counters);
@@ -80,9 +111,8 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
             {"coded", method_json(plan.compressed)},
             {"exact", method_json(plan.fp32)}});
   Json parts;
-  for (const std::string& digest : part_digests)
-    parts.push_back({{"file", part_name(state.step, static_cast<int>(parts.size()), digest)},
-                     {"digest", digest}});
+  for (const WorkerPart& part : worker_parts)
+    parts.push_back({{"worker", part.worker}, {"file", part.file}, {"digest", part.digest}});
   if (!parts.empty()) put_json(checkpoint, "workers", parts);
 }
 
@@ -90,6 +120,7 @@ SavedRun SavedRun::read_from(const io::Checkpoint& checkpoint) {
   SavedRun run{SavedModel::read_from(checkpoint)};
   if (checkpoint.kind != "training")
     refuse("{} holds a model, but no run to resume. Start from it with --init.", checkpoint.name);
+  run.worker_parts = worker_parts_of(checkpoint);
   return unless_damaged(checkpoint, [&] { return parse_run(checkpoint, std::move(run)); });
 }
 

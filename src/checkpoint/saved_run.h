@@ -3,8 +3,7 @@
 #include <map>
 
 #include "src/checkpoint/saved_model.h"
-#include "src/optim/train_state.h"
-#include "src/sync/exchange_plan.h"
+#include "src/sync/worker.h"
 
 namespace lockstep {
 
@@ -16,6 +15,16 @@ struct Origin {
   std::vector<std::string> plain_ops;  // On a GPU, those that did without a library's plan.
 };
 
+// Under local steps, a file with some of one worker's own state.
+struct WorkerPart : io::Part {
+  int worker = 0;
+};
+
+std::vector<WorkerPart> worker_parts_of(const io::Checkpoint& checkpoint);
+
+void put_position(io::Checkpoint& part, const WorkerPosition& position);
+WorkerPosition position_in(const io::Checkpoint& part);
+
 // All of a checkpoint but its arrays. docs/checkpoints.md describes how it is stored.
 struct SavedRun : SavedModel {
   std::map<std::string, std::string> digests;  // Of the data files, by the flag that names them.
@@ -23,7 +32,7 @@ struct SavedRun : SavedModel {
   ExchangePlan plan;
   TrainState state;
   Origin origin;
-  std::vector<std::string> part_digests;  // By worker, under local steps.
+  std::vector<WorkerPart> worker_parts;
 
   void write_to(io::Checkpoint& checkpoint) const;
   static SavedRun read_from(const io::Checkpoint& checkpoint);

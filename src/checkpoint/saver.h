@@ -2,48 +2,39 @@
 
 #include <future>
 
-#include "src/checkpoint/out_folder.h"
+#include "src/checkpoint/part_store.h"
 
+// There is one way to save. The list of state is cut into files: the checkpoint, parts for what is
+// too large for it, and parts for each worker. The leader writes the first two kinds, and each
+// worker's first rank that worker's. Threads do so in the background, and once the leader has heard
+// that all parts are on disk, it commits the checkpoint that lists them.
 namespace lockstep {
 
-// An array that is read from the device, a piece at a time, whenever its values are asked for.
-io::NamedArray array_on_device(const StateTensor& tensor, Stream& stream);
-bool are_finite(ConstFloats values);
-
-// The digest of the fp32 tensors under model/, by which ranks compare their weights.
-std::string replica_digest(const StateDict& state, Stream& stream);
-
-// Given each rank's digest, fails unless all are equal, and names a rank outside the majority.
-void check_replicas(const Job& job, const std::vector<std::string>& digests, Index step);
-
 struct SaveOptions {
-  // The leader copies the state to host memory, and writes it from there while training goes on.
-  // Otherwise training waits.
+  Index part_bytes = Index{1} << 30;
+  // The state is copied to host memory, and written from there. Otherwise it goes straight to the
+  // files, and only syncing and renaming them is left for the background.
   bool takes_snapshot = true;
-  // On the leader, the weights as they came, for each tensor of the state that is `narrow`.
+  // On the leader, the frozen weights as they came, which the device may hold rounded. They need no
+  // snapshot, and those that lie in one of the run's parts are not written again.
   io::Checkpoint frozen;
 };
 
 class Saver {
  public:
-  // Only the leader has a folder.
-  Saver(const Job& job, const OutFolder* folder, Device& device, Stream& stream,
-        SaveOptions options = {})
-      : job_(job),
-        folder_(folder),
-        device_(device),
-        stream_(stream),
-        options_(std::move(options)) {}
+  // Every rank constructs it. Only the leader has a folder.
+  Saver(const Job& job, RunFolder* folder, const PartStore& parts, Device& device, Stream& stream,
+        SaveOptions options = {});
 
-  // Every rank calls these two. Both fail if an earlier write has. The leader's writing thread
-  // calls `before` and `after` around the checkpoint, for files that must keep step with it.
+  // Every rank calls these two. Both fail if an earlier save has. The leader's thread calls
+  // `before` and `after` around the commit, for files that must keep step with the checkpoint.
   void save(
-      const StateDict& state, const SavedRun& run, io::Check before = [] {},
-      io::Check after = [] {});
+      const StateDict& state, const std::vector<WorkerState>& workers, const SavedRun& run,
+      io::Check before = [] {}, io::Check after = [] {});
   void wait();
 
-  // On the leader, between steps: fails as soon as a write has, or another job has the folder.
-  void check();
+  // Between steps: moves a save along. It fails as soon as one has, or another job has the folder.
+  void poll();
 
   // On the leader, after `wait`: the digest of a checkpoint made from this state.
   std::string weights_digest(const StateDict& state) const;
@@ -58,22 +49,49 @@ class Saver {
   double longest_save() const { return longest_save_; }
 
  private:
-  io::NamedArray array_in_place(const StateTensor& tensor) const;
-  std::vector<Floats> lay_out(const StateDict& state, io::Checkpoint& checkpoint);
-  std::string digest_of_unfrozen(io::Checkpoint checkpoint) const;
-  void write(io::Checkpoint checkpoint, const SavedRun& run);
-  void collect_shards(const StateDict& state, const std::vector<Floats>& targets) const;
+  struct File {
+    std::string stem;  // The start of its name.
+    io::Checkpoint contents;
+    int worker = StateTensor::kAll;
+    std::unique_ptr<io::CheckpointWriter> writer;
+  };
+
+  // What a rank tells the leader of each worker's part that it has written.
+  struct Receipt {
+    int worker;
+    std::array<char, 32> digest;
+  };
+
+  std::vector<io::NamedArray> arrays_of(const StateDict& state) const;
+  void read_from_shards(const StateDict& ranges, Index first, Floats out) const;
+  void cut_into_parts(const std::vector<io::NamedArray>& arrays, const std::string& stem,
+                      int worker, std::vector<File>& files) const;
+  std::vector<File> shared_files(const StateDict& shared, Index step) const;
+  void take_snapshot(std::vector<File>& files);
+  void write_arrays(std::span<File> files, Index step) const;
+  io::Part commit_part(File& file);
+  void commit(std::vector<File>& files, const std::vector<std::string>& paths, SavedRun run,
+              std::future<void> arrived, const io::Check& before);
+  bool have_receipts_arrived();
   void join();
 
   const Job& job_;
-  const OutFolder* folder_;
+  RunFolder* folder_;
+  const PartStore& parts_;
   Device& device_;
   Stream& stream_;
   SaveOptions options_;
+  std::unique_ptr<Transport> transport_;
   HostBuffer<float> snapshot_;  // Kept between saves, since fresh pages cost more than the copy.
   double saved_at_ = now();
   double longest_save_ = 0;
+  // The thread has these to itself while it runs.
+  std::vector<Receipt> own_receipts_;
+  FileNames unused_parts_;
+  std::vector<Receipt> others_receipts_;
   std::future<double> writing_;  // Gives the seconds that the save took.
+  // It goes before the thread is awaited, which so learns that no receipt will come.
+  std::optional<std::promise<void>> arrival_;
 };
 
 }  // namespace lockstep

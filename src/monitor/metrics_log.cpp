@@ -4,11 +4,9 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <fstream>
-
-#include "src/checkpoint/saved_json.h"
 
 #include "ops/base/clock.h"
+#include "src/monitor/run_files.h"
 
 namespace lockstep {
 namespace {
@@ -25,9 +23,13 @@ double thousandths(double value) { return std::round(value * 1000) / 1000; }
 
 }  // namespace
 
-MetricsLog::MetricsLog(const io::Path& path, Index steps_done)
-    : path_(path), tensorboard_(path.parent_path(), steps_done), started_(now()) {
+MetricsLog::MetricsLog(const io::Path& path, Index steps_done, io::Check may_write)
+    : path_(path),
+      may_write_(std::move(may_write)),
+      tensorboard_(path.parent_path(), steps_done),
+      started_(now()) {
   const Index kept = read_kept_lines(steps_done);
+  may_write_();
   file_.emplace(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (file_->get() < 0 || ftruncate(file_->get(), kept) != 0) {
     refuse("--out: cannot write {}: {}.", path.string(), last_system_error());
@@ -37,19 +39,25 @@ MetricsLog::MetricsLog(const io::Path& path, Index steps_done)
 Index MetricsLog::read_kept_lines(Index steps_done) {
   Index kept = 0;
   double seconds = 0;
-  std::ifstream file(path_);
-  for (std::string text; std::getline(file, text);) {
-    const Json line = Json::parse(text, nullptr, false);
+  const auto take = [&](std::string_view text) {
+    const Json line = parse_json(text);
     const double step = number_in(line, "step");
-    if (kept == 0 && !file.eof() && !(step > 0 && line.contains("step_ms"))) {
-      refuse("--out: {} was not written by Lockstep. Move it away, or choose another folder.",
-             path_.string());
-    }
-    if (file.eof() || step < 1 || step > static_cast<double>(steps_done)) break;
+    if (step < 1 || step > static_cast<double>(steps_done)) return false;
     kept += std::ssize(text) + 1;
     seconds = number_in(line, "seconds");
-    bytes_sent_ = static_cast<Index>(number_in(line, "bytes_sent"));
     remember(number_in(line, "step_ms"));
+    return true;
+  };
+  constexpr std::string_view kLineStart = R"({"step":)";
+  // A crash of the machine may leave zeros in place of what was written.
+  if (const std::string start = io::start_of(path_, kLineStart.size());
+      !kLineStart.starts_with(start.c_str()))
+    refuse("--out: {} was not written by Lockstep. Move it away, or choose another folder.",
+           path_.string());
+  try {
+    for_each_whole_line(path_, take);
+  } catch (const std::exception&) {  // The lines from a damaged one on are kept apart.
+    io::replace_with_copy(path_.string() + ".damaged", path_, may_write_);
   }
   started_ -= seconds;
   return kept;
@@ -58,11 +66,10 @@ Index MetricsLog::read_kept_lines(Index steps_done) {
 void MetricsLog::add(const StepReport& report) {
   const double step_ms = thousandths(1000 * report.seconds);
   remember(step_ms);
-  bytes_sent_ = report.bytes_sent;
   Json line{{"step", report.step}, {"epoch", report.epoch}};
   line.update(report.train.to_json());
   line.update({{"lr", report.rate},
-               {"bytes_sent", bytes_sent_},
+               {"bytes_sent", report.bytes_sent},
                {"step_ms", step_ms},
                {"seconds", thousandths(seconds())}});
   if (report.gradient_norm) line["grad_norm"] = *report.gradient_norm;
@@ -81,6 +88,7 @@ void MetricsLog::add(const StepReport& report) {
 }
 
 void MetricsLog::flush() {
+  may_write_();
   io::write_all(*file_, pending_, path_);
   pending_.clear();
   tensorboard_.flush();

@@ -25,7 +25,8 @@ struct StepReport {
 class MetricsLog {
  public:
   // Drops the lines of steps after `steps_done`, which the run is about to take again.
-  MetricsLog(const io::Path& path, Index steps_done);
+  // `may_write` is called before each write, and throws if the folder is no longer this job's.
+  MetricsLog(const io::Path& path, Index steps_done, io::Check may_write);
 
   void add(const StepReport& report);
   // Call both before a checkpoint is written, so that the log is never behind one. Any thread may
@@ -35,19 +36,18 @@ class MetricsLog {
 
   double seconds() const;         // Spent in training, over all starts of the run.
   double median_step_ms() const;  // Of the latest steps.
-  Index bytes_sent_per_step() const { return bytes_sent_; }
 
  private:
   Index read_kept_lines(Index steps_done);
   void remember(double step_ms);
 
   io::Path path_;
+  io::Check may_write_;
   TensorBoardLog tensorboard_;
   double started_ = 0;
   double flushed_ = 0;
   std::vector<double> recent_ms_;
   size_t remembered_ = 0;
-  Index bytes_sent_ = 0;
   std::string pending_;
   std::optional<io::Descriptor> file_;
 };

@@ -1,19 +1,23 @@
 #include "src/monitor/starts.h"
 
-#include <fstream>
-
-#include "src/checkpoint/saved_json.h"
+#include "src/monitor/run_files.h"
 
 namespace lockstep {
 
 StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts,
-                     double bytes_saved, const Flags& local)
+                     double bytes_saved, const Flags& local, const io::Check& may_write)
     : path_(std::move(path)) {
   Json starts = Json::array();
-  for (const Json& start : Json::parse(std::ifstream(path_), nullptr, false)) {
-    if (start.contains("first_step") && start["first_step"] < run.state.step)
-      starts.push_back(start);
+  try {
+    for (const Json& start : read_run_file(path_)) {
+      if (start.at("first_step") < run.state.step) starts.push_back(start);
+    }
+  } catch (const std::exception&) {  // A run can do without it.
+    io::replace_with_link(path_.string() + ".damaged", path_, may_write);
   }
+  // The oldest go, so that the file stays within the limits of its readers.
+  while (std::ssize(starts.dump(1)) > kLargestRunFile / 2)
+    starts.erase(starts.begin(), starts.begin() + (std::ssize(starts) + 1) / 2);
   starts.push_back({{"first_step", run.state.step},
                     {"version", run.origin.version},
                     {"device", run.origin.device},
@@ -27,9 +31,9 @@ StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string
 
 StartsLog::Flags StartsLog::last_flags(const io::Path& path) {
   try {
-    const Json starts = parse_json(io::Mapping::of_file(path).text());
+    const Json starts = read_run_file(path);
     return starts.at(starts.size() - 1).at("flags").get<Flags>();
-  } catch (const std::exception&) {
+  } catch (const Json::exception&) {
     return {};
   }
 }

@@ -12,9 +12,9 @@ class StartsLog {
 
   // Forgets starts after the step that this one begins from.
   StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts, double bytes_saved,
-            const Flags& local);
+            const Flags& local, const io::Check& may_write);
 
-  // The local flags of the last start in this file, if it names any.
+  // The local flags of the last start in this file, if it names any. Refuses a damaged file.
   static Flags last_flags(const io::Path& path);
 
   // Replaces the file. `times` has each rank's.

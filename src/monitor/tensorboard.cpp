@@ -10,6 +10,7 @@
 
 #include "ops/base/error.h"
 #include "ops/base/text.h"
+#include "src/checkpoint/run_folder.h"
 
 namespace lockstep {
 namespace {
@@ -67,7 +68,14 @@ void TensorBoardLog::add(Index step, const std::string& tag, double value) {
 void TensorBoardLog::flush() {
   if (pending_.empty()) return;
   if (!file_) {
-    path_ = folder_ / fmt::format("events.out.tfevents.{:.6f}.lockstep", unix_seconds());
+    // TensorBoard reads the files by name, and the clock of an earlier start's host may be ahead.
+    const std::string prefix = "events.out.tfevents.";
+    double time = unix_seconds();
+    for (const std::string& name : files_in(folder_)) {
+      if (name.starts_with(prefix))
+        time = std::max(time, std::strtod(&name[prefix.size()], nullptr) + 0.001);
+    }
+    path_ = folder_ / fmt::format("{}{:.6f}.lockstep", prefix, time);
     file_.emplace(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     if (file_->get() < 0) fail("cannot write {}: {}.", path_.string(), last_system_error());
   }

@@ -1,13 +1,8 @@
 #include "src/train/definition.h"
 
-#include "io/output_guard.h"
-#include "src/checkpoint/open.h"
 #include "src/checkpoint/restore.h"
-#include "src/data/tokenizer/tokenizer.h"
 #include "src/data/training/class_weights.h"
-#include "src/job/shared_errors.h"
 #include "src/job/version.h"
-#include "src/monitor/trace_report.h"
 #include "src/train/initial_model.h"
 #include "src/train/resume.h"
 
@@ -83,53 +78,6 @@ void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRu
 }
 
 }  // namespace
-
-StartingPoint find_starting_point(const Job& job, const TrainSettings& settings, Notes& notes) {
-  StartingPoint start;
-  bool resumes = false;
-  run_on_leader(job, [&] {
-    if (settings.dry_run) {  // It only looks, so it may do so while the run goes on.
-      const io::Path latest =
-          settings.from.empty() ? settings.output.folder / "latest.h5" : settings.from;
-      resumes = !settings.from.empty() || (!settings.output.folder.empty() && exists(latest));
-      if (resumes) start.checkpoint = open_checkpoint(latest);
-      return;
-    }
-    start.folder = std::make_unique<OutFolder>(settings.output.folder, settings.output.keep);
-    if (const io::Path& trace = settings.output.trace; !trace.empty())
-      io::check_output("--trace", trace, io::OutputKind::starting_with("a trace", kTraceStart));
-    std::optional<io::Checkpoint> newest = start.folder->newest(notes);
-    start.goes_back = !settings.from.empty() && !start.folder->has_gone_back();
-    if (start.goes_back) {
-      const io::Checkpoint from = open_checkpoint(settings.from);
-      const SavedRun earlier = SavedRun::read_from(from);
-      if (newest && !unchanged(earlier, SavedRun::read_from(*newest), {"model", "seed"}))
-        refuse("--from: {} is not a checkpoint of the run in {}. Choose another --out.", from.name,
-               settings.output.folder.string());
-      newest = from;
-    } else if (!settings.from.empty()) {
-      notes.emplace_back(
-          "this job went back to --from before it was requeued, and now goes on from where it "
-          "was.");
-    }
-    resumes = newest.has_value();
-    if (resumes) start.checkpoint = *newest;
-  });
-  job.broadcast(resumes);
-  if (resumes) {
-    share_checkpoint(job, start.checkpoint);
-    start.saved = SavedRun::read_from(start.checkpoint);
-  }
-  // A run that resumes needs the file no more, and only makes sure that it is not another.
-  bool has_initial = !settings.init.empty() && (!resumes || std::filesystem::exists(settings.init));
-  job.broadcast(has_initial);
-  if (!has_initial) return start;
-  io::Checkpoint& initial = start.initial.emplace(open_shared_model(job, settings.init));
-  run_and_share_errors(job, [&] { start.initial_model = SavedModel::read_from(initial); });
-  run_on_leader(job, [&] { start.initial_digest = initial.weights_digest(); });
-  job.broadcast(start.initial_digest);
-  return start;
-}
 
 void RunDefinition::prepare(Model& built, const TrainSettings& settings,
                             Precision precision) const {

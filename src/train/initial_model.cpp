@@ -60,7 +60,7 @@ std::string load_initial_weights(const Job& job, const io::Checkpoint& initial, 
   if (!fresh.empty()) parameters.initialize(*replica.stream, key);
   StateDict state = parameters.state_dict();
   state.resize(initial.arrays.size());
-  restore(job, initial, state, *replica.stream);
+  job.while_busy([&] { restore(job, initial, state, *replica.stream); });
   parameters.refresh_working_copy(*replica.stream);
   return fmt::format("the weights start from {}{}.", initial.name,
                      fresh.empty() ? "" : ", except for " + printable(join(fresh, ", ")));
@@ -71,7 +71,7 @@ io::Checkpoint originals_of_frozen(const Parameters& parameters, const io::Check
   io::Checkpoint frozen;
   for (Index number = 0; number < std::ssize(parameters.all()); ++number) {
     const Parameter* parameter = parameters.all()[number];
-    if (!parameter->values.is_16_bit()) continue;
+    if (!parameter->is_frozen) continue;
     const io::NamedArray drawn{
         .path = "model/" + parameter->name,
         .shape = parameter->shape,

@@ -3,21 +3,17 @@
 #include "src/checkpoint/saver.h"
 #include "src/data/training/train_data.h"
 #include "src/job/stop_conditions.h"
-#include "src/monitor/progress.h"
-#include "src/monitor/starts.h"
+#include "src/monitor/run_log.h"
+#include "src/train/starting_point.h"
 #include "src/train/trainer.h"
 
 namespace lockstep {
 
-// Takes steps, with validation and checkpoints between them, until the run ends or must stop.
+// Takes steps, and decides between them when to validate, to save and to stop.
 class TrainLoop {
  public:
-  // Only the leader has a folder.
   TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
-            Replica& replica, Trainer& trainer, const OutFolder* folder, SaveOptions saving);
-  ~TrainLoop() { job_.set_failure_recorder({}); }
-  TrainLoop(const TrainLoop&) = delete;
-  TrainLoop& operator=(const TrainLoop&) = delete;
+            Replica& replica, Trainer& trainer, const StartingPoint& start, SaveOptions saving);
 
   ExitStatus run(StopConditions stop, bool resumes);
 
@@ -28,18 +24,16 @@ class TrainLoop {
   bool is_due(Index every) const;
   double flops_of_step(Index offset) const;  // For a batch that starts at this offset in its epoch.
 
-  void take_steps(StopConditions& stop);
+  void begin(bool resumes);
   unsigned requests(StopConditions& stop);
   void take_step(unsigned requests);
-  void handle_fault(const Fault& fault, const StepReport& report);
+  void act_on(const Notices& notices, const StepReport* unlogged);
+  void save_if_due();
+  void save();
   Scores validate();
   Scores score(const Dataset& data);
   void check_data() const;
-  void save();
-  void save_workers();
-  void conclude(bool took_steps);
-  std::function<void(const Failure&)> failure_recorder() const;
-  void record_own_failure() const;
+  void conclude();
 
   const Job& job_;
   const TrainSettings& settings_;
@@ -48,18 +42,15 @@ class TrainLoop {
   TrainState& state_;
   Replica& replica_;
   Trainer& trainer_;
+  RunFolder* folder_;
+  std::unique_ptr<RunLog> log_;  // Only the leader has this and a folder.
+  Saver saver_;                  // Its thread uses the log.
   Index total_steps_;
-  bool stopped_ = false;
+  bool stop_requested_ = false;
+  std::optional<Index> save_due_since_;
   double data_checked_at_ = 0;
-  double longest_parts_ = 0;             // The seconds that saving the workers' state has taken.
   std::string first_fault_;              // Among the steps that were skipped in a row.
   std::optional<Scores> current_valid_;  // The scores of the weights as they are now.
-  // Only the leader has these four.
-  const OutFolder* folder_;
-  std::unique_ptr<MetricsLog> metrics_;
-  std::unique_ptr<Progress> progress_;
-  std::unique_ptr<StartsLog> starts_;
-  Saver saver_;
 };
 
 }  // namespace lockstep

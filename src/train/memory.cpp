@@ -10,7 +10,7 @@ namespace lockstep {
 namespace {
 
 constexpr double kMiB = 1 << 20;
-// A CPU's state of more is written while training waits, since a copy would take a third of all
+// A CPU's state of more goes straight to the files, since a copy would take a third of all
 // its memory.
 constexpr double kLargestCpuSnapshot = 1024 * kMiB;
 
@@ -49,6 +49,7 @@ class Estimate {
                 .micro_batch = sampler.micro_batch(),
                 .recomputed_blocks = recompute_ == Recompute::kNone ? 0 : blocks};
     meta_run.emplace(*hardware.device, std::move(model), task, capacity, passes);
+    planned_bytes_ = meta_run->model.activation_bytes(*hardware.device, capacity);
     add_sync(settings, defined.run.plan);
   }
 
@@ -57,9 +58,8 @@ class Estimate {
     Capacity changed = capacity;
     changed.recomputed_blocks = count;
     Footprint footprint = meta_run->footprint;
-    footprint.activations +=
-        static_cast<double>(meta_run->model.activation_bytes(*hardware_.device, changed) -
-                            meta_run->model.activation_bytes(*hardware_.device, capacity));
+    footprint.activations += static_cast<double>(
+        meta_run->model.activation_bytes(*hardware_.device, changed) - planned_bytes_);
     return footprint;
   }
 
@@ -86,7 +86,8 @@ class Estimate {
   Capacity capacity;  // With the most recomputed blocks that the settings allow.
   size_t blocks = 0;
   std::optional<MetaRun> meta_run;
-  double snapshot = 0;
+  double snapshot = 0;          // On the leader.
+  double workers_snapshot = 0;  // On each rank.
 
  private:
   void add_sync(const TrainSettings& settings, const ExchangePlan& plan) {
@@ -106,11 +107,15 @@ class Estimate {
       footprint.staging += footprint.exchange;
     const Index piece = std::min(parameters.count(), io::kArrayPiece);
     footprint.save = static_cast<double>(2 * sizeof(float) * piece);
-    snapshot = bytes_in(parameters.state_dict()) + memory.saved_by_leader;
+    StateDict trained = parameters.state_dict();
+    std::erase_if(trained, [](const StateTensor& tensor) { return tensor.is_frozen; });
+    snapshot = bytes_in(trained) + memory.saved_by_leader;
+    workers_snapshot = memory.saved_by_workers;
   }
 
   const Hardware& hardware_;
   Recompute recompute_;
+  Index planned_bytes_ = 0;  // Of the activations under `capacity`.
 };
 
 // Looks for the mildest flags with which a run fits. Each change stays while the next is tried.
@@ -215,8 +220,10 @@ RunMemory plan_memory(const Job& job, const Hardware& hardware, const TrainSetti
     memory.footprint = estimate->with_recomputed(memory.capacity.recomputed_blocks);
     Footprint with_snapshot = memory.footprint;
     with_snapshot.save += estimate->snapshot;
+    with_snapshot.staging += estimate->workers_snapshot;
     memory.takes_snapshot =
-        (!hardware.device->is_host() || estimate->snapshot <= kLargestCpuSnapshot) &&
+        (!hardware.device->is_host() ||
+         estimate->snapshot + estimate->workers_snapshot <= kLargestCpuSnapshot) &&
         budget.host_holds(estimate->with_spare(with_snapshot));
     if (memory.takes_snapshot) memory.footprint = with_snapshot;
     if (budget.holds(memory.footprint)) return;

@@ -1,7 +1,7 @@
 #include "src/train/train.h"
 
+#include "src/checkpoint/go_back.h"
 #include "src/checkpoint/restore.h"
-#include "src/checkpoint/worker_parts.h"
 #include "src/infer/library_plans.h"
 #include "src/job/shared_errors.h"
 #include "src/job/version.h"
@@ -40,39 +40,44 @@ void adopt_library_plans(const Job& job, const std::optional<SavedRun>& saved, D
   }
 }
 
-// After a change of optimizer or codec, the checkpoint may not have the state that is now needed.
-bool keeps_optimizer_state(const StartingPoint& start, const SavedRun& run,
-                           const StateDict& needed) {
-  return needed.empty() || start.checkpoint.find(needed.front().path) != nullptr ||
-         unchanged(start.saved.value(), run, {"optimizer", "momentum", "codec", "sync-every"});
+void restore_shared_state(const Job& job, const StartingPoint& start, Trainer& trainer,
+                          Replica& replica, SavedRun& run, Notes& notes) {
+  StateDict state = state_of_worker(trainer.state_dict(run.state), StateTensor::kAll);
+  const auto is_optimizers = [](const StateTensor& tensor) {
+    return !tensor.path.starts_with("model/") && !tensor.path.starts_with("carried/");
+  };
+  // After a change of optimizer or codec, the checkpoint may not have the state that is now needed.
+  const auto first = std::ranges::find_if(state, is_optimizers);
+  if (first != state.end() && start.checkpoint.find(first->path) == nullptr &&
+      !unchanged(start.saved.value(), run, {"optimizer", "momentum", "codec", "sync-every"})) {
+    std::erase_if(state, is_optimizers);
+    run.state.updates = 0;
+    notes.emplace_back("the optimizer's state starts from zero.");
+  }
+  run_and_share_errors(job, [&] { check_holds(start.checkpoint, state); });
+  job.while_busy([&] { restore(job, start.checkpoint, state, *replica.stream); });
+  replica.model.parameters().refresh_working_copy(*replica.stream);
 }
 
-void load_state(const Job& job, const StartingPoint& start, Trainer& trainer, int workers,
-                const io::Path& folder, Replica& replica, SavedRun& run, Notes& notes) {
-  StateDict state = state_of_worker(trainer.state_dict(run.state), StateTensor::kAll);
-  const auto is_models = [](const StateTensor& tensor) {
-    return tensor.path.starts_with("model/") || tensor.path.starts_with("carried/");
-  };
-  StateDict needed = state;
-  std::erase_if(needed, is_models);
-  const bool with_sync = keeps_optimizer_state(start, run, needed);
-  if (!with_sync) std::erase_if(state, std::not_fn(is_models));
-  run_and_share_errors(job, [&] { check_holds(start.checkpoint, state); });
-  restore(job, start.checkpoint, state, *replica.stream);
-  replica.model.parameters().refresh_working_copy(*replica.stream);
-  notes.add(load_parts(
-      job, trainer.outer_loop().worker_states(), workers,
-      [&] { return trainer.state_dict(run.state); }, *replica.stream,
-      {folder, io::Path(start.checkpoint.name).parent_path()}, run.state.step,
-      start.saved.value().part_digests));
+// Loads the state, and makes its checkpoint the folder's latest.
+void resume(const Job& job, const StartingPoint& start, const TrainSettings& settings,
+            Trainer& trainer, Replica& replica, SavedRun& run, Notes& notes) {
+  restore_shared_state(job, start, trainer, replica, run, notes);
+  const Index without_state = restore_workers(
+      job, *start.parts, trainer.outer_loop().worker_states(),
+      [&] { return trainer.state_dict(run.state); }, *replica.stream);
+  if (without_state > 0 && run.state.step > 0) {
+    notes.emplace_back(trim(fmt::format(
+        "{} of {} must start from the global weights, so the bits will differ from those of an "
+        "unbroken run. {}",
+        without_state, count_of(count_workers(run.plan, settings.exchange.local), "worker"),
+        start.lost_part)));
+  }
+  if (start.goes_back)
+    return notes.add(go_back(job, start.folder.get(), *start.parts, settings.from, run.state));
   run_on_leader(job, [&] {
-    if (start.goes_back)
-      return notes.add(start.folder->go_back_to(start.checkpoint.name, run.state));
-    start.folder->publish(start.checkpoint.name, run.state.is_best());
+    start.folder->publish(io::Path(start.checkpoint.name).filename(), run.state.is_best());
   });
-  if (with_sync) return;
-  run.state.updates = 0;
-  notes.emplace_back("the optimizer's state starts from zero.");
 }
 
 Remaining remaining_of(const TrainSettings& settings, const SavedRun& run) {
@@ -157,15 +162,18 @@ ExitStatus train(Job& job, TrainFlags& flags) {
   std::optional<TrainLoop> loop;
   return abort_on_lone_failure(job, [&] {
     const Key key = settings.key(Purpose::kWeights);
+    const std::vector<WorkerState> workers = trainer.outer_loop().worker_states();
+    start.parts->check_writable(!workers.empty() && workers.front().ranks.group.is_leader());
     if (start.saved) {
-      load_state(job, start, trainer, count_workers(run.plan, settings.exchange.local),
-                 settings.output.folder, *replica, run, notes);
+      resume(job, start, settings, trainer, *replica, run, notes);
     } else {
       notes.add(set_first_weights(job, start, key, *replica));
     }
-    loop.emplace(
-        job, settings, data, run, *replica, trainer, start.folder.get(),
-        SaveOptions{memory.takes_snapshot, originals_of_frozen(parameters, start.weights(), key)});
+    start.parts->remove_all_but(start.folder ? start.folder->parts_in_use() : std::nullopt,
+                                !workers.empty());
+    loop.emplace(job, settings, data, run, *replica, trainer, start,
+                 SaveOptions{settings.output.part_bytes(), memory.takes_snapshot,
+                             originals_of_frozen(parameters, start.weights(), key)});
     start.initial.reset();
     start.checkpoint = {};  // An open file would keep its space once it is deleted.
 

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include "src/checkpoint/replica_check.h"
 #include "src/checkpoint/restore.h"
 #include "src/checkpoint/saver.h"
 #include "tests/support/trainer.h"
@@ -20,10 +21,12 @@ class Checkpoints : public testing::Test {
 
   // Training goes on while the file is written, which must not reach the file.
   void save_and_step(TestRank& trainer) const {
-    Saver saver(trainer.job, folder.get(), trainer.replica.device, trainer.stream);
+    const PartStore parts(trainer.job, path);
+    Saver saver(trainer.job, trainer.job.is_leader() ? folder.get() : nullptr, parts,
+                trainer.replica.device, trainer.stream, options);
     SavedRun run;
     run.state = trainer.state;
-    saver.save(trainer.state_dict(), run,
+    saver.save(trainer.state_dict(), {}, run,
                [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
     trainer.step();
     saver.wait();
@@ -37,11 +40,15 @@ class Checkpoints : public testing::Test {
   }
 
   io::Path path = io::Path(testing::TempDir()) / fmt::format("lockstep-checkpoints-{}", getpid());
-  std::unique_ptr<OutFolder> folder = std::make_unique<OutFolder>(path, 1);
+  SaveOptions options;
+  std::unique_ptr<RunFolder> folder = std::make_unique<RunFolder>(path, 1, options.part_bytes);
 };
 
-TEST_F(Checkpoints, ResumeEverySyncToTheSameBitsOnOtherRanks) {
-  for (const TrainSettings& settings : every_reduction()) {
+TEST_F(Checkpoints, ResumeToTheSameBitsOnOtherRanksHoweverTheyAreWritten) {
+  for (int way = 0; way < 8; ++way) {
+    const TrainSettings settings = every_reduction()[way % 2];
+    options.takes_snapshot = way / 2 % 2 == 0;
+    if (way >= 4) options.part_bytes = 1000;
     TrainState saved;
     std::string digest;
     Vector unbroken;

@@ -1,7 +1,7 @@
 #include <unistd.h>
 
 #include "ops/base/machine.h"
-#include "src/checkpoint/saver.h"
+#include "src/checkpoint/replica_check.h"
 #include "src/data/array_dataset.h"
 #include "src/diagnose/selftest/checks.h"
 #include "src/infer/footprint.h"

@@ -1,30 +1,24 @@
 #include "src/monitor/report/history.h"
 
-#include <fstream>
-
-#include "src/checkpoint/saved_json.h"
+#include "src/monitor/run_files.h"
 
 namespace lockstep::report {
 namespace {
 
-void read_metrics(std::istream& file, History& run) {
-  for (std::string text;
-       std::getline(file, text) && !file.eof();) {  // A last line may be half written.
-    const Json line = parse_json(text);
-    run.steps = count_in(line.at("step"), 1);
-    run.seconds = line.at("seconds");
-    run.bytes_sent += line.at("bytes_sent").get<double>();
-    const auto sample = [&](const Json& value) {
-      return Sample{static_cast<double>(run.steps), run.seconds, value};
-    };
-    if (line.at("loss").is_number()) run.training_loss.push_back(sample(line["loss"]));
-    if (line.contains("lr")) run.rate.push_back(sample(line["lr"]));
-    if (line.value("grad_norm", Json()).is_number())
-      run.gradient_norm.push_back(sample(line["grad_norm"]));
-    const Json valid = line.value("valid", Json::object());
-    for (const auto& [name, score] : valid.items()) {
-      if (score.is_number() && name != "samples") run.validation[name].push_back(sample(score));
-    }
+void read_metrics_line(const Json& line, History& run) {
+  run.steps = count_in(line.at("step"), 1);
+  run.seconds = line.at("seconds");
+  run.bytes_sent += line.at("bytes_sent").get<double>();
+  const auto sample = [&](const Json& value) {
+    return Sample{static_cast<double>(run.steps), run.seconds, value};
+  };
+  if (line.at("loss").is_number()) run.training_loss.push_back(sample(line["loss"]));
+  if (line.contains("lr")) run.rate.push_back(sample(line["lr"]));
+  if (line.value("grad_norm", Json()).is_number())
+    run.gradient_norm.push_back(sample(line["grad_norm"]));
+  const Json valid = line.value("valid", Json::object());
+  for (const auto& [name, score] : valid.items()) {
+    if (score.is_number() && name != "samples") run.validation[name].push_back(sample(score));
   }
 }
 
@@ -61,29 +55,29 @@ void read_confusion(const Json& scores, const char* data, History& run) {
   run.confusions.push_back(std::move(confusion));
 }
 
-Json whole_json(std::istream& file) {
-  return parse_json(std::string(std::istreambuf_iterator<char>(file), {}));
-}
-
 }  // namespace
 
 History read_history(const io::Path& folder) {
   History run{.name = folder.string(), .status = "unfinished"};
-  const auto read = [&](const char* name, const auto& take) {
-    std::ifstream file(folder / name);
+  const auto blaming = [&](const char* name, const auto& read) {
     try {
-      if (file) take(file);
+      read();
     } catch (const std::exception& error) {
       refuse("{} is damaged: {}", (folder / name).string(), printable(error.what()));
     }
-    return file.is_open();
   };
-  if (!read("metrics.jsonl", [&](std::istream& file) { read_metrics(file, run); }))
-    refuse("{} is not the folder of a run: it has no metrics.jsonl that can be read.", run.name);
-  read("starts.json", [&](std::istream& file) { read_starts(whole_json(file), run); });
-  read("summary.json", [&](std::istream& file) {
-    const Json summary = whole_json(file);
-    if (summary.at("steps") != run.steps) return;
+  const io::Path metrics = folder / "metrics.jsonl";
+  if (!is_regular_file(metrics))
+    refuse("{} is not the folder of a run: it has no metrics.jsonl.", run.name);
+  for_each_whole_line(metrics, [&](std::string_view line) {
+    blaming("metrics.jsonl", [&] { read_metrics_line(parse_json(line), run); });
+    return true;
+  });
+  const Json starts = read_run_file(folder / "starts.json");
+  blaming("starts.json", [&] { read_starts(starts, run); });
+  const Json summary = read_run_file(folder / "summary.json");
+  blaming("summary.json", [&] {
+    if (summary.is_null() || summary.at("steps") != run.steps) return;
     run.status = summary.at("status");
     read_confusion(summary.value("valid", Json()), "validation", run);
     read_confusion(summary.value("test", Json()), "test", run);
