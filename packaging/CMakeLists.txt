@@ -10,7 +10,7 @@ install(TARGETS lockstep)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/lockstep.1" DESTINATION "${CMAKE_INSTALL_MANDIR}/man1")
 install(FILES lockstep.bash RENAME lockstep DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions")
 install(DIRECTORY ../examples ../slurm DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep" USE_SOURCE_PERMISSIONS)
-install(PROGRAMS ../scripts/pack_images.py ../scripts/pack_text.py DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep/scripts")
+install(PROGRAMS ../scripts/pack_images.py DESTINATION "${CMAKE_INSTALL_DATADIR}/lockstep/scripts")
 install(DIRECTORY ../docs TYPE DOC)
 install(FILES ../README.md ../LICENSE TYPE DOC)
 

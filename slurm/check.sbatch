@@ -12,5 +12,5 @@ script=$(scontrol show job "$SLURM_JOB_ID" | sed -nE '0,/Command=/s/^ *Command=(
 # shellcheck source=slurm/common.sh
 source "$(dirname "$script")/common.sh"
 
-launch selftest "$@"
-launch bench "$@"
+"$LOCKSTEP" supervise selftest "$@"
+"$LOCKSTEP" supervise bench "$@"

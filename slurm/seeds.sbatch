@@ -15,5 +15,4 @@ script=$(scontrol show job "$SLURM_JOB_ID" | sed -nE '0,/Command=/s/^ *Command=(
 # shellcheck source=slurm/common.sh
 source "$(dirname "$script")/common.sh"
 
-out=$(out_folder "runs/job-$SLURM_ARRAY_JOB_ID" "$@")
-train "$@" --seed "$SLURM_ARRAY_TASK_ID" --out "$out/seed-$SLURM_ARRAY_TASK_ID"
+exec "$LOCKSTEP" supervise --array-seeds train "$@"

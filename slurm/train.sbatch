@@ -18,4 +18,4 @@ script=$(scontrol show job "$SLURM_JOB_ID" | sed -nE '0,/Command=/s/^ *Command=(
 # shellcheck source=slurm/common.sh
 source "$(dirname "$script")/common.sh"
 
-train --device cuda "$@" --out "$(out_folder "runs/job-$SLURM_JOB_ID" "$@")"
+exec "$LOCKSTEP" supervise train --device cuda "$@"

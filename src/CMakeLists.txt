@@ -4,8 +4,8 @@ add_library(lockstep_src STATIC
   checkpoint/saved_run.cpp checkpoint/saver.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
-  commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/tokenize.cpp
-  commands/train.cpp
+  commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/supervise.cpp
+  commands/tokenize.cpp commands/train.cpp
   convert/export.cpp
   convert/huggingface/architecture.cpp convert/huggingface/config.cpp convert/huggingface/export.cpp
   convert/huggingface/import.cpp convert/huggingface/tokenizer_files.cpp
@@ -48,6 +48,8 @@ add_library(lockstep_src STATIC
   monitor/starts.cpp monitor/summary.cpp monitor/tensorboard.cpp monitor/trace_report.cpp
   monitor/report/chart.cpp monitor/report/history.cpp monitor/report/page.cpp
   optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
+  supervise/host_file.cpp supervise/launch.cpp supervise/process.cpp supervise/slurm.cpp
+  supervise/supervisor.cpp
   sync/average.cpp sync/exchange_plan.cpp sync/outer_loop.cpp
   sync/reducer.cpp sync/round_reports.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
   train/definition.cpp train/flags.cpp train/initial_model.cpp train/loop.cpp

@@ -8,7 +8,9 @@ namespace lockstep {
 namespace {
 
 ExitStatus run_job(cli::Arguments arguments) {
-  Job job = Job::start();
+  // The supervisor is no rank, even where srun has started it.
+  Job job =
+      !arguments.empty() && arguments.front() == "supervise" ? Job(ProcessGroup()) : Job::start();
   ExitStatus status = ExitStatus::kDone;
   try {
     status = abort_on_lone_failure(job, [&] { return run_command(job, arguments); });

@@ -46,6 +46,9 @@ else()
   set_tests_properties(unit_on_simulated_gpu PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION skipped)
 endif()
 
+add_library(faulty_disk MODULE support/faulty_disk.cpp)
+target_link_libraries(faulty_disk PRIVATE ${CMAKE_DL_LIBS})
+
 # The program is tested from outside, with NumPy and h5py as independent writers and readers.
 function(has_test_modules result candidate)
   execute_process(COMMAND "${candidate}" -c "import pytest, numpy, h5py, xxhash"

@@ -18,6 +18,7 @@ struct Entry {
 
 constexpr std::array kCommands{
     Entry{"train", run_train, "Train a model, or resume a run."},
+    Entry{"supervise", run_supervise, "Launch a run on a cluster, and restart it after a loss."},
     Entry{"eval", run_eval, "Score a checkpoint on labelled samples."},
     Entry{"predict", run_predict, "Give classes or values for new samples."},
     Entry{"generate", run_generate, "Write text with a language model."},
@@ -37,7 +38,7 @@ std::string overview() {
       "time.\n\n"
       "Usage: [mpirun -np N] lockstep COMMAND [FLAGS]\n\nCommands:\n";
   for (const Entry& entry : kCommands)
-    text += fmt::format("  {:<10}{}\n", entry.name, entry.purpose);
+    text += fmt::format("  {:<11}{}\n", entry.name, entry.purpose);
   return text +
          "\nExamples:\n"
          "  mpirun -np 2 lockstep train --config examples/mlp.ini --out runs/mlp\n"
@@ -82,6 +83,19 @@ ExitStatus run_command(Job& job, cli::Arguments arguments) {
   } catch (const HelpText& help) {
     return answer(job, help.text);
   }
+}
+
+std::vector<std::string> CommandLine::take_command() {
+  size_t end = 1;
+  while (end < arguments_.size() && arguments_[end].starts_with('-')) {
+    const auto takes_value = [&](const cli::Flag& flag) {
+      return "--" + flag.name == arguments_[end] && !flag.value.placeholder.empty();
+    };
+    end += arguments_[end] == "--config" || std::ranges::any_of(all(), takes_value) ? 2 : 1;
+  }
+  end = std::min(end, arguments_.size());
+  const cli::Arguments command = std::exchange(arguments_, arguments_.first(end)).subspan(end);
+  return {command.begin(), command.end()};
 }
 
 void CommandLine::parse(std::string_view usage, std::string_view examples) {

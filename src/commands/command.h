@@ -13,6 +13,8 @@ class CommandLine : public cli::Flags {
   // Refuses flags that differ between ranks. With --help, it prints the two texts around the list
   // of flags and does not return.
   void parse(std::string_view usage, std::string_view examples);
+  // Before that: takes off the arguments from the first that is no flag and no flag's value.
+  std::vector<std::string> take_command();
 
  private:
   const Job& job_;
@@ -22,7 +24,7 @@ class CommandLine : public cli::Flags {
 // Every rank calls the same subcommand.
 using Command = ExitStatus(Job& job, CommandLine& flags);
 Command run_bench, run_eval, run_export, run_generate, run_import, run_inspect, run_predict,
-    run_quantize, run_report, run_selftest, run_tokenize, run_train;
+    run_quantize, run_report, run_selftest, run_supervise, run_tokenize, run_train;
 
 // Runs the subcommand that the first argument names.
 ExitStatus run_command(Job& job, cli::Arguments arguments);

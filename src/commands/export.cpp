@@ -10,8 +10,12 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array<Named<bool>, 2> kExportFormats{
-    {{"huggingface", true}, {"safetensors", false}}};
+enum class ExportFormat { kHuggingFace, kSafetensors, kCheckpoint };
+
+constexpr std::array<Named<ExportFormat>, 3> kExportFormats{
+    {{"huggingface", ExportFormat::kHuggingFace},
+     {"safetensors", ExportFormat::kSafetensors},
+     {"checkpoint", ExportFormat::kCheckpoint}}};
 constexpr std::array<Named<std::string_view>, 4> kExportTypes{
     {{"auto", ""}, {"fp32", "F32"}, {"bf16", "BF16"}, {"fp16", "F16"}}};
 
@@ -27,12 +31,12 @@ io::Checkpoint open_weights(const io::Path& path) {
 ExitStatus run_export(Job& job, CommandLine& flags) {
   io::Path path;
   io::Path out;
-  bool as_folder = true;
+  ExportFormat format = ExportFormat::kHuggingFace;
   std::string_view type;
   flags.operand(cli::path(path, "CHECKPOINT"));
-  flags.add(
-      "format", cli::choice(as_folder, kExportFormats), "huggingface",
-      "A folder for from_pretrained, with the tokenizer; or one file with any model's weights.");
+  flags.add("format", cli::choice(format, kExportFormats), "huggingface",
+            "A folder for from_pretrained, with the tokenizer; one file with any model's weights; "
+            "or a checkpoint of the model alone, which needs no parts beside it.");
   flags.add("out", cli::path(out, "PATH"), "", "The folder or file to write.");
   flags.add("dtype", cli::choice(type, kExportTypes), "auto",
             "auto loses nothing: trained weights stay fp32, and in a folder, imported ones keep "
@@ -45,12 +49,17 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
       "  lockstep export runs/mlp/best.h5 --format safetensors --out mlp.safetensors\n");
 
   run_on_leader(job, [&] {
-    if (as_folder) {
+    if (format == ExportFormat::kHuggingFace) {
       if (out.extension() == ".safetensors")
         refuse("--format huggingface writes a folder. For one file, give --format safetensors.");
       huggingface::check_export_folder(out);
       for (const std::string& text : huggingface::export_folder(open_weights(path), type, out))
         note(job, text);
+    } else if (format == ExportFormat::kCheckpoint) {
+      if (!type.empty())
+        refuse("--dtype is not for --format checkpoint, which keeps each array's type.");
+      io::check_output("--out", out, io::OutputKind::checkpoint("a model", "weights"), {path});
+      export_checkpoint(open_weights(path), out);
     } else {
       io::check_output("--out", out, {"a safetensors file", io::is_our_safetensors}, {path});
       export_safetensors(open_weights(path), type, out);

@@ -1,4 +1,5 @@
 #include "src/checkpoint/open.h"
+#include "src/checkpoint/run_folder.h"
 #include "src/checkpoint/saved_json.h"
 #include "src/checkpoint/saved_run.h"
 #include "src/commands/command.h"
@@ -24,6 +25,7 @@ void print_json(const io::Checkpoint& checkpoint, const SavedModel& saved) {
   for (const char* name : {"settings", "data", "columns", "position", "origin", "workers"}) {
     if (checkpoint.texts.contains(name)) json[name] = json_in(checkpoint, name);
   }
+  json["parts"] = parts_listed_in(checkpoint);
   for (const io::NamedArray& array : checkpoint.arrays) json["arrays"][array.path] = array.shape;
   fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
 }
@@ -37,6 +39,8 @@ void print_text(const io::Checkpoint& checkpoint, const SavedModel& saved) {
     fmt::print("written by version {} on {} of {}\n", printable(run->origin.version),
                count_of(run->plan.ranks(), "rank"), printable(run->origin.device));
   }
+  if (const FileNames parts = parts_listed_in(checkpoint); !parts.empty())
+    fmt::print("parts beside it: {}\n", join(std::vector(parts.begin(), parts.end()), " "));
   fmt::print("weights_digest {}\n", checkpoint.weights_digest());
   fmt::print("{}\nsettings:\n", layer_table(saved.model(), saved.task.input));
   for (const auto& [flag, value] : saved.settings) {
@@ -59,6 +63,14 @@ ExitStatus run_inspect(Job& job, CommandLine& flags) {
 
   run_on_leader(job, [&] {
     const io::Checkpoint checkpoint = open_checkpoint(path);
+    for (const WorkerPart& part : worker_parts_of(checkpoint)) {
+      if (exists(io::folder_of_parts(path) / part.file)) {
+        io::read_part(io::folder_of_parts(path), part);
+      } else {
+        note(job, fmt::format("{} is not here. It may lie at the site of worker {}.", part.file,
+                              part.worker));
+      }
+    }
     (json ? print_json : print_text)(checkpoint, SavedModel::read_from(checkpoint));
   });
   return ExitStatus::kDone;

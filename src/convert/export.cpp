@@ -27,4 +27,10 @@ void export_safetensors(const io::Checkpoint& checkpoint, std::string_view type,
                         {{"model", SavedModel::read_from(checkpoint).settings.at("model")}});
 }
 
+void export_checkpoint(const io::Checkpoint& checkpoint, const io::Path& out) {
+  io::Checkpoint model{.kind = "weights", .arrays = checkpoint.arrays};
+  SavedModel::read_from(checkpoint).write_to(model);
+  io::write_checkpoint(out, model);
+}
+
 }  // namespace lockstep

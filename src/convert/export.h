@@ -17,4 +17,7 @@ std::vector<float> checked_for(std::string_view type, std::vector<float> values,
 void export_safetensors(const io::Checkpoint& checkpoint, std::string_view type,
                         const io::Path& out);
 
+// One file of the kind that `import` writes.
+void export_checkpoint(const io::Checkpoint& checkpoint, const io::Path& out);
+
 }  // namespace lockstep

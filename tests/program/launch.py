@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import h5py
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
@@ -24,6 +25,7 @@ ENVIRONMENT = os.environ | {
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
 }
 LONG = os.environ.get("LOCKSTEP_LONG_TESTS") == "1"
+long = pytest.mark.skipif(not LONG, reason="scripts/test --long runs it")
 MULTIPLIES_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 CODECS = ["fp32", "fp16", "bf16", "4bit", "2bit", "1bit"]
 DEFAULTS = {
@@ -53,16 +55,42 @@ def wait_until(condition, seconds=60):
 
 
 def processes_in(folder):
-    """The rank of each live Lockstep process that works in this folder, by process id."""
+    """The rank of each live Lockstep process, but for supervisors, that works in this folder, by process id."""
     found = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (process / "cwd").readlink() == folder and (
-                process / "exe"
-            ).readlink() == PROGRAM.resolve():
+            if (
+                (process / "cwd").readlink() == folder
+                and (process / "exe").readlink() == PROGRAM.resolve()
+                and b"\0supervise\0" not in (process / "cmdline").read_bytes()
+            ):
                 rank = re.search(rb"PMIX_RANK=(\d+)", (process / "environ").read_bytes())
                 found[int(process.name)] = int(rank[1]) if rank else 0
     return found
+
+
+def faulty_disk(calls, at, how, folder="run/"):
+    """The environment in which the program is harmed; see tests/support/faulty_disk.cpp."""
+    return {
+        "LD_PRELOAD": str(BUILD / "tests/libfaulty_disk.so"),
+        "FAULTY_FOLDER": folder,
+        "FAULTY_CALLS": calls,
+        "FAULTY_AT": str(at),
+        "FAULTY_HOW": str(how),
+    }
+
+
+def parts_of(checkpoint):
+    """The files that a checkpoint needs beside it."""
+    with h5py.File(checkpoint) as file:
+        lines = [line.split() for line in file["contents"][()].decode().splitlines()]
+        workers = json.loads(file["workers"][()]) if "workers" in file else []
+    names = [line[1] for line in lines if line[0] == "link"] + [part["file"] for part in workers]
+    return {checkpoint.parent / name for name in names}
+
+
+def parts_in(folder):
+    return {*folder.glob("parts/*"), *folder.glob("workers/*")}
 
 
 def flags(settings):
@@ -141,6 +169,20 @@ class Project:
             return self.wait(self.start(*launcher(ranks), self.program, *words))
         each = [[":", "-np", 1, "env", f"LOCKSTEP_NODE={n}", self.program, *words] for n in ranks]
         return self.wait(self.start(*launcher(2)[:-2], *[*itertools.chain(*each)][1:]))
+
+    def at_sites(self, sites, **settings):
+        """Trains with a rank in each of these subfolders, as if each had a file system of its own."""
+        data = {
+            name: self.folder / value
+            for name, value in self.defaults.items()
+            if str(value).endswith(".npy")
+        }
+        words = [self.program, *self.train_words(**{"out": "run"} | data | settings)]
+        for site in sites:
+            (self.folder / site).mkdir(exist_ok=True)
+        each = [[":", "-np", 1, "-wdir", self.folder / site, *words] for site in sites]
+        result = self.wait(self.start(*launcher(2)[:-2], *[*itertools.chain(*each)][1:]))
+        return Run(result, self.folder / sites[0] / settings.get("out", "run"))
 
     def json(self, *words, ranks=1):
         result = self.call(*words, "--json", ranks=ranks)

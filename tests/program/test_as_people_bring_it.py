@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import tarfile
 import time
 
 import h5py
@@ -42,10 +41,10 @@ def test_packed_netcdf_values_are_unpacked(plain):
     clean = plain.train(train=save(plain, "clean.npy", stored / 256 + 3))
     run = plain.train(train=save_h5(plain, stored, scale_factor=[1 / 256], add_offset=3.0))
     assert run.digest == clean.digest and "scale_factor 0.00390625" in run.log
-    formats = [
-        plain.json("inspect", r.folder / "latest.h5")["format_version"] for r in (clean, run)
-    ]
-    assert formats == [1, 2]
+    raw = plain.train(
+        train=save_h5(plain, stored, scale_factor=[1 / 256]), raw_values=True, lr=1e-6
+    )
+    assert raw.digest == plain.train(train=save(plain, "raw.npy", stored), lr=1e-6).digest
     pixels = np.clip(plain.x * 30 + 128, 0, 255).astype("u1")
     signed = plain.train(train=save_h5(plain, pixels.view("i1"), _Unsigned="true"))
     assert signed.digest == plain.train(train=save(plain, "clean.npy", pixels)).digest
@@ -273,22 +272,6 @@ def test_token_files_of_nanogpt_and_llm_c(plain):
     assert "more than 16 bits" in plain.attempt(train=file, tokens="ids").error()
     file.write_text(" ".join(map(str, ids)))
     assert "is text" in plain.attempt(train=file, tokens="ids").error()
-
-
-@pytest.mark.parametrize("name", ["table", "packed", "planes", "lines"])
-def test_a_checkpoint_keeps_the_reading_that_it_was_trained_with(tmp_path, name):
-    with tarfile.open(ROOT / "tests/checkpoints/as-stored.tar.xz") as archive:
-        archive.extractall(tmp_path)
-    project, folder = Project(tmp_path), tmp_path / name
-    expected = json.loads((folder / "expected.json").read_text())
-    assert (folder / "latest.h5").stat().st_nlink > 1
-    scored = project.json("eval", folder / "latest.h5", *expected["eval"])
-    assert scored["loss"] == pytest.approx(expected["loss"], rel=1e-4)
-    for flags in (["--stop-after", 4], []):
-        run = Run(project.call("train", *expected["train"], "--out", name, *flags), folder)
-        assert run.status == 0, run.log
-    assert run.losses == pytest.approx(expected["losses"], rel=1e-4)
-    assert {path.stat().st_nlink for path in folder.iterdir()} == {1}
 
 
 def test_the_command_line_wins_over_its_rival_in_a_file(plain):

@@ -49,6 +49,19 @@ def test_with_keepalives_mpirun_ends_too(project, three_hosts):
     wait_until(lambda: not processes_in(project.folder), 10)
 
 
+def test_a_second_of_rejected_heartbeats_is_no_lost_rank(project, three_hosts):
+    process, ranks = project.begin(3, start=three_hosts, epochs=10**5)
+    time.sleep(1)
+    rule = "table ip t { chain c { type filter hook input priority 0; ip protocol udp counter reject; }; }"
+    subprocess.run([TESTNET, "exec", "2", "nft", rule], check=True)
+    time.sleep(1)
+    counted = subprocess.check_output(
+        [TESTNET, "exec", "2", "nft", "list ruleset; flush ruleset"], text=True
+    )
+    os.kill(ranks[0], signal.SIGUSR1)
+    assert project.end(process).status == 75 and "packets 0" not in counted
+
+
 @contextlib.contextmanager
 def cluster(*options):
     if not shutil.which("slurmctld"):

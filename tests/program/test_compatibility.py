@@ -53,3 +53,29 @@ def test_a_checkpoint_loads_predicts_and_resumes_as_it_did(tmp_path, version, na
     tolerance = {"int8": 2e-3, "local": 1e-2 if MULTIPLIES_BF16 else 1e-4}.get(name, 1e-4)
     for key, expected in json.loads((tmp_path / name / "expected.json").read_text()).items():
         assert seen[key] == pytest.approx(expected, rel=tolerance), key
+
+
+def old_readings(folder, name):
+    with tarfile.open(ROOT / "tests/checkpoints/as-stored.tar.xz") as archive:
+        archive.extractall(folder)
+    return Project(folder), json.loads((folder / name / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["table", "packed", "planes", "lines"])
+def test_a_run_keeps_the_reading_that_it_was_trained_with_in_todays_format(tmp_path, name):
+    project, expected = old_readings(tmp_path, name)
+    scored = project.json("eval", f"{name}/latest.h5", *expected["eval"])
+    assert scored["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+    for flags in (["--stop-after", 4], []):
+        run = Run(project.call("train", *expected["train"], "--out", name, *flags), tmp_path / name)
+        assert run.status == 0, run.log
+    assert run.losses == pytest.approx(expected["losses"], rel=1e-4)
+    saved = project.json("inspect", f"{name}/latest.h5")
+    assert saved["format_version"] == 3 and "as_stored" not in saved["data"]
+
+
+@pytest.mark.parametrize(("name", "finding"), [("packed", "scale_factor"), ("lines", "JSON Lines")])
+def test_a_new_run_does_not_inherit_an_old_reading(tmp_path, name, finding):
+    project, expected = old_readings(tmp_path, name)
+    result = project.call("train", *expected["train"], "--init", f"{name}/latest.h5", "--dry-run")
+    assert result.returncode == 0 and finding in result.stdout, result.stderr

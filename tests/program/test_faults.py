@@ -15,7 +15,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from launch import LONG, ROOT, launcher, processes_in, wait_until
+from launch import LONG, launcher, processes_in, wait_until
 
 ENDLESS = {"epochs": 10**5}
 
@@ -294,17 +294,6 @@ def test_threads_on_one_core_get_a_warning(project):
     assert "--bind-to none" in project.end(process).log
 
 
-@pytest.mark.parametrize(
-    ("words", "status"), [("all is well", 0), ("PRTE has lost communication", 1)]
-)
-def test_the_batch_scripts_fail_when_mpirun_loses_a_node_and_exits_with_0(project, words, status):
-    stand_in = f"mpirun() {{ echo {words} >&2; }}; LOCKSTEP_LAUNCHER=mpirun SLURM_NTASKS=2"
-    result = project.wait(
-        project.start("bash", "-euc", f"{stand_in}; . {ROOT}/slurm/common.sh; launch train")
-    )
-    assert (result.returncode, result.stderr) == (status, words + "\n")
-
-
 @pytest.mark.parametrize("settings", [{}, {"allreduce": "native"}, {"sync_every": 50}])
 def test_a_silent_rank_is_marked_as_lost_long_before_the_timeout(project, settings):
     process, ranks = project.begin(3, heartbeat_timeout=1, **ENDLESS, **settings)
@@ -324,7 +313,7 @@ def test_a_killed_rank_is_marked_as_lost(project):
 
 
 def test_a_job_that_is_suspended_whole_goes_on(project):
-    process, ranks = project.begin(2, heartbeat_timeout=1, **ENDLESS)
+    process, ranks = project.begin(3, heartbeat_timeout=1, timeout=1, **ENDLESS)
     for number in (signal.SIGSTOP, signal.SIGCONT, signal.SIGUSR1):
         for pid in ranks.values():
             os.kill(pid, number)
@@ -332,44 +321,25 @@ def test_a_job_that_is_suspended_whole_goes_on(project):
     assert project.end(process).status == 75
 
 
-def supervised(project, **settings):
-    (project.folder / "hosts").write_text("# This machine\r\nlocalhost slots=3\r\n")
-    project.environment["LOCKSTEP"] = str(project.program)
-    words = project.train_words(out="run", **settings)[1:]
-    return project.start(ROOT / "slurm/train-hostfile", "hosts", *words)
+def test_a_suspension_is_no_time_out_whenever_it_comes(project):
+    process, ranks = project.begin(3, timeout=1, allreduce="ring", **ENDLESS)
+    os.kill(ranks[0], signal.SIGSTOP)
+    time.sleep(0.2)  # Now the others are in the middle of a wait.
+    for number, pause in ((signal.SIGSTOP, 1.5), (signal.SIGCONT, 0.2), (signal.SIGUSR1, 0)):
+        for rank in (1, 2, 0):
+            os.kill(ranks[rank], number)
+        time.sleep(pause)
+    assert project.end(process).status == 75
 
 
-def test_a_failure_that_would_repeat_is_marked_so_and_not_restarted(project):
-    run = project.end(
-        supervised(project, lr=1e20, model="flatten dense(9) dense(outputs)", shards=2)
-    )
-    assert "diverged" in run.error(status=1) and "Starting again" not in run.log
-    assert run.summary["failure"] == "error" and "2 ranks" in run.log
-
-
-def test_restarts_without_progress_are_bounded(project):
-    project.environment["LOCKSTEP_MAX_RESTARTS"] = "2"
-    process = supervised(project, checkpoint_every=10**7, valid_every=10**7, **ENDLESS)
-    deadline = time.monotonic() + 120  # An mpirun that hangs must not hang the suite.
-    while process.poll() is None and time.monotonic() < deadline:
-        for pid in processes_in(project.folder):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.1)
-    run = project.end(process)
-    assert run.status == 1 and run.log.count("Starting again") == 2 and "Giving up" in run.log
-    assert run.summary["failure"] == "lost_rank"
-
-
-def test_a_restart_does_not_go_back_again_and_a_signal_ends_it(project):
-    project.defaults |= ENDLESS | {"checkpoint_every": 20, "keep": 10**4, "shards": 2}
-    project.train(out="run", stop_after=40)
-    process = supervised(project, **{"from": "run/checkpoint-20.h5"})
-    wait_until((project.folder / "run/checkpoint-100.h5").exists)
-    first = processes_in(project.folder)
-    os.kill(min(first), signal.SIGKILL)
-    wait_until(lambda: len(processes_in(project.folder).keys() - first.keys()) == 2)
-    time.sleep(1)
-    process.terminate()
-    run = project.end(process)
-    assert run.status == 75 and run.log.count("going back to step") == 1, run.log
+def test_a_job_that_has_lost_its_folder_writes_nothing_more(project):
+    project.defaults |= {"epochs": None, "steps": 3000, "checkpoint_every": 500, "valid_every": 500}
+    process, ranks = project.begin(1, model="flatten dense(outputs)")
+    os.kill(ranks[0], signal.SIGSTOP)
+    wait_until(lambda: ") T " in Path(f"/proc/{ranks[0]}/stat").read_text())
+    os.utime(project.folder / "run/.lease", (0, 0))
+    run = project.train(out="run", model="flatten dense(outputs)")
+    before = {path: path.read_bytes() for path in run.folder.iterdir()}
+    os.kill(ranks[0], signal.SIGCONT)
+    assert project.end(process).status == 1
+    assert before == {path: path.read_bytes() for path in run.folder.iterdir()}

@@ -18,7 +18,7 @@ FLOORS = [
     {"monitor"},
     {"infer", "convert"},
     {"train"},
-    {"diagnose"},
+    {"diagnose", "supervise"},
     {"commands"},
     {"main.cpp"},
 ]
@@ -79,7 +79,42 @@ def test_the_collectives_name_no_flag():
     assert matches(pattern, "src") and not matches(pattern, "collectives", "ops/base")
 
 
-def test_the_loop_knows_no_sync_by_name():
-    pattern = r"(?i)vote|SumSync"
-    assert matches(pattern, "src/sync")
-    assert not matches(pattern, "src/train", "src/checkpoint", "src/optim")
+def files_with(pattern, *folders):
+    found = {file for file, _ in matches(pattern, *folders)}
+    assert found, f"nothing matches {pattern}, so it checks nothing"
+    return found
+
+
+def test_the_loop_and_the_saver_know_neither_local_steps_nor_codecs():
+    pattern = r"(?i:vote)|Codec|LocalStepSettings|exchange\.local|are_taken|max_request_delay\(\) *[<>=!]|worker_states\(\)\."
+    assert not files_with(pattern, "src") & {"src/train/loop.cpp", "src/checkpoint/saver.cpp"}
+
+
+def test_the_reducer_the_optimizer_and_the_outer_loop_do_not_hold_each_other():
+    assert not any("src/sync" in file for file in files_with(r"\bOptimizer\b(?!\w)", "src"))
+    assert {f for f in files_with(r"\bReducer\b", "src") if "/sync/" in f} == {
+        "src/sync/reducer.h",
+        "src/sync/reducer.cpp",
+    }
+    assert {f for f in files_with(r"\bOuterLoop\b", "src") if "/sync/" in f} == {
+        "src/sync/outer_loop.h",
+        "src/sync/outer_loop.cpp",
+    }
+
+
+def test_only_the_resolver_merges_settings():
+    assert files_with(r"\.offer\(", "src") == {"src/train/resolve.cpp"}
+    assert files_with(r"(?<!const )TrainSettings&", "src") == {
+        "src/train/flags.cpp",
+        "src/train/resolve.cpp",
+    }
+
+
+def test_only_the_door_knows_earlier_formats():
+    door = {"src/checkpoint/open.cpp"}
+    assert files_with(r"as_stored|[Ff]ormat [12]\b", *MAY_INCLUDE) == door
+    assert files_with(r"io::read_checkpoint|format_version *[<>=!]", "src") == door
+
+
+def test_only_the_start_and_end_of_a_job_call_mpi():
+    assert files_with(r"\bMPI_\w+\(", "src") == {"src/job/job.cpp"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import h5py
@@ -93,33 +94,19 @@ def test_only_averages_are_sent_and_workers_state_stays_in_their_parts(project):
     assert list(sent) == [6, 12, 18, 24, 27]
     assert run.summary["bytes_sent_per_step"] == pytest.approx(sent[6] / 6, abs=1)
     with h5py.File(run.folder / "latest.h5") as file:
-        assert "optimizer" not in file and file.attrs["format_version"] == 2
+        assert "optimizer" not in file and "outer/momentum" in file
         parts = [run.folder / part["file"] for part in json.loads(file["workers"][()])]
     with h5py.File(parts[1]) as part:
         assert "optimizer/first_moment/dense_1/weight" in part
-    assert "only one worker's own state" in project.call("inspect", parts[0]).stderr
-
-
-@pytest.mark.parametrize(
-    "damage", [os.remove, lambda path: path.write_bytes(path.read_bytes()[:-999])]
-)
-def test_a_worker_without_its_part_starts_from_the_shared_weights(project, damage):
-    run = project.train(2, out="run", stop_after=13)
-    damage(next((run.folder / "workers").glob("step-13-worker-1-*")))
-    run = project.train(2, out="run")
-    assert (
-        "1 of 2 workers must start from the shared weights" in run.log
-        and "worker 1 on rank 1" in run.log
-    )
-    assert run.summary["valid"]["accuracy"] > 0.9
+    assert "only a part of a checkpoint" in project.call("inspect", parts[0]).stderr
 
 
 def test_a_signal_stops_all_at_the_next_average_and_a_kill_loses_nothing(project):
     project.defaults |= {"steps": 600, "shards": 2}
     process, pids = project.begin(2)
     os.kill(pids[1], signal.SIGUSR1)
-    run = project.end(process)
-    assert run.status == 75 and run.summary["steps"] % 6 == 3
+    run = project.end(process)  # Requests come with an average, or with the save of an epoch.
+    assert run.status == 75 and run.summary["steps"] % 18 in (0, 3, 9, 15)
     process, pids = project.begin(2)
     os.kill(pids[1], signal.SIGKILL)
     assert project.end(process).status != 0
@@ -138,6 +125,43 @@ def test_a_bad_step_is_skipped_by_its_worker_alone(project):
     assert run.summary["skipped_steps"] == 2 == run.log.count("is not finite. The step was skipped")
     assert project.train().digest == run.digest
     assert "training diverged" in project.attempt(3, optimizer="sgd", lr=1e20).error(1)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_that_is_made_longer_has_the_bits_of_one_that_was_that_long(project, ranks):
+    project.defaults |= {"shards": 2, "optimizer": "adam"}
+    # It ends with an average, while one is under way, and after one was applied.
+    for steps in (6, 8, 10, 17):
+        run = project.train(ranks, out="run", steps=steps)
+        assert (
+            run.digest
+            == project.train(steps=steps).digest
+            == project.train(out="run", steps=steps).digest
+        )
+
+
+def test_a_pause_loses_no_report_and_bad_steps_put_no_save_off_for_long(project):
+    samples = np.load(project.folder / "train.npy")
+    samples[[7, 100, 200]] = 3e38
+    np.save(project.folder / "train.npy", samples)
+    project.defaults |= {
+        "model": "flatten dense(outputs)",
+        "shards": 2,
+        "valid": None,
+        "valid_labels": None,
+    }
+    project.defaults |= {"steps": 1000, "keep": 99}
+    whole = project.train(stop_after=18, checkpoint_every=1)
+    saved = sorted(int(path.stem.split("-")[1]) for path in whole.folder.glob("checkpoint-*"))
+    skipped = {int(step) for step in re.findall(r"at step (\d+), ", whole.log)}
+    assert skipped and saved == sorted({*range(1, 19)} - skipped | {18})
+    for stop in range(1, 19):
+        run = project.train(out="run", stop_after=stop, checkpoint_every=100)
+        assert ("was skipped" in run.log) == (stop in skipped)
+    assert (run.digest, run.summary["skipped_steps"]) == (
+        whole.digest,
+        whole.summary["skipped_steps"],
+    )
 
 
 def test_a_run_may_take_up_local_steps_and_leave_them(project):

@@ -98,6 +98,73 @@ def test_a_new_run_takes_over_no_file_that_has_one_of_its_names(project, name):
     assert (project.folder / "run" / name).read_text() == '{"mine": 1}\n'
 
 
+@pytest.mark.parametrize("left", ["starts.json", "summary.json", "metrics.jsonl"])
+def test_a_folder_with_traces_of_a_run_is_not_taken_for_an_empty_one(project, left):
+    for path in project.train(out="run").folder.iterdir():
+        if path.name != left:
+            path.unlink()
+    assert f"holds the {left} of a run" in project.attempt(out="run").error()
+
+
+def test_the_summary_says_running_from_the_first_step_on(project):
+    project.train(out="run")
+    process, _ = project.begin(1, epochs=10**5)
+    process.kill()
+    summary = project.end(process).summary
+    assert (summary["status"], summary["weights_digest"]) == ("running", None)
+    assert (
+        27
+        <= summary["steps"]
+        <= max(int(path.stem[11:]) for path in project.folder.glob("run/checkpoint-*"))
+    )
+
+
+def test_a_save_that_falls_on_a_bad_step_is_made_at_the_next(project):
+    samples = np.load(project.folder / "train.npy")
+    samples[7] = 3e38
+    np.save(project.folder / "train.npy", samples)
+    project.defaults |= {
+        "model": "flatten dropout(0.5) dense(outputs)",
+        "valid_every": 100,
+        "keep": 99,
+    }
+    bad = next(line["step"] for line in project.train(stop_after=9).metrics if "skipped" in line)
+    run = project.train(checkpoint_every=bad, stop_after=bad + 2)
+    assert [(run.folder / f"checkpoint-{step}.h5").exists() for step in (bad, bad + 1)] == [
+        False,
+        True,
+    ]
+
+
+def test_events_sort_after_those_of_a_host_whose_clock_is_ahead(project):
+    (first,) = project.train(out="run", stop_after=5).folder.glob("events.*")
+    first = first.rename(first.with_name("events.out.tfevents.9000000000.000000.lockstep"))
+    assert sorted(project.train(out="run").folder.glob("events.*"))[:-1] == [first]
+
+
+DEEP = '{"step":1,"first_step":0,"x":' + "[" * 30000 + "]" * 30000 + "}\n"
+
+
+@pytest.mark.parametrize("name", ["starts.json", "summary.json", "metrics.jsonl"])
+@pytest.mark.parametrize(
+    "text", [DEEP, '{"step":1,"x":"' + "x" * (33 << 20) + '"}\n'], ids=["deep", "large"]
+)
+def test_a_run_file_past_the_limits_stops_a_report_but_no_resume(project, name, text):
+    (project.train(out="run", stop_after=5).folder / name).write_text(text)
+    refused = project.call("report", "run")
+    assert refused.returncode == 2 and name in refused.stderr and "limit" in refused.stderr
+    assert project.train(out="run").digest == project.train().digest
+    assert name == "summary.json" or (project.folder / f"run/{name}.damaged").read_text() == text
+
+
+def test_a_config_and_a_tokenizer_past_the_limits_are_refused(project):
+    (project.folder / "big.csv").write_text("1,2,3\n" * (2 << 20))
+    assert "limit of 8" in project.attempt(config="big.csv").error()
+    (project.folder / "many.json").write_text('{"model":[' + "[]," * (3 << 20) + "0]}")
+    result = project.call("tokenize", "big.csv", "--tokenizer", "many.json", "--out", "ids.npy")
+    assert result.returncode == 2 and "limit of 4,194,304 values" in result.stderr
+
+
 def rewrite(path):
     values = np.load(path, mmap_mode="r+")
     values[:] = values[::-1].copy()
