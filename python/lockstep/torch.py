@@ -56,7 +56,7 @@ class State:
             offset, length = int(gradient.storage_offset() - start), gradient.numel()
             last = parts[-1] if parts else None
             # An exact sum has the same bits however it is cut, so neighbours can share a message.
-            if last and last.codec == codec == _EXACT and last.offset + last.length == offset:
+            if last and last.codec == codec == _FP32 and last.offset + last.length == offset:
                 parts[-1] = last._replace(length=last.length + length)
             else:
                 key = library.lockstep_key(self._seed, self.step, number)

@@ -98,7 +98,7 @@ class Supervisor {
  private:
   bool has_enough(const Words& hosts) const {
     const Index all = std::ssize(cluster_.all_hosts);
-    const Index fewest = policy_.min_nodes > 0 ? policy_.min_nodes : ceil_div(all, 2);
+    const Index fewest = policy_.min_nodes > 0 ? std::min(policy_.min_nodes, all) : ceil_div(all, 2);
     if (std::ssize(hosts) >= fewest) return !was_signalled();
     fmt::print(stderr,
                "Only {} of {} answer, and the run needs {}. The same command resumes it once they "

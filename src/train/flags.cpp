@@ -128,7 +128,7 @@ void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
       "Workers apply each average this many steps after they sent it. Default: a quarter of H.");
   flags.add(
       "outer-lr", cli::number(local.outer_rate, cli::kPositive), "",
-      "The rate of the Nesterov step that the shared weights take along an average. Default: 1.");
+      "The rate of the Nesterov step that the global weights take along an average. Default: 1.");
   flags.add("outer-momentum", cli::number(local.outer_momentum, cli::kBelowOne), "",
             "Its momentum. Default: 0.5.");
 }
