@@ -71,7 +71,7 @@ foreach(file IN LISTS program_tests)
 endforeach()
 
 # The longest start first, so that no core is left idle at the end.
-set_tests_properties(gpu cluster faults networks same_bits language
+set_tests_properties(gpu cluster faults networks same_bits language interruptions kernel_resources
                      PROPERTIES COST 100)
 
 set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, as install_pytorch in scripts/common.sh makes it")

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from launch import LONG, PROGRAM, ROOT, processes_in, wait_until
+from launch import LONG, PROGRAM, ROOT, long, processes_in, wait_until
 
 TESTNET = ROOT / "tests/cluster/testnet"
 TESTSLURM = ROOT / "tests/cluster/testslurm"
@@ -179,7 +179,7 @@ def test_a_host_file_outlives_its_first_host_and_another(project):
     assert_undisturbed(project)
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"] if LONG else ["srun"])
+@pytest.mark.parametrize("launcher", ["srun", pytest.param("mpirun", marks=long)])
 def test_a_job_outlives_a_cut_node_a_killed_one_and_a_kill_in_a_save(project, launcher):
     project.defaults |= ELASTIC
     project.environment |= {"LOCKSTEP_LAUNCHER": launcher, "OMPI_MCA_rtc": "^hwloc"}
@@ -213,17 +213,18 @@ def test_a_job_outlives_a_cut_node_a_killed_one_and_a_kill_in_a_save(project, la
     assert_undisturbed(project)
 
 
+@long
 @pytest.mark.parametrize(("lost", "fewest"), [(0, 1), (2, 3)])
 def test_without_its_first_node_or_with_too_few_a_job_is_requeued(project, lost, fewest):
     project.defaults |= ELASTIC
     project.environment["LOCKSTEP_MIN_NODES"] = str(fewest)
-    with cluster(3, 300 if LONG else 10) as state:
+    with cluster(3, 300) as state:
         slurm = Slurm(project, state)
         slurm.train(out="run", options=["--nodes", "2-3"])
         wait_for_restart(project.folder / "run", 3)
         time.sleep(3)  # The deputies have to see the first node alive once.
         harm("kill", lost)
-        wait_until(lambda: slurm.states() == {"PENDING"}, 600 if LONG else 90)
+        wait_until(lambda: slurm.states() == {"PENDING"}, 600)
         time.sleep(3)
         slurm.run("scontrol", "update", f"job={slurm.job}", "StartTime=now")
         wait_for_restart(project.folder / "run", 2)
@@ -237,7 +238,7 @@ def slurm(project, state):
     return Slurm(project, state)
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+@pytest.mark.parametrize("launcher", ["srun", pytest.param("mpirun", marks=long)])
 def test_a_signalled_job_requeues_itself_and_ends_with_the_same_bits(project, slurm, launcher):
     project.environment |= {"LOCKSTEP_LAUNCHER": launcher, "OMPI_MCA_rtc": "^hwloc"}
     project.defaults |= {"epochs": 500, "codec": "1bit", "out": None}
@@ -277,6 +278,7 @@ def test_an_array_trains_each_seed(project, slurm):
     assert digest_in(project.folder / "sweep/seed-4") != digest_in(project.folder / "sweep/seed-5")
 
 
+@long
 def test_the_check_runs_selftest_and_bench(slurm):
     slurm.submit("check", "--device", "cpu")
     outcome, log = slurm.outcome()

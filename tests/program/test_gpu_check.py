@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from launch import PROGRAM, ROOT, wait_until
+from launch import PROGRAM, ROOT, long, wait_until
 from packed import check, needs_bundle, outcome, start, unpacked
 from simulated import SIMULATED, needs_simulator
 
@@ -156,6 +156,7 @@ def simulated(tmp_path_factory):
     return folder, {"PYTHONPATH": base / "site-packages"}
 
 
+@long
 @needs_simulator
 def test_on_the_simulator_with_its_libraries_in_wheels(simulated, tmp_path):
     folder, wheels = simulated

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from launch import PROGRAM, ROOT, Project
+from launch import PROGRAM, ROOT, Project, long
 from packed import check, needs_bundle, unpacked
 
 BENCH = ROOT / "tests/bench"
@@ -44,6 +44,7 @@ def real(tmp_path_factory):
     return unpacked(PROGRAM, tmp_path_factory.mktemp("real"))
 
 
+@long
 @needs_bundle
 def test_the_packed_check_runs_the_stages_that_need_pytorch(real, tmp_path):
     """Dynamo is off, since compiling would take minutes."""
