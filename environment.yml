@@ -21,11 +21,13 @@ dependencies:
   - liblzf
   - xxhash
   - libunistring
-  - rapidjson
   - pcre2
   - libjpeg-turbo
   - libpng
   - libexif
+  - libtiff
+  - libwebp
+  - graphicsmagick
   - gtest
   - gmock
   - pytest

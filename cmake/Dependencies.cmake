@@ -13,7 +13,9 @@ pkg_check_modules(Highway REQUIRED IMPORTED_TARGET libhwy>=1.0)
 pkg_check_modules(XxHash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip>=1.5)
-pkg_check_modules(Pictures REQUIRED IMPORTED_TARGET libturbojpeg>=2.1 libpng>=1.6.32 libexif)
+pkg_check_modules(Pictures REQUIRED IMPORTED_TARGET libturbojpeg>=2.1 libpng>=1.6.32 libexif
+                  libtiff-4>=4.1 libwebp libwebpdemux)
+pkg_check_modules(Magick REQUIRED GraphicsMagick>=1.3.35)
 
 # Looks for the header beside the library first, so that two installations are never mixed.
 function(find_library_and_header prefix library header)
@@ -23,7 +25,6 @@ function(find_library_and_header prefix library header)
 endfunction()
 
 find_library_and_header(UNISTRING unistring unicase.h REQUIRED)
-find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED)
 
 # Optional: it reads HDF5 files that h5py wrote with compression="lzf".
 find_library_and_header(LZF lzf lzf.h)

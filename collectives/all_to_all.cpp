@@ -71,18 +71,44 @@ class AllToAllEngine : public Executor {
   AllToAllEngine(const RankInfo& self, Device& device, Stream& stream,
                  PackingTransport<kMemory>* transport)
       : Executor(self, device, stream, std::unique_ptr<Transport>(transport),
-                 {.segment = Index{1} << 22, .lanes = 256, .is_eager = false}),
+                 {.segment = kSegment, .lanes = kLanes, .is_eager = false}),
         transport_(transport) {}
 
+  void start(const Reduction& reduction) override {
+    for_each_piece(std::ssize(reduction.output), kSegment, [&](Range range) { waiting_.push_back(reduction.part(range)); });
+  }
   bool progress() override { return false; }
+  bool is_idle() const override { return waiting_.empty(); }
 
-  // A schedule has as many rounds on every rank, so all make the same number of exchanges.
   void finish() override {
-    while (Executor::progress() && !is_idle()) transport_->flush();
-    Executor::finish();
+    Index bytes = 0;
+    for (int segments = 0; const Reduction& segment : std::exchange(waiting_, {})) {
+      const Index own = encoded_bytes(segment.method.codec, std::ssize(segment.output));
+      if (segments == kLanes || bytes + own > kBytesOfABatch) {
+        run_batch();
+        bytes = segments = 0;
+      }
+      Executor::start(segment);
+      bytes += own;
+      ++segments;
+    }
+    run_batch();
   }
 
  private:
+  static constexpr Index kSegment = Index{1} << 22;
+  static constexpr int kLanes = 256;
+  // Encoded. The scratch and the two packed buffers take up to five times as much.
+  static constexpr Index kBytesOfABatch = Index{32} << 20;
+
+  // A schedule has as many rounds on every rank, so all make the same number of exchanges.
+  void run_batch() {
+    share_scratch();
+    while (Executor::progress() && !Executor::is_idle()) transport_->flush();
+    Executor::finish();
+  }
+
+  std::vector<Reduction> waiting_;
   PackingTransport<kMemory>* transport_;
 };
 

@@ -14,7 +14,8 @@ struct AllToAll {
 };
 
 // Reductions wait until `finish`, and then go through their rounds side by side. The messages of a
-// round share one exchange, so many small tensors cost no more round trips than one.
+// round share one exchange, so many small tensors cost no more round trips than one. Large ones go
+// in batches, so that the buffers stay below 160 MiB.
 std::unique_ptr<Allreduce> make_all_to_all_engine(const RankInfo& self, Device& device,
                                                   Stream& stream, AllToAll exchange);
 

@@ -47,6 +47,17 @@ void Executor::start(const Reduction& reduction) {
   }
 }
 
+void Executor::share_scratch() {
+  const auto bytes_for = [](const Lane& lane) { return lane.idle() ? 0 : round_up(lane.queue.front().schedule->scratch_bytes, 256); };
+  Index total = 0;
+  for (const Lane& lane : lanes_) total += bytes_for(lane);
+  Bytes left = shared_scratch_.at_least(total, device_, stream_);
+  for (Lane& lane : lanes_) {
+    lane.scratch = left.first(bytes_for(lane));
+    left = left.subspan(lane.scratch.size());
+  }
+}
+
 // One round on each lane in turn. Over a transport that never makes us wait, all ranks therefore
 // post their exchanges in the same order.
 bool Executor::progress() {
@@ -60,10 +71,7 @@ bool Executor::advance(int number) {
   Lane& lane = lanes_[number];
   if (lane.idle() || (lane.exchanging && !transport_->complete(number))) return false;
   const Schedule& schedule = *lane.queue[lane.current].schedule;
-  if (lane.scratch.size() < schedule.scratch_bytes) {
-    stream_.synchronize();
-    lane.scratch = Buffer<std::byte>(device_, schedule.scratch_bytes);
-  }
+  if (pipeline_.is_eager) lane.scratch = lane.own_scratch.at_least(schedule.scratch_bytes, device_, stream_);
   const Round& round = schedule.rounds[lane.next_round];
   for (const Action& action : round.actions) run(lane, action);
   lane.exchanging = !round.sends.empty() || !round.receives.empty();
@@ -83,7 +91,7 @@ Bytes Executor::bytes_of(const Lane& lane, int slot, Range range) {
         slice(slot == kInputSlot ? reduction.input : reduction.output, range));
   }
   const Slot& held = schedule->slots[slot];
-  return lane.scratch.span().subspan(
+  return lane.scratch.subspan(
       held.offset + encoded_bytes(held.codec, range.begin - held.range.begin),
       encoded_bytes(held.codec, range.size()));
 }
@@ -133,7 +141,7 @@ void Executor::exchange(int number, const Round& round) {
 void Executor::finish() {
   if (segments_started_ == 0) return;
   const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-  for (Watchdog watchdog(self_.timeout); !is_idle();) {
+  for (Watchdog watchdog(self_.timeout); segments_done_ < segments_started_;) {
     if (progress()) {
       watchdog.moved();
     } else {

@@ -18,7 +18,8 @@ namespace lockstep {
 struct Pipeline {
   Index segment = Index{1} << 18;  // In values, and a multiple of kBlock. It grows with the ranks.
   int lanes = 8;
-  bool is_eager = true;  // `start` goes as far as it can. Otherwise it only queues.
+  // `start` goes as far as it can. Otherwise it only queues, and `share_scratch` must come next.
+  bool is_eager = true;
 
   Index segment_for(const Method& method, int ranks) const;
 };
@@ -43,6 +44,10 @@ class Executor : public Allreduce {
   Index bytes_to_send(const Method& method, Index length) override;
   Index bytes_sent() const override { return bytes_sent_; }
 
+ protected:
+  // Gives the queued segments, of which each lane has at most one, their parts of a single buffer.
+  void share_scratch();
+
  private:
   struct Segment {
     Reduction reduction;
@@ -54,7 +59,8 @@ class Executor : public Allreduce {
     size_t current = 0;
     size_t next_round = 0;
     bool exchanging = false;
-    Buffer<std::byte> scratch;
+    Bytes scratch;
+    Buffer<std::byte> own_scratch;
 
     bool idle() const { return current == queue.size(); }
   };
@@ -72,6 +78,7 @@ class Executor : public Allreduce {
   Pipeline pipeline_;
   std::map<std::tuple<Method, Index, int>, Schedule> schedules_;
   std::vector<Lane> lanes_;
+  Buffer<std::byte> shared_scratch_;
   std::unique_ptr<Transport> transport_;
   size_t segments_started_ = 0;
   size_t segments_done_ = 0;

@@ -53,10 +53,10 @@ void visit_type(const ElementType& type, const Visit& visit) {
   }
 }
 
-std::vector<Index> fortran_offsets(std::span<const Index> shape) {
+// For a sample of this shape in Fortran order, whose first axis has this stride.
+std::vector<Index> fortran_offsets(const std::vector<Index>& shape, Index stride) {
   std::vector<Index> offsets{0};
-  Index stride = shape.front();
-  for (const Index extent : shape.subspan(1)) {
+  for (const Index extent : shape) {
     std::vector<Index> finer;
     finer.reserve(offsets.size() * extent);
     for (const Index offset : offsets) {
@@ -92,58 +92,70 @@ Index ArrayLayout::checked_bytes(const std::string& name) const {
   return bytes;
 }
 
-Array::Array(std::string name, ArrayLayout layout, Source::Body body,
-             std::unique_ptr<BlockCache> blocks)
+Array::Array(std::string name, ArrayLayout layout, Source::Body body)
     : name_(std::move(name)),
       layout_(std::move(layout)),
       sample_size_(layout_.checked_bytes(name_) / type().bytes / samples()),
       body_(std::move(body)),
-      blocks_(std::move(blocks)) {
-  if (layout_.fortran_order) fortran_offsets_ = fortran_offsets(layout_.shape);
+      stored_shape_(layout_.shape),
+      header_(fmt::format("{} {} {} {}", type().name(), format_shape(layout_.shape),
+                          type().bytes > 1 && type().order == std::endian::big,
+                          layout_.fortran_order)),
+      sample_stride_(layout_.fortran_order ? 1 : sample_size_) {
+  if (layout_.fortran_order) offsets_ = fortran_offsets(sample_shape(), samples());
+  if (layout_.is_packed()) header_ += fmt::format(" * {} + {} ", layout_.scale, layout_.offset);
+  if (layout_.block > 0) header_ += std::to_string(layout_.block);
   if (const FileWatch* watch = body_.memory.watch()) stamp_ = watch->stamp();
-  digest_ = hash([this](ConstBytes values, Index first) { check_values(values, first); });
+  check_values();
+  digest_ = hash();
 }
 
-// Reads all values afresh, and shows each run of them to `visit`, with its first sample.
-std::string Array::hash(const std::function<void(ConstBytes, Index)>& visit) const {
-  const bool swapped = type().bytes > 1 && type().order == std::endian::big;
-  Digest digest;
-  digest.add(fmt::format("{} {} {} {}", type().name(), format_shape(layout_.shape), swapped,
-                         layout_.fortran_order));
-  if (layout_.is_packed()) digest.add(fmt::format(" * {} + {} ", layout_.scale, layout_.offset));
-  if (!blocks_) {
-    visit(body_.bytes, 0);
-    return digest.add(body_.bytes).hex();
-  }
-  // The blocks decide the order of samples, so they are part of what the data is.
-  digest.add(std::to_string(samples_in_block()));
-  for (Index first = 0; first < samples(); first += samples_in_block()) {
-    const Mapping block = blocks_->read_block(first / samples_in_block());
-    visit(block.bytes(), first);
-    digest.add(block.bytes());
-  }
-  return digest.hex();
+void Array::take_matlab_samples(bool along_first_axis) {
+  const Index values = samples() * sample_size_;
+  std::vector<Index>& shape = layout_.shape = {stored_shape_.rbegin(), stored_shape_.rend()};
+  if (!along_first_axis) std::ranges::rotate(shape, shape.end() - 1);
+  sample_size_ = values / samples();
+  sample_stride_ = along_first_axis ? 1 : sample_size_;
+  offsets_ = fortran_offsets(sample_shape(), along_first_axis ? samples() : 1);
+  std::erase_if(layout_.remarks,
+                [](const std::string& remark) { return remark.ends_with("in MATLAB"); });
+  layout_.remarks.push_back(
+      fmt::format("samples along its {} axis in MATLAB", along_first_axis ? "first" : "last"));
 }
 
-void Array::check_values(ConstBytes values, Index first_sample) {
-  if (is_uint8() && layout_.missing.empty()) return;
-  visit_type(layout_.type, [&, count = std::ssize(values) / type().bytes](auto stored) {
-    Spread spread = spread_;
+void Array::check_values() {
+  const bool has_range = layout_.least_valid > -HUGE_VAL || layout_.most_valid < HUGE_VAL;
+  if (is_uint8() && layout_.missing.empty() && !has_range) {
+    std::uint8_t most = 0;
+    for (const std::byte value : body_.bytes)
+      most = std::max(most, std::to_integer<std::uint8_t>(value));
+    spread_.most = most;
+    return;
+  }
+  visit_type(layout_.type, [&, count = samples() * sample_size_](auto stored) {
+    Spread spread;
     for (Index i = 0; i < count; ++i) {
-      const auto raw = static_cast<double>(stored.load(values.data(), i));
+      const auto raw = static_cast<double>(stored.load(body_.bytes.data(), i));
       const double value = raw * layout_.scale + layout_.offset;
       spread = {std::min(spread.least, value), std::max(spread.most, value),
                 spread.is_whole && value == std::floor(value)};
-      const bool is_missing = std::ranges::count(layout_.missing, raw) > 0;
-      if (std::abs(value) <= std::numeric_limits<float>::max() && !is_missing) continue;
-      refuse("{}: sample {} (counting from 0) holds {}.", name_,
-             layout_.fortran_order ? i % samples() : first_sample + i / sample_size_,
-             is_missing ? fmt::format("{}, which the file's _FillValue or missing_value marks as "
-                                      "missing or never written",
-                                      raw)
-             : std::isnan(value) ? "a NaN"
-             : std::isinf(value) ? "an infinity"
-                                 : fmt::format("{}, which is too large for fp32", value));
+      const bool is_marked = std::ranges::count(layout_.missing, raw) > 0;
+      const bool is_outside = raw < layout_.least_valid || raw > layout_.most_valid;
+      if (std::abs(value) <= std::numeric_limits<float>::max() && !is_marked && !is_outside)
+        continue;
+      refuse(
+          "{}: {} {} (counting from 0) holds {}.", name_, layout_.is_matlab ? "column" : "sample",
+          layout_.fortran_order ? i % samples() : i / sample_size_,
+          is_marked ? fmt::format("{:.7g}, which the file's _FillValue or missing_value marks as "
+                                  "missing or never written",
+                                  raw)
+          : is_outside
+              ? fmt::format(
+                    "{:.7g}, which the file's valid_range, valid_min or valid_max marks as missing",
+                    raw)
+          : std::isnan(value) ? "a NaN"
+          : std::isinf(value) ? "an infinity"
+                              : fmt::format("{}, which is too large for fp32", value));
     }
     spread_ = spread;
   });
@@ -168,10 +180,7 @@ void Array::check_unchanged() const {
   if (!was_touched()) return;
   const FileWatch& watch = *body_.memory.watch();
   stamp_ = watch.stamp();
-  try {
-    if (!watch.was_cut() && hash([](ConstBytes, Index) {}) == digest_ && !watch.was_cut()) return;
-  } catch (const Error&) {  // A chunk that cannot be unpacked any more has changed too.
-  }
+  if (!watch.was_cut() && hash() == digest_ && !watch.was_cut()) return;
   fail_as_changed();
 }
 
@@ -184,23 +193,18 @@ void Array::fail_as_changed() const {
 
 template <class Out>
 void Array::convert(Index sample, std::span<Out> out, Out divisor) const {
-  const ConstBytes all = blocks_ ? blocks_->from(std::exchange(sample, 0)) : body_.bytes;
-  visit_type(layout_.type, [&, values = all.data(), size = sample_size_](auto stored) {
-    if (layout_.is_packed()) {
-      for (Index i = 0; i < size; ++i) {
-        out[i] = static_cast<Out>(static_cast<double>(stored.load(values, sample * size + i)) *
-                                      layout_.scale +
-                                  layout_.offset) /
-                 divisor;
-      }
-    } else if (layout_.fortran_order) {
-      for (Index i = 0; i < size; ++i) {
-        out[i] = static_cast<Out>(stored.load(values, sample + fortran_offsets_[i])) / divisor;
-      }
-    } else {
-      for (Index i = 0; i < size; ++i) {
-        out[i] = static_cast<Out>(stored.load(values, sample * size + i)) / divisor;
-      }
+  visit_type(layout_.type, [&, values = body_.bytes.data(), first = sample * sample_stride_,
+                            size = sample_size_](auto stored) {
+    if (offsets_.empty() && !layout_.is_packed()) {
+      for (Index i = 0; i < size; ++i)
+        out[i] = static_cast<Out>(stored.load(values, first + i)) / divisor;
+      return;
+    }
+    for (Index i = 0; i < size; ++i) {
+      const auto raw =
+          static_cast<double>(stored.load(values, first + (offsets_.empty() ? i : offsets_[i])));
+      out[i] = static_cast<Out>(layout_.is_packed() ? raw * layout_.scale + layout_.offset : raw) /
+               divisor;
     }
   });
 }
@@ -209,11 +213,10 @@ void Array::read(Index sample, Floats out, float divisor) const { convert(sample
 void Array::read(Index sample, std::span<double> out) const { convert(sample, out, 1.0); }
 
 void Array::read(Index sample, std::span<std::uint8_t> out) const {
-  const ConstBytes all = blocks_ ? blocks_->from(std::exchange(sample, 0)) : body_.bytes;
-  if (!layout_.fortran_order)
-    return void(std::memcpy(out.data(), &all[sample * sample_size_], sample_size_));
+  const std::byte* first = &body_.bytes[sample * sample_stride_];
+  if (offsets_.empty()) return void(std::memcpy(out.data(), first, sample_size_));
   for (Index i = 0; i < sample_size_; ++i)
-    out[i] = std::to_integer<std::uint8_t>(all[sample + fortran_offsets_[i]]);
+    out[i] = std::to_integer<std::uint8_t>(first[offsets_[i]]);
 }
 
 }  // namespace lockstep::io

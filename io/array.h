@@ -1,11 +1,11 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "io/block_cache.h"
 #include "io/digest.h"
 #include "io/source.h"
 
@@ -28,6 +28,11 @@ struct ArrayLayout {
   double scale = 1;
   double offset = 0;
   std::vector<double> missing;
+  // So does a stored value outside this range.
+  double least_valid = -HUGE_VAL;
+  double most_valid = HUGE_VAL;
+  bool is_matlab = false;  // Its writer shows the axes in the reverse order.
+  Index block = 0;         // The samples that were unpacked at a time, if it was large and chunked.
   std::vector<std::string> remarks;  // What else the file says about its values, for the user.
 
   bool is_packed() const { return scale != 1 || offset != 0; }
@@ -43,8 +48,7 @@ class Array {
   // `source`.
   Array(Source& source, const ArrayLayout& layout)
       : Array(source.name(), layout, source.read_body(layout.checked_bytes(source.name()))) {}
-  Array(std::string name, ArrayLayout layout, Source::Body body,
-        std::unique_ptr<BlockCache> blocks = {});
+  Array(std::string name, ArrayLayout layout, Source::Body body);
 
   const std::string& name() const { return name_; }
   const ElementType& type() const { return layout_.type; }
@@ -52,7 +56,7 @@ class Array {
   bool is_uint8() const {
     return type().kind == ElementType::Kind::kUnsigned && type().bytes == 1 && !layout_.is_packed();
   }
-  // The range that holds zero and all values, and whether all are whole. Not measured for uint8.
+  // The range that holds zero and all values, and whether all are whole.
   struct Spread {
     double least = 0;
     double most = 0;
@@ -67,18 +71,17 @@ class Array {
   }
   Index sample_size() const { return sample_size_; }
 
-  // If this is not 0, the file is unpacked in blocks, and `expect` should prefetch them.
-  Index samples_in_block() const { return blocks_ ? blocks_->samples_in_block() : 0; }
-  void expect(const std::vector<Range>& samples) const {
-    if (blocks_) blocks_->expect(samples);
-  }
+  // For an array from MATLAB: takes its first axis for the samples, or its last. The other axes
+  // are then in MATLAB's order.
+  void take_matlab_samples(bool along_first_axis);
 
   // Reads one sample's values in C order.
   void read(Index sample, Floats out, float divisor = 1) const;
   void read(Index sample, std::span<double> out) const;
   void read(Index sample, std::span<std::uint8_t> out) const;  // The array must be uint8.
 
-  // A hash of the type, shape, values and any block size. The file's name and gzip do not count.
+  // A hash of the type, shape, block and values as they are stored. The file's name and gzip do not
+  // count.
   const std::string& digest() const { return digest_; }
 
   // Whether the file's size or time differs from that of the last check. This is cheap.
@@ -90,18 +93,21 @@ class Array {
  private:
   template <class Out>
   void convert(Index sample, std::span<Out> out, Out divisor) const;
-  void check_values(ConstBytes values, Index first_sample);
-  std::string hash(const std::function<void(ConstBytes, Index)>& visit) const;
+  void check_values();
+  std::string hash() const { return Digest().add(header_).add(body_.bytes).hex(); }
 
   std::string name_;
   ArrayLayout layout_;
   Index sample_size_ = 1;
   Source::Body body_;
-  std::unique_ptr<BlockCache> blocks_;
+  std::vector<Index> stored_shape_;
+  std::string header_;  // What the digest covers beside the values.
   std::string digest_;
   Spread spread_;
   mutable std::pair<Index, Index> stamp_;
-  std::vector<Index> fortran_offsets_;  // Each value's offset from the start of its sample.
+  Index sample_stride_;
+  std::vector<Index>
+      offsets_;  // Of each value from the start of its sample, unless they are in C order.
 };
 
 // Reads IDX and .npy, gzipped or not, and FILE:NAME in HDF5 and .npz, whatever the extension.

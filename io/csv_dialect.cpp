@@ -4,10 +4,12 @@
 #include <cmath>
 #include <map>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "io/csv_records.h"
 #include "io/encoding.h"
+#include "io/id_columns.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 
@@ -39,10 +41,10 @@ struct Reading {
       ran_out = start.empty();
       return std::string(std::exchange(start, {}));
     });
+    Cells cells;
     try {
-      size_t count = 0;
-      for (Cells cells; (count < kEnoughCells || rows.size() < 4) && records.next(cells) &&
-                        (is_whole || !ran_out);
+      for (size_t count = 0; (count < kEnoughCells || rows.size() < 4) && records.next(cells) &&
+                             (is_whole || !ran_out);
            count += cells.size()) {
         rows.emplace_back(
             cells.begin() + (delimiter == ' ' && cells[0] == "#" && cells.size() > 1 ? 1 : 0),
@@ -50,6 +52,7 @@ struct Reading {
         lines.push_back(records.line());
       }
     } catch (const Error& error) {
+      if (rows.empty() && cells.size() == kMostColumns) throw;
       if (is_whole || !ran_out) complaint = error.what();
     }
     find_width();
@@ -62,14 +65,20 @@ struct Reading {
       rows[*named_row].insert(rows[*named_row].begin(), "");
   }
 
-  // R's write.table quotes its header, and gives the column of row names no cell in it.
+  // R's write.table gives the column of row names no cell in its header. Unquoted decimal commas or
+  // a delimiter at the end of each row also leave a header short.
   bool has_row_names(size_t header, std::string_view text) const {
-    if (rows[header].size() + 1 != width ||
-        text.find('"' + rows[header][0] + '"') == std::string_view::npos)
+    const std::span below = std::span(rows).subspan(header + 1);
+    if (rows[header].size() + 1 != width || below.empty() ||
+        std::ranges::all_of(below, [](const Row& row) { return row.back().empty(); }))
       return false;
+    const auto is_quoted = [&](const Row& row) {
+      return text.find('"' + row[0] + '"' + delimiter) != std::string_view::npos;
+    };
     std::set<std::string_view> seen;
-    return std::all_of(rows.begin() + static_cast<Index>(header) + 1, rows.end(),
-                       [&](const Row& row) { return seen.insert(row[0]).second; });
+    return (delimiter != ',' || is_quoted(rows[header]) || is_quoted(below[0]) ||
+            !is_number(below[0][0])) &&
+           std::ranges::all_of(below, [&](const Row& row) { return seen.insert(row[0]).second; });
   }
 
   void find_width() {
@@ -88,7 +97,7 @@ struct Reading {
     constexpr size_t kLongestName = 4096;  // With the wrong delimiter, a whole line is one cell.
     return std::ranges::any_of(row, [&](const std::string& cell) {
       return cell.size() <= kLongestName && !is_number(cell) &&
-             expected.contains(folded(as_utf8(uncommented(cell))));
+             expected.contains(folded(uncommented(cell)));
     });
   }
 
@@ -229,6 +238,7 @@ double origin_of(const std::vector<std::string_view>& cells, char decimal) {
 void find_formats(const Reading& reading, size_t first_row, const CsvHints& hints,
                   CsvDialect& dialect) {
   dialect.formats.resize(reading.width);
+  dialect.is_id.resize(reading.width);
   for (size_t column = 0; column < reading.width; ++column) {
     std::vector<std::string_view> cells;
     for (size_t row = first_row; row < reading.rows.size(); ++row) {
@@ -241,6 +251,24 @@ void find_formats(const Reading& reading, size_t first_row, const CsvHints& hint
     dialect.formats[column] =
         dates.value_or(NumberFormat{.origin = origin_of(cells, dialect.decimal)});
     if (dates) dialect.is_numeric[column] = true;
+    dialect.is_id[column] = !dates && looks_like_id(dialect.names[column], cells,
+                                                    dialect.is_numeric[column], dialect.decimal);
+  }
+}
+
+void name_columns(const Row& top, CsvDialect& dialect) {
+  std::set<std::string> taken;
+  for (const std::string& cell : top) taken.insert(composed(cell));
+  std::map<std::string, Index> counts;
+  for (const std::string& cell : top) {
+    const std::string own =
+        dialect.has_header ? composed(cell) : std::to_string(dialect.names.size() + 1);
+    std::string& name = dialect.names.emplace_back(own);
+    if (own.empty() || counts[own]++ == 0) continue;
+    dialect.repeated_names.insert(own);
+    do name = fmt::format("{}.{}", own, counts[own]++ - 1);
+    while (!taken.insert(name).second);
+    --counts[own];
   }
 }
 
@@ -284,8 +312,7 @@ CsvDialect find_dialect(const std::string& file, std::string_view start, bool is
   CsvDialect dialect{.delimiter = reading.delimiter, .title_rows = static_cast<Index>(first)};
   dialect.has_header =
       hints.header ? *hints.header : reading.named_row || is_header(file, reading, first);
-  for (size_t column = 0; column < top.size(); ++column)
-    dialect.names.push_back(dialect.has_header ? as_utf8(top[column]) : std::to_string(column + 1));
+  name_columns(top, dialect);
   if (dialect.has_header) ++first;
   dialect.decimal = hints.decimal != 0 ? hints.decimal : find_decimal(file, reading, first);
   dialect.is_numeric = numeric_columns(reading, first);

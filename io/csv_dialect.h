@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@ struct CsvHints {
   std::optional<bool> header;
   std::vector<std::string> expected;  // Names that its header should have.
   DateOrder dates = DateOrder::kUnknown;
+  std::string encoding;
 };
 
 // How the cells of a column of numbers become fp32.
@@ -30,8 +32,11 @@ struct CsvDialect {
   char decimal = '.';
   Index title_rows = 0;
   bool has_header = false;
-  std::vector<std::string> names;  // Without a header: 1, 2 and so on.
-  std::vector<bool> is_numeric;    // Dates count as numbers.
+  // Without a header: 1, 2 and so on. A name that repeats gets .1, .2 and so on, as in pandas.
+  std::vector<std::string> names;
+  std::set<std::string> repeated_names;
+  std::vector<bool> is_id;       // It tells rows apart, and says nothing about them.
+  std::vector<bool> is_numeric;  // Dates count as numbers.
   std::vector<NumberFormat> formats;
 };
 

@@ -14,7 +14,6 @@ namespace lockstep::io {
 namespace {
 
 constexpr size_t kLongestRow = size_t{16} << 20;
-constexpr size_t kMostColumns = size_t{1} << 18;
 
 bool is_one_of(std::initializer_list<std::string_view> words, std::string_view cell) {
   return std::ranges::any_of(words, [&](std::string_view word) {
@@ -40,8 +39,6 @@ bool CsvRecords::next(Cells& cells) {
              name_, line_, format_bytes(kLongestRow));
     }
     const std::string piece = more_();
-    if (piece.find('\0') != std::string::npos)
-      refuse("{} is not a table: it holds a zero byte, at line {} or later.", name_, line_);
     ended_ = piece.empty();
     buffer_ += piece;
   }

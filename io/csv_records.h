@@ -10,12 +10,15 @@
 
 namespace lockstep::io {
 
+constexpr size_t kMostColumns = size_t{1} << 18;
+
 using Cells = std::vector<std::string_view>;
 
 // Cuts text into rows of cells, as RFC 4180 does, with any line ends and with spaces around cells.
 class CsvRecords {
  public:
-  // `more` returns the next chunk of the text, or an empty string at its end.
+  // `more` returns the next chunk of the text, which has no zero byte, or an empty string at its
+  // end.
   CsvRecords(std::string name, char delimiter, std::function<std::string()> more);
 
   // Skips rows whose cells are all empty. The cells are valid until the next call.

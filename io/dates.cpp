@@ -1,6 +1,7 @@
 #include "io/dates.h"
 
 #include <array>
+#include <cctype>
 #include <cstdlib>
 #include <ctime>
 #include <string>
@@ -13,21 +14,26 @@ struct DateFormat {
   DateOrder order = DateOrder::kUnknown;  // That it needs, if it needs one.
 };
 
-constexpr std::array<DateFormat, 15> kDateFormats{{{"%Y-%m-%d"},
-                                                   {"%Y/%m/%d"},
-                                                   {"%d.%m.%Y"},
-                                                   {"%d/%m/%Y", DateOrder::kDayFirst},
-                                                   {"%d/%m/%y", DateOrder::kDayFirst},
-                                                   {"%d-%m-%Y", DateOrder::kDayFirst},
-                                                   {"%m/%d/%Y", DateOrder::kMonthFirst},
-                                                   {"%m/%d/%y", DateOrder::kMonthFirst},
-                                                   {"%m-%d-%Y", DateOrder::kMonthFirst},
-                                                   {"%d %b %Y"},
-                                                   {"%d-%b-%Y"},
-                                                   {"%d-%b-%y"},
-                                                   {"%b %d, %Y"},
-                                                   {"%b %d %Y"},
-                                                   {"%Y-%m"}}};
+constexpr auto kDateFormats = std::to_array<DateFormat>({{"%Y-%m-%d"},
+                                                         {"%Y/%m/%d"},
+                                                         {"%d.%m.%Y"},
+                                                         {"%d/%m/%Y", DateOrder::kDayFirst},
+                                                         {"%d/%m/%y", DateOrder::kDayFirst},
+                                                         {"%d-%m-%Y", DateOrder::kDayFirst},
+                                                         {"%m/%d/%Y", DateOrder::kMonthFirst},
+                                                         {"%m/%d/%y", DateOrder::kMonthFirst},
+                                                         {"%m-%d-%Y", DateOrder::kMonthFirst},
+                                                         {"%d %b %Y"},
+                                                         {"%d-%b-%Y"},
+                                                         {"%d-%b-%y"},
+                                                         {"%b %d, %Y"},
+                                                         {"%b %d %Y"},
+                                                         {"%Y-%m"},
+                                                         {"%d.%m.%y"},
+                                                         {"%d-%m-%y", DateOrder::kDayFirst},
+                                                         {"%m-%d-%y", DateOrder::kMonthFirst},
+                                                         {"%d %b %y"},
+                                                         {"%b %d, %y"}});
 
 // The text must hold nothing after the time and its zone.
 std::optional<double> time_in(const char* text) {
@@ -49,6 +55,10 @@ std::optional<double> read_as(const std::string& text, const char* pattern) {
   std::tm date{.tm_mday = 1};
   const char* rest = strptime(text.c_str(), pattern, &date);
   if (rest == nullptr || date.tm_year < 1000 - 1900 || (*rest != 0 && *rest != ' ' && *rest != 'T'))
+    return {};
+  // strptime takes one digit for a short year, which would make a date of version 1.2.3.
+  if (std::string_view(pattern).ends_with('y') &&
+      std::isdigit(static_cast<unsigned char>(rest[-2])) == 0)
     return {};
   const int day = date.tm_mday;
   const auto midnight = static_cast<double>(timegm(&date));

@@ -22,4 +22,10 @@ class Digest {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
+// XXH3-64.
+std::uint64_t hash_of(ConstBytes bytes, std::uint64_t seed = 0);
+inline std::uint64_t hash_of(std::string_view text, std::uint64_t seed = 0) {
+  return hash_of(std::as_bytes(std::span(text)), seed);
+}
+
 }  // namespace lockstep::io

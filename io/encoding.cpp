@@ -1,14 +1,13 @@
 #include "io/encoding.h"
 
-#include <iconv.h>
-#include <rapidjson/encodedstream.h>
 #include <unicase.h>
 #include <unictype.h>
 #include <uninorm.h>
 #include <unistr.h>
 
+#include <algorithm>
 #include <array>
-#include <cerrno>
+#include <memory>
 
 #include "ops/base/error.h"
 #include "ops/base/text.h"
@@ -29,45 +28,33 @@ std::string adopted(std::uint8_t* units, const size_t& length) {
 
 }  // namespace
 
-// RapidJSON's detector also knows UTF-16 without a byte-order mark, which uchardet takes for ASCII.
-std::string_view wide_encoding(std::string_view start) {
-  constexpr std::array kNames{"", "UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"};
-  rapidjson::MemoryStream bytes(start.data(), start.size());
-  return kNames[rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream>(bytes).GetType()];
-}
-
-Decoder::Decoder(std::string_view encoding) {
-  iconv_t converter = iconv_open("UTF-8", std::string(encoding).c_str());
-  if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    refuse("this system's iconv cannot read {}. Save the file as UTF-8.", encoding);
-  converter_.reset(converter, iconv_close);
-}
-
-std::optional<std::string> Decoder::decode(std::string_view piece) {
-  pending_ += piece;
-  std::string text(3 * pending_.size(), '\0');
-  char* in = pending_.data();
-  char* out = text.data();
-  size_t in_left = pending_.size();
-  size_t out_left = text.size();
-  if (iconv(converter_.get(), &in, &in_left, &out, &out_left) == static_cast<size_t>(-1) &&
-      errno != EINVAL)
-    return {};
-  pending_.erase(0, pending_.size() - in_left);
-  text.resize(text.size() - out_left);
-  return text;
-}
-
 size_t utf8_prefix(std::string_view text) {
   const std::uint8_t* invalid = u8_check(units_of(text), text.size());
   return invalid == nullptr ? text.size() : invalid - units_of(text);
 }
 
-// This is a fixed rule and no guess, because checkpoints hold categories as it spells them. Latin-1
-// takes the five bytes that Windows-1252 leaves undefined.
-std::string as_utf8(std::string_view text) {
-  if (utf8_prefix(text) == text.size()) return std::string(text);
-  return Decoder("WINDOWS-1252").decode(text).value_or(Decoder("ISO-8859-1").decode(text).value());
+std::string without_controls(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const char32_t character = take_character(text);
+    const bool steers = uc_is_cntrl(character) ||
+                        uc_is_property_bidi_embedding_or_override(character) ||
+                        (character >= 0x2066 && character <= 0x2069);  // The bidi isolates.
+    shown += steers && character != '\n' && character != '\t' ? "?" : utf8_of(character);
+  }
+  return shown;
+}
+
+std::string on_one_line(std::string_view text) {
+  std::string line = without_controls(text);
+  std::ranges::replace(line, '\n', '?');
+  return line;
+}
+
+std::string composed(std::string_view text) {
+  if (std::ranges::all_of(text, isascii) || utf8_prefix(text) < text.size())
+    return std::string(text);
+  return normalized(text, "NFC");
 }
 
 std::string folded(std::string_view text) {

@@ -1,36 +1,23 @@
 #pragma once
 
-#include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
 namespace lockstep::io {
 
-// "UTF-16LE" and the like, if a text that starts so has characters of several bytes. Else empty.
-std::string_view wide_encoding(std::string_view start);
-
-// Turns a text into UTF-8, piece by piece.
-class Decoder {
- public:
-  explicit Decoder(std::string_view encoding);
-
-  // Nothing, if the text is not in that encoding. A character may span two pieces.
-  std::optional<std::string> decode(std::string_view piece);
-  bool is_complete() const { return pending_.empty(); }
-
- private:
-  std::shared_ptr<void> converter_;
-  std::string pending_;
-};
-
 // How many bytes at the start of the text are whole, well-formed characters of UTF-8.
 size_t utf8_prefix(std::string_view text);
 
-// A cell or a name from a table, which may be in UTF-8 or Windows-1252.
-std::string as_utf8(std::string_view text);
+// With U+FFFD for bytes that are not UTF-8, and ? for each character that could steer a terminal.
+// Line ends and tabs stay.
+std::string without_controls(std::string_view text);
+std::string on_one_line(std::string_view text);  // The same, with ? for line ends too.
 
-// In lower case and with accents composed, for comparing names. The text must be UTF-8.
+// With its accents composed (NFC), so that equal names have equal bytes. Text that is not UTF-8
+// stays as it is.
+std::string composed(std::string_view text);
+
+// In lower case and with accents composed, for comparing names.
 std::string folded(std::string_view text);
 
 // The text in the Unicode normal form of that name: NFC, NFD, NFKC or NFKD.

@@ -56,6 +56,12 @@ Mapping Mapping::anonymous(Index bytes) {
   return {pages, static_cast<size_t>(bytes)};
 }
 
+Mapping Mapping::shared(const Descriptor& file, Index bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (pages == MAP_FAILED) fail("cannot map a temporary file: {}.", last_system_error());
+  return {pages, static_cast<size_t>(bytes)};
+}
+
 PendingFile::PendingFile(Path destination)
     : destination_(std::move(destination)),
       temporary_(destination_.parent_path() /

@@ -38,6 +38,7 @@ class Mapping {
   Mapping() = default;
   static Mapping of_file(const Path& path);  // It refuses as size_of_input does.
   static Mapping anonymous(Index bytes);
+  static Mapping shared(const Descriptor& file, Index bytes);  // Writes to it reach the file.
 
   // Releases the pages of a range whose ends are both rounded down to a page boundary. A file's
   // pages are read again if they are touched; anonymous ones turn to zeros.

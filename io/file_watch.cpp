@@ -69,6 +69,13 @@ std::pair<Index, Index> FileWatch::stamp() const {
   return {status.st_size, status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
 }
 
+std::string FileWatch::identity() const {
+  struct stat status {};
+  if (fstat(file_.get(), &status) != 0) return std::to_string(getpid());
+  return fmt::format("{} {} {} {}.{}", status.st_dev, status.st_ino, status.st_size,
+                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
 bool FileWatch::was_cut() const { return guarded_->was_cut || stamp().first < size_; }
 
 }  // namespace lockstep::io

@@ -15,6 +15,8 @@ class FileWatch {
 
   // The file's size and the time of its last change. A touch changes it too.
   std::pair<Index, Index> stamp() const;
+  // The same for all processes of a host that have this file open, until it is changed.
+  std::string identity() const;
   // Whether the file is shorter than the mapping, or has been so during a read.
   bool was_cut() const;
 

@@ -9,7 +9,9 @@
 #include <optional>
 
 #include "io/array.h"
+#include "io/file_watch.h"
 #include "io/hdf5_calls.h"
+#include "io/scratch.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 
@@ -21,15 +23,15 @@ using hdf5::Handle;
 using hdf5::require;
 
 constexpr Index kSmallestBlock = Index{1} << 18;
-constexpr Index kLargestBlock = Index{128} << 20;
-constexpr Index kLargestLoaded = Index{16} << 20;
+constexpr Index kLargestChunk = Index{128} << 20;
+constexpr Index kLargestLoaded = Index{16} << 20;  // More goes to a temporary file.
 
 // h5py's own filter. Its third parameter is the size of a chunk.
 void register_lzf() {
 #ifdef LOCKSTEP_HAS_LZF
   const auto unpack = [](unsigned /*flags*/, size_t count, const unsigned* parameters, size_t bytes,
                          size_t* available, void** buffer) -> size_t {
-    if (count < 3 || parameters[2] > kLargestBlock) return 0;
+    if (count < 3 || parameters[2] > kLargestChunk) return 0;
     void* unpacked = H5allocate_memory(parameters[2], false);
     const size_t size =
         unpacked == nullptr ? 0 : lzf_decompress(*buffer, bytes, unpacked, parameters[2]);
@@ -78,37 +80,26 @@ std::optional<ElementType> plain_type(const Handle& type) {
   return ElementType{kFloat, bytes, order};
 }
 
-// Reads runs of samples, from any thread.
-class SampleReader {
- public:
-  SampleReader(std::string name, Handle dataset, Handle type)
-      : name_(std::move(name)), dataset_(std::move(dataset)), type_(std::move(type)) {}
-
-  void read(Range samples, Bytes out) const {
-    const hdf5::Lock lock;
-    errno = 0;
-    try {
-      const std::vector<Index> shape = hdf5::shape_of(dataset_);
-      std::vector<hsize_t> start(shape.size());
-      std::vector<hsize_t> count(shape.begin(), shape.end());
-      start[0] = samples.begin;
-      count[0] = samples.size();
-      const Handle from(H5Dget_space(dataset_.id()));
-      checked(H5Sselect_hyperslab(from.id(), H5S_SELECT_SET, start.data(), nullptr, count.data(),
-                                  nullptr));
-      const Handle to(H5Screate_simple(static_cast<int>(count.size()), count.data(), nullptr));
-      checked(H5Dread(dataset_.id(), type_.id(), to.id(), from.id(), H5P_DEFAULT, out.data()));
-    } catch (const hdf5::Failure& failure) {
-      refuse("{} is damaged near sample {}: {}.", name_, samples.begin, failure.what());
-    }
+void read_samples(const Handle& dataset, const Handle& type, Range samples, Bytes out,
+                  const std::string& name) {
+  errno = 0;
+  try {
+    const std::vector<Index> shape = hdf5::shape_of(dataset);
+    std::vector<hsize_t> start(shape.size());
+    std::vector<hsize_t> count(shape.begin(), shape.end());
+    start[0] = samples.begin;
+    count[0] = samples.size();
+    const Handle from(H5Dget_space(dataset.id()));
+    checked(H5Sselect_hyperslab(from.id(), H5S_SELECT_SET, start.data(), nullptr, count.data(),
+                                nullptr));
+    const Handle to(H5Screate_simple(static_cast<int>(count.size()), count.data(), nullptr));
+    checked(H5Dread(dataset.id(), type.id(), to.id(), from.id(), H5P_DEFAULT, out.data()));
+  } catch (const hdf5::Failure& failure) {
+    refuse("{} is damaged near sample {}: {}.", name, samples.begin, failure.what());
   }
+}
 
- private:
-  std::string name_;
-  Handle dataset_;
-  Handle type_;
-};
-
+// Whole rows of chunks, so that each chunk is unpacked once.
 Index samples_in_block(const Handle& creation, const ArrayLayout& layout, Index sample_bytes) {
   std::vector<hsize_t> chunk(layout.shape.size(), 1);
   if (H5Pget_layout(creation.id()) == H5D_CHUNKED)
@@ -116,11 +107,9 @@ Index samples_in_block(const Handle& creation, const ArrayLayout& layout, Index 
   double chunk_bytes = layout.type.bytes;
   for (const hsize_t extent : chunk) chunk_bytes *= static_cast<double>(extent);
   const Index rows = std::clamp<Index>(static_cast<Index>(chunk[0]), 1, layout.shape[0]);
-  require(rows * sample_bytes <= kLargestBlock && chunk_bytes <= kLargestBlock,
-          fmt::format("its chunks span {} of {} each, past the limit of {}. Write it with chunks "
-                      "of a few whole samples",
-                      count_of(rows, "sample"), format_bytes(static_cast<double>(sample_bytes)),
-                      format_bytes(kLargestBlock)));
+  require(chunk_bytes <= kLargestChunk,
+          fmt::format("its chunks have {} each, past the limit of {}. Write it with smaller chunks",
+                      format_bytes(chunk_bytes), format_bytes(kLargestChunk)));
   return round_up(ceil_div(kSmallestBlock, sample_bytes), rows);
 }
 
@@ -152,17 +141,23 @@ Array hdf5_array(const Handle& file, const std::string& path, const std::string&
   }
   const Index samples = layout.shape.front();
   const Index block = samples_in_block(creation, layout, bytes / samples);
-  const auto reader = std::make_shared<SampleReader>(
-      name, std::move(dataset), plain ? std::move(type) : Handle(H5Tcopy(H5T_NATIVE_DOUBLE)));
-  if (bytes > kLargestLoaded) {
-    return {
-        name, layout, Source::Body{std::move(contents)},  // Kept for its watch.
-        std::make_unique<BlockCache>(samples, bytes / samples, block,
-                                     [reader](Range some, Bytes out) { reader->read(some, out); })};
+  if (!plain) type = Handle(H5Tcopy(H5T_NATIVE_DOUBLE));
+  const auto unpack = [&, size = bytes / samples](Bytes out) {
+    for_each_piece(samples, block, [&](Range some) {
+      read_samples(dataset, type, some, out.subspan(some.begin * size), name);
+    });
+  };
+  // Chunks cannot be read in a random order at any speed, and a file is often sorted by class.
+  const bool is_large = bytes > kLargestLoaded && contents.watch() != nullptr;
+  Mapping memory = is_large
+                       ? unpack_to_scratch(name, contents.watch()->identity() + path, bytes, unpack)
+                       : Mapping::anonymous(bytes);
+  const Bytes all = memory.bytes().first(bytes);
+  if (is_large) {
+    layout.block = block;
+  } else {
+    unpack(all);
   }
-  Mapping memory = Mapping::anonymous(bytes);
-  const Bytes all = memory.bytes();
-  reader->read({0, samples}, all);
   return {name, layout, Source::Body{std::move(memory), all}};
 }
 

@@ -1,6 +1,7 @@
 // What the programs that write HDF5 mean by their attributes, links and chunks.
 #include <cmath>
 #include <deque>
+#include <limits>
 
 #include "io/array.h"
 #include "io/hdf5_calls.h"
@@ -45,6 +46,50 @@ void check_all_written(const Handle& dataset, const Handle& creation,
                   with_commas(needed - static_cast<Index>(written)), count_of(needed, "chunk")));
 }
 
+// What netCDF leaves where nothing was written. Its conventions give bytes no such value.
+std::vector<double> default_fill(const ElementType& type) {
+  if (type.bytes == 1) return {};
+  if (type.kind == ElementType::Kind::kFloat) return {9.9692099683868690e+36};
+  const double count = std::exp2(8 * type.bytes);
+  return {type.kind == ElementType::Kind::kSigned ? 1 - count / 2 : count - 1};
+}
+
+void find_missing_marks(const Handle& file, const Handle& dataset, bool is_unsigned,
+                        ArrayLayout& layout) {
+  const ElementType& type = layout.type;
+  const bool is_float = type.kind == ElementType::Kind::kFloat;
+  // An attribute is often a double, and -999.9 is another number as a float.
+  const auto as_stored = [&](double mark) -> double {
+    if (is_float && type.bytes == 4 && std::abs(mark) <= std::numeric_limits<float>::max())
+      return static_cast<float>(mark);
+    return is_unsigned && mark < 0 ? mark + std::exp2(8 * type.bytes) : mark;
+  };
+  layout.missing = numbers_attribute(dataset, "_FillValue");
+  const bool is_netcdf =
+      has_attribute(file, "_NCProperties") || has_attribute(dataset, "_Netcdf4Dimid") ||
+      has_attribute(dataset, "_Netcdf4Coordinates") || has_attribute(file, "Conventions");
+  if (layout.missing.empty() && is_netcdf) layout.missing = default_fill(type);
+  std::ranges::copy(numbers_attribute(dataset, "missing_value"),
+                    std::back_inserter(layout.missing));
+  std::ranges::transform(layout.missing, layout.missing.begin(), as_stored);
+
+  for (const std::string_view name : {"valid_min", "valid_max", "valid_range"}) {
+    std::vector<double> ends = numbers_attribute(dataset, name.data());
+    if (ends.empty()) continue;
+    require(ends.size() == (name == "valid_range" ? 2 : 1),
+            fmt::format("its attribute {} has {}", name, count_of(std::ssize(ends), "number")));
+    // For packed integers, a range of floats is one of the unpacked values.
+    const Handle attribute(H5Aopen(dataset.id(), name.data(), H5P_DEFAULT));
+    const bool is_unpacked = !is_float && layout.is_packed() &&
+                             H5Tget_class(Handle(H5Aget_type(attribute.id())).id()) == H5T_FLOAT;
+    for (size_t i = 0; i < ends.size(); ++i) {
+      const bool is_least = (name != "valid_max" && i == 0) != (is_unpacked && layout.scale < 0);
+      (is_least ? layout.least_valid : layout.most_valid) =
+          is_unpacked ? std::round((ends[i] - layout.offset) / layout.scale) : as_stored(ends[i]);
+    }
+  }
+}
+
 }  // namespace
 
 void apply_conventions(const Handle& file, const Handle& dataset, ArrayLayout& layout) {
@@ -52,23 +97,15 @@ void apply_conventions(const Handle& file, const Handle& dataset, ArrayLayout& l
   check_all_written(dataset, creation, layout.shape);
   layout.scale = one_number(dataset, "scale_factor", 1);
   layout.offset = one_number(dataset, "add_offset", 0);
-  layout.missing = numbers_attribute(dataset, "_FillValue");
-  // netCDF fills what was never written with a default for the type, but has none for bytes.
-  if (layout.missing.empty() && layout.type.bytes > 1 && has_attribute(file, "_NCProperties")) {
-    double fill = 0;
-    if (H5Pget_fill_value(creation.id(), H5T_NATIVE_DOUBLE, &fill) >= 0 && fill != 0)
-      layout.missing = {fill};
-  }
-  std::ranges::copy(numbers_attribute(dataset, "missing_value"),
-                    std::back_inserter(layout.missing));
-  if (layout.type.kind == ElementType::Kind::kSigned && has_attribute(dataset, "_Unsigned") &&
-      text_attribute(dataset, "_Unsigned").find_first_of("tT") == 0) {
+  const bool is_unsigned = layout.type.kind == ElementType::Kind::kSigned &&
+                           has_attribute(dataset, "_Unsigned") &&
+                           text_attribute(dataset, "_Unsigned").find_first_of("tT") == 0;
+  find_missing_marks(file, dataset, is_unsigned, layout);
+  if (is_unsigned) {
     layout.type.kind = ElementType::Kind::kUnsigned;
-    for (double& mark : layout.missing) mark += mark < 0 ? std::exp2(8 * layout.type.bytes) : 0;
     layout.remarks.emplace_back("unsigned, as _Unsigned says");
   }
-  if (has_attribute(dataset, "MATLAB_class"))
-    layout.remarks.emplace_back("MATLAB shows its axes in the reverse order");
+  layout.is_matlab = has_attribute(dataset, "MATLAB_class");
   // Writers disagree on what these mean, even on whether the offset comes first.
   for (const char* name :
        {"scaling_factor", "scale", "gain", "offset", "BSCALE", "BZERO", "Slope", "Intercept"}) {

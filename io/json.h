@@ -13,6 +13,9 @@ constexpr Index kMostJsonValues = Index{1} << 22;
 // Refuses nesting that could exhaust the stack, and more values than `most`.
 void check_json_limits(std::string_view text, Index most = kMostJsonValues);
 
+// Parses JSON as Python writes it: NaN and Infinity become null, and half a surrogate pair U+FFFD.
+nlohmann::json parse_python_json(std::string_view text, bool throws = true);
+
 // Parses the object in a user's file. A refusal names the file.
 nlohmann::json parse_json_object(std::string_view text, const std::string& name);
 

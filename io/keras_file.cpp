@@ -93,7 +93,7 @@ Path weights_beside(const Path& description) {
 }  // namespace
 
 KerasFile read_keras_file(const Path& path, const Path& weights) {
-  if (folded(as_utf8(path.extension().string())) == ".json") {
+  if (folded(path.extension().string()) == ".json") {
     const Mapping description = Mapping::of_file(path);
     KerasFile keras = read_keras_file(weights.empty() ? weights_beside(path) : weights);
     keras.name = fmt::format("{} with {}", path.string(), keras.name);

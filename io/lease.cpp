@@ -34,24 +34,31 @@ struct Holder {
   std::string process;
   std::string birth;
   std::string job;
+  std::string folder;  // Its inode, since a copy of a folder has a copy of its lease.
 
-  static Holder this_process() {
+  static Holder this_process(const Path& folder) {
+    struct stat status {};
+    stat(folder.c_str(), &status);
     const char* job = job_id();
     std::error_code ignored;
     const std::string space = std::filesystem::read_symlink("/proc/self/ns/pid", ignored);
-    return {host_name(), "in-" + space, std::to_string(getpid()), birth_of("self"),
-            job == nullptr ? "none" : job};
+    return {host_name(),
+            "in-" + space,
+            std::to_string(getpid()),
+            birth_of("self"),
+            job == nullptr ? "none" : job,
+            std::to_string(status.st_ino)};
   }
 
   static Holder in(const std::string& line) {
     Holder holder;
     std::istringstream(line) >> holder.host >> holder.processes >> holder.process >> holder.birth >>
-        holder.job;
+        holder.job >> holder.folder;
     return holder;
   }
 
   std::string line() const {
-    return fmt::format("{} {} {} {} {}", host, processes, process, birth, job);
+    return fmt::format("{} {} {} {} {} {}", host, processes, process, birth, job, folder);
   }
 };
 
@@ -62,14 +69,23 @@ const char* job_id() {
   return own != nullptr ? own : std::getenv("SLURM_JOB_ID");
 }
 
-Lease::Lease(const Path& folder) : path_(folder / ".lease"), mine_(Holder::this_process().line()) {
+void Lease::take() const {
   PendingFile pending(path_);
   replace_file(pending.temporary(), mine_ + "\n");
   // A link fails if the name is taken, also over NFS. Where two take over at once, or there are no
   // links, the later rename wins and the other finds out before it renames anything else.
-  if (link(pending.temporary().c_str(), path_.c_str()) != 0) {
-    refuse_if_held(pending.temporary());
-    pending.commit();
+  if (link(pending.temporary().c_str(), path_.c_str()) == 0) return;
+  refuse_if_held(pending.temporary());
+  pending.commit();
+}
+
+Lease::Lease(const Path& folder)
+    : path_(folder / ".lease"), mine_(Holder::this_process(folder).line()) {
+  try {
+    take();
+  } catch (const Error& error) {
+    if (error.status() == ExitStatus::kBadInput) throw;
+    take();  // A job that started at the same moment may have swept the temporary file away.
   }
   heartbeat_.emplace(kExpirySeconds / 12, [this] {
     const std::string holder = first_line_of(path_);
@@ -90,9 +106,10 @@ void Lease::refuse_if_held(const Path& fresh_file) const {
   if (stat(path_.c_str(), &theirs) != 0 || stat(fresh_file.c_str(), &fresh) != 0) return;
   const auto silence = static_cast<double>(fresh.st_mtime - theirs.st_mtime);
   const Holder other = Holder::in(first_line_of(path_));
-  const Holder me = Holder::this_process();
+  const Holder me = Holder::in(mine_);
   const bool is_local = other.host == me.host && other.processes == me.processes;
-  if (silence > kExpirySeconds ||
+  const bool is_copy = is_local && !other.folder.empty() && other.folder != me.folder;
+  if (silence > kExpirySeconds || is_copy ||
       (is_local ? birth_of(other.process) != other.birth : me.job != "none" && other.job == me.job))
     return;
   refuse(
@@ -107,7 +124,10 @@ void Lease::check() const {
   const std::string holder = first_line_of(path_);
   if (holder == mine_) return;
   if (holder.empty())
-    fail("{} is gone: the folder was moved or emptied while the run went on.", path_.string());
+    fail(
+        "{} is gone: the folder was moved or emptied while the run went on, or another job took it "
+        "over.",
+        path_.string());
   fail("a job on {} has taken {} over, so this one stops without writing.",
        printable(Holder::in(holder).host), path_.parent_path().string());
 }

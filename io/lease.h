@@ -29,6 +29,7 @@ class Lease {
   void check_cheaply() const;
 
  private:
+  void take() const;
   void refuse_if_held(const Path& fresh_file) const;
 
   Path path_;

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "io/picture_folder.h"
+#include "io/folders.h"
+#include "io/pictures/picture.h"
 
 namespace lockstep::io {
 namespace {
@@ -11,19 +12,16 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::string_view kOnPictures =
-    "Pictures go to --train, --valid, --test or --data, as JPEG or PNG files in a subfolder for "
+    "Pictures go to --train, --valid, --test or --data, in a subfolder for "
     "each class.";
 constexpr std::string_view kOnModels =
     "lockstep import makes a checkpoint from the whole folder of a Hugging Face model, with its "
     "config.json and safetensors, or from a Keras file.";
 
-bool is_picture(std::string_view start) {
-  constexpr std::array kMagic{"\x89PNG\r\n"sv, "\xff\xd8\xff"sv, "GIF87a"sv,
-                              "GIF89a"sv,      "II*\0"sv,        "MM\0*"sv};
-  return std::ranges::any_of(kMagic,
-                             [&](std::string_view magic) { return start.starts_with(magic); }) ||
-         (start.starts_with("RIFF") && start.find("WEBP") == 8) ||
-         (start.starts_with("BM") && start.find("\0\0\0\0"sv, 6) == 6);
+// Some formats have no mark at their start. A failed download is often a web page.
+bool is_picture(const Path& file) {
+  const std::string start = start_of(file, 256);
+  return starts_as_picture(start) || (is_named_as_picture(file) && !start.starts_with('<'));
 }
 
 std::string_view model_format(std::string_view start) {
@@ -40,7 +38,7 @@ std::string_view model_format(std::string_view start) {
 // notes beside it.
 bool holds_pictures(const Path& path) {
   std::error_code error;
-  if (is_regular_file(path, error)) return is_picture(start_of(path, 16));
+  if (is_regular_file(path, error)) return is_picture(path);
   int pictures = 0;
   int others = 0;
   std::filesystem::recursive_directory_iterator entry(
@@ -49,7 +47,7 @@ bool holds_pictures(const Path& path) {
     if (is_hidden(entry->path())) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file(error)) {
-      ++(is_picture(start_of(entry->path(), 16)) ? pictures : others);
+      ++(is_picture(entry->path()) ? pictures : others);
     }
   }
   return 2 * pictures > others;
@@ -69,7 +67,7 @@ std::string describe_misplaced(const Path& path) {
   };
   if (is_regular_file(path, ignored)) {
     const std::string start = start_of(path, 256);
-    if (is_picture(start)) return verdict("a picture", kOnPictures);
+    if (is_picture(path)) return verdict("a picture", kOnPictures);
     return model_format(start).empty() ? "" : verdict(model_format(start), kOnModels);
   }
   if (!is_directory(path, ignored)) return "";

@@ -9,8 +9,8 @@ namespace lockstep::io {
 namespace {
 
 bool belongs_to_a_run(const Path& folder, const std::string& name) {
-  constexpr std::array kNames{"latest.h5",    "best.h5",     "metrics.jsonl",
-                              "summary.json", "starts.json", ".lease"};
+  constexpr std::array kNames{"latest.h5",   "best.h5", "metrics.jsonl", "summary.json",
+                              "starts.json", ".lease",  "held-out.txt"};
   std::error_code ignored;
   return (std::ranges::count(kNames, name) > 0 ||
           (name.starts_with("checkpoint-") && name.ends_with(".h5"))) &&

@@ -19,13 +19,24 @@ namespace {
 
 using Doubles = std::span<const double>;
 
-constexpr std::string_view kNpyMark = "Lockstep predictions";
+constexpr std::string_view kPredictionsMark = "Lockstep predictions";
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 Index likeliest(Doubles row) { return std::ranges::max_element(row) - row.begin(); }
 
 bool is_plain_ascii(const std::string& text) {
   return std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; });
+}
+
+Path receipt_of(const Path& path) {
+  return path.parent_path() / fmt::format(".{}.lockstep", path.filename().string());
+}
+
+std::string digest_of_file(const Path& path) {
+  std::error_code ignored;
+  return file_size(path, ignored) > 0 && !ignored
+             ? Digest().add(Mapping::of_file(path).bytes()).hex()
+             : "none";
 }
 
 class StreamWriter : public PredictionWriter {
@@ -45,9 +56,10 @@ class StreamWriter : public PredictionWriter {
  protected:
   void write(std::string_view text) const { write_all(*file_, text, name_); }
 
- private:
   Path name_;
   std::optional<PendingFile> pending_;
+
+ private:
   std::optional<Descriptor> file_;
 };
 
@@ -95,10 +107,23 @@ class CsvWriter : public StreamWriter {
     write(text);
   }
 
+  // The receipt also covers the file that is replaced, in case this is killed in between.
+  void finish() override {
+    if (!pending_) return;
+    const std::string earlier = digest_of_file(name_);
+    if (earlier != "none") check_replaceable("--out", name_, predictions_kind());
+    replace_file(receipt_of(name_),
+                 fmt::format("{}\n{}\n", digest_of_file(pending_->temporary()), earlier));
+    pending_->commit();
+  }
+
  private:
-  // A spreadsheet would evaluate text that starts like a formula, even in quotes.
-  static std::string cell(const std::string& text) {
-    const bool is_formula = text.find_first_of("=+-@\t\r") == 0 && !number_in(text, '.');
+  // A spreadsheet would evaluate text that starts like a formula, even in quotes. Signs alone, as
+  // in the classes + and -, are none.
+  std::string cell(const std::string& given) const {
+    const std::string text = pending_ ? given : without_controls(given);
+    const bool is_formula = text.find_first_of("=+-@\t\r") == 0 && !number_in(text, '.') &&
+                            text.find_first_not_of("=+-@/ ") != std::string::npos;
     if (!is_formula && text.find_first_of(",;\t\"\r\n") == std::string::npos) return text;
     std::string quoted = is_formula ? "\"'" : "\"";
     for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
@@ -116,7 +141,7 @@ class CsvWriter : public StreamWriter {
 class NpyWriter : public StreamWriter {
  public:
   NpyWriter(const Path& path, const PredictionLayout& layout) : StreamWriter(path) {
-    write(npy_header("f4", {layout.rows, std::ssize(layout.columns)}, kNpyMark));
+    write(npy_header("f4", {layout.rows, std::ssize(layout.columns)}, kPredictionsMark));
   }
 
   void add(Doubles rows) override {
@@ -141,6 +166,7 @@ class Hdf5Writer : public PredictionWriter {
     try {
       const hdf5::Lock lock;
       hdf5::Handle file = hdf5::create_file(pending.temporary());
+      hdf5::write_attribute(file, "contents", std::string(kPredictionsMark));
       const bool has_classes = !layout_.class_column.empty();
       const Index width = std::ssize(layout_.columns);
       hdf5::write_numbers(file, has_classes ? "probabilities" : "values",
@@ -174,7 +200,11 @@ class Hdf5Writer : public PredictionWriter {
 bool holds_only_predictions(const Path& path) {
   const hdf5::Lock lock;
   try {
-    std::vector<std::string> all = hdf5::datasets_in(hdf5::open_file(path));
+    const hdf5::Handle file = hdf5::open_file(path);
+    if (!hdf5::has_attribute(file, "contents") ||
+        hdf5::text_attribute(file, "contents") != kPredictionsMark)
+      return false;
+    std::vector<std::string> all = hdf5::datasets_in(file);
     std::erase_if(all, [](const std::string& name) { return name.starts_with("kept_"); });
     const std::string names = join(all, " ");
     return names == "names values" || names == "class names probabilities";
@@ -183,36 +213,14 @@ bool holds_only_predictions(const Path& path) {
   }
 }
 
-// The header of any classifier will do, but that of a regression must be this one's.
-bool has_header_of(const PredictionLayout& layout, std::string start, char delimiter) {
-  if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
-  CsvRecords records("", delimiter, [&] { return std::exchange(start, {}); });
-  Cells cells;
-  try {
-    if (!records.next(cells)) return false;
-  } catch (const Error&) {
-    return false;
-  }
-  const auto is_probability = [](std::string_view name) { return name.starts_with("p_"); };
-  const auto is_spelled = [](std::string_view cell, const std::string& name) {
-    return cell == name || cell == "'" + name;
-  };
-  for (const PredictionLayout::Kept& kept : layout.kept) {
-    if (!cells.empty() && is_spelled(cells.front(), kept.name)) cells.erase(cells.begin());
-  }
-  return (cells.size() > 2 && !is_probability(cells[0]) &&
-          std::all_of(cells.begin() + 1, cells.end(), is_probability)) ||
-         std::ranges::equal(cells, layout.columns, is_spelled);
-}
-
 }  // namespace
 
-OutputKind predictions_kind(const PredictionLayout& layout) {
-  return {"a file of such predictions", [layout](const Path& path) {
-            const std::string start = start_of(path, Index{8} << 20);
-            if (hdf5::is_hdf5(start)) return holds_only_predictions(path);
-            if (has_npy_mark(path, kNpyMark)) return true;
-            return has_header_of(layout, start, ',') || has_header_of(layout, start, '\t');
+OutputKind predictions_kind() {
+  return {"an unchanged file of predictions", [](const Path& path) {
+            if (hdf5::is_hdf5(start_of(path, 4096))) return holds_only_predictions(path);
+            const std::string receipt = start_of(receipt_of(path), 256);
+            return has_npy_mark(path, kPredictionsMark) ||
+                   (!receipt.empty() && receipt.find(digest_of_file(path)) != std::string::npos);
           }};
 }
 

@@ -27,8 +27,9 @@ class PredictionWriter {
   virtual void finish() = 0;
 };
 
-// Recognises earlier predictions by their names of columns or of arrays, or by a mark in a header.
-OutputKind predictions_kind(const PredictionLayout& layout);
+// Recognises earlier predictions by a mark in their header. CSV has no room for one, so a hidden
+// file beside it has its digest.
+OutputKind predictions_kind();
 
 bool has_room_for_text(const Path& path);  // A .npy file has none.
 

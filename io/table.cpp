@@ -1,6 +1,7 @@
 #include "io/table.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <unordered_map>
@@ -38,13 +39,24 @@ class ColumnReader {
         decimal_(file.dialect().decimal) {}
 
   float read(const Cells& cells) {
+    identity = 0;
+    if (request_.index < 0) return kEmpty;
     const std::string_view cell = cells[request_.index];
-    if (request_.is_text) return is_missing(request_, cell) ? empty(cell) : text(cell);
+    if (request_.is_text && is_missing(request_, cell)) return empty(cell);
+    if (request_.is_text) {
+      const float number = text(cell);
+      identity = hashes_[static_cast<size_t>(number)];
+      return number;
+    }
     const NumberFormat& format = request_.format;
     const std::optional<double> number =
         format.is_date ? date_in(cell, format.order) : number_in(cell, decimal_);
-    if (number && std::abs(*number) + std::abs(format.origin) <= std::numeric_limits<float>::max())
+    if (number &&
+        std::abs(*number) + std::abs(format.origin) <= std::numeric_limits<float>::max()) {
+      identity =
+          1 + std::uint64_t{std::bit_cast<std::uint32_t>(static_cast<float>(*number) + 0.0F)};
       return static_cast<float>(*number - format.origin);
+    }
     if (number) complain(cell, "is too large for fp32.");
     if (is_missing_number(cell)) return empty(cell);
     if (format.is_date && format.order == DateOrder::kUnknown &&
@@ -64,8 +76,7 @@ class ColumnReader {
     complain(cell, "is not a number. Mend it, or name the column in --categorical or --ignore.");
   }
 
-  bool met_utf8 = false;
-  bool met_western = false;
+  std::uint64_t identity = 0;  // Stands for the value that was read last.
 
  private:
   struct Hash : std::hash<std::string_view> {
@@ -91,23 +102,23 @@ class ColumnReader {
                                  "of names in --ignore; for a numeric target use --loss mse.",
                                  with_commas(request_.most_texts)));
     }
-    std::string utf8 = as_utf8(cell);
-    met_western |= utf8 != cell;
-    met_utf8 |=
-        utf8 == cell && std::ranges::any_of(cell, [](unsigned char byte) { return byte >= 0x80; });
-    const std::optional<double> number = number_in(cell, decimal_);
-    if (number && cell.find(decimal_) != std::string_view::npos)
-      utf8 = fmt::format("{}", *number);  // 1.0 is 1.
-    const auto [entry, is_new] = of_spelling_.emplace(utf8, static_cast<float>(texts_.size()));
-    if (is_new) texts_.push_back({utf8, records_.line()});
+    const std::optional<double> number =
+        request_.goes_by_value ? number_in(cell, decimal_) : std::nullopt;
+    const std::string spelling = number && cell.find(decimal_) != std::string_view::npos
+                                     ? fmt::format("{}", *number)
+                                     : composed(cell);
+    const auto [entry, is_new] = of_spelling_.emplace(spelling, static_cast<float>(texts_.size()));
+    if (is_new) {
+      texts_.push_back({spelling, records_.line()});
+      hashes_.push_back(hash_of(spelling));
+    }
     return numbers_[std::string(cell)] = entry->second;
   }
 
   [[noreturn]] void complain(std::string_view cell, const std::string& complaint) const {
     refuse(R"({} line {}, column "{}": {} {})", file_.name(), records_.line(),
            printable(file_.dialect().names[request_.index]),
-           cell.empty() ? "the cell" : '"' + printable(as_utf8(cell.substr(0, kLongestText))) + '"',
-           complaint);
+           cell.empty() ? "the cell" : '"' + printable(cell) + '"', complaint);
   }
 
   const CsvFile& file_;
@@ -117,6 +128,7 @@ class ColumnReader {
   char decimal_;
   std::unordered_map<std::string, float, Hash, std::equal_to<>> numbers_;
   std::unordered_map<std::string, float> of_spelling_;
+  std::vector<std::uint64_t> hashes_;  // Of each text.
 };
 
 }  // namespace
@@ -152,37 +164,22 @@ std::string Table::digest() const {
 CsvFile::CsvFile(const Path& path, const CsvHints& hints) : CsvFile(Source(path), hints) {}
 
 CsvFile::CsvFile(Source source, const CsvHints& hints)
-    : source_(std::move(source)), encoding_(wide_encoding(source_.peek(4))) {
-  if (encoding_.empty()) {
-    check_not_binary(name(), source_.peek(32), "a CSV or TSV file");
-  } else {
-    decoder_.emplace(encoding_);
-  }
+    : reader_(std::move(source), hints.encoding, "a CSV or TSV file", std::string(kOnEncoding)) {
   constexpr size_t kLongestStart = 16 * kPiece;
   do {
-    start_ += next_piece();
-  } while (start_.size() < kLongestStart && !source_.peek(1).empty() &&
+    start_ += reader_.next();
+  } while (start_.size() < kLongestStart && !reader_.has_ended() &&
            std::ranges::count_if(start_, [](char c) { return c == '\n' || c == '\r'; }) < 16);
-  if (start_.starts_with("\xef\xbb\xbf")) start_.erase(0, 3);
-  dialect_ = find_dialect(name(), start_, source_.peek(1).empty(), hints);
+  dialect_ = find_dialect(name(), start_, reader_.has_ended(), hints);
   for (Index index = 0; index < std::ssize(dialect_.names); ++index)
     indices_.emplace(folded(dialect_.names[index]), index);
   const std::string bare = folded(uncommented(dialect_.names.front()));
   if (!indices_.contains(bare)) indices_.emplace(bare, 0);
 }
 
-std::string CsvFile::next_piece() {
-  std::string piece = source_.read_some(kPiece);
-  if (!decoder_) return piece;
-  const std::optional<std::string> decoded = decoder_->decode(piece);
-  if (!decoded || (source_.peek(1).empty() && !decoder_->is_complete()))
-    refuse("{} starts as {} does, but is damaged or truncated.", name(), encoding_);
-  return *decoded;
-}
-
 std::string CsvFile::describe() const {
   return fmt::format(
-      "{}{}, decimal {}, {}{}", encoding_.empty() ? "" : encoding_ + ", ",
+      "{}{}, decimal {}, {}{}", reader_.encoding().empty() ? "" : reader_.encoding() + ", ",
       dialect_.delimiter == ','   ? "commas"
       : dialect_.delimiter == ';' ? "semicolons"
       : dialect_.delimiter == ' ' ? "spaces"
@@ -195,15 +192,23 @@ std::string CsvFile::describe() const {
 std::optional<Index> CsvFile::find(const std::string& column) const {
   std::string key = folded(trim(column));
   if (!indices_.contains(key)) key = folded(uncommented(trim(column)));
-  if (indices_.count(key) > 1)
-    refuse(R"({} is ambiguous: more than one column is named "{}".)", name(), printable(column));
-  if (const auto found = indices_.find(key); found != indices_.end()) return found->second;
-  return {};
+  const auto [first, last] = indices_.equal_range(key);
+  const std::string exact = composed(trim(column));
+  for (auto entry = first; entry != last; ++entry) {
+    if (dialect_.names[entry->second] == exact) return entry->second;
+  }
+  if (first == last) return {};
+  if (std::next(first) != last)
+    refuse(R"({} is ambiguous: it has no column "{}", but both "{}" and "{}".)", name(),
+           printable(column), printable(dialect_.names[first->second]),
+           printable(dialect_.names[std::next(first)->second]));
+  return first->second;
 }
 
 CsvRecords CsvFile::rows() {
-  CsvRecords records(name(), dialect_.delimiter,
-                     [this] { return start_.empty() ? next_piece() : std::exchange(start_, {}); });
+  CsvRecords records(name(), dialect_.delimiter, [this] {
+    return start_.empty() ? reader_.next() : std::exchange(start_, {});
+  });
   Cells cells;
   for (Index skipped = dialect_.has_header ? -1 : 0; skipped < dialect_.title_rows; ++skipped)
     records.next(cells);
@@ -214,7 +219,7 @@ std::vector<std::vector<std::string>> CsvFile::read_as_text(const std::vector<In
   std::vector<std::vector<std::string>> texts(columns.size());
   CsvRecords records = rows();
   for (Cells cells; records.next(cells);) {
-    for (size_t i = 0; i < columns.size(); ++i) texts[i].push_back(as_utf8(cells.at(columns[i])));
+    for (size_t i = 0; i < columns.size(); ++i) texts[i].emplace_back(cells.at(columns[i]));
   }
   return texts;
 }
@@ -230,31 +235,30 @@ Table CsvFile::read(const std::vector<ColumnRequest>& columns) {
   }
   Cells cells;
   std::vector<float> row(columns.size());
+  std::vector<std::uint64_t> identities(columns.size());
+  const Index features = std::ranges::count_if(columns, &ColumnRequest::is_feature);
   while (records.next(cells)) {
     if (cells.size() != dialect_.names.size())
       refuse("{} line {} has {}, and the table has {}.", name(), records.line(),
              count_of(std::ssize(cells), "cell"), count_of(std::ssize(dialect_.names), "column"));
     const auto drops = [&](const ColumnRequest& column) {
-      return column.on_empty == OnEmpty::kDropRow && is_missing(column, cells[column.index]);
+      return column.on_empty == OnEmpty::kDropRow && column.index >= 0 &&
+             is_missing(column, cells[column.index]);
     };
     if (columns.front().on_empty == OnEmpty::kDropRow && std::ranges::any_of(columns, drops)) {
-      ++table.dropped_rows;
+      table.dropped_rows.push_back(table.rows() + std::ssize(table.dropped_rows));
       continue;
     }
     for (size_t i = 0; i < row.size(); ++i) {
       row[i] = readers[i].read(cells);
-      table.empty_cells += std::isnan(row[i]) ? 1 : 0;
+      identities[i] = readers[i].identity;
+      table.empty_cells += std::isnan(row[i]) && columns[i].index >= 0 ? 1 : 0;
     }
+    table.fingerprints.push_back(hash_of(std::as_bytes(std::span(identities).first(features))));
     table.append(row);
   }
   if (table.rows() == 0)
-    refuse("{} has no {}rows of samples.", name(), table.dropped_rows > 0 ? "complete " : "");
-  if (std::ranges::any_of(readers, &ColumnReader::met_western)) {
-    if (std::ranges::any_of(readers, &ColumnReader::met_utf8))
-      refuse("{} is ambiguous: some of its text is UTF-8 and some is not. Save it again as UTF-8.",
-             name());
-    encoding_ = "Windows-1252";
-  }
+    refuse("{} has no {}rows of samples.", name(), table.dropped_rows.empty() ? "" : "complete ");
   return table;
 }
 

@@ -70,6 +70,18 @@ struct EpilogueBackward {
   ColumnTotals totals() const { return {activation.extent(), grad_bias, {}, accumulate}; }
 };
 
+// out = slope * in + offset. Where `sign` is given and not above 0, the slope is `other_slope`.
+struct PiecewiseLinear {
+  ConstTensor in;
+  Tensor out;
+  float slope = 1;
+  float offset = 0;
+  ConstTensor sign;
+  float other_slope = 0;
+
+  constexpr Extent extent() const { return out.extent(); }
+};
+
 // out = silu(gate) * up. Each row of `in` holds the gate's values and then as many of `up`.
 struct SwiGlu {
   ConstTensor in;

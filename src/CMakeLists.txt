@@ -12,14 +12,14 @@ add_library(lockstep_src STATIC
   convert/huggingface/weight_files.cpp
   convert/keras/description.cpp convert/keras/import.cpp convert/keras/weights.cpp
   convert/keras/wiring.cpp
-  data/array_dataset.cpp data/corpus.cpp data/documents.cpp data/images.cpp data/loader.cpp
-  data/new_data.cpp data/picture_dataset.cpp data/resize.cpp data/schema.cpp data/subset.cpp
+  data/array_dataset.cpp data/corpus.cpp data/data_kind.cpp data/documents.cpp data/images.cpp data/loader.cpp
+  data/new_data.cpp data/picture_check.cpp data/picture_dataset.cpp data/resize.cpp data/schema.cpp
   data/table_dataset.cpp data/table_settings.cpp data/task.cpp data/text_dataset.cpp
   data/vocabulary.cpp
   data/tokenizer/added_tokens.cpp data/tokenizer/bpe.cpp data/tokenizer/encoder.cpp
   data/tokenizer/pattern.cpp data/tokenizer/tokenize.cpp data/tokenizer/tokenizer.cpp
   data/training/arrays.cpp data/training/class_weights.cpp data/training/data_settings.cpp
-  data/training/pictures.cpp data/training/tables.cpp data/training/texts.cpp
+  data/training/hold_out.cpp data/training/pictures.cpp data/training/tables.cpp data/training/texts.cpp
   data/training/train_data.cpp
   diagnose/known_sum.cpp
   diagnose/bench/advice.cpp diagnose/bench/measure.cpp
@@ -38,7 +38,8 @@ add_library(lockstep_src STATIC
   model/parameters.cpp model/program.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
   model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/linear.cpp
-  model/layers/loss.cpp model/layers/lstm.cpp model/layers/pointwise.cpp model/layers/pool.cpp model/layers/rotary.cpp
+  model/layers/loss.cpp model/layers/lstm.cpp model/layers/piecewise_linear.cpp
+  model/layers/pointwise.cpp model/layers/pool.cpp model/layers/rotary.cpp
   model/layers/softmax_tree.cpp model/layers/swiglu.cpp model/layers/view.cpp
   model/layers/zeropad.cpp
   model/passes/causality.cpp model/passes/freezing.cpp model/passes/fusion.cpp model/passes/int8.cpp

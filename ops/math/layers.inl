@@ -95,6 +95,15 @@ LOCKSTEP_LANES Real apply(const ActivationBackward& op, Index row, At at) {
 }
 
 template <class At>
+LOCKSTEP_LANES void apply(const PiecewiseLinear& op, Index row, At at) {
+  const Real value = at.load(op.in, row);
+  Real result = value * op.slope;
+  if (!op.sign.empty())
+    result = select(0.0F < at.load(op.sign, row), result, value * op.other_slope);
+  at.store(op.out, row, result + op.offset);
+}
+
+template <class At>
 LOCKSTEP_LANES void apply(const SwiGlu& op, Index row, At at) {
   const Real gate = at.load(op.in, row);
   const Real up = at.shifted(op.out.columns).load(op.in, row);

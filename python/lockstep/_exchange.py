@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from types import SimpleNamespace
@@ -18,6 +18,9 @@ from lockstep._library import library
 TAG = 0x4C6F636B
 # One thread for all groups, so that every rank starts its exchanges in the same order.
 WORKER = ThreadPoolExecutor(1, "lockstep")
+# The most values that go to the library at once, which bounds the fp32 copy of 16-bit gradients.
+PIECE = 1 << 23
+_BF16 = _library.codec_number("bf16")
 
 
 class Part(NamedTuple):
@@ -27,6 +30,26 @@ class Part(NamedTuple):
     length: int
     codec: int
     key: int
+    # If not 0, a row of this many values that is zero on all ranks stays zero.
+    row_length: int = 0
+
+
+def _batches(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """Cuts and groups the parts, so that each group spans at most PIECE values."""
+    batch: list[Part] = []
+    for part in sorted(parts):
+        step = PIECE - PIECE % part.row_length if 0 < part.row_length <= PIECE else PIECE
+        for start in range(0, part.length, step):
+            key = library.lockstep_key(part.key, start, 0) if start else part.key
+            row_length = part.row_length if part.row_length <= PIECE else 0
+            length = min(step, part.length - start)
+            piece = Part(part.offset + start, length, part.codec, key, row_length)
+            if batch and piece.offset + length - batch[0].offset > PIECE:
+                yield batch
+                batch = []
+            batch.append(piece)
+    if batch:
+        yield batch
 
 
 class Exchange:
@@ -100,19 +123,36 @@ class Exchange:
         return future.then(lambda done: done.value())
 
     def reduce(self, flat: torch.Tensor, parts: Sequence[Part], divisor: int) -> None:
-        values = flat.float()
-        tensors = (_library.Tensor * len(parts))(
-            *(_library.Tensor(values.data_ptr() + 4 * offset, *rest) for offset, *rest in parts)
+        for batch in _batches(parts):
+            start = batch[0].offset
+            span = flat[start : batch[-1].offset + batch[-1].length]
+            values = span.float()
+            pieces = [values[part.offset - start :][: part.length] for part in batch]
+            sums = [(piece, part.codec, part.key) for piece, part in zip(pieces, batch, strict=True)]
+            tables = [
+                piece.view(-1, part.row_length)
+                for piece, part in zip(pieces, batch, strict=True)
+                if part.row_length
+            ]
+            used_rows = [table.any(dim=1, keepdim=True).float() for table in tables]
+            self.sum(sums + [(used, _BF16, 0) for used in used_rows])
+            for table, used in zip(tables, used_rows, strict=True):
+                table.masked_fill_(used == 0, 0)
+            if divisor != 1:
+                values.div_(divisor)
+            if values is not span:
+                span.copy_(values)
+
+    def sum(self, sums: Sequence[tuple[torch.Tensor, int, int]]) -> None:
+        """Sums each fp32 tensor in place, with its codec and its key."""
+        tensors = (_library.Tensor * len(sums))(
+            *(_library.Tensor(values.data_ptr(), values.numel(), *rest) for values, *rest in sums)
         )
         stream = self.stream.cuda_stream if self.stream else None
-        status = library.lockstep_allreduce(self.handle, tensors, len(parts), stream)
+        status = library.lockstep_allreduce(self.handle, tensors, len(sums), stream)
         if self.failure is not None:
             raise self.failure
         _library.check(status)
-        if divisor != 1:
-            values.div_(divisor)
-        if values is not flat:
-            flat.copy_(values)
 
     def try_all_to_all(
         self, send: int, send_bytes: Any, receive: int, receive_bytes: Any, stream: int

@@ -14,6 +14,12 @@ __all__ = ["State", "all_reduce", "register"]
 
 _COMPRESSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FP32 = codec_number("fp32")
+# These spread their noise over a block of values, whichever of them had a gradient.
+_BLOCK_CODECS = tuple(map(codec_number, ("4bit", "2bit", "1bit")))
+# Every row of their weights gets a gradient. Any other matrix may be a table that is looked up.
+_DENSE_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+# Each row's mark takes two bytes. A last axis shorter than this is more likely that of a kernel.
+_NARROWEST_ROW = 16
 
 
 class State:
@@ -23,17 +29,28 @@ class State:
         self.step = 0
         self._seed = seed
         self._group = model.process_group
+        self._model = weakref.ref(model)
         self._exchanges: dict[torch.device, Exchange] = {}
         asked = codec_number(codec)
         tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, tables)}
+        dense = {
+            id(weight)
+            for module in model.modules()
+            if isinstance(module, _DENSE_LAYERS)
+            for weight in module.parameters(recurse=False)
+        } - embeddings
         # DDP rebuilds its buckets, so random numbers go by a parameter's place in the model.
-        self._numbers_and_codecs: dict[int, tuple[int, int]] = {}
+        self._plans: dict[int, tuple[int, int, int]] = {}
         for number, parameter in enumerate(model.parameters()):
             chosen = library.lockstep_codec_for(
                 asked, parameter.dim(), parameter.numel(), id(parameter) in embeddings
             )
-            self._numbers_and_codecs[id(parameter)] = number, chosen
+            is_table = id(parameter) in embeddings or (
+                id(parameter) not in dense and parameter.dim() > 1 and parameter.shape[-1] >= _NARROWEST_ROW
+            )
+            has_rows = is_table and chosen in _BLOCK_CODECS
+            self._plans[id(parameter)] = number, chosen, parameter.shape[-1] if has_rows else 0
             if parameter.requires_grad and parameter.device not in self._exchanges:
                 self._exchanges[parameter.device] = Exchange(self._group, parameter.device)
 
@@ -52,7 +69,7 @@ class State:
         parts: list[Part] = []
         start = bucket.buffer().storage_offset()
         for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
-            number, codec = self._numbers_and_codecs[id(parameter)]
+            number, codec, row_length = self._plans[id(parameter)]
             offset, length = int(gradient.storage_offset() - start), gradient.numel()
             last = parts[-1] if parts else None
             # An exact sum has the same bits however it is cut, so neighbours can share a message.
@@ -60,13 +77,23 @@ class State:
                 parts[-1] = last._replace(length=last.length + length)
             else:
                 key = library.lockstep_key(self._seed, self.step, number)
-                parts.append(Part(offset, length, codec, key))
+                parts.append(Part(offset, length, codec, key, row_length))
         return parts
+
+    def _divisor(self, device: torch.device) -> int:
+        """All ranks, or under `join(divide_by_initial_world_size=False)` those that still train."""
+        if getattr(self._model(), "_divide_by_initial_world_size", True):
+            return dist.get_world_size(self._group)
+        # A rank that has joined calls the hook from outside any backward pass.
+        trains = torch._C._current_graph_task_id() != -1
+        count = torch.tensor([float(trains)], device=device)
+        dist.all_reduce(count, group=self._group)
+        return int(count.item())
 
 
 def _hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     flat = bucket.buffer()
-    ranks = dist.get_world_size(state._group)
+    ranks = state._divisor(flat.device)
     if flat.layout == torch.strided and flat.dtype in _COMPRESSED_TYPES:
         future = state._exchanges[flat.device].start(flat, state._parts_of(bucket), ranks)
     else:
@@ -76,7 +103,7 @@ def _hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[torch.T
     return future
 
 
-def register(model: DistributedDataParallel, codec: str = "1bit", seed: int = 0) -> State:
+def register(model: DistributedDataParallel, codec: str = "4bit", seed: int = 0) -> State:
     """Makes `model` average its gradients through Lockstep. Every rank calls it, before training.
 
     `codec` is one of `lockstep.CODECS`. `seed` picks the codec's random numbers. Both must be the
@@ -114,16 +141,18 @@ _plain_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _PlainGroup] = (
 
 def all_reduce(
     tensor: torch.Tensor,
-    codec: str = "1bit",
+    codec: str = "4bit",
     group: dist.ProcessGroup | None = None,
     key: int | None = None,
 ) -> torch.Tensor:
     """Sums `tensor` over the ranks in place, as `torch.distributed.all_reduce` does, and returns it.
 
-    All ranks get the same bits. `key` picks the codec's random numbers, and by default counts the
+    All ranks get the same bits. Fewer than 4,096 values travel exactly, whatever the codec.
+
+    `key` picks the codec's random numbers, and by default counts the
     group's calls. Give one of your own, new for each call, for the same bits after a resume.
     """
-    number = codec_number(codec)
+    number = library.lockstep_codec_for(codec_number(codec), 2, tensor.numel(), False)
     if tensor.layout != torch.strided or tensor.dtype not in _COMPRESSED_TYPES:
         raise TypeError(
             f"all_reduce takes dense float32, bfloat16 and float16, not {tensor.layout} "
@@ -141,7 +170,9 @@ def all_reduce(
     # No parameter has this number, so the hook's keys differ from these.
     mixed = library.lockstep_key(0, plain.calls if key is None else key, 2**63)
     flat = tensor.detach().contiguous().view(-1)
-    plain.exchanges[tensor.device].start(flat, [Part(0, flat.numel(), number, mixed)], 1).wait()
+    has_rows = number in _BLOCK_CODECS and tensor.dim() > 1 and tensor.shape[-1] >= _NARROWEST_ROW
+    part = Part(0, flat.numel(), number, mixed, tensor.shape[-1] if has_rows else 0)
+    plain.exchanges[tensor.device].start(flat, [part], 1).wait()
     if not tensor.is_contiguous():
         tensor.detach().copy_(flat.view(tensor.shape))
     return tensor

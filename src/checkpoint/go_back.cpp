@@ -80,6 +80,7 @@ Journal open_journal(RunFolder& folder, const io::Path& from, const TrainState& 
     folder.duplicate(journal / kBest, best->name);
     plan.adopted_parts.merge(parts_listed_in(*best));
   } else {
+    folder.duplicate(journal / kBest, from);
     plan.lacks_best = state.best_step > 0;
   }
   // A checkpoint from elsewhere has a history of its own, of which nothing here is known to be
@@ -129,10 +130,41 @@ std::vector<std::string> go_back(const Job& job, RunFolder* folder, const PartSt
   });
   if (plan.lacks_best)
     notes.push_back(
-        fmt::format("the checkpoint of step {}, the best until then, was not kept. {} comes back "
-                    "with the next better validation.",
-                    state.best_step, kBest));
+        fmt::format("the checkpoint of step {}, the best until then, was not kept. Until the next "
+                    "better validation, {} has step {}.",
+                    state.best_step, kBest, state.step));
   return notes;
+}
+
+std::vector<std::string> repair_best(RunFolder& folder, const std::string& resumed,
+                                     const TrainState& state) {
+  const io::Path best = folder / kBest;
+  if (exists(best) && io::checkpoint_kind(best) != "training")
+    io::replace_with_link(best.string() + ".damaged", best, folder.holds_lease());
+  if (state.stands_as_best()) return {};
+  std::optional<std::string> source;
+  for (const std::string& name : {std::string(kBest), numbered_name(state.best_step)}) {
+    try {
+      open_checkpoint(folder / name, io::ReadMode::kModel);
+      source = name;
+      break;
+    } catch (const Error&) {  // The next may serve.
+    }
+  }
+  if (source == kBest) return {};
+  folder.copy_as(kBest, source.value_or(resumed));
+  return {fmt::format("{} was missing or damaged, and is now a copy of {}{}.", kBest,
+                      source.value_or(resumed),
+                      source ? "" : fmt::format(", since step {} was not kept", state.best_step))};
+}
+
+io::Path run_folder_of(const io::Path& checkpoint) {
+  const io::Path folder = checkpoint.has_parent_path() ? checkpoint.parent_path() : ".";
+  std::error_code ignored;
+  const io::Path real = fs::weakly_canonical(folder, ignored);
+  const bool is_abandoned = real.filename().string().starts_with("abandoned") &&
+                            exists(real.parent_path() / kLatest, ignored);
+  return is_abandoned ? real.parent_path() : folder;
 }
 
 bool recover_going_back(const RunFolder& folder) {

@@ -11,6 +11,14 @@ namespace lockstep {
 std::vector<std::string> go_back(const Job& job, RunFolder* folder, const PartStore& parts,
                                  const io::Path& from, const TrainState& state);
 
+// For a start that resumes from the checkpoint of this name. Replaces a best.h5 that is missing or
+// damaged, and returns notes for the user.
+std::vector<std::string> repair_best(RunFolder& folder, const std::string& resumed,
+                                     const TrainState& state);
+
+// The folder of the run that a checkpoint belongs to, also if that has abandoned it.
+io::Path run_folder_of(const io::Path& checkpoint);
+
 // Completes or undoes what a killed job began. Returns whether it undid anything.
 bool recover_going_back(const RunFolder& folder);
 

@@ -6,6 +6,37 @@
 namespace lockstep {
 namespace {
 
+// Formats 1 and 2 held out samples by the seed, took 1.0 for 1 in any column, ignored alpha, knew
+// no MATLAB, and divided all labels that were images of bytes.
+void upgrade_reading(io::Checkpoint& checkpoint, Json& settings) {
+  if (settings.value("valid-split", "0") != "0" || !settings.value("valid-size", "").empty())
+    settings["split-seed"] = settings.value("seed", "0");
+  Json data = json_in(checkpoint, "data");
+  const Json digests = data.value("digests", Json::object());
+  const bool has_pictures =
+      data.contains("classes") || (digests.contains("train") && !digests.contains("train-labels"));
+  settings["transparency"] = "auto";
+  if (checkpoint.texts.contains("columns")) {
+    Json columns = json_in(checkpoint, "columns");
+    for (Json& group : columns) {
+      for (Json& column : group) column["by_value"] = true;
+    }
+    put_json(checkpoint, "columns", columns);
+  } else if (checkpoint.texts.contains("vocabulary")) {
+    return;
+  } else if (has_pictures) {
+    settings["transparency"] = "drop";
+    // Their digests were of names and sizes. An empty one stands for whatever the run finds next.
+    for (const char* flag : {"train", "valid"}) {
+      if (digests.contains(flag)) data["digests"][flag] = "";
+    }
+    put_json(checkpoint, "data", data);
+  } else if (settings.contains("seed")) {  // It was trained here, and not imported.
+    settings["stored-axes"] = "true";
+    if (settings.at("loss") != "softmax") settings["pixel-labels"] = "true";
+  }
+}
+
 // Turns what formats 1 and 2 implied into ordinary settings.
 void upgrade(io::Checkpoint& checkpoint) {
   Json settings = json_in(checkpoint, "settings");
@@ -24,6 +55,7 @@ void upgrade(io::Checkpoint& checkpoint) {
     settings.emplace("sync-every", "1");
     settings.emplace("text-field", "text");
   }
+  upgrade_reading(checkpoint, settings);
   put_json(checkpoint, "settings", settings);
   if (!checkpoint.texts.contains("workers")) return;
   Json parts = json_in(checkpoint, "workers");  // Each worker had exactly one.

@@ -44,8 +44,9 @@ RunFolder::RunFolder(io::Path folder, Index keep, Index part_bytes)
   lease_ = std::make_unique<io::Lease>(folder_);
   // What a killed job has left. Only our own names are touched.
   for (const std::string& name : files_in(folder_)) {
-    for (const char* start : {".checkpoint-", ".latest.h5.", ".best.h5.", ".summary.json.",
-                              ".starts.json.", ".restarts.", "..lease.", "...lease."}) {
+    for (const char* start :
+         {".checkpoint-", ".latest.h5.", ".best.h5.", ".summary.json.", ".starts.json.",
+          ".held-out.txt.", ".restarts.", "..lease.", "...lease."}) {
       if (name.starts_with(start) && name.ends_with(".tmp")) fs::remove(folder_ / name, error);
     }
   }
@@ -115,7 +116,7 @@ void RunFolder::commit(io::CheckpointWriter& writer, const TrainState& state,
   writer.commit(path, holds_lease());
   record(name, parts);
   steps_.insert(state.step);
-  publish(name, state.is_best());
+  publish(name, state.stands_as_best());
   drop_old(state.step);
 }
 
@@ -136,11 +137,14 @@ void RunFolder::drop_old(Index step) {
 }
 
 void RunFolder::publish(const std::string& name, bool is_best) {
-  for (const char* other : {kBest, kLatest}) {
-    if (name == other || (!is_best && std::string_view(other) == kBest)) continue;
-    duplicate(folder_ / other, folder_ / name);
-    record(other, parts_of(name));
-  }
+  if (is_best) copy_as(kBest, name);
+  copy_as(kLatest, name);
+}
+
+void RunFolder::copy_as(const std::string& name, const std::string& existing) {
+  if (name == existing) return;
+  duplicate(folder_ / name, folder_ / existing);
+  record(name, parts_of(existing));
 }
 
 // Writing to a file destroys it under all its names, so only large ones share their bytes.

@@ -13,6 +13,7 @@ namespace lockstep {
 
 constexpr const char* kLatest = "latest.h5";
 constexpr const char* kBest = "best.h5";
+constexpr const char* kHeldOut = "held-out.txt";
 
 using FileNames = std::set<std::string>;
 
@@ -41,6 +42,7 @@ class RunFolder {
   void commit(io::CheckpointWriter& writer, const TrainState& state, const FileNames& parts);
   // Makes one of the folder's checkpoints the latest and perhaps the best.
   void publish(const std::string& name, bool is_best);
+  void copy_as(const std::string& name, const std::string& existing);
   // A copy, or of a large file a hard link that is read-only.
   void duplicate(const io::Path& path, const io::Path& existing) const;
 

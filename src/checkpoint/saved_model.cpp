@@ -21,6 +21,7 @@ Json columns_json(const std::vector<Column>& columns) {
         column.is_text
             ? Json{{"name", column.name}, {"categories", column.categories}}
             : Json{{"name", column.name}, {"mean", column.mean}, {"deviation", column.deviation}});
+    if (column.is_text) all.back()["by_value"] = column.goes_by_value;
     if (column.format.origin != 0) all.back()["origin"] = column.format.origin;
     if (column.format.is_date) all.back()["dates"] = name_in(kDateOrders, column.format.order);
   }
@@ -37,6 +38,7 @@ std::vector<Column> columns_in(const Json& all) {
                        json.value("deviation", 1.0),
                        {json.contains("dates"), value_in(kDateOrders, json.value("dates", "auto")),
                         json.value("origin", 0.0)}});
+    columns.back().goes_by_value = json.value("by_value", false);
   }
   return columns;
 }
@@ -105,7 +107,13 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
     refuse("what it says of its pictures does not fit its data.");
   task.byte_scale = value_in(kByteScales, data.value("bytes", "none"));
   task.channels_first = data.value("channels_first", false);
-  task.raw_values = !saved.setting("raw-values").empty();
+  task.arrays = {!saved.setting("raw-values").empty(), !saved.setting("stored-axes").empty(),
+                 !saved.setting("pixel-labels").empty()};
+  if (saved.settings.contains("transparency"))
+    task.transparency = value_in(kTransparencies, saved.setting("transparency"));
+  for (const Json& stage : data.value("trained_on", Json::array()))
+    saved.trained_on.push_back(
+        {{stage.at("share"), stage.at("takes_ends")}, stage.at("witnesses")});
   if (data.contains("mean")) task.normalization = {data.at("mean"), data.at("deviation")};
   if (task.normalization.mean.size() != task.normalization.deviation.size())
     refuse("its normalisation does not fit its data.");

@@ -4,6 +4,7 @@
 
 #include "io/checkpoint.h"
 #include "src/data/task.h"
+#include "src/data/trained_on.h"
 
 namespace lockstep {
 
@@ -15,6 +16,7 @@ struct SavedModel {
   Task task;
   Index evaluation_block = kLargestEvaluationBlock;
   bool is_int8 = false;
+  std::vector<TrainedOn> trained_on;  // Only a run's checkpoints keep it.
 
   std::string setting(const std::string& flag) const {  // Empty if it is not set.
     return settings.contains(flag) ? settings.at(flag) : "";

@@ -53,10 +53,12 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
     run.state.*counter = count_in(position.at(std::string(name)), 0);
   position.at("best_loss").get_to(run.state.best_loss);
   run.state.has_final_average = position.value("has_final_average", false);
+  run.state.owes_validation = position.value("owes_validation", false);
 
   const Json origin = json_in(checkpoint, "origin");
   run.origin = {origin.at("version"), origin.at("build"), origin.at("device"),
                 origin.value("plain_ops", std::vector<std::string>())};
+  run.config_keys = origin.value("config_keys", run.config_keys);
   origin.at("node_of_rank").get_to(run.plan.topology.node_of);
   if (run.plan.ranks() == 0) refuse("it lists no ranks.");
   run.plan.compressed = method_in(origin.at("coded"));
@@ -96,17 +98,22 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
   SavedModel::write_to(checkpoint);
   Json data = json_in(checkpoint, "data");
   data.update({{"digests", digests}, {"train_samples", train_samples}});
+  for (const auto& [rule, witnesses] : trained_on)
+    data["trained_on"].push_back(
+        {{"share", rule.share}, {"takes_ends", rule.takes_ends}, {"witnesses", witnesses}});
   put_json(checkpoint, "data", data);
   Json counters = counters_json(state);
   counters["best_loss"] = state.best_loss;
   for (const auto& [name, counter] : kCounters) counters[std::string(name)] = state.*counter;
   if (state.has_final_average) counters["has_final_average"] = true;
+  if (state.owes_validation) counters["owes_validation"] = true;
   put_json(checkpoint, "position", counters);
   put_json(checkpoint, "origin",
            {{"version", origin.version},
             {"build", origin.build},
             {"device", origin.device},
             {"plain_ops", origin.plain_ops},
+            {"config_keys", config_keys},
             {"node_of_rank", plan.topology.node_of},
             {"coded", method_json(plan.compressed)},
             {"exact", method_json(plan.fp32)}});

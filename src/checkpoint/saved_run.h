@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "src/checkpoint/saved_model.h"
 #include "src/sync/worker.h"
@@ -33,6 +34,7 @@ struct SavedRun : SavedModel {
   TrainState state;
   Origin origin;
   std::vector<WorkerPart> worker_parts;
+  std::set<std::string> config_keys;  // The flags that its config file gave.
 
   void write_to(io::Checkpoint& checkpoint) const;
   static SavedRun read_from(const io::Checkpoint& checkpoint);

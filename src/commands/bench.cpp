@@ -97,22 +97,22 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   print_ranks(job, hardware);
   const bool prints = job.is_leader() && !json;
   const double round_trip = bench::measure_round_trip(job);
-  if (prints) fmt::print("A round trip takes {:.3g} ms.\n\n", 1e3 * round_trip);
+  if (prints) print_out("A round trip takes {:.3g} ms.\n\n", 1e3 * round_trip);
   if (prints)
-    fmt::print("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce", "codec",
-               "ms", "speed", "bus GB/s", "sent", "error");
+    print_out("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce", "codec",
+              "ms", "speed", "bus GB/s", "sent", "error");
   std::vector<bench::Result> results;
   bench::measure(job, hardware, plan, [&](const bench::Result& result) {
     results.push_back(result);
-    if (prints) fmt::print("{}", row_of(result));
+    if (prints) print_out("{}", row_of(result));
     std::fflush(stdout);
   });
   const bench::Advice advice = bench::advise(results);
-  if (prints) fmt::print("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
+  if (prints) print_out("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
   const bench::Advice local = bench::advise_local_steps(results, step_seconds);
-  if (prints) fmt::print("\nLocal steps: {}\n{}\n", local.flags, local.reason);
+  if (prints) print_out("\nLocal steps: {}\n{}\n", local.flags, local.reason);
   if (job.is_leader() && json)
-    fmt::print("{}\n", json_of(job, results, round_trip, advice, local).dump(2));
+    print_out("{}\n", json_of(job, results, round_trip, advice, local).dump(2));
   return ExitStatus::kDone;
 }
 

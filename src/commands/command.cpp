@@ -61,7 +61,7 @@ void check_not_misplaced(std::string_view flag, const cli::Value& value) {
 }
 
 ExitStatus answer(const Job& job, const std::string& text) {
-  if (job.is_leader()) fmt::print("{}", text);
+  if (job.is_leader()) print_out("{}", text);
   return ExitStatus::kDone;
 }
 

@@ -26,9 +26,9 @@ ExitStatus run_eval(Job& job, CommandLine& flags) {
   scoring.check_unchanged(job);
   if (scores.by_class && !json) say(job, fmt::format("\n{}\n", scores.by_class->tables()));
   if (job.is_leader()) {
-    fmt::print("{}\n", json ? scores.to_detailed_json().dump()
-                            : fmt::format("{}  on {}", scores.describe(),
-                                          count_of(scores.samples, "sample")));
+    print_out("{}\n", json ? scores.to_detailed_json().dump()
+                           : fmt::format("{}  on {}", scores.describe(),
+                                         count_of(scores.samples, "sample")));
   }
   return ExitStatus::kDone;
 }

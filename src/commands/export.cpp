@@ -64,7 +64,7 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
       io::check_output("--out", out, {"a safetensors file", io::is_our_safetensors}, {path});
       export_safetensors(open_weights(path), type, out);
     }
-    fmt::print("wrote {}\n", out.string());
+    print_out("wrote {}\n", out.string());
   });
   return ExitStatus::kDone;
 }

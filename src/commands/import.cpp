@@ -21,6 +21,9 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
   flags.add("loss", cli::choice(settings.loss, kLosses), "softmax",
             "softmax and logistic make predictions probabilities. A file that describes its "
             "model decides by its last activation, and with none takes mse.");
+  flags.add(
+      "divide-bytes", cli::on_off(settings.divides_bytes), "",
+      "For a Keras model whose script divided pixels by 255 before the model got them: do so too.");
   flags.parse(
       "lockstep import FILE_OR_FOLDER --out CHECKPOINT [FLAGS]\n\nTurns a model into a checkpoint: "
       "the Hugging Face folder of a GPT-2, Llama or Qwen2, or a\n.keras, .h5, .weights.h5 or .json "
@@ -35,7 +38,7 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
     io::check_output("--out", out, io::OutputKind::checkpoint("an imported checkpoint", "weights"),
                      {path, settings.weights});
     if (!is_directory(path)) return import_keras(job, path, settings, out);
-    for (const char* name : {"weights", "model", "input-shape", "loss"}) {
+    for (const char* name : {"weights", "model", "input-shape", "loss", "divide-bytes"}) {
       if (flags.given(name))
         refuse("--{} is for Keras files. A folder describes its own model.", name);
     }

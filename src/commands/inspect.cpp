@@ -27,25 +27,25 @@ void print_json(const io::Checkpoint& checkpoint, const SavedModel& saved) {
   }
   json["parts"] = parts_listed_in(checkpoint);
   for (const io::NamedArray& array : checkpoint.arrays) json["arrays"][array.path] = array.shape;
-  fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
+  print_out("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
 void print_text(const io::Checkpoint& checkpoint, const SavedModel& saved) {
-  fmt::print("{}: {} {} checkpoint of format {}; all checksums hold\n", checkpoint.name,
-             checkpoint.kind == "int8" ? "an" : "a", checkpoint.kind, checkpoint.format_version);
+  print_out("{}: {} {} checkpoint of format {}; all checksums hold\n", checkpoint.name,
+            checkpoint.kind == "int8" ? "an" : "a", checkpoint.kind, checkpoint.format_version);
   if (const std::optional<SavedRun> run = run_in(checkpoint)) {
-    fmt::print("step {}, after {}\n", run->state.step,
-               count_of(run->state.epochs_done, "whole epoch"));
-    fmt::print("written by version {} on {} of {}\n", printable(run->origin.version),
-               count_of(run->plan.ranks(), "rank"), printable(run->origin.device));
+    print_out("step {}, after {}\n", run->state.step,
+              count_of(run->state.epochs_done, "whole epoch"));
+    print_out("written by version {} on {} of {}\n", printable(run->origin.version),
+              count_of(run->plan.ranks(), "rank"), printable(run->origin.device));
   }
   if (const FileNames parts = parts_listed_in(checkpoint); !parts.empty())
-    fmt::print("parts beside it: {}\n", join(std::vector(parts.begin(), parts.end()), " "));
-  fmt::print("weights_digest {}\n", checkpoint.weights_digest());
-  fmt::print("{}\nsettings:\n", layer_table(saved.model(), saved.task.input));
+    print_out("parts beside it: {}\n", join(std::vector(parts.begin(), parts.end()), " "));
+  print_out("weights_digest {}\n", checkpoint.weights_digest());
+  print_out("{}\nsettings:\n", layer_table(saved.model(), saved.task.input));
   for (const auto& [flag, value] : saved.settings) {
     if (!value.empty() && flag != "model")
-      fmt::print("  {} = {}\n", printable(flag), printable(value));
+      print_out("  {} = {}\n", printable(flag), printable(value));
   }
 }
 

@@ -7,9 +7,9 @@ namespace lockstep {
 ExitStatus run_predict(Job& job, CommandLine& flags) {
   ScoringSettings settings;
   io::Path out;
-  flags.add("out", cli::path(out), "",
-            "A .csv, .tsv, .npy or .h5 file. Default: CSV on standard output, where mpirun hides a "
-            "full disk.");
+  flags.add(
+      "out", cli::path(out), "",
+      "A .csv, .tsv, .npy or .h5 file. Default: without mpirun or srun, CSV on standard output.");
   flags.add("keep-columns", cli::list(settings.kept_columns, "COLUMNS"), "",
             "Copy these columns of a table, such as an id, before each prediction.");
   add_scoring_flags(flags, settings);
@@ -21,7 +21,11 @@ ExitStatus run_predict(Job& job, CommandLine& flags) {
       "  mpirun -np 4 lockstep predict cnn-int8.h5 --data scans.h5:/images --out classes.h5\n");
 
   run_on_leader(job, [&] {
-    if (settings.tables.missing == Missing::kDrop)
+    if (out.empty() && Job::is_under_launcher())
+      refuse(
+          "--out is needed under mpirun or srun, which would lose standard output on a full disk "
+          "without a word.");
+    if (settings.reading.tables.missing == Missing::kDrop)
       refuse("--missing drop would put predictions out of step with the rows. Use --missing fill.");
     if (!settings.kept_columns.empty() && !io::has_room_for_text(out))
       refuse("--keep-columns: a .npy file holds only numbers. Use .csv, .tsv or .h5.");

@@ -23,7 +23,7 @@ ExitStatus run_report(Job& job, CommandLine& flags) {
     std::vector<report::History> runs;
     std::ranges::transform(folders, std::back_inserter(runs), report::read_history);
     io::replace_file(out, report::page_of(runs));
-    fmt::print("wrote {}\n", out.string());
+    print_out("wrote {}\n", out.string());
   });
   return ExitStatus::kDone;
 }

@@ -53,7 +53,7 @@ class FindingsTable {
   }
 
   void print(const std::string& text) const {
-    if (job_.is_leader()) fmt::print("{}", text);
+    if (job_.is_leader()) print_out("{}", text);
     std::fflush(stdout);  // Output to a pipe or a file would otherwise wait in the buffer.
   }
 
@@ -102,7 +102,7 @@ ExitStatus run_selftest(Job& job, CommandLine& flags) {
     if (wants("training")) selftest::check_training(job, hardware, table.section("training"));
     if (table.failed() > 0)
       throw SharedError(ExitStatus::kFailed, count_of(table.failed(), "check") + " failed.");
-    if (job.is_leader()) fmt::print("\nAll checks hold.\n");
+    if (job.is_leader()) print_out("\nAll checks hold.\n");
     return ExitStatus::kDone;
   });
 }

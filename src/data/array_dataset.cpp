@@ -8,7 +8,8 @@ namespace lockstep {
 namespace {
 
 constexpr Index kMostClasses = Index{1} << 24;
-constexpr Index kWindowBytes = Index{64} << 20;
+// Bytes that stay this small are flags or counts. Divided by 255, they would teach a model little.
+constexpr double kLargestCount = 16;
 
 bool holds_bytes(const io::Array& array) {
   const io::Array::Spread& spread = array.spread();
@@ -35,10 +36,25 @@ bool can_crop(const Shape& image, const Shape& to) {
          is_alike({image.begin() + 2, image.end()}, {to.begin() + 2, to.end()});
 }
 
+// MATLAB's users have samples in the rows of a matrix, and along the last axis of a larger array.
+// The other axis is taken where only that `fits`.
+template <class Fits>
+bool orient(io::Array& array, const Fits& fits) {
+  if (!array.layout().is_matlab) return fits();
+  const bool usual = array.axes() <= 2;
+  for (const bool first : {usual, !usual}) {
+    array.take_matlab_samples(first);
+    if (fits()) return true;
+  }
+  array.take_matlab_samples(usual);
+  return false;
+}
+
 }  // namespace
 
 ByteScale byte_scale_of(const io::Array& array) {
-  if (array.is_uint8()) return ByteScale::kDivided;
+  if (array.is_uint8())
+    return array.spread().most > kLargestCount ? ByteScale::kDivided : ByteScale::kUndivided;
   return holds_bytes(array) && array.spread().most > 1 ? ByteScale::kUndivided : ByteScale::kNone;
 }
 
@@ -48,18 +64,34 @@ bool is_alike(Shape one, Shape other) {
   return one == other;
 }
 
+std::shared_ptr<const ArrayDataset::Files> ArrayDataset::load(const io::Path& inputs_path,
+                                                              const io::Path& labels_path,
+                                                              const ArrayOptions& options,
+                                                              const Shape& input) {
+  auto files = std::make_shared<Files>(Files{io::load_array(inputs_path, options.raw_values)});
+  if (!labels_path.empty()) files->labels.emplace(io::load_array(labels_path, options.raw_values));
+  if (options.stored_axes) return files;
+  io::Array& inputs = files->inputs;
+  orient(inputs, [&] {
+    if (!files->labels) return inputs.sample_size() == size_of(input);
+    return orient(*files->labels, [&] {
+      return inputs.samples() == files->labels->samples() &&
+             (inputs.samples() > 1 || !input.empty());
+    });
+  });
+  return files;
+}
+
 ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_path, LossKind loss,
-                           bool raw_values)
-    : files_(std::make_shared<Files>(
-          Files{io::load_array(inputs_path, raw_values),
-                labels_path.empty() ? std::nullopt
-                                    : std::optional(io::load_array(labels_path, raw_values))})),
+                           const ArrayOptions& options, const Shape& input)
+    : files_(load(inputs_path, labels_path, options, input)),
       least_{loss, inputs().axes() > 1 ? inputs().sample_shape() : Shape{1}},
       task_(least_),
-      image_(least_.input),
-      divisor_(inputs().is_uint8() ? 255 : 1),
-      subset(all_samples()) {
+      image_(least_.input) {
+  subset = Subset(inputs().samples());
   if (!files_->labels) return;
+  divides_targets_ = options.pixel_labels && loss != LossKind::kSoftmax && labels().axes() > 2 &&
+                     labels().is_uint8() && labels().spread().most > 1;
   if (labels().samples() != size()) {
     refuse("{} has {}, but {} has {}.", labels().name(), count_of(labels().samples(), "label"),
            inputs().name(), count_of(size(), "sample"));
@@ -70,16 +102,16 @@ ArrayDataset::ArrayDataset(const io::Path& inputs_path, const io::Path& labels_p
   least_.outputs = std::max(least_.outputs, count_classes(kMostClasses));
 }
 
-Subset ArrayDataset::all_samples() const {
-  Index block = 0;
-  Index largest = 1;
-  for (const io::Array* array : {&inputs(), files_->labels ? &labels() : &inputs()}) {
-    if (array->samples_in_block() == 0) continue;
-    if (block == 0) block = array->samples_in_block();
-    largest = std::max(largest, std::max(block, array->samples_in_block()) * array->sample_size() *
-                                    array->type().bytes);
-  }
-  return Subset(inputs().samples(), block, std::max<Index>(2, kWindowBytes / largest));
+std::uint64_t ArrayDataset::fingerprint(Index in_file) const {
+  thread_local std::vector<float> values;
+  values.resize(inputs().sample_size());
+  inputs().read(in_file, values);
+  return io::hash_of(std::as_bytes(std::span(values)));
+}
+
+Index ArrayDataset::samples_in_block() const {
+  return inputs().layout().block > 0 || !files_->labels ? inputs().layout().block
+                                                        : labels().layout().block;
 }
 
 bool ArrayDataset::has_bytes() const {
@@ -89,21 +121,6 @@ bool ArrayDataset::has_bytes() const {
 std::vector<const io::Array*> ArrayDataset::arrays() const {
   if (!files_->labels) return {&inputs()};
   return {&inputs(), &labels()};
-}
-
-bool ArrayDataset::is_read_in_order() const {
-  return inputs().samples_in_block() > 0 || (files_->labels && labels().samples_in_block() > 0);
-}
-
-void ArrayDataset::expect(std::optional<Key> key, Index position) const {
-  if (!is_read_in_order()) return;
-  const Index window = subset.window_at(key, position);
-  if (const decltype(Files::expected) now{this, key, window};
-      std::exchange(files_->expected, now) == now)
-    return;
-  const std::vector<Range> ahead = subset.file_ranges(key, {window, window + 2});
-  inputs().expect(ahead);
-  if (files_->labels) labels().expect(ahead);
 }
 
 // Returns -1 for a row that is not one-hot.
@@ -156,8 +173,9 @@ void ArrayDataset::check_probabilities() const {
       if (target >= 0 && target <= 1) continue;
       refuse(
           "{}: label {} (counting from 0) holds {}, which is out of range: --loss logistic needs "
-          "targets from 0 to 1.",
-          labels().name(), sample, target);
+          "targets from 0 to 1.{}",
+          labels().name(), sample, target,
+          labels().axes() > 2 && labels().is_uint8() ? " --pixel-labels divides them by 255." : "");
     }
   }
 }
@@ -180,8 +198,9 @@ void ArrayDataset::choose_divisor(const Task& task) {
   const bool are_pixels =
       holds_bytes(inputs()) &&
       (spread.most > 1 || inputs().type().kind != io::ElementType::Kind::kFloat);
-  const bool divides = inputs().is_uint8() ? task.byte_scale != ByteScale::kUndivided
-                                           : are_pixels && task.byte_scale == ByteScale::kDivided;
+  const bool divides = task.byte_scale == ByteScale::kNone
+                           ? inputs().is_uint8() && spread.most > 1
+                           : are_pixels && task.byte_scale == ByteScale::kDivided;
   divisor_ = divides && task.ids == 0 ? 255 : 1;
 }
 
@@ -199,6 +218,7 @@ void ArrayDataset::describe() {
         spread.least, spread.most);
   if (!files_->labels) return;
   findings.push_back(labels().describe());
+  if (divides_targets_) findings.back() += "; divided by 255";
   if (task_.loss != LossKind::kSoftmax) return;
   findings.back() +=
       fmt::format("; {}classes from 0 to {}", labels().sample_size() > 1 ? "one-hot rows of " : "",
@@ -273,9 +293,8 @@ void ArrayDataset::read_inputs(Index sample, std::optional<Key> variation, std::
   if (crops) crop_image<T>(image, image_, augmentation, variation, out, task_.input);
 }
 
-// uint8 targets are divided by 255 only if they form an image, as an autoencoder's do.
 void ArrayDataset::read_targets(Index sample, Floats out) const {
-  labels().read(sample, out, labels().axes() > 2 && labels().is_uint8() ? 255 : 1);
+  labels().read(sample, out, divides_targets_ ? 255 : 1);
   if (transposes_ && labels().axes() == 4) move_channels_last(out, labels().layout().shape[1]);
 }
 

@@ -7,19 +7,20 @@
 namespace lockstep {
 
 // Samples with their labels or targets. Copies and subsets share the files.
-class ArrayDataset : public Dataset {
+class ArrayDataset : public SampleFile {
  public:
   // Refuses labels that do not match the samples or do not suit the loss. `labels` may be empty.
+  // Without them, the `input` of the model shows which axis of a MATLAB array has the samples.
   ArrayDataset(const io::Path& inputs, const io::Path& labels, LossKind loss,
-               bool raw_values = false);
+               const ArrayOptions& options = {}, const Shape& input = {});
 
-  Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index label_of(Index sample) const override { return class_of(subset.in_file(sample)); }
   bool has_bytes() const override;
-  bool is_read_in_order() const override;
-  Index shuffled(Key key, Index position) const override { return subset.shuffled(key, position); }
-  void expect(std::optional<Key> key, Index position) const override;
+  std::uint64_t fingerprint(Index in_file) const override;
+  std::string name_of(Index in_file) const override { return std::to_string(in_file); }
+  std::string_view kind_of_names() const override { return "samples, counting from 0"; }
+  Index samples_in_block() const override;
 
   std::vector<const io::Array*> arrays() const override;
 
@@ -37,10 +38,10 @@ class ArrayDataset : public Dataset {
   struct Files {
     io::Array inputs;
     std::optional<io::Array> labels;
-    std::tuple<const void*, std::optional<Key>, Index> expected;  // The last prefetch's arguments.
   };
 
-  Subset all_samples() const;
+  static std::shared_ptr<const Files> load(const io::Path& inputs, const io::Path& labels,
+                                           const ArrayOptions& options, const Shape& input);
   template <class T>
   void read_inputs(Index sample, std::optional<Key> variation, std::span<T> out) const;
   void read_targets(Index sample, Floats out) const;
@@ -51,16 +52,14 @@ class ArrayDataset : public Dataset {
   void check_probabilities() const;
   void check_ids(Index limit) const;
 
-  std::shared_ptr<Files> files_;
+  std::shared_ptr<const Files> files_;
   Task least_;
   Task task_;
   Shape image_;              // Of a sample before it is cropped, with the channels last.
   bool transposes_ = false;  // The file has the channels first.
   float divisor_ = 1;
+  bool divides_targets_ = false;
   Index classes_seen_ = 0;
-
- public:
-  Subset subset;
 };
 
 // How a model that is trained on this array gets its values from 0 to 255.

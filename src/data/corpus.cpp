@@ -4,9 +4,10 @@
 
 #include "io/digest.h"
 #include "io/encoding.h"
-#include "io/text_file.h"
+#include "io/folders.h"
 #include "ops/base/error.h"
-#include "src/data/documents.h"
+#include "ops/random.h"
+#include "src/data/data_kind.h"
 #include "src/data/tokenizer/encoder.h"
 #include "src/data/tokenizer/tokenize.h"
 #include "src/job/flag_value.h"
@@ -43,6 +44,10 @@ class WordSplitter {
     }
   }
 
+  void end_line() {
+    if (line_has_words_ || !word_.empty()) add("\n");
+  }
+
  private:
   std::string name_;
   const Take& take_;
@@ -52,14 +57,14 @@ class WordSplitter {
   bool line_has_words_ = false;
 };
 
-// With a limit of 0, there are as many counts as the largest id needs.
-std::vector<Index> count_ids(const io::Array& ids, Index limit) {
+// A limit of 0 stands for the largest vocabulary.
+template <class Take>
+void for_each_id(const io::Array& ids, Index limit, const Take& take) {
   if (ids.sample_size() != 1 || ids.type().kind == io::ElementType::Kind::kFloat) {
     refuse("{} holds {} of shape {}, not one row of token ids. Other samples need labels.",
            ids.name(), ids.type().name(), format_shape(ids.sample_shape()));
   }
   const Index end = limit > 0 ? limit : kLargestVocabulary;
-  std::vector<Index> counts(limit);
   for (Index position = 0; position < ids.samples(); ++position) {
     double id = 0;
     ids.read(position, std::span(&id, 1));
@@ -67,10 +72,8 @@ std::vector<Index> count_ids(const io::Array& ids, Index limit) {
       refuse("{}: token {} (counting from 0) is {}, which is out of range: ids run from 0 to {}.",
              ids.name(), position, id, with_commas(end - 1));
     }
-    counts.resize(std::max(counts.size(), static_cast<size_t>(id) + 1));
-    ++counts[static_cast<size_t>(id)];
+    take(static_cast<TokenId>(id));
   }
-  return counts;
 }
 
 bool is_npy(const io::Path& file) { return io::Source(file).peek(6) == "\x93NUMPY"; }
@@ -83,8 +86,8 @@ bool has_header_of_ids(const io::Path& file) {
 
 Corpus::Corpus(const io::Path& path, const TextSettings& settings,
                std::shared_ptr<const Vocabulary> vocabulary)
-    : name_(path.string()), field_(settings.field), vocabulary_(std::move(vocabulary)) {
-  const std::vector<io::Path> files = io::files_named_by(path);
+    : name_(path.string()), format_(settings.format), vocabulary_(std::move(vocabulary)) {
+  const auto [files, left_out] = io::text_files_named_by(path);
   const bool has_ids = has_header_of_ids(files.front());
   const bool tokenizes =
       vocabulary_ ? vocabulary_->tokenizer() != nullptr : settings.tokenizer != nullptr;
@@ -101,6 +104,11 @@ Corpus::Corpus(const io::Path& path, const TextSettings& settings,
   } else {
     read_words(files, settings);
   }
+  if ((kinds_ & kJsonLinesData) != 0)
+    remarks_ += fmt::format(R"(; JSON Lines, field "{}")", printable(format_.field));
+  if (format_.field == kWholeLines) kinds_ |= kJsonLinesData;
+  if (files.size() > 1) remarks_ += "; " + count_of(std::ssize(files), "file");
+  if (!left_out.empty()) remarks_ += "; left out " + printable(join(left_out, ", "));
   if (size() == 0) refuse("{} is empty: it holds no {}.", name_, name_in(kTokenKinds, kind));
 }
 
@@ -113,15 +121,19 @@ Index Corpus::operator[](Index position) const {
   return static_cast<Index>(id);
 }
 
-void Corpus::read_file(const io::Path& file, const std::function<void(std::string_view)>& take) {
-  had_json_lines_ |= read_documents(file, field_, take);
+void Corpus::add_to_document(std::uint64_t token) {
+  ++open_.tokens.end;
+  open_.fingerprint = Key(open_.fingerprint).bits(token);
+}
+
+void Corpus::end_document() {
+  if (!open_.tokens.empty())
+    documents_.push_back(std::exchange(open_, {{open_.tokens.end, open_.tokens.end}}));
 }
 
 std::string Corpus::describe() const {
-  if (mapped_) return mapped_->describe();
-  return fmt::format(
-      "{}: {}{}{}", name_, count_of(size(), "token"), documents_,
-      had_json_lines_ ? fmt::format(R"(; JSON Lines, field "{}")", printable(field_)) : "");
+  return mapped_ ? mapped_->describe()
+                 : fmt::format("{}: {}{}", name_, count_of(size(), "token"), remarks_);
 }
 
 void Corpus::read_ids(const std::vector<io::Path>& files, bool is_text,
@@ -134,28 +146,42 @@ void Corpus::read_ids(const std::vector<io::Path>& files, bool is_text,
     refuse("--vocab-size {} is less than the {} of the tokenizer.", limit,
            count_of(tokenizer->size(), "token"));
   std::vector<Index> counts(limit);
+  const std::optional<TokenId> end = tokenizer ? tokenizer->end_of_text() : std::nullopt;
+  const auto take = [&](TokenId id) {
+    counts.resize(std::max(counts.size(), static_cast<size_t>(id) + 1));
+    ++counts[id];
+    add_to_document(id);
+    if (id == end) end_document();
+  };
   if (is_text) {
     const Tokenized found =
-        tokenize(*tokenizer, files, field_, settings.threads, [&](const TokenIds& ids) {
-          for (const TokenId id : ids) ++counts[tokens_.emplace_back(id)];
+        tokenize(*tokenizer, files, format_, settings.threads, [&](const TokenIds& ids) {
+          for (const TokenId id : ids) take(tokens_.emplace_back(id));
         });
-    had_json_lines_ = found.had_json_lines;
-    documents_ = " in " + found.describe(*tokenizer);
+    kinds_ = kTokenizedData | (found.had_json_lines ? kJsonLinesData : 0U);
+    remarks_ = " in " + found.describe(*tokenizer);
   } else {
     if (files.size() > 1) refuse("{} is several files, and token ids must be in one.", name_);
     mapped_.emplace(is_npy(files.front()) ? io::load_array(files.front())
                                           : io::load_token_file(files.front()));
-    counts = count_ids(*mapped_, limit);
+    for_each_id(*mapped_, limit, take);
+    kinds_ = kIdData;
   }
+  end_document();
   if (!vocabulary_) vocabulary_ = std::make_shared<Vocabulary>(tokenizer, std::move(counts));
 }
 
 void Corpus::read_bytes(const std::vector<io::Path>& files) {
   std::vector<Index> counts(256);
+  const auto take = [&](std::string_view text) {
+    for (const unsigned char byte : text) {
+      ++counts[tokens_.emplace_back(byte)];
+      add_to_document(byte);
+    }
+  };
+  kinds_ = kByteData;
   for (const io::Path& file : files) {
-    read_file(file, [&](std::string_view text) {
-      for (const unsigned char byte : text) ++counts[tokens_.emplace_back(byte)];
-    });
+    if (read_documents(file, format_, take, [&] { end_document(); })) kinds_ |= kJsonLinesData;
   }
   if (!vocabulary_)
     vocabulary_ =
@@ -174,11 +200,18 @@ void Corpus::read_words(const std::vector<io::Path>& files, const TextSettings& 
       counts.push_back(0);
     }
     ++counts[tokens_.emplace_back(entry->second)];
+    add_to_document(io::hash_of(word));
   };
+  kinds_ = kWordData;
   for (const io::Path& file : files) {
     WordSplitter splitter(file.string(), take);
-    read_file(file, [&](std::string_view text) { splitter.add(text); });
-    splitter.add("\n");
+    const auto end = [&] {
+      splitter.end_line();
+      end_document();
+    };
+    if (read_documents(
+            file, format_, [&](std::string_view text) { splitter.add(text); }, end))
+      kinds_ |= kJsonLinesData;
   }
   if (tokens_.empty()) return;
   if (!vocabulary_) {

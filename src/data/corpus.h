@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "io/array.h"
+#include "src/data/documents.h"
 #include "src/data/vocabulary.h"
 
 namespace lockstep {
@@ -12,8 +13,8 @@ struct TextSettings {
   TokenKind tokens = TokenKind::kWords;
   Index context = 0;
   Index min_count = 0;
-  Index largest_vocabulary = 0;                // 0: no limit.
-  std::string field = "text";                  // Of JSON Lines.
+  Index largest_vocabulary = 0;  // 0: no limit.
+  TextFormat format;
   std::shared_ptr<const Tokenizer> tokenizer;  // For a new vocabulary. May be null.
   int threads = 1;
 };
@@ -21,6 +22,12 @@ struct TextSettings {
 // A text as a row of token ids. A file of ids stays mapped.
 class Corpus {
  public:
+  // A file, a line of JSON Lines, or with a tokenizer all up to an end-of-text token.
+  struct Document {
+    Range tokens;
+    std::uint64_t fingerprint;  // It does not depend on the other documents.
+  };
+
   // With no vocabulary, it makes one from this text.
   Corpus(const io::Path& path, const TextSettings& settings,
          std::shared_ptr<const Vocabulary> vocabulary);
@@ -32,18 +39,23 @@ class Corpus {
   // A hash of the tokens, so gzip, line ends and the split into files make no difference.
   std::string digest() const;
   const io::Array* mapped() const { return mapped_ ? &*mapped_ : nullptr; }
+  const std::vector<Document>& documents() const { return documents_; }
+  unsigned kinds() const { return kinds_; }  // Bits of DataKind.
   std::string describe() const;
 
  private:
   void read_ids(const std::vector<io::Path>& files, bool is_text, const TextSettings& settings);
-  void read_file(const io::Path& file, const std::function<void(std::string_view)>& take);
+  void add_to_document(std::uint64_t token);
+  void end_document();
   void read_bytes(const std::vector<io::Path>& files);
   void read_words(const std::vector<io::Path>& files, const TextSettings& settings);
 
   std::string name_;
-  std::string field_;
-  bool had_json_lines_ = false;
-  std::string documents_;  // What a tokenizer found, for the user.
+  TextFormat format_;
+  unsigned kinds_ = 0;
+  std::string remarks_;  // For the user.
+  std::vector<Document> documents_;
+  Document open_{};
   std::shared_ptr<const Vocabulary> vocabulary_;
   std::vector<std::uint32_t> tokens_;
   std::optional<io::Array> mapped_;

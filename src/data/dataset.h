@@ -36,16 +36,8 @@ class Dataset {
   // The file that each sample is, where samples are files.
   virtual std::vector<std::string> file_names() const { return {}; }
   virtual bool has_bytes() const { return false; }  // It can fill SampleBuffers::bytes.
-  // If true, samples are unpacked in blocks, so one thread must read them all, in order.
-  virtual bool is_read_in_order() const { return false; }
   // How many predictions a sample counts as.
   virtual Index weight(Index /*sample*/) const { return 1; }
-  // Returns the sample at a position of the random order that `key` selects.
-  virtual Index shuffled(Key key, Index position) const {
-    return Permutation(key, size())[position];
-  }
-  // A prefetch hint: reading continues from this position of that order (no key: file order).
-  virtual void expect(std::optional<Key> /*key*/, Index /*position*/) const {}
 
   // The arrays that go on being read from their files, which another program could change.
   virtual std::vector<const io::Array*> arrays() const { return {}; }
@@ -60,16 +52,12 @@ struct Selection {
   Range indices;
   Index streams = 0;  // If not 0, position p is the next sample of stream p % streams.
 
-  std::optional<Key> order_at(Index position) const {
-    return shuffle ? std::optional(shuffle->with(position / data->size())) : std::nullopt;
-  }
-
   Index sample_at(Index position) const {
     const Index inside = position % data->size();
     if (streams > 0)
       return piece_of({0, data->size()}, inside % streams, streams).begin + inside / streams;
-    const std::optional<Key> order = order_at(position);
-    return order ? data->shuffled(*order, inside) : inside;
+    return shuffle ? Permutation(shuffle->with(position / data->size()), data->size())[inside]
+                   : inside;
   }
 
   void read(const SampleBuffers& buffers) const { read(buffers, indices); }
@@ -78,7 +66,6 @@ struct Selection {
   void read(SampleBuffers buffers, Range some) const {
     for (Index position = some.begin; position < some.end; ++position) {
       if (shuffle) buffers.variation = shuffle->with(-2 - position);  // Epochs use 0 and up.
-      data->expect(order_at(position), position % data->size());
       data->read(sample_at(position), buffers, position - indices.begin);
     }
   }

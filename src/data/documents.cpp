@@ -14,11 +14,10 @@ namespace {
 constexpr size_t kLongestDocument = size_t{64} << 20;
 
 // A first line that is longer than what is looked at must at least start as an object does.
-bool holds_json_lines(const io::Path& path) {
-  constexpr Index kLookedAt = Index{1} << 16;
-  const std::string start = io::Source(path).peek(kLookedAt);
-  std::string_view text = start;
-  text = trim(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
+bool holds_json_lines(const io::Path& path, const std::string& encoding) {
+  io::TextReader reader = io::open_text(path, encoding);
+  const std::string start = reader.next();
+  const std::string_view text = trim(start);
   const std::string name = path.filename();
   const bool is_named_so =
       name.find(".json") != std::string::npos || name.find(".ndjson") != std::string::npos;
@@ -27,9 +26,9 @@ bool holds_json_lines(const io::Path& path) {
            path.string());
   if (is_named_so || !text.starts_with('{')) return is_named_so;
   const size_t end = text.find_first_of("\r\n");
-  const bool is_cut = end == std::string_view::npos && std::ssize(start) == kLookedAt;
+  const bool is_cut = end == std::string_view::npos && !reader.has_ended();
   return is_cut ? trim(text.substr(1)).starts_with('"')
-                : nlohmann::json::accept(text.substr(0, end));
+                : io::parse_python_json(text.substr(0, end), false).is_object();
 }
 
 std::string document_in(const std::string& line, const std::string& field, const io::Path& path,
@@ -39,7 +38,7 @@ std::string document_in(const std::string& line, const std::string& field, const
   } catch (const Error& error) {
     refuse("{} line {}: {}", path.string(), number, error.what());
   }
-  const nlohmann::json object = nlohmann::json::parse(line, nullptr, false);
+  const nlohmann::json object = io::parse_python_json(line, false);
   if (!object.is_object()) refuse("{} line {} is not a whole JSON object.", path.string(), number);
   const auto found = object.find(field);
   if (found == object.end() || !found->is_string()) {
@@ -57,17 +56,17 @@ std::string document_in(const std::string& line, const std::string& field, const
 
 }  // namespace
 
-bool read_json_lines(const io::Path& path, std::string_view field,
+bool read_json_lines(const io::Path& path, const TextFormat& format,
                      const std::function<void(std::string)>& take) {
-  if (field == kWholeLines || !holds_json_lines(path)) return false;
+  if (format.field == kWholeLines || !holds_json_lines(path, format.encoding)) return false;
   std::string line;
   Index number = 1;
   const auto end_line = [&] {
-    if (!trim(line).empty()) take(document_in(line, std::string(field), path, number));
+    if (!trim(line).empty()) take(document_in(line, format.field, path, number));
     line.clear();
     ++number;
   };
-  io::read_text(path, [&](std::string_view piece) {
+  io::read_text(path, format.encoding, [&](std::string_view piece) {
     for (const char byte : piece) byte == '\n' ? end_line() : line.push_back(byte);
     if (line.size() > kLongestDocument)
       refuse("{} line {} is longer than the limit of {}.", path.string(), number,
@@ -77,15 +76,19 @@ bool read_json_lines(const io::Path& path, std::string_view field,
   return true;
 }
 
-bool read_documents(const io::Path& path, std::string_view field,
-                    const std::function<void(std::string_view)>& take) {
-  const bool is_json_lines = read_json_lines(path, field, [&](const std::string& document) {
+bool read_documents(const io::Path& path, const TextFormat& format,
+                    const std::function<void(std::string_view)>& take,
+                    const std::function<void()>& end_document) {
+  const bool is_json_lines = read_json_lines(path, format, [&](const std::string& document) {
     std::string text = boost::replace_all_copy(document, "\r\n", "\n");
     std::ranges::replace(text, '\r', '\n');
     take(text.ends_with('\n') ? text : text + '\n');
+    end_document();
   });
-  if (!is_json_lines) io::read_text(path, take);
-  return is_json_lines;
+  if (is_json_lines) return true;
+  io::read_text(path, format.encoding, take);
+  end_document();
+  return false;
 }
 
 }  // namespace lockstep

@@ -71,10 +71,9 @@ void Loader::read_ahead(const Selection& selection) {
                               .bytes = bytes_on_host(slot)};
   const Index values = selection.indices.size() * (input_size_ + id_size_);
   const bool is_slow = selection.data->is_slow_to_read();
-  const Index parts = is_slow ? std::min<Index>(threads, selection.indices.size())
-                      : on_host_ || selection.data->is_read_in_order()
-                          ? 1
-                          : std::min<Index>(threads, ceil_div(values, kLeastValues));
+  const Index parts = is_slow    ? std::min<Index>(threads, selection.indices.size())
+                      : on_host_ ? 1
+                                 : std::min<Index>(threads, ceil_div(values, kLeastValues));
   // A CPU's threads are all busy with the model, so there `prefetch` does any quick reading.
   const std::launch when = on_host_ && !is_slow ? std::launch::deferred : std::launch::async;
   for (Index part = 0; part < parts; ++part) {
@@ -88,7 +87,9 @@ void Loader::prefetch(const Selection& selection) {
   Slot& slot = slots_[1 - in_use_];
   if (slot.readers.empty()) return;
   const TraceSpan span(compute_.trace, Activity::kData, "data load");
+  const Selection wanted = std::exchange(slot.holds, {});  // If a reader fails, it holds nothing.
   for (std::future<void>& reader : std::exchange(slot.readers, {})) reader.get();
+  slot.holds = wanted;
   const Index count = slot.holds.indices.size();
   uploads_->wait(*slot.consumed);
   if (const std::span<std::uint8_t> bytes = bytes_on_host(slot); !bytes.empty()) {

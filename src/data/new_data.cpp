@@ -1,7 +1,7 @@
 #include "src/data/new_data.h"
 
-#include "io/misplaced.h"
 #include "src/data/array_dataset.h"
+#include "src/data/data_kind.h"
 #include "src/data/picture_dataset.h"
 #include "src/data/table_dataset.h"
 #include "src/data/text_dataset.h"
@@ -26,30 +26,37 @@ std::unique_ptr<Dataset> read_new_table(const io::Path& path, const TableSetting
 
 }  // namespace
 
-std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const TableSettings& tables,
-                                       const std::string& text_field, const Task& task, bool scored,
-                                       int threads) {
-  if (io::holds_pictures(files.inputs)) {
+std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const ReadSettings& settings,
+                                       const Task& task, bool scored) {
+  const auto check_flags = [&](unsigned kinds) {
+    check_flags_suit(settings.flags, kinds, files.inputs);
+  };
+  if (files.pictures) {
     if (!files.labels.empty())
       refuse("--labels is not for pictures: their subfolders name the classes.");
-    auto pictures = std::make_unique<PictureDataset>(files.inputs, scored);
+    check_flags(kPictureData);
+    auto pictures = std::make_unique<PictureDataset>(files, scored);
     pictures->serve(task);
-    pictures->check_pictures(false, threads);
     return pictures;
   }
   if (task.vocabulary) {
     if (!files.labels.empty()) refuse("--labels is not for a language model.");
     const auto text = std::make_shared<Corpus>(
-        files.inputs, TextSettings{.field = text_field, .threads = threads}, task.vocabulary);
-    return std::make_unique<TextDataset>(text, Range{0, text->size()}, task);
+        files.inputs, TextSettings{.format = settings.text, .threads = settings.threads},
+        task.vocabulary);
+    check_flags(text->kinds());
+    return std::make_unique<TextDataset>(text, std::vector{Range{0, text->size()}}, task);
   }
   if (task.schema && !files.labels.empty())
     refuse("--labels is not for a model that was trained on a table.");
-  if (task.schema || (files.labels.empty() && !io::holds_arrays(files.inputs)))
-    return read_new_table(files.inputs, tables, task, scored);
+  if (task.schema || (files.labels.empty() && !io::holds_arrays(files.inputs))) {
+    check_flags(kTableData);
+    return read_new_table(files.inputs, settings.tables, task, scored);
+  }
   if (scored && files.labels.empty()) refuse("--labels is needed.");
-  auto samples =
-      std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss, task.raw_values);
+  check_flags(kArrayData);
+  auto samples = std::make_unique<ArrayDataset>(files.inputs, files.labels, task.loss, task.arrays,
+                                                task.input);
   samples->serve(task);
   return samples;
 }

@@ -1,7 +1,6 @@
 #include "src/data/picture_dataset.h"
 
 #include <cmath>
-#include <future>
 
 #include "io/digest.h"
 #include "io/encoding.h"
@@ -46,96 +45,101 @@ Cutout random_cutout(const io::Picture& picture, Sides size, Key key) {
   return covering_cutout(picture, size, 1, {});
 }
 
+template <class T>
+constexpr T kOpaque = std::is_integral_v<T> ? 255 : 1;
+
+// The sum of the values times their weights, which add up to `total`.
+template <class T, size_t kCount>
+T blend(std::array<T, kCount> values, std::array<int, kCount> weights, int total) {
+  using Sum = std::conditional_t<std::is_integral_v<T>, int, float>;
+  Sum sum = std::is_integral_v<T> ? total / 2 : 0;
+  for (size_t i = 0; i < kCount; ++i) sum += values[i] * static_cast<Sum>(weights[i]);
+  return static_cast<T>(sum / static_cast<Sum>(total));
+}
+
 // By the weights of ITU-R BT.601.
-void rgb_to_grey(std::vector<std::uint8_t>& values) {
+template <class T>
+void rgb_to_grey(std::vector<T>& values) {
   for (size_t pixel = 0; 3 * pixel < values.size(); ++pixel)
-    values[pixel] = (299 * values[3 * pixel] + 587 * values[3 * pixel + 1] +
-                     114 * values[3 * pixel + 2] + 500) /
-                    1000;
+    values[pixel] = blend<T, 3>({values[3 * pixel], values[3 * pixel + 1], values[3 * pixel + 2]},
+                                {299, 587, 114}, 1000);
   values.resize(values.size() / 3);
 }
 
+template <class T>
+void remove_alpha(std::vector<T>& values, Transparency how) {
+  constexpr int kSteps = std::is_integral_v<T> ? 255 : 65535;
+  const T ground = how == Transparency::kWhite ? kOpaque<T> : 0;
+  for (size_t pixel = 0; 4 * pixel < values.size(); ++pixel) {
+    const auto cover = static_cast<int>(
+        std::lround(static_cast<double>(values[4 * pixel + 3]) * kSteps / kOpaque<T>));
+    for (size_t channel = 0; channel < 3; ++channel) {
+      const T value = values[4 * pixel + channel];
+      values[3 * pixel + channel] =
+          how == Transparency::kDrop
+              ? value
+              : blend<T, 2>({value, ground}, {cover, kSteps - cover}, kSteps);
+    }
+  }
+  values.resize(values.size() / 4 * 3);
+}
+
+template <class T>
+void add_alpha(std::vector<T>& values) {
+  std::vector<T> wider(values.size() / 3 * 4, kOpaque<T>);
+  for (size_t i = 0; i < values.size(); ++i) wider[i + i / 3] = values[i];
+  values = std::move(wider);
+}
+
+Index channels_of(const Task& task) { return task.input.size() > 2 ? task.input[2] : 1; }
+
 }  // namespace
 
-PictureDataset::PictureDataset(const io::Path& path, bool labelled)
-    : folder_(std::make_shared<io::PictureFolder>(path, labelled)),
+PictureDataset::PictureDataset(const DataFiles& files, bool labelled)
+    : folder_(files.pictures),
       labelled_(labelled),
-      subset(std::ssize(folder_->files)) {
-  std::string text = fmt::format("{}: {}", path.string(), count_of(size(), "picture"));
+      is_deep_(std::ranges::any_of(folder_->facts, &io::PictureFacts::is_deep)) {
+  subset = Subset(std::ssize(folder_->files));
+  std::string text = fmt::format("{}: {}", files.inputs.string(), count_of(size(), "picture"));
   if (labelled)
     text += fmt::format(" in {}: {}", count_of(std::ssize(classes()), "subfolder"),
                         printable(join(classes(), ", ")));
   if (const std::vector<std::string>& others = folder_->left_out; !others.empty())
     text += fmt::format("; left out {}: {}", count_of(std::ssize(others), "other file"),
                         printable(join(others, ", ")));
+  if (is_deep_) text += "; more than 8 bits a value";
   findings = {text};
-}
-
-std::vector<std::string> PictureDataset::classes() const {
-  std::vector<std::string> names = folder_->subfolders;
-  for (std::string& name : names) name = io::as_utf8(name);
-  return names;
 }
 
 std::vector<std::string> PictureDataset::file_names() const {
   std::vector<std::string> names(size());
-  for (Index sample = 0; sample < size(); ++sample)
-    names[sample] = io::as_utf8(folder_->files[subset.in_file(sample)].name);
+  for (Index sample = 0; sample < size(); ++sample) names[sample] = name_of(subset.in_file(sample));
   return names;
 }
 
 Sides PictureDataset::common_size() const {
-  const Index count = std::ssize(folder_->files);
-  const io::Picture first = folder_->decode(0);
-  for (Index file = 0; file < count; file += ceil_div(count, 32)) {
-    if (sides_of(folder_->decode(file)) != sides_of(first))
+  const io::PictureFacts& first = folder_->facts.front();
+  for (const io::PictureFacts& other : folder_->facts) {
+    if (other.height != first.height || other.width != first.width)
       refuse("the pictures in {} differ in size. Give the size to train on, as in --crop 224.",
              folder_->root.string());
   }
   return {first.height, first.width};
 }
 
-bool PictureDataset::is_small() const {
-  Index bytes = 0;
-  for (const io::PictureFolder::File& file : folder_->files)
-    bytes += std::max<Index>(4096, file.bytes);
-  return bytes <= Index{32} << 20;
+std::optional<io::Path> PictureDataset::first_transparent() const {
+  const auto found = std::ranges::find_if(folder_->facts, &io::PictureFacts::has_alpha);
+  if (found == folder_->facts.end()) return {};
+  return folder_->root / name_of(found - folder_->facts.begin());
 }
 
 std::string PictureDataset::digest() const {
   io::Digest digest;
-  const bool reads = is_small();
-  for (Index file = 0; file < std::ssize(folder_->files); ++file) {
-    digest.add(fmt::format("{}//{}/", folder_->files[file].name, folder_->files[file].bytes));
-    if (reads) digest.add(folder_->contents(file));
-  }
+  for (const std::string& name : classes()) digest.add(name).add("/");
+  for (size_t file = 0; file < folder_->files.size(); ++file)
+    digest.add(
+        fmt::format("{} {} ", folder_->files[file].subfolder, folder_->facts[file].pixel_hash));
   return digest.hex();
-}
-
-void PictureDataset::check_pictures(bool always, int threads) const {
-  constexpr size_t kMostNamed = 20;
-  if (!always && !is_small()) return;
-  const auto check = [&](int part) {
-    std::vector<std::string> faults;
-    const Range own = piece_of({0, std::ssize(folder_->files)}, part, threads);
-    for (Index file = own.begin; file < own.end; ++file) {
-      try {
-        folder_->decode(file);
-      } catch (const Error& error) {
-        faults.emplace_back(error.what());
-      }
-    }
-    return faults;
-  };
-  std::vector<std::future<std::vector<std::string>>> parts(threads);
-  for (int part = 0; part < threads; ++part)
-    parts[part] = std::async(std::launch::async, check, part);
-  std::vector<std::string> faults;
-  for (auto& part : parts) std::ranges::move(part.get(), std::back_inserter(faults));
-  if (faults.empty()) return;
-  refuse("{}{}", join(std::span(faults).first(std::min(kMostNamed, faults.size())), "\n  "),
-         faults.size() > kMostNamed ? fmt::format("\n  and {} more.", faults.size() - kMostNamed)
-                                    : "");
 }
 
 // A model without names of classes takes folders that are named by number, or all in their order.
@@ -145,9 +149,10 @@ void PictureDataset::match_classes() {
         "a folder of pictures gives each one class, which needs --loss softmax, or logistic with "
         "one output.");
   const std::vector<std::string> known = task_.class_names();
-  const std::vector<std::string> own = classes();
-  std::map<std::string_view, Index> numbers;
-  for (const std::string& name : known) numbers.emplace(name, std::ssize(numbers));
+  const std::vector<std::string>& own = classes();
+  std::map<std::string, Index> numbers;
+  for (Index number = 0; const std::string& name : known)
+    numbers.emplace(io::composed(name), number++);
   const auto stranger =
       std::ranges::find_if(own, [&](const std::string& name) { return !numbers.contains(name); });
   if (stranger != own.end() && !(task_.classes.empty() && own.size() == known.size()))
@@ -161,11 +166,18 @@ void PictureDataset::match_classes() {
 void PictureDataset::serve(const Task& task) {
   const Shape& input = task.input;
   if (task.ids > 0 || task.schema ||
-      !(input.size() == 2 || (input.size() == 3 && (input[2] == 1 || input[2] == 3))))
+      !(input.size() == 2 ||
+        (input.size() == 3 && (input[2] == 1 || input[2] == 3 || input[2] == 4))))
     refuse("{} holds pictures, and the model takes {}.", folder_->root.string(),
            task.vocabulary ? "text"
            : task.schema   ? "rows of a table"
                            : "samples of shape " + format_shape(input));
+  if (const std::optional<io::Path> path = first_transparent();
+      path && channels_of(task) < 4 && task.transparency == Transparency::kAuto)
+    refuse(
+        "{} is partly transparent, and the model has no channel for that. Give --transparency "
+        "white or black to put it on such a ground, or drop.",
+        path->string());
   task_ = task;
   if (labelled_) match_classes();
 }
@@ -174,30 +186,42 @@ Index PictureDataset::label_of(Index sample) const {
   return labelled_ ? labels_[folder_->files[subset.in_file(sample)].subfolder] : ops::kNoLabel;
 }
 
-void PictureDataset::read_pixels(Index sample, std::optional<Key> variation,
-                                 std::span<std::uint8_t> out) const {
-  const io::Picture picture = folder_->decode(subset.in_file(sample));
+template <class T>
+void PictureDataset::prepare(io::Picture picture, std::optional<Key> variation,
+                             std::span<T> out) const {
+  auto& values = std::get<std::vector<T>>(picture.values);
+  const bool wants_alpha = channels_of(task_) == 4;
+  if (picture.channels == 4 && !wants_alpha) remove_alpha(values, task_.transparency);
+  if (picture.channels == 3 && wants_alpha) add_alpha(values);
+  picture.channels = wants_alpha ? 4 : 3;
   const Sides size{task_.input[0], task_.input[1]};
   const Cutout cutout = !variation ? covering_cutout(picture, size, task_.centre_share, {})
                         : augmentation.resizes ? random_cutout(picture, size, variation->with(0))
                                                : covering_cutout(picture, size, task_.centre_share,
                                                                  variation->with(0));
-  std::vector<std::uint8_t> scaled(3 * size[0] * size[1]);
-  resize(picture, cutout, size, scaled);
+  std::vector<T> scaled(picture.channels * size[0] * size[1]);
+  resize<T>(picture, cutout, size, scaled);
   if (scaled.size() != out.size()) rgb_to_grey(scaled);
-  crop_image<std::uint8_t>(scaled, task_.input, augmentation, variation, out, task_.input);
+  crop_image<T>(scaled, task_.input, augmentation, variation, out, task_.input);
 }
 
 void PictureDataset::read(Index sample, const SampleBuffers& buffers, Index row) const {
   const Index size = size_of(task_.input);
+  io::Picture picture = folder_->decode(subset.in_file(sample));
   if (!buffers.bytes.empty()) {
-    read_pixels(sample, buffers.variation, buffers.bytes.subspan(row * size, size));
+    prepare(std::move(picture), buffers.variation, buffers.bytes.subspan(row * size, size));
   } else {
-    std::vector<std::uint8_t> bytes(size);
-    read_pixels(sample, buffers.variation, bytes);
     const Floats values = buffers.inputs.subspan(row * size, size);
-    const float divisor = has_bytes() ? 255 : 1;
-    std::ranges::transform(bytes, values.begin(), [&](float value) { return value / divisor; });
+    const bool divides = task_.byte_scale != ByteScale::kUndivided;
+    if (picture.is_deep()) {
+      prepare(std::move(picture), buffers.variation, values);
+      for (float& value : values) value *= divides ? 1 : 255;
+    } else {
+      std::vector<std::uint8_t> bytes(size);
+      prepare(std::move(picture), buffers.variation, std::span(bytes));
+      std::ranges::transform(bytes, values.begin(),
+                             [&](float value) { return value / (divides ? 255.0F : 1.0F); });
+    }
     normalize(task_.normalization, values);
   }
   if (!buffers.labels.empty()) buffers.labels[row] = label_of(sample);

@@ -1,31 +1,35 @@
 #pragma once
 
-#include "io/picture_folder.h"
+#include "io/pictures/folder.h"
 #include "src/data/images.h"
+#include "src/data/new_data.h"
 #include "src/data/subset.h"
 #include "src/model/spec.h"
 
 namespace lockstep {
 
 // A folder of pictures, which are decoded as they are read. Copies and subsets share the listing.
-class PictureDataset : public Dataset {
+class PictureDataset : public SampleFile {
  public:
   // If it is `labelled`, each subfolder is a class.
-  PictureDataset(const io::Path& path, bool labelled);
+  PictureDataset(const DataFiles& files, bool labelled);
 
-  Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index label_of(Index sample) const override;
   bool is_slow_to_read() const override { return true; }
   std::vector<std::string> file_names() const override;
-  bool has_bytes() const override { return task_.byte_scale != ByteScale::kUndivided; }
+  bool has_bytes() const override { return task_.byte_scale != ByteScale::kUndivided && !is_deep_; }
+  std::uint64_t fingerprint(Index in_file) const override {
+    return folder_->facts[in_file].pixel_hash;
+  }
+  std::string name_of(Index in_file) const override { return folder_->files[in_file].name; }
+  std::string_view kind_of_names() const override { return "pictures"; }
 
-  std::vector<std::string> classes() const;
-  Sides common_size() const;  // Refuses pictures whose sizes differ, as far as a few of them show.
-  // Of the names and sizes, and for a small folder of the contents too.
-  std::string digest() const;
-  // Decodes all pictures if the folder is small or if `always`, and names those that are damaged.
-  void check_pictures(bool always, int threads) const;
+  const std::vector<std::string>& classes() const { return folder_->subfolders; }
+  Sides common_size() const;                 // Refuses pictures whose sizes differ.
+  bool is_deep() const { return is_deep_; }  // Some picture has more than 8 bits.
+  std::optional<io::Path> first_transparent() const;
+  std::string digest() const;  // Of the pixels and their classes.
 
   // From now on, `read` prepares samples for `task`. Refuses a folder that does not fit it.
   void serve(const Task& task);
@@ -33,17 +37,15 @@ class PictureDataset : public Dataset {
   Augmentation augmentation;
 
  private:
-  bool is_small() const;
   void match_classes();
-  void read_pixels(Index sample, std::optional<Key> variation, std::span<std::uint8_t> out) const;
+  template <class T>
+  void prepare(io::Picture picture, std::optional<Key> variation, std::span<T> out) const;
 
   std::shared_ptr<const io::PictureFolder> folder_;
   bool labelled_;
+  bool is_deep_;
   Task task_;
   std::vector<Index> labels_;  // By subfolder.
-
- public:
-  Subset subset;
 };
 
 }  // namespace lockstep

@@ -8,7 +8,6 @@ namespace lockstep {
 namespace {
 
 constexpr int kWeightBits = 15;
-constexpr std::uint32_t kHalfUnit = 1U << (kWeightBits - 1);
 
 // For each output pixel along one axis, the input pixels that it reads, and their weights.
 class ResizeFilter {
@@ -48,37 +47,49 @@ class ResizeFilter {
   std::vector<std::uint16_t> weights_;
 };
 
-void add_line(const std::uint8_t* __restrict line, std::uint16_t weight,
-              std::uint32_t* __restrict sums, Index count) {
-  for (Index i = 0; i < count; ++i) sums[i] += std::uint32_t{line[i]} * weight;
+template <class T, class Sum>
+void add_line(const T* __restrict line, std::uint16_t weight, Sum* __restrict sums, Index count) {
+  for (Index i = 0; i < count; ++i) sums[i] += static_cast<Sum>(line[i]) * weight;
+}
+
+// Lines are merged first, since that pass works on whole vectors and leaves less for the other.
+template <size_t kChannels, class T>
+void resize_channels(const io::Picture& picture, const Cutout& cutout, Sides size, T* out) {
+  using Sum = std::conditional_t<std::is_integral_v<T>, std::uint32_t, float>;
+  constexpr Sum kUnit = 1 << kWeightBits;
+  constexpr Sum kRounding = std::is_integral_v<T> ? kUnit / 2 : 0;
+  const auto& values = std::get<std::vector<T>>(picture.values);
+  const ResizeFilter down(cutout.start[0], cutout.length[0], picture.height, size[0]);
+  const ResizeFilter across(cutout.start[1], cutout.length[1], picture.width, size[1]);
+  const Range columns{across.reads.front().begin, across.reads.back().end};
+  std::vector<Sum> line(kChannels * columns.size());
+  for (Index y = 0; y < size[0]; ++y) {
+    std::ranges::fill(line, kRounding);
+    const Range rows = down.reads[y];
+    for (Index row = 0; row < rows.size(); ++row)
+      add_line(&values[kChannels * ((rows.begin + row) * picture.width + columns.begin)],
+               down.weights_of(y)[row], line.data(), std::ssize(line));
+    for (Sum& sum : line) sum /= kUnit;
+    for (Index x = 0; x < size[1]; ++x) {
+      const Sum* pixel = &line[kChannels * (across.reads[x].begin - columns.begin)];
+      std::array<Sum, kChannels> sums{};
+      for (const std::uint16_t weight : std::span(across.weights_of(x), across.reads[x].size())) {
+        for (Sum& sum : sums) sum += *pixel++ * weight;
+      }
+      for (const Sum sum : sums) *out++ = static_cast<T>((sum + kRounding) / kUnit);
+    }
+  }
 }
 
 }  // namespace
 
-// Lines are merged first, since that pass works on whole vectors and leaves less for the other.
-void resize(const io::Picture& picture, const Cutout& cutout, Sides size,
-            std::span<std::uint8_t> rgb) {
-  const ResizeFilter down(cutout.start[0], cutout.length[0], picture.height, size[0]);
-  const ResizeFilter across(cutout.start[1], cutout.length[1], picture.width, size[1]);
-  const Range columns{across.reads.front().begin, across.reads.back().end};
-  std::vector<std::uint32_t> line(3 * columns.size());
-  std::uint8_t* out = rgb.data();
-  for (Index y = 0; y < size[0]; ++y) {
-    std::ranges::fill(line, kHalfUnit);
-    const Range rows = down.reads[y];
-    for (Index row = 0; row < rows.size(); ++row)
-      add_line(&picture.rgb[3 * ((rows.begin + row) * picture.width + columns.begin)],
-               down.weights_of(y)[row], line.data(), std::ssize(line));
-    for (std::uint32_t& sum : line) sum >>= kWeightBits;
-    for (Index x = 0; x < size[1]; ++x) {
-      const std::uint32_t* pixel = &line[3 * (across.reads[x].begin - columns.begin)];
-      std::array sums{kHalfUnit, kHalfUnit, kHalfUnit};
-      for (const std::uint16_t weight : std::span(across.weights_of(x), across.reads[x].size())) {
-        for (std::uint32_t& sum : sums) sum += *pixel++ * weight;
-      }
-      for (const std::uint32_t sum : sums) *out++ = sum >> kWeightBits;
-    }
-  }
+template <class T>
+void resize(const io::Picture& picture, const Cutout& cutout, Sides size, std::span<T> out) {
+  if (picture.channels == 4) return resize_channels<4>(picture, cutout, size, out.data());
+  resize_channels<3>(picture, cutout, size, out.data());
 }
+
+template void resize(const io::Picture&, const Cutout&, Sides, std::span<std::uint8_t>);
+template void resize(const io::Picture&, const Cutout&, Sides, Floats);
 
 }  // namespace lockstep

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "io/picture.h"
+#include "io/pictures/picture.h"
 #include "src/model/spec.h"
 
 namespace lockstep {
@@ -12,8 +12,9 @@ struct Cutout {
 };
 
 // Scales the cutout to `size`, as Pillow's bilinear filter does, which widens as it shrinks. It
-// computes in whole numbers, so every CPU gives the same bits. `rgb` is (height, width, 3).
-void resize(const io::Picture& picture, const Cutout& cutout, Sides size,
-            std::span<std::uint8_t> rgb);
+// computes bytes in whole numbers, so every CPU gives the same bits. T is the type of the picture's
+// values, and `out` has as many channels.
+template <class T>
+void resize(const io::Picture& picture, const Cutout& cutout, Sides size, std::span<T> out);
 
 }  // namespace lockstep

@@ -11,7 +11,8 @@ std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::st
                               std::string_view flag);
 
 // Picks the feature and target columns. Their categories and scaling are learnt later.
-Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, LossKind loss);
+Schema choose_columns(const io::CsvFile& file, const TableSettings& settings, LossKind loss,
+                      bool keeps_ids = false);
 
 // For a model that was not trained on a table: features stay unscaled, and classes are numbers.
 Schema plain_columns(const io::CsvFile& file, const TableSettings& settings, const Task& task);
@@ -19,6 +20,7 @@ Schema plain_columns(const io::CsvFile& file, const TableSettings& settings, con
 io::CsvFile open_table(const io::Path& path, const TableSettings& settings, const Schema* known);
 
 // Returns the file's column indices of the features, then of the targets. It may have others too.
+// A feature that --ignore names gets -1.
 std::vector<Index> find_columns(const io::CsvFile& file, const Schema& schema,
                                 const TableSettings& settings);
 

@@ -1,51 +1,37 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "ops/random.h"
+#include "src/data/dataset.h"
 
 namespace lockstep {
 
-// Some of a file's samples. A file that is read in blocks is shuffled in two stages, so that few
-// blocks are needed at a time: the blocks, and then the samples within each window of them.
+// Some of a file's samples, in some order. Copies share the list.
 class Subset {
  public:
-  // Selects all samples. A `block` of 0 stands for a file that allows random access.
-  explicit Subset(Index samples, Index block = 0, Index blocks_in_window = 1);
+  explicit Subset(Index samples) : size_(samples) {}  // All of them.
+  explicit Subset(std::vector<Index> samples)
+      : size_(std::ssize(samples)),
+        samples_(std::make_shared<std::vector<Index>>(std::move(samples))) {}
 
-  Index size() const { return starts_.back(); }
-  Index in_file(Index sample) const;
-
-  // Splits into `count` random samples, drawn evenly from all blocks, and the rest.
-  std::pair<Subset, Subset> split(Key key, Index count) const;
-
-  // Returns the sample at a position of the random order that `key` selects.
-  Index shuffled(Key key, Index position) const;
-
-  // With no key, these two use the file's own order.
-  Index window_at(std::optional<Key> key, Index position) const;
-  std::vector<Range> file_ranges(std::optional<Key> key, Range windows) const;
+  Index size() const { return size_; }
+  Index in_file(Index sample) const { return samples_ ? (*samples_)[sample] : sample; }
 
  private:
-  struct Order {
-    std::optional<Key> key;
-    std::vector<Index> blocks;
-    std::vector<Index> starts;
-  };
+  Index size_;
+  std::shared_ptr<const std::vector<Index>> samples_;
+};
 
-  Index blocks() const { return std::ssize(parts_); }
-  Range file_range(Index block) const;
-  const Order& order(std::optional<Key> key) const;
-  void count_starts();
+// A data set of separate samples, which can be split. These functions count all of the file's.
+class SampleFile : public Dataset {
+ public:
+  Index size() const override { return subset.size(); }
+  // A hash of a sample's inputs, whatever their place, their label and the file's format.
+  virtual std::uint64_t fingerprint(Index in_file) const = 0;
+  // How the user finds a sample, and what such names are.
+  virtual std::string name_of(Index in_file) const = 0;
+  virtual std::string_view kind_of_names() const = 0;
+  virtual Index samples_in_block() const { return 0; }  // Of a large chunked array.
 
-  Index samples_;
-  Index block_;
-  Index window_;
-  std::optional<Key> split_key_;
-  std::vector<Range> parts_;   // Which range of each block's permutation is in the subset.
-  std::vector<Index> starts_;  // The first sample of each block, and the size.
-  mutable Order latest_;
+  Subset subset{0};
 };
 
 }  // namespace lockstep

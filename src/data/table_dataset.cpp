@@ -14,9 +14,10 @@ constexpr Index kMostTableClasses = Index{1} << 17;
 // In a table this short, a column whose values all differ may still be categorical.
 constexpr Index kFewRows = 30;
 
-io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSettings& settings) {
+io::Table read_columns(io::CsvFile& file, const std::vector<Index>& indices, const Schema& schema,
+                       const TableSettings& settings) {
   std::vector<io::ColumnRequest> requests;
-  for (const Index index : find_columns(file, schema, settings)) {
+  for (const Index index : indices) {
     const bool is_target = requests.size() >= schema.features.size();
     const Column& column = is_target ? schema.targets[requests.size() - schema.features.size()]
                                      : schema.features[requests.size()];
@@ -26,15 +27,14 @@ io::Table read_columns(io::CsvFile& file, const Schema& schema, const TableSetti
                                      : io::OnEmpty::kRefuse;
     // A later file may write its dates in another order, and then shows it or has --dates.
     io::NumberFormat format = column.format;
-    if (const io::DateOrder own = file.dialect().formats[index].order;
-        own != io::DateOrder::kUnknown)
-      format.order = own;
+    if (index >= 0 && file.dialect().formats[index].order != io::DateOrder::kUnknown)
+      format.order = file.dialect().formats[index].order;
     const bool has_marks = is_target && !column.takes_any_text &&
                            std::ranges::none_of(column.categories, io::is_missing_class);
     requests.push_back(
         {index, column.is_text, on_empty,
          is_target || !column.categories.empty() ? kMostTableClasses : kMostCategories, format,
-         has_marks});
+         has_marks, column.goes_by_value, !is_target});
   }
   return file.read(requests);
 }
@@ -64,26 +64,6 @@ std::string lookalikes(const Column& column) {
   return "";
 }
 
-// It counts the rows, or it has the name of an id and whole numbers that all differ.
-bool looks_like_id(const io::Table& table, size_t index, const Column& column) {
-  if (column.is_text || column.format.is_date || table.rows() <= kFewRows) return false;
-  Index counted = 1;
-  while (counted < table.rows() && table.row(counted)[index] == table.row(counted - 1)[index] + 1)
-    ++counted;
-  if (counted == table.rows()) return true;
-  const std::string name = io::folded(column.name);
-  const bool is_named_so = name == "id" || name == "index" || name == "level_0" ||
-                           name.ends_with("_id") || name.ends_with(" id") ||
-                           name.ends_with(".id") || column.name.ends_with("Id") ||
-                           column.name.ends_with("ID");
-  std::set<float> seen;
-  for (Index row = 0; is_named_so && row < std::min<Index>(table.rows(), 1000); ++row) {
-    const float value = table.row(row)[index];
-    if (value != std::floor(value) || !seen.insert(value).second) return false;
-  }
-  return is_named_so;
-}
-
 }  // namespace
 
 TableDataset::TableDataset(io::CsvFile& file, Schema schema, const TableSettings& settings,
@@ -91,20 +71,33 @@ TableDataset::TableDataset(io::CsvFile& file, Schema schema, const TableSettings
     : name_(file.name()),
       schema_(std::move(schema)),
       loss_(loss),
-      table_(std::make_shared<io::Table>(read_columns(file, schema_, settings))),
-      subset(table_->rows()) {
+      in_file_(find_columns(file, schema_, settings)) {
+  table_ = std::make_shared<io::Table>(read_columns(file, in_file_, schema_, settings));
+  subset = Subset(table_->rows());
   std::string found = fmt::format("{}: {}; {}", name_, count_of(size(), "row"), file.describe());
-  if (table_->dropped_rows > 0)
-    found += fmt::format("; {} with empty cells dropped", count_of(table_->dropped_rows, "row"));
+  if (!table_->dropped_rows.empty())
+    found += fmt::format("; {} with empty cells dropped",
+                         count_of(std::ssize(table_->dropped_rows), "row"));
   if (table_->empty_cells > 0)
     found += fmt::format("; {} filled", count_of(table_->empty_cells, "empty cell"));
-  std::vector<std::string> unused = file.dialect().names;
-  const std::vector<Index> indices = find_columns(file, schema_, settings);
-  for (std::string& name : unused) name = name.empty() ? "one with no name" : name;
-  for (const Index index : indices) unused[index].clear();
-  std::erase(unused, "");
+  const std::set<Index> used(in_file_.begin(), in_file_.end());
+  std::vector<std::string> unused;
+  for (Index index = 0; const std::string& name : file.dialect().names) {
+    if (!used.contains(index))
+      unused.push_back(name.empty()                  ? "one with no name"
+                       : file.dialect().is_id[index] ? name + " (an id)"
+                                                     : name);
+    ++index;
+  }
   findings.push_back(
       unused.empty() ? found : fmt::format("{}; columns left out: {}", found, list_of(unused)));
+}
+
+std::string TableDataset::name_of(Index in_file) const {
+  const std::vector<Index>& dropped = table_->dropped_rows;
+  const auto end = std::ranges::partition_point(
+      dropped, [&](const Index& row) { return row - (&row - dropped.data()) <= in_file; });
+  return std::to_string(in_file + 1 + (end - dropped.begin()));
 }
 
 void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales) {
@@ -144,15 +137,6 @@ void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales)
 
 void TableDataset::learn_features() {
   learn(schema_.features, 0, true);
-  std::vector<std::string> ids;
-  for (size_t i = 0; i < schema_.features.size(); ++i) {
-    if (looks_like_id(*table_, i, schema_.features[i])) ids.push_back(schema_.features[i].name);
-  }
-  if (!ids.empty())
-    findings.push_back(
-        fmt::format("  like row numbers or ids, from which a model should not learn: {}. Leave "
-                    "such columns out with --ignore",
-                    list_of(ids)));
   for (const Column& column : schema_.features) {
     if (table_->rows() > kFewRows && column.width() == table_->rows())
       refuse(
@@ -196,9 +180,9 @@ void TableDataset::bind() {
   category_of_.clear();
   for (const std::vector<Column>* columns : {&schema_.features, &schema_.targets}) {
     for (const Column& column : *columns) {
-      std::map<std::string_view, Index> known;
-      for (const std::string& category : column.categories)
-        known.emplace(category, std::ssize(known));
+      std::map<std::string, Index> known;
+      for (Index number = 0; const std::string& category : column.categories)
+        known.emplace(io::composed(category), number++);
       std::vector<Index> numbers;
       std::vector<std::string> unknown;
       for (const io::Table::Text& text : table_->texts[category_of_.size()]) {
@@ -219,7 +203,38 @@ void TableDataset::bind() {
       category_of_.push_back(std::move(numbers));
     }
   }
+  check_features();
   if (loss_ == LossKind::kLogistic) check_targets();
+}
+
+void TableDataset::check_features() const {
+  constexpr Index kLeastEvidence = 10;  // In fewer rows, either may be chance.
+  std::vector<Index> filled(schema_.features.size());
+  std::vector<Index> unknown(filled.size());
+  for (Index row = 0; row < table_->rows(); ++row) {
+    const ConstFloats cells = table_->row(row);
+    for (size_t i = 0; i < filled.size(); ++i) {
+      if (std::isnan(cells[i])) continue;
+      ++filled[i];
+      if (schema_.features[i].is_text && category_of_[i][static_cast<size_t>(cells[i])] < 0)
+        ++unknown[i];
+    }
+  }
+  for (size_t i = 0; i < filled.size(); ++i) {
+    const Column& column = schema_.features[i];
+    const bool is_empty = filled[i] == 0 && table_->rows() >= kLeastEvidence;
+    if (in_file_[i] < 0 ||
+        !(is_empty || (filled[i] >= kLeastEvidence && 2 * unknown[i] > filled[i])))
+      continue;
+    refuse(R"({}: the column "{}" {}. Mend it, or name it in --ignore to do without it.)", name_,
+           printable(column.name),
+           is_empty
+               ? "is empty"
+               : fmt::format("has values that training never saw in {} of {}. It has {}, and the "
+                             "model knows {}",
+                             with_commas(unknown[i]), count_of(filled[i], "row"),
+                             list_of(sorted_texts(table_->texts[i])), list_of(column.categories)));
+  }
 }
 
 void TableDataset::check_targets() const {

@@ -7,20 +7,25 @@
 namespace lockstep {
 
 // The rows of a table, with text one-hot encoded and numbers standardised. Copies share the rows.
-class TableDataset : public Dataset {
+class TableDataset : public SampleFile {
  public:
   // Reads the schema's columns. Call `bind` before any sample is read.
   TableDataset(io::CsvFile& file, Schema schema, const TableSettings& settings, LossKind loss);
 
-  Index size() const override { return subset.size(); }
   void read(Index sample, const SampleBuffers& buffers, Index row) const override;
   Index label_of(Index sample) const override;
+  std::uint64_t fingerprint(Index in_file) const override { return table_->fingerprints[in_file]; }
+  std::string name_of(Index in_file) const override;
+  std::string_view kind_of_names() const override {
+    return "rows, counting from 1 below the header";
+  }
 
   // Categories come from the whole file, and the scaling from the subset.
   void learn_features();
   void learn_targets();
 
-  // Matches the file's texts to the categories. Refuses a class that is not among them.
+  // Matches the file's texts to the categories. Refuses a class that is not among them, and
+  // a feature that is empty or mostly unknown.
   void bind();
 
   Task task() const;
@@ -29,6 +34,7 @@ class TableDataset : public Dataset {
 
  private:
   void learn(std::vector<Column>& columns, Index first, bool scales);
+  void check_features() const;
   void check_targets() const;
 
   std::string name_;
@@ -36,10 +42,8 @@ class TableDataset : public Dataset {
   LossKind loss_;
   std::shared_ptr<const io::Table> table_;
   std::vector<std::vector<Index>> category_of_;  // Indexed by column, then text. -1: unknown.
+  std::vector<Index> in_file_;  // The number of each column there, as find_columns gives it.
   Index width_ = 0;
-
- public:
-  Subset subset;
 };
 
 }  // namespace lockstep

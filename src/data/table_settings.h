@@ -16,13 +16,15 @@ struct TableSettings {
   std::vector<std::string> targets;
   std::vector<std::string> ignored;
   std::vector<std::string> categorical;
+  std::vector<std::string> numeric;
   Missing missing = Missing::kError;
   char delimiter = 0;
   char decimal = 0;
   std::optional<bool> header;
   io::DateOrder dates = io::DateOrder::kUnknown;
+  std::string encoding;
 
-  io::CsvHints hints() const { return {delimiter, decimal, header, targets, dates}; }
+  io::CsvHints hints() const { return {delimiter, decimal, header, targets, dates, encoding}; }
 };
 
 // Only training chooses how columns are encoded.

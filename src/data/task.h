@@ -1,8 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
-#include <map>
 #include "io/csv_dialect.h"
 #include "src/data/vocabulary.h"
 #include "src/model/model.h"
@@ -17,6 +17,7 @@ struct Column {
   double deviation = 1;
   io::NumberFormat format;
   bool takes_any_text = false;  // In this target, a word such as NA is a class.
+  bool goes_by_value = false;   // Among its categories, 1.0 is 1.
 
   Index width() const { return is_text ? std::ssize(categories) : 1; }
 };
@@ -38,6 +39,22 @@ struct Normalization {
 
 // How the values from 0 to 255 in its training array reached a model. Later arrays must match.
 enum class ByteScale { kNone, kDivided, kUndivided };
+
+// Departures from the usual way to read arrays. data_settings.cpp has their flags.
+struct ArrayOptions {
+  bool raw_values = false;
+  bool stored_axes = false;
+  bool pixel_labels = false;
+};
+
+// What becomes of a picture's alpha channel. kAuto keeps it for a model that has room for it.
+enum class Transparency { kAuto, kWhite, kBlack, kDrop };
+
+inline constexpr std::array<Named<Transparency>, 4> kTransparencies{
+    {{"auto", Transparency::kAuto},
+     {"white", Transparency::kWhite},
+     {"black", Transparency::kBlack},
+     {"drop", Transparency::kDrop}}};
 
 // What is known of a model from Hugging Face beside its layers. Fine-tuned models inherit it.
 struct Pretrained {
@@ -62,7 +79,8 @@ struct Task {
   double centre_share = 1;           // Of a picture's shorter side, outside training.
   ByteScale byte_scale = ByteScale::kNone;
   bool channels_first = false;  // In the training file. The model gets them last.
-  bool raw_values = false;      // The attributes of HDF5 files are ignored.
+  ArrayOptions arrays;
+  Transparency transparency = Transparency::kAuto;
 
   // build_model sets the rest.
   Index ids = 0;                // The embedding's number of ids, or 0 if the inputs are values.

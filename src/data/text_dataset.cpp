@@ -4,31 +4,37 @@
 
 namespace lockstep {
 
-TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, Range part, const Task& task)
+TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, std::vector<Range> parts,
+                         const Task& task)
     : corpus_(std::move(corpus)),
-      part_(part),
+      parts_(std::move(parts)),
       context_(task.input.front()),
       labels_(task.labels_in_sample()) {
+  for (const Range part : parts_) starts_.push_back(starts_.back() + part.size());
   findings = {corpus_->describe()};
   // A published model may have a context far longer than the text that it is asked about.
   const bool may_be_short =
       task.every_position && (task.pretrained || task.vocabulary->tokenizer());
-  if (part.size() > context_ || may_be_short) return;
+  if (starts_.back() > context_ || may_be_short) return;
   refuse("{}{} is too short: it has {}, and the context alone is {}.",
-         part.size() < corpus_->size() ? "a part of " : "", corpus_->name(),
-         count_of(part.size(), "token"), context_);
+         starts_.back() < corpus_->size() ? "a part of " : "", corpus_->name(),
+         count_of(starts_.back(), "token"), context_);
+}
+
+void TextDataset::copy_tokens(Index first, Index outside, std::span<Index> out) const {
+  size_t part = std::ranges::upper_bound(starts_, std::max<Index>(0, first)) - starts_.begin() - 1;
+  for (Index at = first; Index & token : out) {
+    while (part < parts_.size() && at >= starts_[part + 1]) ++part;
+    token = at < 0 || part == parts_.size() ? outside
+                                            : (*corpus_)[parts_[part].begin + at - starts_[part]];
+    ++at;
+  }
 }
 
 void TextDataset::read(Index sample, const SampleBuffers& buffers, Index row) const {
-  const Index first_label = part_.begin + sample * labels_;
-  const Index first_id = first_label + labels_ - 1 - context_;
-  const auto token = [&](Index at, Index outside) {
-    return at >= part_.begin && at < part_.end ? (*corpus_)[at] : outside;
-  };
-  for (Index i = 0; i < context_; ++i)
-    buffers.ids[row * context_ + i] = token(first_id + i, corpus_->vocabulary()->start());
-  for (Index i = 0; i < labels_; ++i)
-    buffers.labels[row * labels_ + i] = token(first_label + i, ops::kNoLabel);
+  copy_tokens((sample + 1) * labels_ - 1 - context_, corpus_->vocabulary()->start(),
+              buffers.ids.subspan(row * context_, context_));
+  copy_tokens(sample * labels_, ops::kNoLabel, buffers.labels.subspan(row * labels_, labels_));
 }
 
 }  // namespace lockstep

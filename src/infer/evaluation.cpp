@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "src/infer/class_tally.h"
+#include "src/job/shared_errors.h"
 
 namespace lockstep {
 namespace {
@@ -73,7 +74,7 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
     }
   };
   std::vector<LossTotals> mine;
-  job.while_busy([&] {
+  run_and_share_errors(job, [&] {
     for (Index number = job.rank(); number < blocks; number += job.size()) score_block(number);
     mine = read_back(stream, totals.span());
   });

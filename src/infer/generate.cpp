@@ -72,7 +72,7 @@ void generate(const io::Path& path, const GenerateSettings& settings, Device& de
   io::PredictionLayout layout{.columns = std::vector<std::string>(vocabulary.size())};
   if (!settings.logits.empty()) {
     if (settings.logits.extension() != ".npy") refuse("--logits: its name must end in .npy.");
-    io::check_output("--logits", settings.logits, io::predictions_kind(layout), {path});
+    io::check_output("--logits", settings.logits, io::predictions_kind(), {path});
   }
   const std::unique_ptr<Predictor> predictor =
       make_predictor(device, checkpoint, saved, std::ssize(text) + settings.length);

@@ -1,7 +1,5 @@
 #include <cmath>
 
-#include "io/array.h"
-#include "io/encoding.h"
 #include "io/predictions.h"
 #include "src/data/schema.h"
 #include "src/infer/outputs.h"
@@ -35,15 +33,13 @@ std::vector<io::PredictionLayout::Kept> texts_to_keep(const Scoring& scoring,
   if (settings.kept_columns.empty())
     return files.empty() ? std::vector<io::PredictionLayout::Kept>()
                          : std::vector<io::PredictionLayout::Kept>{{"file", std::move(files)}};
-  if (!files.empty() || io::holds_arrays(path))
-    refuse("--keep-columns is for a table, and {} is none.", path.string());
-  io::CsvFile file = open_table(path, settings.tables, scoring.saved.task.schema.get());
+  io::CsvFile file = open_table(path, settings.reading.tables, scoring.saved.task.schema.get());
   const std::vector<Index> columns = indices_of(file, settings.kept_columns, "keep-columns");
   std::vector<io::PredictionLayout::Kept> kept;
   for (std::vector<std::string>& cells : file.read_as_text(columns)) {
     if (std::ssize(cells) != scoring.data->size())
       fail("{} changed while it was read.", file.name());
-    kept.push_back({io::as_utf8(file.dialect().names[columns[kept.size()]]), std::move(cells)});
+    kept.push_back({file.dialect().names[columns[kept.size()]], std::move(cells)});
   }
   return kept;
 }
@@ -72,7 +68,7 @@ void predict(const Job& job, const Scoring& scoring, const ScoringSettings& sett
   run_on_leader(job, [&] {
     layout.kept = texts_to_keep(scoring, settings);
     if (!out.empty())
-      io::check_output("--out", out, io::predictions_kind(layout),
+      io::check_output("--out", out, io::predictions_kind(),
                        {settings.checkpoint, settings.files.inputs});
     writer = io::write_predictions(out, layout);
   });

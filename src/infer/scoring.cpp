@@ -1,6 +1,7 @@
 #include "src/infer/scoring.h"
 
 #include "src/checkpoint/restore.h"
+#include "src/data/picture_check.h"
 #include "src/infer/evaluation.h"
 #include "src/infer/footprint.h"
 #include "src/infer/int8/weights.h"
@@ -38,29 +39,38 @@ void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
   flags.operand(cli::path(settings.checkpoint, "CHECKPOINT"));
   flags.add("data", cli::samples(settings.files.inputs), "",
             "Samples, in any format that train reads.");
-  flags.add("text-field", cli::text(settings.text_field, "NAME"), "",
+  flags.add("text-field", cli::text(settings.reading.text.field, "NAME"), "",
             "The field of JSON Lines that holds the text. Default: that of training.");
-  add_table_flags(flags, settings.tables, false);
+  flags.add("transparency", cli::choice(settings.transparency, kTransparencies), "",
+            "For a model without an alpha channel: the ground to put pictures on. Default: that of "
+            "training.");
+  add_table_flags(flags, settings.reading.tables, false);
   add_hardware_flags(flags, settings.hardware);
 }
 
-Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bool needs_labels) {
+Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings& settings, bool needs_labels) {
   if (!flags.given("data")) throw SharedError(ExitStatus::kBadInput, "--data is needed.");
   Hardware hardware = open_hardware(job, settings.hardware);
   device = std::move(hardware.device);
   checkpoint = open_shared_model(job, settings.checkpoint);
+  check_pictures(job, settings.files, needs_labels, hardware.threads);
+  ReadSettings& reading = settings.reading;
+  reading.threads = hardware.threads;
+  reading.flags = flags.stated();
   std::vector<std::string> notes;
   run_and_share_errors(job, [&] {
     saved = SavedModel::read_from(checkpoint);
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
-      settings.tables.missing = Missing::kFill;
-    if (!flags.given("text-field"))
-      settings.text_field =
-          saved.settings.contains("text-field") ? saved.settings["text-field"] : "text";
+      reading.tables.missing = Missing::kFill;
+    if (!flags.given("text-field") && saved.settings.contains("text-field"))
+      reading.text.field = saved.settings["text-field"];
+    if (!flags.given("encoding")) reading.tables.encoding = saved.setting("encoding");
+    reading.text.encoding = reading.tables.encoding;
+    if (flags.given("transparency")) saved.task.transparency = settings.transparency;
     if (!saved.task.schema) {  // Such a model takes all other columns as its features.
       for (const std::string& column : settings.kept_columns) {
-        if (std::ranges::count(settings.tables.ignored, column) == 0)
-          settings.tables.ignored.push_back(column);
+        if (std::ranges::count(reading.tables.ignored, column) == 0)
+          reading.tables.ignored.push_back(column);
       }
     }
     if (settings.context > 0) {
@@ -68,8 +78,7 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bo
         refuse("--context is for a model that predicts at every position.");
       saved.task.set_context(settings.context);
     }
-    data = read_new_data(settings.files, settings.tables, settings.text_field, saved.task,
-                         needs_labels, hardware.threads);
+    data = read_new_data(settings.files, reading, saved.task, needs_labels);
     notes = saved.task.check_causality(saved.model(), true);
   });
   check_same(job, {{"the size of --data", std::to_string(data->size())}});

@@ -13,18 +13,18 @@ namespace lockstep {
 struct ScoringSettings {
   io::Path checkpoint;
   DataFiles files;
-  TableSettings tables;
+  ReadSettings reading;
   std::vector<std::string> kept_columns;
-  std::string text_field;
+  Transparency transparency = Transparency::kAuto;
   Index context = 0;
   HardwareSettings hardware;
 };
 
 void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings);
 
-// Every rank makes it at the same time.
+// Every rank makes it at the same time. The settings get their defaults from the checkpoint.
 struct Scoring {
-  Scoring(Job& job, const cli::Flags& flags, ScoringSettings settings, bool needs_labels);
+  Scoring(Job& job, const cli::Flags& flags, ScoringSettings& settings, bool needs_labels);
 
   // Takes at most saved.evaluation_block samples.
   ConstTensor forward(const Selection& selection, const Pass::Watcher& watch_input = {}) const;

@@ -4,6 +4,7 @@
 #include <boost/program_options.hpp>
 #include <sstream>
 
+#include "io/text_file.h"
 #include "ops/base/error.h"
 #include "src/job/flag_aliases.h"
 
@@ -36,17 +37,8 @@ std::vector<po::option> split_command_line(const std::vector<Flag>& flags, Argum
 }
 
 std::vector<po::option> split_config(const io::Path& path) {
-  constexpr size_t kLargestConfigFile = size_t{8} << 20;
-  const io::Mapping file = io::Mapping::of_file(path);
-  if (file.text().size() > kLargestConfigFile)
-    refuse("{} is not a config file: it is larger than the limit of {}.", path.string(),
-           format_bytes(kLargestConfigFile));
-  std::string text(file.text());
-  if (text.find('\0') != std::string::npos) {
-    refuse("{} is not a config file: it is binary, or UTF-16. Save it as UTF-8.", path.string());
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  std::replace(text.begin(), text.end(), '\r', '\n');
+  constexpr Index kLargestConfigFile = Index{8} << 20;
+  const std::string text = io::read_whole_text(path, kLargestConfigFile);
   // Boost knows only # for comments, and makes a section part of each key.
   std::stringstream lines;
   for (const std::string& line : split(text, '\n')) {
@@ -146,6 +138,14 @@ bool Flags::given(std::string_view name) const {
                      [&](const Flag& flag) { return flag.given() && flag.name == name; });
 }
 
+std::set<std::string> Flags::stated() const {
+  std::set<std::string> names;
+  for (const Flag& flag : flags_) {
+    if (flag.source >= Source::kConfig) names.insert(flag.name);
+  }
+  return names;
+}
+
 void Flags::parse(Arguments arguments) {
   const std::vector<po::option> options = split_command_line(flags_, arguments);
   std::set<std::string> overridden;
@@ -180,6 +180,7 @@ void Flags::parse(Arguments arguments) {
 }
 
 void Flags::read_config(const io::Path& path, const std::set<std::string>& overridden) {
+  has_config_ = true;
   std::set<std::string> seen;
   for (const po::option& option : split_config(path)) {
     const std::string& key = option.string_key;

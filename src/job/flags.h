@@ -19,9 +19,19 @@ enum class Role {
 };
 
 // Where a flag's value comes from. Each overrides those before it.
-enum class Source { kDefault, kFineTuning, kInit, kCheckpoint, kLastStart, kConfig, kCommandLine };
+enum class Source {
+  kDefault,
+  kImplied,
+  kFineTuning,
+  kInit,
+  kCheckpoint,
+  kLastStart,
+  kConfig,
+  kCommandLine
+};
 
-inline constexpr std::array<Named<Source>, 7> kSources{{{"default", Source::kDefault},
+inline constexpr std::array<Named<Source>, 8> kSources{{{"default", Source::kDefault},
+                                                        {"other flags", Source::kImplied},
                                                         {"fine-tuning", Source::kFineTuning},
                                                         {"init", Source::kInit},
                                                         {"checkpoint", Source::kCheckpoint},
@@ -62,6 +72,8 @@ class Flags {
   const std::vector<Flag>& all() const { return flags_; }
   const std::optional<Value>& operand() const { return operand_; }
   bool given(std::string_view name) const;
+  std::set<std::string> stated() const;  // The names of those on the command line or in its file.
+  bool has_config() const { return has_config_; }
   std::string help() const;
 
  private:
@@ -73,6 +85,7 @@ class Flags {
   std::optional<Value> operand_;
   std::string topic_ = "Flags";
   Role role_ = Role::kLocal;
+  bool has_config_ = false;
 };
 
 }  // namespace lockstep::cli

@@ -13,14 +13,6 @@
 namespace lockstep {
 namespace {
 
-// MPI finds its peers through these too, so without them it could only make a job of one.
-bool started_by_launcher() {
-  constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_FD",
-                              "ALPS_APP_PE"};
-  return std::any_of(kSigns.begin(), kSigns.end(),
-                     [](const char* name) { return std::getenv(name) != nullptr; });
-}
-
 // For a job of one. The innermost launcher knows how many copies it has started.
 void refuse_lone_copies() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
@@ -47,9 +39,16 @@ void exit_when_stuck(const std::string& message) {
 
 }  // namespace
 
+// MPI finds its peers through these too, so without them it could only make a job of one.
+bool Job::is_under_launcher() {
+  constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_FD",
+                              "ALPS_APP_PE"};
+  return std::ranges::any_of(kSigns, [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
 Job Job::start() {
   Timeout timeout{.seconds = 600, .on_stuck = exit_when_stuck};  // Until the flags have been read.
-  if (!started_by_launcher()) {
+  if (!is_under_launcher()) {
     refuse_lone_copies();
     return Job(ProcessGroup(timeout));
   }

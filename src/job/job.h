@@ -13,6 +13,7 @@ class Job : public ProcessGroup {
  public:
   // Starts MPI. A program started without a launcher is a job of one rank, and does without MPI.
   static Job start();
+  static bool is_under_launcher();
   // All ranks of the group construct it together.
   explicit Job(ProcessGroup group, std::shared_ptr<StallProbe> probe = {});
 

@@ -139,12 +139,10 @@ ExitStatus abort_on_lone_failure(const Job& job, const std::function<ExitStatus(
   }
 }
 
-void print_error(std::string_view message) {
-  std::fputs(fmt::format("lockstep: error: {}\n", message).c_str(), stderr);
-}
+void print_error(std::string_view message) { print_err("lockstep: error: {}\n", message); }
 
 void say(const Job& job, std::string_view line) {
-  if (job.is_leader()) std::fputs(fmt::format("{}\n", line).c_str(), stderr);
+  if (job.is_leader()) print_err("{}\n", line);
 }
 
 void note(const Job& job, std::string_view text) {

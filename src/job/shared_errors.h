@@ -6,6 +6,7 @@
 
 #include "ops/base/error.h"
 #include "src/job/job.h"
+#include "src/job/terminal.h"
 
 // How ranks fail and print together, so that the user sees each message once.
 namespace lockstep {

@@ -21,11 +21,13 @@ constexpr auto kLayers = std::to_array<Named<LayerFactory>>({
     {"gelu", make_gelu},
     {"globalpool", make_globalpool},
     {"layernorm", make_layernorm},
+    {"leaky_relu", make_leaky_relu},
     {"lstm", make_lstm},
     {"maxpool", make_maxpool},
     {"positions", make_positions},
     {"relu", make_relu},
     {"repeat", nullptr},  // Blocks have no factory.
+    {"rescale", make_rescale},
     {"reshape", make_reshape},
     {"residual", nullptr},
     {"rmsnorm", make_rmsnorm},

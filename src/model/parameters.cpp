@@ -185,7 +185,7 @@ void Parameters::fix_for_decoding() {
 void Parameters::track_statistics(Stream& stream, ConstFloats summed_gradient,
                                   Index samples) const {
   for (const Parameter* statistics : parameters_) {
-    if (statistics->role != Parameter::Role::kStatistics) continue;
+    if (statistics->role != Parameter::Role::kStatistics || statistics->is_frozen) continue;
     stream.run(ops::TrackStatistics{
         ConstTensor(slice(summed_gradient, statistics->range)).with_columns(statistics->width()),
         statistics->values, static_cast<float>(samples * statistics->rows_of_a_sample),
@@ -197,6 +197,14 @@ void Parameters::clear_padding(Stream& stream, Floats flat) const {
   for (const Parameter* parameter : parameters_) {
     const Range padding{parameter->range.end, round_up(parameter->range.end, kBlock)};
     if (parameter->range.begin < fp32_.begin && !padding.empty()) stream.zero(slice(flat, padding));
+  }
+}
+
+void Parameters::clear_unused(Stream& stream, Floats sum) const {
+  for (const Parameter* parameter : parameters_) {
+    const Index first = parameter->range.end - parameter->unused_values;
+    const Range noisy{first, std::min(parameter->range.end, round_up(first, kBlock))};
+    if (parameter->range.begin < fp32_.begin && !noisy.empty()) stream.zero(slice(sum, noisy));
   }
 }
 

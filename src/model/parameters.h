@@ -50,6 +50,7 @@ struct Parameter {
   // The matrix at the start of each row whose columns --max-norm limits. Default: the whole array.
   std::pair<Index, Index> unit_shape;
   bool is_embedding = false;      // Of tokens or positions, with a dense gradient.
+  Index unused_values = 0;        // So many at its end never get a gradient.
   bool is_hidden_matrix = false;  // Muon orthogonalises its updates.
   bool is_frozen = false;
   // Only products and lookups read it, and those take any type. If it is frozen, its layer computes
@@ -136,6 +137,9 @@ class Parameters {
 
   // A codec leaves noise in the padding of a buffer in this layout, which must not be sent again.
   void clear_padding(Stream& stream, Floats flat) const;
+
+  // It also leaves some in the unused values of a summed gradient, where Adam would follow it.
+  void clear_unused(Stream& stream, Floats sum) const;
 
   // Lists the first `length` values of a buffer in this layout as FOLDER/dense_1/weight and so on.
   // `flat` is empty if another rank has the buffer.

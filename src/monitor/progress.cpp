@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "ops/base/clock.h"
+#include "src/job/terminal.h"
 
 namespace lockstep {
 namespace {
@@ -41,8 +42,6 @@ std::string format_flop_rate(double rate) {
   return fmt::format("{:.3g} {}FLOP/s", rate / 1e6 / std::pow(1000, steps), "MGTP"[steps]);
 }
 
-void write_out(const std::string& text) { std::fputs(text.c_str(), stderr); }
-
 }  // namespace
 
 Progress::Progress(Index steps_done, Index total_steps)
@@ -74,9 +73,8 @@ void Progress::add(const StepReport& report, bool ends_epoch) {
   if (report.valid || report.step == total_steps_ || (ends_epoch && silence > kLeastEpochGap) ||
       (!on_terminal_ && silence > kMostLogSilence)) {
     erase_bar();
-    write_out(fmt::format("epoch {}  step {}/{}  {}{}\n", report.epoch, report.step, total_steps_,
-                          status(report),
-                          report.valid ? "  | valid " + report.valid->describe() : ""));
+    print_err("epoch {}  step {}/{}  {}{}\n", report.epoch, report.step, total_steps_,
+              status(report), report.valid ? "  | valid " + report.valid->describe() : "");
     line_printed_ = now();
     loss_ = samples_ = seconds_ = flops_ = 0;
   } else if (on_terminal_ && now() - bar_drawn_ > kBarSeconds) {
@@ -89,7 +87,7 @@ void Progress::draw_bar(const StepReport& report) {
   const std::string bar =
       fmt::format("[{:<{}}] {:3}%  {}", std::string(kCells * report.step / total_steps_, '#'),
                   kCells, 100 * report.step / total_steps_, status(report));
-  write_out(fmt::format("\r{}\x1b[K", bar.substr(0, terminal_width() - 1)));
+  std::fputs(fmt::format("\r{}\x1b[K", bar.substr(0, terminal_width() - 1)).c_str(), stderr);
   bar_shown_ = true;
   bar_drawn_ = now();
 }

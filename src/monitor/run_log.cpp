@@ -1,5 +1,6 @@
 #include "src/monitor/run_log.h"
 
+#include "io/output_guard.h"
 #include "src/job/shared_errors.h"
 
 namespace lockstep {
@@ -30,7 +31,18 @@ void RunLog::write(const Json& summary, bool is_last) {
   has_ended_ = is_last;
 }
 
-void RunLog::mark_running() { write(take_figures(), false); }
+void RunLog::mark_running(bool resumes, const std::string& held_out) {
+  const io::Path list = folder_ / kHeldOut;
+  const auto kind = io::OutputKind::starting_with("a list of samples", kHeldOutStart);
+  if (!held_out.empty()) io::check_replaceable("--out", list, kind);
+  write(take_figures(), false);
+  if (resumes) starts_.write_pending(folder_.holds_lease());
+  if (!held_out.empty()) {
+    io::replace_file(list, held_out, folder_.holds_lease());
+  } else if (kind.recognizes(list)) {
+    remove(list);
+  }
+}
 
 void RunLog::add(const StepReport& report, double bytes_per_step) {
   running_.bytes_per_step = bytes_per_step;
@@ -59,9 +71,11 @@ void RunLog::conclude(Outcome outcome) {
     return earlier.contains(key) && earlier[key] == summary[key];
   };
   if (agrees("weights_digest") && agrees("steps") && agrees("status")) summary.update(earlier);
-  if (outcome.test) summary["test"] = outcome.test->to_detailed_json();
+  if (outcome.test)
+    summary.update(
+        {{"test", outcome.test->to_detailed_json()}, {"test_step", outcome.step_of_best}});
   write(summary, true);
-  print_outcome(outcome, run_.state.step);
+  print_outcome(outcome, run_.state, folder_ / kBest);
 }
 
 void RunLog::record(const Failure& failure) {

@@ -19,7 +19,7 @@ class RunLog {
     double flops_per_step;
     double bytes_per_step;  // An estimate, until a step has been taken.
     double bytes_saved;     // In each step, by the codec or by local steps.
-    StartsLog::Flags flags;
+    StartsLog::Recalled flags;
   };
 
   RunLog(const Job& job, const RunFolder& folder, const SavedRun& run, const Start& start);
@@ -27,7 +27,8 @@ class RunLog {
   RunLog(const RunLog&) = delete;
   RunLog& operator=(const RunLog&) = delete;
 
-  void mark_running();
+  // `held_out` is the list of such samples, if there are any.
+  void mark_running(bool resumes, const std::string& held_out);
   // `bytes_per_step` is the mean, as it is now known.
   void add(const StepReport& report, double bytes_per_step);
   void erase_bar() { progress_.erase_bar(); }

@@ -5,7 +5,7 @@
 namespace lockstep {
 
 StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts,
-                     double bytes_saved, const Flags& local, const io::Check& may_write)
+                     double bytes_saved, const Recalled& flags, const io::Check& may_write)
     : path_(std::move(path)) {
   Json starts = Json::array();
   try {
@@ -25,22 +25,34 @@ StartsLog::StartsLog(io::Path path, const SavedRun& run, std::vector<std::string
                     {"allreduce", name_in(kAlgorithms, run.plan.compressed.algorithm)},
                     {"bytes_saved_per_step", bytes_saved},
                     {"settings", run.settings},
-                    {"flags", local}});
+                    {"flags", flags.local},
+                    {"pending_flags", flags.pending}});
   starts_ = starts.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-StartsLog::Flags StartsLog::last_flags(const io::Path& path) {
+StartsLog::Recalled StartsLog::last_flags(const io::Path& path) {
   try {
     const Json starts = read_run_file(path);
-    return starts.at(starts.size() - 1).at("flags").get<Flags>();
+    const Json& last = starts.at(starts.size() - 1);
+    return {last.at("flags").get<Flags>(), last.value("pending_flags", Flags())};
   } catch (const Json::exception&) {
     return {};
   }
 }
 
+void StartsLog::write_pending(const io::Check& last_check) const {
+  Json starts = Json::parse(starts_);
+  starts.back()["last_step"] = starts.back()["first_step"];
+  for (const auto& [name, part] : kStepParts)
+    starts.back()["seconds"][std::string(name)] =
+        std::vector<double>(starts.back()["hosts"].size());
+  io::replace_file(path_, starts.dump(1) + "\n", last_check);
+}
+
 void StartsLog::write(Index last_step, const std::vector<StepTimes>& times,
                       const io::Check& last_check) const {
   Json starts = Json::parse(starts_);
+  starts.back().erase("pending_flags");
   starts.back()["last_step"] = last_step;
   for (const auto& [name, part] : kStepParts) {
     for (const StepTimes& of_rank : times)

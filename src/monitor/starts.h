@@ -10,14 +10,21 @@ class StartsLog {
  public:
   using Flags = std::map<std::string, std::string>;
 
+  // What `train --out RUN` alone needs to repeat a start.
+  struct Recalled {
+    Flags local;    // No checkpoint keeps these.
+    Flags pending;  // These are in none until the start has saved one.
+  };
+
   // Forgets starts after the step that this one begins from.
   StartsLog(io::Path path, const SavedRun& run, std::vector<std::string> hosts, double bytes_saved,
-            const Flags& local, const io::Check& may_write);
+            const Recalled& flags, const io::Check& may_write);
 
-  // The local flags of the last start in this file, if it names any. Refuses a damaged file.
-  static Flags last_flags(const io::Path& path);
+  // Those of the last start in this file, if it names any. Refuses a damaged file.
+  static Recalled last_flags(const io::Path& path);
 
-  // Replaces the file. `times` has each rank's.
+  // Both replace the file. `times` has each rank's.
+  void write_pending(const io::Check& last_check) const;
   void write(Index last_step, const std::vector<StepTimes>& times,
              const io::Check& last_check) const;
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "src/job/terminal.h"
+
 namespace lockstep {
 
 Json summary_of(const Outcome& outcome, const SavedRun& run, const MetricsLog& metrics) {
@@ -50,12 +52,21 @@ void write_summary(const io::Path& folder, const Json& summary, const io::Check&
                    summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n", last_check);
 }
 
-void print_outcome(const Outcome& outcome, Index steps) {
-  fmt::print("{} at step {}{}\n", outcome.status, steps,
-             outcome.stopped_early ? ": out of patience" : "");
-  if (outcome.valid) fmt::print("valid  {}\n", outcome.valid->describe());
-  if (outcome.test) fmt::print("test   {}\n", outcome.test->describe());
-  fmt::print("weights_digest {}\n", outcome.weights_digest.value_or(""));
+void print_outcome(const Outcome& outcome, const TrainState& state, const io::Path& best) {
+  print_out("{} at step {}{}\n", outcome.status, state.step,
+            outcome.stopped_early ? ": out of patience" : "");
+  if (outcome.valid) print_out("valid  {}\n", outcome.valid->describe());
+  if (outcome.step_of_best > 0)
+    print_out("best   {} has {}\n", best.string(),
+              state.best_step == 0 ? "the last weights, since none were validated"
+                                   : fmt::format("step {}{}", outcome.step_of_best,
+                                                 outcome.step_of_best == state.best_step
+                                                     ? ", with the lowest validation loss: " +
+                                                           format_score(state.best_loss)
+                                                     : ""));
+  if (outcome.test)
+    print_out("test   {}  ({})\n", outcome.test->describe(), best.filename().string());
+  print_out("weights_digest {}\n", outcome.weights_digest.value_or(""));
 }
 
 }  // namespace lockstep

@@ -16,7 +16,8 @@ struct Outcome {
   bool stopped_early = false;
   std::optional<std::string> weights_digest;
   std::optional<Scores> valid;
-  std::optional<Scores> test;
+  std::optional<Scores> test;  // Of best.h5.
+  Index step_of_best = 0;
 };
 
 Json summary_of(const Outcome& outcome, const SavedRun& run, const MetricsLog& metrics);
@@ -27,6 +28,6 @@ Json read_summary(const io::Path& folder);  // An empty object if it is missing 
 void write_summary(const io::Path& folder, const Json& summary, const io::Check& last_check);
 
 // On standard output.
-void print_outcome(const Outcome& outcome, Index steps);
+void print_outcome(const Outcome& outcome, const TrainState& state, const io::Path& best);
 
 }  // namespace lockstep

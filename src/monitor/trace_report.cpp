@@ -115,13 +115,13 @@ void report_trace(const Job& job, Trace& trace, const io::Path& path) {
   const auto slowest = std::ranges::min_element(
       splits, {}, [](const Split& split) { return split[static_cast<int>(Activity::kWaiting)]; });
   if (!job.is_leader()) return;
-  fmt::print("\n{}\na step of rank 0, in ms: {}\n", table_of(trace.totals()), describe(splits[0]));
+  print_out("\n{}\na step of rank 0, in ms: {}\n", table_of(trace.totals()), describe(splits[0]));
   if (job.size() > 1)
-    fmt::print("slowest is {}: {}\n", rank_name(job, static_cast<int>(slowest - splits.begin())),
-               describe(*slowest));
+    print_out("slowest is {}: {}\n", rank_name(job, static_cast<int>(slowest - splits.begin())),
+              describe(*slowest));
   if (trace.spans().size() == Trace::kMostSpans)
-    fmt::print("{} holds only the first {} of each rank.\n", path.string(),
-               count_of(Trace::kMostSpans, "span"));
+    print_out("{} holds only the first {} of each rank.\n", path.string(),
+              count_of(Trace::kMostSpans, "span"));
 }
 
 }  // namespace lockstep

@@ -23,8 +23,12 @@ struct TrainState : StepCounters {
   // The run ended in the middle of a round of local steps. The model has one more average than the
   // global weights, from which a longer run goes on.
   bool has_final_average = false;
+  bool owes_validation = false;  // That of this step failed, so the next start makes up for it.
 
   bool is_best() const { return step > 0 && best_step == step; }
+  // Whether it belongs in best.h5. Until a validation ranks them, the last weights count as the
+  // best.
+  bool stands_as_best() const { return best_step == 0 || is_best(); }
 };
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "ops/base/clock.h"
+#include "src/job/terminal.h"
 #include "src/monitor/summary.h"
 
 namespace lockstep::supervise {
@@ -117,6 +118,12 @@ void pass_on_signals() {
     action.sa_flags = SA_RESTART;
     sigaction(number, &action, nullptr);
   }
+  std::signal(SIGTSTP, [](int /*number*/) {  // Ctrl-Z. Launchers pass both signals on to the ranks.
+    const pid_t id = running_launcher;
+    if (id > 0) kill(id, SIGTSTP);
+    raise(SIGSTOP);
+    if (id > 0) kill(id, SIGCONT);
+  });
 }
 
 bool was_signalled() { return stop_signalled; }
@@ -144,7 +151,7 @@ Ending run_launcher(const Cluster& cluster, const Launch& launch) {
   }
   running_launcher = -1;
   const std::optional<int> status = launcher.status();
-  if (!status) fmt::print(stderr, "Ending the launcher, since {}.\n", cause);
+  if (!status) print_err("Ending the launcher, since {}.\n", cause);
   launcher.end();
   std::optional<std::string> text;
   for (const double ended = now(); now() - ended < 3 && (text = launcher.read(0.1));)

@@ -7,6 +7,7 @@
 #include "ops/base/error.h"
 #include "ops/base/machine.h"
 #include "src/job/flag_value.h"
+#include "src/job/terminal.h"
 #include "src/supervise/cluster.h"
 
 namespace lockstep::supervise {
@@ -34,8 +35,8 @@ bool is_running(const std::string& job) {
 
 void requeue_job(const std::string& job) {
   if (!is_running(job)) return;
-  fmt::print(stderr, "Requeueing job {}.\n", job);
-  fmt::print(stderr, "{}", ask({"scontrol", "requeue", job}, kLongestSlurmCall).text);
+  print_err("Requeueing job {}.\n", job);
+  print_err("{}", ask({"scontrol", "requeue", job}, kLongestSlurmCall).text);
 }
 
 class SlurmAllocation : public Cluster {

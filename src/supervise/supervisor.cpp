@@ -5,6 +5,7 @@
 #include "ops/base/ticker.h"
 #include "src/checkpoint/open.h"
 #include "src/checkpoint/run_folder.h"
+#include "src/job/terminal.h"
 #include "src/monitor/summary.h"
 #include "src/supervise/launch.h"
 #include "src/train/flags.h"
@@ -77,33 +78,44 @@ class Supervisor {
   }
 
   int run() {
-    for (Words hosts = cluster_.first_hosts(); has_enough(hosts);
+    Json summary;
+    for (Words hosts = cluster_.first_hosts(); !was_signalled() && has_enough(hosts);
          hosts = cluster_.those_that_answer(cluster_.all_hosts)) {
       if (restarts_ > 0)
-        fmt::print(stderr, "A rank was lost. Starting again on {} of {}: {}\n", hosts.size(),
-                   count_of(std::ssize(cluster_.all_hosts), "node"), join(hosts, " "));
+        print_err("A rank was lost. Starting again on {} of {}: {}\n", hosts.size(),
+                  count_of(std::ssize(cluster_.all_hosts), "node"), join(hosts, " "));
       const Ending ending = launch(hosts);
       const bool is_lost = lost_a_rank(ending);
       const bool is_cancelled = is_lost && cluster_.is_cancelled(was_signalled());
-      correct_summary(ending, is_lost, is_cancelled);
+      const bool restarts = is_lost && !is_cancelled && may_restart();
+      summary = failure_of(ending, is_lost);
+      if (restarts || is_cancelled) {
+        write_status(summary, restarts ? "running" : "cancelled");
+      } else if (ending.summary.value("status", "") != "failed") {
+        write(summary);
+      }
       if (ending.status == static_cast<int>(ExitStatus::kStopped)) cluster_.requeue();
-      if (!is_lost) return ending.status;
-      if (is_cancelled || !may_restart()) return 1;
+      if (!restarts) return is_lost ? 1 : ending.status;
       setenv("LOCKSTEP_RESTARTS", std::to_string(++restarts_).c_str(), 1);
     }
+    const bool is_stopped = was_signalled();
+    if (is_stopped)
+      print_err("Stopped before the next launch. The same command resumes the run.\n");
+    is_stopped ? write_status(summary, "stopped") : write(summary);
     cluster_.requeue();
-    return 1;
+    return static_cast<int>(is_stopped ? ExitStatus::kStopped : ExitStatus::kFailed);
   }
 
  private:
   bool has_enough(const Words& hosts) const {
     const Index all = std::ssize(cluster_.all_hosts);
-    const Index fewest = policy_.min_nodes > 0 ? std::min(policy_.min_nodes, all) : ceil_div(all, 2);
-    if (std::ssize(hosts) >= fewest) return !was_signalled();
-    fmt::print(stderr,
-               "Only {} of {} answer, and the run needs {}. The same command resumes it once they "
-               "are back.\n",
-               hosts.size(), count_of(all, "node"), fewest);
+    const Index fewest =
+        policy_.min_nodes > 0 ? std::min(policy_.min_nodes, all) : ceil_div(all, 2);
+    if (std::ssize(hosts) >= fewest) return true;
+    print_err(
+        "Only {} of {} answer, and the run needs {}. The same command resumes it once they "
+        "are back.\n",
+        hosts.size(), count_of(all, "node"), fewest);
     return false;
   }
 
@@ -116,18 +128,26 @@ class Supervisor {
                                    hosts.front(), out_, heartbeat_timeout_});
   }
 
-  // Writes what rank 0 could not, or could not know.
-  void correct_summary(const Ending& ending, bool is_lost, bool is_cancelled) const {
+  // The summary of a launch that has failed, even if rank 0 could not write it. Otherwise null.
+  Json failure_of(const Ending& ending, bool is_lost) const {
     // If the launch wrote none, it changed nothing, and the summary of an orderly end still holds.
     Json summary = ending.summary.empty() && is_lost ? read_summary(out_) : ending.summary;
     if (summary.empty() && is_lost && !exists(out_ / "summary.json") && exists(out_))
       summary = {{"status", "running"}, {"steps", saved_step()}, {"weights_digest", nullptr}};
-    if (summary["status"] != "running" && !(is_cancelled && summary["status"] == "failed")) return;
-    summary = with_failure(summary, {"the job ended without a word from rank 0.", is_lost});
-    if (is_cancelled) {
-      for (const char* key : {"error", "failure", "lost"}) summary.erase(key);
-      summary["status"] = "cancelled";
-    }
+    if (summary["status"] == "running")
+      return with_failure(summary, {"the job ended without a word from rank 0.", is_lost});
+    return summary["status"] == "failed" ? summary : Json();
+  }
+
+  void write_status(Json summary, const char* status) const {
+    if (summary.is_null()) return;
+    for (const char* key : {"error", "failure", "lost"}) summary.erase(key);
+    summary["status"] = status;
+    write(summary);
+  }
+
+  void write(const Json& summary) const {
+    if (summary.is_null()) return;
     // Rank 0 may take a moment to die. If the folder stays taken, another job has it.
     for (int tries = 0; tries < 10; ++tries, sleep_seconds(0.2)) {
       try {
@@ -149,8 +169,8 @@ class Supervisor {
     std::istringstream(io::start_of(path, 100)) >> counted_at >> count;
     if (counted_at != place) count = 0;
     if (count >= policy_.max_restarts) {
-      fmt::print(stderr, "Giving up: {} in a row have saved no new checkpoint.\n",
-                 count_of(count, "restart"));
+      print_err("Giving up: {} in a row have saved no new checkpoint.\n",
+                count_of(count, "restart"));
       std::filesystem::remove(path);
       return false;
     }

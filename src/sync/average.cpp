@@ -10,12 +10,14 @@ Average::Average(const SyncContext& context)
   context.stream.zero(displacement_.span());
 }
 
-// Tables travel whole, since a round touches too many of their rows for a list to pay.
+// Tables travel whole, since a round touches too many of their rows for a list to pay. They take
+// 16 bits, since a coarser codec would put noise into the rows that no worker has touched.
 std::vector<ExchangePlan::Region> Average::regions(Codec codec) const {
   const Parameters& parameters = context_.parameters;
   std::vector<ExchangePlan::Region> all = context_.plan.regions(parameters, codec);
-  const Method min_4bit = all[1].first;
-  all.emplace_back(min_4bit, Range{parameters.fp32().end, parameters.flat_size()});
+  ExchangePlan plan = context_.plan;
+  plan.compressed.codec = codec;
+  all.emplace_back(plan.for_tables(), Range{parameters.fp32().end, parameters.flat_size()});
   return all;
 }
 

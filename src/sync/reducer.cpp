@@ -144,7 +144,8 @@ Reducer::Result Reducer::finish(unsigned requests) {
                                   std::as_writable_bytes(std::span(all_messages_)));
   wait_for_buckets();
   Result result = merge_records();
-  if (result.bad_shard >= 0) return result;
+  if (result.bad_shard >= 0 || (result.requests & kDropRequest) != 0) return result;
+  if (plan_.exchanges() && is_below_16_bits(plan_.compressed.codec)) parameters_.clear_unused(stream_, output());
   result.sum = summed_gradient();
   if (vote_) vote_->keep_momenta();
   return result;

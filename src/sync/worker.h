@@ -16,7 +16,8 @@ enum Request : unsigned {
   kNoRequest = 0,
   kSaveRequest = 1,
   kStopRequest = 2,
-  kCheckDataRequest = 4
+  kCheckDataRequest = 4,
+  kDropRequest = 8  // A rank could not read its samples, so the step is not taken.
 };
 
 // Steps that were skipped, because something in them was not finite.

@@ -4,6 +4,7 @@
 #include "src/data/training/class_weights.h"
 #include "src/job/version.h"
 #include "src/train/initial_model.h"
+#include "src/train/resolve.h"
 #include "src/train/resume.h"
 
 namespace lockstep {
@@ -33,21 +34,27 @@ bool keeps_columns(const SavedRun& saved, const TrainSettings& settings) {
     return saved.setting(flag) == settings.defining.at(flag);
   };
   return saved.task.schema &&
-         std::ranges::all_of(std::array{"target", "ignore", "categorical", "loss"}, is_unchanged);
+         std::ranges::all_of(std::array{"target", "ignore", "categorical", "numeric", "loss"},
+                             is_unchanged);
 }
 
 DataRequest request_data(const StartingPoint& start, const TrainSettings& settings, int threads) {
-  DataRequest request{
-      settings.data,           settings.model,   settings.loss, settings.key(Purpose::kSplit),
-      settings.epoch_size > 0, settings.dry_run, threads};
+  DataRequest request{settings.data, settings.model, settings.loss, settings.epoch_size > 0,
+                      threads};
   const std::optional<SavedRun>& saved = start.saved;
   if (saved && (saved->digests.contains("init") || keeps_columns(*saved, settings))) {
     request.inherited = {saved->task};
   } else if (start.initial_model) {
     request.inherited = {start.initial_model->task, !settings.replace_last};
   }
-  if (saved && saved->task.vocabulary)
-    request.saved_tokenizer = saved->task.vocabulary->tokenizer();
+  if (saved) {
+    request.resumed = &saved->task;
+    request.trained_on = saved->trained_on;
+  } else if (start.initial_model) {
+    request.trained_on = start.initial_model->trained_on;
+    request.refuses_seen_samples =
+        !settings.replace_last && !settings.allows_change(settings.data.hold_out_flag());
+  }
   return request;
 }
 
@@ -73,7 +80,8 @@ void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRu
     ++state.epochs_done;
   }
   notes.add(check_changes(saved, run, settings));
-  if (!unchanged(saved, run, {"valid", "valid-labels", "valid-split", "valid-size", "loss"}))
+  if (!unchanged(saved, run,
+                 {"valid", "valid-labels", "valid-split", "valid-size", "split-seed", "loss"}))
     state.best_step = state.validations_since_best = 0;
 }
 
@@ -96,11 +104,12 @@ Index evaluation_block_for(const TrainSettings& settings, const Task& task) {
                    settings.micro_batch > 0 ? settings.micro_batch : settings.batch});
 }
 
-RunDefinition define_run(StartingPoint& start, const TrainSettings& settings,
-                         const Hardware& hardware, Notes& notes) {
-  const std::optional<SavedRun>& saved = start.saved;
+RunDefinition define_run(StartingPoint& start, TrainSettings& settings, const Hardware& hardware,
+                         Notes& notes) {
+  std::optional<SavedRun>& saved = start.saved;
   TrainData data;
   Model model = read_data(request_data(start, settings, hardware.threads), data);
+  resolve_length(settings, data.train->size(), notes);
   data.class_weights = class_weights_for(settings.class_weights, data);
   if (start.initial) {
     data.digests["init"] = start.initial_digest;
@@ -116,6 +125,13 @@ RunDefinition define_run(StartingPoint& start, const TrainSettings& settings,
   SavedRun run{{settings.defining, data.task, evaluation_block_for(settings, data.task)},
                data.digests,
                settings.epoch_size > 0 ? settings.epoch_size : data.train->size()};
+  run.trained_on = data.trained_on;
+  run.config_keys = settings.config_keys;
+  for (const auto& [flag, digest] : data.digests) {
+    if (saved && saved->train_samples == run.train_samples && saved->digests.contains(flag) &&
+        saved->digests[flag].empty())
+      saved->digests[flag] = digest;
+  }
   // A checkpoint keeps what these two came to.
   run.settings["model"] = model.canonical_spec();
   run.settings["precision"] = name_in(kPrecisions, precision);

@@ -20,8 +20,8 @@ struct RunDefinition {
 Index evaluation_block_for(const TrainSettings& settings, const Task& task);
 
 // Reads the data, and builds the model for it. It neither communicates nor takes the device's
-// memory, so bad input is found early.
-RunDefinition define_run(StartingPoint& start, const TrainSettings& settings,
-                         const Hardware& hardware, Notes& notes);
+// memory, so bad input is found early. The settings get the defaults that depend on the data.
+RunDefinition define_run(StartingPoint& start, TrainSettings& settings, const Hardware& hardware,
+                         Notes& notes);
 
 }  // namespace lockstep

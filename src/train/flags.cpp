@@ -22,13 +22,13 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Model", Role::kDefines);
   flags.add("replace-last", cli::on_off(settings.replace_last), "",
             "With --init: start the last layer afresh, with as many outputs as the data needs.");
-  flags.add(
-      "freeze", cli::list(settings.freeze, "PATTERN"), "",
-      "Do not train these layers: a kind such as embedding, or a name such as residual_[1-8]. "
-      "May be repeated.");
+  flags.add("freeze", cli::list(settings.freeze, "PATTERN"), "",
+            "Do not train these layers: a kind such as embedding, or a name such as "
+            "residual_[1-8], or none. May be repeated.");
   flags.add("model", cli::text(settings.model, "LAYERS"), "",
             "A list of dense(N), conv(CHANNELS, SIZE), maxpool(K), avgpool(K), globalpool, relu, "
-            "tanh, sigmoid, gelu, dropout(P), flatten, reshape(AxB), batchnorm, layernorm, "
+            "leaky_relu(SLOPE), tanh, sigmoid, gelu, rescale(SCALE, OFFSET), dropout(P), flatten, "
+            "reshape(AxB), batchnorm, layernorm, "
             "rmsnorm, embedding(D), positions, attention(HEADS), swiglu(N), lstm(H), softmax_tree, "
             "softmax_forest, zeropad(TOP, BOTTOM, LEFT, RIGHT), "
             "residual{LAYERS} and repeat(TIMES){LAYERS}. "
@@ -56,11 +56,11 @@ void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
   OptimizerSettings& optimizer = settings.optimizer;
   RateSchedule& schedule = settings.schedule;
   flags.topic("Optimizer", Role::kDefines);
-  flags.add("optimizer", cli::choice(optimizer.rule, kOptimizers), "sgd", "The update rule.");
-  flags.add(
-      "lr", cli::number(optimizer.rate, cli::kNotNegative), "",
-      "The learning rate. Default: 0.01; 0.001 for adam, adamw and muon, 0.0003 for signum, 0.0001 "
-      "for lion.");
+  flags.add("optimizer", cli::choice(optimizer.rule, kOptimizers), "adamw",
+            "The update rule. --lr, --momentum or a list of rates without it mean sgd.");
+  flags.add("lr", cli::number(optimizer.rate, cli::kNotNegative), "",
+            "The learning rate. Default: 0.001 for adam, adamw and muon, 0.01 for sgd and adagrad, "
+            "0.0003 for signum, 0.0001 for lion.");
   flags.add("momentum", cli::number(optimizer.momentum, cli::kBelowOne), "",
             "Default: 0 for sgd, 0.9 for signum, 0.95 for muon.");
   flags.add("beta1", cli::number(optimizer.beta1, cli::kBelowOne), "",
@@ -92,11 +92,14 @@ void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {
 
 void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Length", Role::kDefines);
-  flags.add("batch", cli::whole(settings.batch, 1), "256", "Samples in a step, over all ranks.");
+  flags.add("batch", cli::whole(settings.batch, 1), "",
+            "Samples in a step, over all ranks. Default: 256, and down to 32 for fewer than 8,192 "
+            "samples.");
   flags.add("micro-batch", cli::whole(settings.micro_batch, 1), "",
             "Work through a shard in pieces of N samples, to save memory.");
   flags.add("epochs", cli::whole(settings.epochs, 1, Index{1} << 24), "",
-            "Passes over the training samples. Default: 10.");
+            "Passes over the training samples. Default: from 10 to 200, so as to make about 5,000 "
+            "steps; 10 for a text.");
   flags.add("steps", cli::whole(settings.steps, 1), "",
             "The length in steps, in place of --epochs.");
   flags.add("epoch-size", cli::whole(settings.epoch_size, 1), "",

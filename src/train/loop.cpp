@@ -3,9 +3,11 @@
 #include <cmath>
 
 #include "ops/base/trace.h"
+#include "src/checkpoint/open.h"
 #include "src/checkpoint/replica_check.h"
+#include "src/checkpoint/restore.h"
+#include "src/checkpoint/saved_json.h"
 #include "src/infer/evaluation.h"
-#include "src/job/shared_errors.h"
 #include "src/train/resume.h"
 
 namespace lockstep {
@@ -65,12 +67,16 @@ ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
 
 void TrainLoop::begin(bool resumes) {
   const std::string folder = settings_.output.folder.string();
+  if (state_.owes_validation && data_.valid) {
+    current_valid_ = validate();
+    save();
+  }
   if (finished()) return say(job_, fmt::format("the run in {} is already finished.", folder));
   if (resumes && paused())
     return say(job_, fmt::format(
                          "the run in {} has already reached --stop-after. Leave that out to go on.",
                          folder));
-  run_on_leader(job_, [&] { log_->mark_running(); });
+  run_on_leader(job_, [&] { log_->mark_running(resumes, data_.held_out); });
   if (resumes)
     return say(job_, fmt::format("resuming the run in {} from step {}.", folder, state_.step));
   // A run that depends on the file of --init saves at once, before that can change.
@@ -103,6 +109,14 @@ void TrainLoop::take_step(unsigned requests) {
   const double started = now();
   const StepResult result =
       trainer_.step(state_, report.rate, requests, state_.step + 1 == total_steps_);
+  try {
+    if ((result.notices.requests & kDropRequest) != 0)
+      run_and_share_errors(job_, [&] {
+        if (const std::optional<Error>& error = trainer_.read_error()) throw Error(*error);
+      });
+  } catch (const SharedError& error) {
+    save_and_throw(error);
+  }
   report.step = state_.step;
   report.seconds = now() - started;
   report.bytes_sent = result.bytes_sent;
@@ -111,7 +125,14 @@ void TrainLoop::take_step(unsigned requests) {
   report.train = Scores::of(data_.task, result.totals, result.predictions);
   act_on(result.notices, &report);
   current_valid_.reset();
-  if (data_.valid && (is_due(settings_.valid_every) || finished())) current_valid_ = validate();
+  state_.owes_validation = data_.valid && (is_due(settings_.valid_every) || finished());
+  try {
+    if (state_.owes_validation) current_valid_ = validate();
+  } catch (const SharedError& error) {
+    if (error.status() != ExitStatus::kBadInput) throw;
+    if (log_) log_->add(report, trainer_.measured_bytes_per_step());
+    save_and_throw(error);
+  }
   report.valid = current_valid_;
   if (log_) log_->add(report, trainer_.measured_bytes_per_step());
 }
@@ -164,8 +185,15 @@ void TrainLoop::save() {
   saver_.save(state, trainer_.outer_loop().worker_states(), run_, around.first, around.second);
 }
 
+void TrainLoop::save_and_throw(const SharedError& error) {
+  act_on(trainer_.outer_loop().flush_notices(state_), nullptr);
+  save();
+  throw SharedError(error.status(), fmt::format("{} Step {} is saved.", error.what(), state_.step));
+}
+
 Scores TrainLoop::validate() {
   Scores scores = score(*data_.valid);
+  state_.owes_validation = false;
   if (std::isfinite(scores.loss) && (state_.best_step == 0 || scores.loss < state_.best_loss)) {
     state_.best_step = state_.step;
     state_.best_loss = scores.loss;
@@ -201,18 +229,30 @@ void TrainLoop::conclude() {
                   .valid = current_valid_};
   if (data_.valid && !outcome.valid && (finished() || paused()))
     outcome.valid = score(*data_.valid);
-  if (data_.test && finished()) outcome.test = score(*data_.test);
-  check_data();
   trainer_.outer_loop().load_global_weights();
   const StateDict weights = replica_.model.parameters().state_dict();
   check_replicas(job_, weights, *replica_.stream, state_.step);
+  run_on_leader(job_, [&] { outcome.weights_digest = saver_.weights_digest(weights); });
+  take_best(outcome);
+  if (data_.test && finished()) outcome.test = score(*data_.test);
+  check_data();
+  run_on_leader(job_, [&] { log_->conclude(outcome); });
+}
+
+// Finds the step of best.h5. If there is a test to come, it also loads those weights.
+void TrainLoop::take_best(Outcome& outcome) {
+  outcome.step_of_best = state_.step;
+  if (state_.stands_as_best()) return;
+  const io::Path path = settings_.output.folder / kBest;
   run_on_leader(job_, [&] {
-    outcome.weights_digest = saver_.weights_digest(weights);
-    // With nothing to rank them by, a fine-tuning's last weights count as its best.
-    if (finished() && !data_.valid && state_.best_step == 0 && run_.task.pretrained)
-      folder_->publish(kLatest, true);
-    log_->conclude(outcome);
+    outcome.step_of_best =
+        json_in(open_checkpoint(path, io::ReadMode::kIndex), "position").at("step");
   });
+  if (!data_.test || !finished()) return;
+  const io::Checkpoint best = open_shared_model(job_, path);
+  Parameters& parameters = replica_.model.parameters();
+  job_.while_busy([&] { restore(job_, best, parameters.state_dict(), *replica_.stream); });
+  parameters.refresh_working_copy(*replica_.stream);
 }
 
 bool TrainLoop::out_of_patience() const {

@@ -2,6 +2,7 @@
 
 #include "src/checkpoint/saver.h"
 #include "src/data/training/train_data.h"
+#include "src/job/shared_errors.h"
 #include "src/job/stop_conditions.h"
 #include "src/monitor/run_log.h"
 #include "src/train/starting_point.h"
@@ -30,8 +31,10 @@ class TrainLoop {
   void act_on(const Notices& notices, const StepReport* unlogged);
   void save_if_due();
   void save();
+  [[noreturn]] void save_and_throw(const SharedError& error);
   Scores validate();
   Scores score(const Dataset& data);
+  void take_best(Outcome& outcome);
   void check_data() const;
   void conclude();
 

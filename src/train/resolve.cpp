@@ -1,5 +1,8 @@
 #include "src/train/resolve.h"
 
+#include <bit>
+
+#include "src/checkpoint/go_back.h"
 #include "src/job/shared_errors.h"
 #include "src/monitor/starts.h"
 #include "src/sync/worker.h"
@@ -24,35 +27,60 @@ constexpr std::array kRecalledFlags{"train",
                                     "recompute",
                                     "device"};
 
+bool is_length(const std::string& flag) { return flag == "epochs" || flag == "steps"; }
+bool has_length(const cli::Flags& flags) { return flags.given("epochs") || flags.given("steps"); }
+
 void offer_last_start(const Job& job, cli::Flags& flags, const TrainSettings& settings) {
-  if (flags.given("train") || !flags.given("out")) return;
+  if (!flags.given("out")) return;
   FlagValues last;
   run_on_leader(job, [&] {
     const io::Path own = settings.output.folder / "starts.json";
-    last = StartsLog::last_flags(
-        flags.given("from") && !exists(own) ? settings.from.parent_path() / own.filename() : own);
+    const bool is_branch = flags.given("from") && !exists(own);
+    StartsLog::Recalled recalled;
+    try {
+      recalled =
+          StartsLog::last_flags(is_branch ? settings.from.parent_path() / own.filename() : own);
+    } catch (const Error&) {
+      if (!flags.given("train")) throw;
+    }
+    last = recalled.local;
+    if (flags.given("train")) {  // A smaller default would delete checkpoints.
+      last = {{"keep", last["keep"]}, {"part-size", last["part-size"]}};
+    } else if (!flags.given("from") && !flags.has_config()) {
+      last.merge(recalled.pending);
+    }
   });
-  for (const char* name : kRecalledFlags) {
-    job.broadcast(last[name]);
-    run_and_share_errors(job, [&] {
-      if (!last[name].empty()) flags.offer(name, last[name], cli::Source::kLastStart);
-    });
+  const bool keeps_length = !has_length(flags);
+  for (const cli::Flag& flag : flags.all()) {
+    std::string& value = last[flag.name];
+    job.broadcast(value);
+    if (!value.empty() && (keeps_length || !is_length(flag.name)))
+      run_and_share_errors(job, [&] { flags.offer(flag.name, value, cli::Source::kLastStart); });
   }
 }
 
 void offer_checkpoint(const SavedRun& saved, TrainFlags& bound, Notes& notes) {
   cli::Flags& flags = bound.flags;
-  if (!bound.settings.precision)  // A run keeps what auto came to.
-    bound.settings.precision = value_in(kPrecisions, saved.settings.at("precision"));
-  const bool has_length = flags.given("epochs") || flags.given("steps");
+  TrainSettings& settings = bound.settings;
+  // What has left the config file goes back to its default, and so shows as a change.
+  const auto has_left = [&](const std::string& key) {
+    return flags.has_config() && saved.config_keys.contains(key) && !flags.given(key);
+  };
+  if (has_left("init") && !settings.allows_change("init"))
+    refuse(
+        "{} holds a run with other settings: init has left the config file. Choose another --out, "
+        "or add --allow-change init.",
+        settings.output.folder.string());
+  if (!settings.precision && !has_left("precision"))  // A run keeps what auto came to.
+    settings.precision = value_in(kPrecisions, saved.settings.at("precision"));
   std::vector<std::string> kept;
   for (const cli::Flag& flag : flags.all()) {
     const std::string value = saved.setting(flag.name);
     const std::string before = flag.value.show();
-    if (flag.role != cli::Role::kDefines || value.empty() ||
-        (has_length && (flag.name == "epochs" || flag.name == "steps")))
+    if (flag.role != cli::Role::kDefines || value.empty() || has_left(flag.name) ||
+        (has_length(flags) && is_length(flag.name)))
       continue;
-    // Those without a value so far are mostly defaults that the optimizer chose.
+    // Those without a value so far are mostly defaults that the program chose.
     if (flags.offer(flag.name, value, cli::Source::kCheckpoint) && !before.empty() &&
         before != value)
       kept.push_back(fmt::format("--{} {}", flag.name, value));
@@ -61,11 +89,34 @@ void offer_checkpoint(const SavedRun& saved, TrainFlags& bound, Notes& notes) {
     notes.push_back(fmt::format("keeping {} from the checkpoint.", join(kept, ", ")));
 }
 
-void offer_initial_model(const SavedModel& initial, TrainFlags& bound) {
+// A model keeps its vocabulary, so the flags that would make another must be those that made it.
+void check_vocabulary_flags(const SavedModel& initial, const cli::Flags& flags) {
+  for (const cli::Flag& flag : flags.all()) {
+    const std::string value = flag.value.show();
+    if ((flag.name == "min-count" || flag.name == "vocab-size") && flag.given() &&
+        value != initial.setting(flag.name) && value != std::to_string(initial.task.outputs))
+      refuse("--{} does not apply: the model of --init keeps its vocabulary. Leave the flag out.",
+             flag.name);
+  }
+}
+
+void offer_initial_model(const SavedModel& initial, TrainFlags& bound, Notes& notes) {
   cli::Flags& flags = bound.flags;
   flags.offer("loss", std::string(name_in(kLosses, initial.task.loss)), cli::Source::kInit);
-  if (initial.task.vocabulary)
+  if (initial.task.vocabulary) {
     flags.offer("context", std::to_string(initial.task.input.front()), cli::Source::kInit);
+    check_vocabulary_flags(initial, flags);
+  }
+  for (const char* name : {"split-seed", "stored-axes", "pixel-labels"}) {
+    if (!initial.setting(name).empty())
+      flags.offer(name, initial.setting(name), cli::Source::kInit);
+  }
+  std::vector<std::string> frozen = split(initial.setting("untrainable"), ',');
+  if (bound.settings.replace_last) std::erase(frozen, initial.model().graph().last_weighted().name);
+  if (const std::string names = join(frozen, ",");
+      !names.empty() && flags.offer("freeze", names, cli::Source::kInit))
+    notes.push_back(
+        fmt::format("{} stay frozen, as in Keras. --freeze none trains them.", printable(names)));
   if (flags.given("model")) return;
   std::vector<LayerSpec> layers = parse_model(initial.settings.at("model"));
   if (bound.settings.replace_last) {
@@ -89,7 +140,7 @@ void offer_fine_tuning_defaults(TrainFlags& bound, Notes& notes) {
   if (!bound.flags.given("momentum")) offer("optimizer", "adamw");
   if (bound.settings.optimizer.is_adam()) offer("lr", "5e-5");
   offer("batch", "8");
-  if (!bound.flags.given("steps")) offer("epochs", "3");
+  if (bound.settings.steps == 0) offer("epochs", "3");
   if (!taken.empty())
     notes.push_back(fmt::format("fine-tuning takes the defaults {}.", join(taken, ", ")));
 }
@@ -98,6 +149,12 @@ void check_given(const cli::Flags& flags, const TrainSettings& settings) {
   if (!flags.given("train") && flags.given("out") && exists(settings.output.folder / "latest.h5"))
     refuse("--train is needed: the run in {} does not say where its data lies.",
            settings.output.folder.string());
+  if (!flags.given("train") && flags.given("out") &&
+      (flags.given("from") || exists(settings.output.folder / "summary.json")))
+    refuse(
+        "--train is needed: {} holds no run that has saved a checkpoint. Give the whole command "
+        "again.",
+        settings.output.folder.string());
   for (const char* name : {"train", "out"}) {
     if (!flags.given(name) && !(settings.dry_run && flags.given("train")))
       refuse("--{} is needed. See lockstep train --help.", name);
@@ -139,13 +196,15 @@ void resolve_tree(const cli::Flags& flags, TrainSettings& settings) {
 }
 
 // Fills in the defaults that depend on other settings.
-void complete(const cli::Flags& flags, TrainSettings& settings, Notes& notes) {
-  constexpr Index kDefaultEpochs = 10;
+void complete(cli::Flags& flags, TrainSettings& settings, Notes& notes) {
   if (settings.model.empty()) refuse("--model is needed. See lockstep train --help.");
   resolve_tree(flags, settings);
+  // People who give a rate and name no optimizer have SGD's in mind, which would be too high for
+  // Adam.
+  if (flags.given("lr") || flags.given("momentum") || !settings.schedule.from_epoch.empty())
+    flags.offer("optimizer", "sgd", cli::Source::kImplied);
   if (flags.given("steps")) settings.epochs = 0;
   if (flags.given("epochs")) settings.steps = 0;
-  if (settings.steps == 0 && settings.epochs == 0) settings.epochs = kDefaultEpochs;
   if (settings.exchange.algorithm == Algorithm::kNative && flags.given("allreduce") &&
       !flags.given("codec")) {
     settings.exchange.codec = Codec::kFp32;
@@ -188,8 +247,7 @@ void complete(const cli::Flags& flags, TrainSettings& settings, Notes& notes) {
 void resolve_local_flags(const Job& job, TrainFlags& bound) {
   cli::Flags& flags = bound.flags;
   const io::Path& from = bound.settings.from;
-  if (flags.given("from"))
-    flags.offer("out", from.has_parent_path() ? from.parent_path() : ".", cli::Source::kLastStart);
+  if (flags.given("from")) flags.offer("out", run_folder_of(from), cli::Source::kLastStart);
   offer_last_start(job, flags, bound.settings);
   run_and_share_errors(job, [&] {
     check_given(flags, bound.settings);
@@ -202,9 +260,11 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
   if (saved != nullptr) {
     offer_checkpoint(*saved, bound, notes);
   } else if (initial != nullptr) {
-    offer_initial_model(*initial, bound);
-    if (initial->task.pretrained) offer_fine_tuning_defaults(bound, notes);
+    offer_initial_model(*initial, bound, notes);
   }
+  if (const SavedModel* start = saved != nullptr ? saved : initial;
+      start != nullptr && start->task.pretrained)
+    offer_fine_tuning_defaults(bound, notes);
   bound.settings.data = bound.data.resolve(bound.flags);
   complete(bound.flags, bound.settings, notes);
   TrainSettings settings = bound.settings;
@@ -213,10 +273,43 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
     settings.sources[flag.name] = flag.source;
     if (flag.role == cli::Role::kDefines) settings.defining[flag.name] = value;
     if (flag.given() && std::ranges::count(kRecalledFlags, flag.name) > 0)
-      settings.recalled[flag.name] =
+      settings.recalled.local[flag.name] =
           flag.value.is_path ? std::filesystem::absolute(value).string() : value;
+    if (flag.given() && (flag.role == cli::Role::kDefines || flag.name == "allow-change"))
+      settings.recalled.pending[flag.name] = value;
+    if (flag.source == cli::Source::kConfig) settings.config_keys.insert(flag.name);
   }
+  if (saved != nullptr && !bound.flags.has_config()) settings.config_keys = saved->config_keys;
   return settings;
+}
+
+// Small data needs small batches and many epochs to get enough steps. Neither depends on the ranks.
+void resolve_length(TrainSettings& settings, Index samples, Notes& notes) {
+  constexpr Index kEnoughSteps = 5000;
+  constexpr Index kLargestBatch = 256;
+  constexpr Index kFewestEpochs = 10;
+  std::vector<std::string> chosen;
+  const auto choose = [&](const std::string& flag, Index& setting, Index value) {
+    settings.defining[flag] = std::to_string(setting = value);
+    chosen.push_back(fmt::format("--{} {}", flag, value));
+  };
+  const bool is_text = settings.data.is_text();
+  if (settings.epoch_size > 0) samples = settings.epoch_size;
+  if (settings.batch == 0) {
+    const Index suited = std::clamp<Index>(
+        static_cast<Index>(std::bit_floor(static_cast<size_t>(samples / 32))), 32, kLargestBatch);
+    choose("batch", settings.batch,
+           is_text || settings.exchange.local.are_taken()
+               ? kLargestBatch
+               : std::max(suited, settings.exchange.shards));
+  }
+  if (settings.steps == 0 && settings.epochs == 0)
+    choose("epochs", settings.epochs,
+           is_text ? kFewestEpochs
+                   : std::clamp<Index>(kEnoughSteps / ceil_div(samples, settings.batch),
+                                       kFewestEpochs, 200));
+  if (!chosen.empty())
+    notes.push_back(fmt::format("for this data, it takes {}.", join(chosen, " and ")));
 }
 
 }  // namespace lockstep

@@ -18,4 +18,7 @@ void resolve_local_flags(const Job& job, TrainFlags& bound);
 TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const SavedModel* initial,
                                Notes& notes);
 
+// Once the data is read: a batch and a number of epochs that suit it, where none are given.
+void resolve_length(TrainSettings& settings, Index samples, Notes& notes);
+
 }  // namespace lockstep

@@ -14,14 +14,9 @@ Index count_of_flag(const SavedRun& run, const std::string& flag) {
   return text.empty() ? 0 : cli::parse_whole(text, 0);
 }
 
-bool is_allowed(const TrainSettings& settings, const std::string& flag) {
-  return std::any_of(
-      settings.allow_change.begin(), settings.allow_change.end(),
-      [&](const std::string& key) { return key == flag || key + "-labels" == flag; });
-}
-
 bool is_harmless(const SavedRun& saved, const SavedRun& now, const std::string& flag) {
   if (flag == "epochs" || flag == "steps") return true;  // check_length decides.
+  if (flag == "encoding") return true;                   // The digests decide.
   if (flag == "allreduce" || flag == "shards") return now.plan.gives_same_bits_as(saved.plan);
   if (flag == "valid-every") return value_of(now, "patience").empty();
   // These come and go with the optimizer or with --sync-every, whose change has to be allowed.
@@ -38,9 +33,9 @@ std::string describe_change(const SavedRun& saved, const SavedRun& now, const st
                        after.empty() ? "not set" : after);
   }
   return fmt::format("--{} {}", flag,
-                     before.empty()  ? "is new"
-                     : after.empty() ? "is missing"
-                                     : "holds other data");
+                     !saved.digests.contains(flag) ? "is new"
+                     : after.empty()               ? "is missing"
+                                                   : "holds other data");
 }
 
 void check_length(const SavedRun& saved, const SavedRun& now, const TrainSettings& settings,
@@ -55,7 +50,7 @@ void check_length(const SavedRun& saved, const SavedRun& now, const TrainSetting
   const Index before = length(saved);
   const Index after = length(now);
   const std::string flag = settings.steps > 0 ? "steps" : "epochs";
-  if (after < before && !is_allowed(settings, flag)) {
+  if (after < before && !settings.allows_change(flag)) {
     refuse(
         "{} holds a run of {}, and --{} cuts it to {}. Use --stop-after to pause it, or add "
         "--allow-change {}.",
@@ -127,7 +122,7 @@ std::vector<std::string> check_changes(const SavedRun& saved, const SavedRun& no
   std::vector<std::string> changes;
   for (const std::string& flag : flags) {
     if (unchanged(saved, now, {flag}) || is_harmless(saved, now, flag)) continue;
-    if (is_allowed(settings, flag)) {
+    if (settings.allows_change(flag)) {
       notes.push_back(describe_change(saved, now, flag) + ".");
     } else {
       refused.push_back(flag);

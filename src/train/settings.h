@@ -3,6 +3,7 @@
 #include "src/data/training/data_settings.h"
 #include "src/model/loss.h"
 #include "src/model/model.h"
+#include "src/monitor/starts.h"
 #include "src/optim/optimizer.h"
 #include "src/optim/rate_schedule.h"
 #include "src/sync/exchange_plan.h"
@@ -63,10 +64,15 @@ struct TrainSettings {
   std::vector<std::string> allow_change;
 
   FlagValues defining;  // Those that decide the result, which a checkpoint keeps.
-  FlagValues
-      recalled;  // Those that it does not keep, but that `train --out RUN` alone needs again.
+  StartsLog::Recalled recalled;
+  std::set<std::string> config_keys;  // The flags that the run's config file gives.
   std::map<std::string, cli::Source> sources;
 
+  bool allows_change(const std::string& flag) const {
+    return std::ranges::any_of(allow_change, [&](const std::string& key) {
+      return key == flag || key + "-labels" == flag;
+    });
+  }
   Key key(Purpose purpose) const { return key_for(seed, purpose); }
 };
 

@@ -23,8 +23,10 @@ bool check_has_no_run(const RunFolder& folder) {
   io::check_replaceable(
       "--out", folder / "starts.json",
       io::OutputKind::starting_with("a list of starts", "[\n {\n  \"first_step\": "));
-  const Json status = read_summary(folder.path())["status"];
-  const bool was_cut_short = status == "running" || status == "failed" || status == "cancelled";
+  Json summary = read_summary(folder.path());
+  const Json status = summary["status"];
+  const bool was_cut_short = status == "running" || status == "failed" || status == "cancelled" ||
+                             (status == "stopped" && summary["weights_digest"].is_null());
   for (const std::string name : {"starts.json", "summary.json", "metrics.jsonl"}) {
     if (io::start_of(folder / name, 1).empty() || (was_cut_short && name != "starts.json"))
       continue;

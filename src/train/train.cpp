@@ -2,6 +2,7 @@
 
 #include "src/checkpoint/go_back.h"
 #include "src/checkpoint/restore.h"
+#include "src/data/picture_check.h"
 #include "src/infer/library_plans.h"
 #include "src/job/shared_errors.h"
 #include "src/job/version.h"
@@ -76,7 +77,9 @@ void resume(const Job& job, const StartingPoint& start, const TrainSettings& set
   if (start.goes_back)
     return notes.add(go_back(job, start.folder.get(), *start.parts, settings.from, run.state));
   run_on_leader(job, [&] {
-    start.folder->publish(io::Path(start.checkpoint.name).filename(), run.state.is_best());
+    const std::string name = io::Path(start.checkpoint.name).filename();
+    notes.add(repair_best(*start.folder, name, run.state));
+    start.folder->publish(name, run.state.stands_as_best());
   });
 }
 
@@ -93,8 +96,8 @@ void check_memory(const Job& job, const TrainSettings& settings, const RunDefini
         "--recompute all has no effect on a model with no residual or repeat block.");
   if (memory.refusal.empty()) return;
   if (settings.json && job.is_leader())
-    fmt::print("{}\n", figures_of_run(settings, defined.model, memory, nullptr,
-                                      remaining_of(settings, defined.run)));
+    print_out("{}\n", figures_of_run(settings, defined.model, memory, nullptr,
+                                     remaining_of(settings, defined.run)));
   throw SharedError(ExitStatus::kBadInput, memory.refusal);
 }
 
@@ -119,10 +122,12 @@ ExitStatus train(Job& job, TrainFlags& flags) {
 
   Notes notes;
   StartingPoint start = find_starting_point(job, local, notes);
-  const TrainSettings settings = get_and_share_errors(job, [&] {
+  TrainSettings settings = get_and_share_errors(job, [&] {
     return resolve_settings(flags, start.saved ? &*start.saved : nullptr,
                             start.initial_model ? &*start.initial_model : nullptr, notes);
   });
+  for (DataFiles* files : {&settings.data.train, &settings.data.valid, &settings.data.test})
+    check_pictures(job, *files, true, hardware.threads);
   RunDefinition defined =
       get_and_share_errors(job, [&] { return define_run(start, settings, hardware, notes); });
   const TrainData& data = defined.data;
@@ -155,7 +160,7 @@ ExitStatus train(Job& job, TrainFlags& flags) {
         settings.json ? figures_of_run(settings, replica->model, memory, &trainer, remaining)
                       : fmt::format("{}\n{}\nThis was a dry run: nothing was written.", overview,
                                     cost_of_run(replica->model, trainer, remaining));
-    if (job.is_leader()) fmt::print("{}\n", text);
+    if (job.is_leader()) print_out("{}\n", text);
     return ExitStatus::kDone;
   }
 

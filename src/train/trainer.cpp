@@ -45,6 +45,7 @@ StepResult Trainer::step(TrainState& state, double rate, unsigned requests, bool
     own.add(of_worker.notices);
     if (i == 0) result = of_worker;
   }
+  if ((own.requests & kDropRequest) != 0) return result;
   state = sampler_.after_batch(state);
   result.notices = outer_loop_.after_step(state, std::move(own));
   if (is_last) result.notices.add(outer_loop_.take_final_average(state));
@@ -84,13 +85,18 @@ StepResult Trainer::step_worker(Work work, double rate, unsigned requests) {
     charge(times_.compute);
   }
   // The host prepares the next step while the device and the network are at work.
-  job_.while_busy([&] { replica_.loader.prefetch(selection_after(work, turns - 1)); });
+  try {
+    job_.while_busy([&] { replica_.loader.prefetch(selection_after(work, turns - 1)); });
+  } catch (const Error& error) {  // The next step will meet bad input again, and this one is sound.
+    if (error.status() != ExitStatus::kBadInput) throw;
+  }
   reducer.touched_rows().look_ahead(next.step, turns * sampler_.largest_shard(),
                                     [&] { find_touched_rows(worker, next); });
   charge(times_.data);
   reducer.wait_for_device();
   charge(times_.compute);
-  const Reducer::Result reduced = reducer.finish(requests);
+  const Reducer::Result reduced =
+      reducer.finish(requests | (read_error_ ? kDropRequest : kNoRequest));
   charge(times_.waiting);
 
   StepResult result{.totals = reduced.totals,
@@ -104,7 +110,7 @@ StepResult Trainer::step_worker(Work work, double rate, unsigned requests) {
     result.gradient_norm = reducer.gradient_norm();
     work.counters.skipped_in_a_row = 0;
     if (replica_.model.precision() == Precision::kFp16) work.counters.loss_scale.after_calm_step();
-  } else {
+  } else if ((reduced.requests & kDropRequest) == 0) {
     result.notices.faults = skip(work, reduced);
   }
   charge(times_.update);
@@ -117,14 +123,15 @@ void Trainer::forward_backward(const Work& work, Range shard, Pass pass,
                                const Selection& afterwards) {
   Model& model = replica_.model;
   const GradientReady at_the_end = std::exchange(pass.gradient_ready, {});
-  if (shard.empty()) {  // Every rank must cut the same buckets.
+  const auto give_zeros = [&] {  // Every rank must cut the same buckets.
     pass.stream.zero(model.parameters().gradient().first(model.parameters().fp32().end));
     model.announce_gradients(at_the_end);
-  }
+  };
+  if (shard.empty()) give_zeros();
   for (Range left = shard; !left.empty();) {
-    Batch batch;
-    job_.while_busy(
-        [&] { batch = replica_.loader.fetch(sampler_.first_micro_batch(work.state, left)); });
+    const std::optional<Batch> fetched = fetch(sampler_.first_micro_batch(work.state, left));
+    if (!fetched) return give_zeros();
+    const Batch& batch = *fetched;
     pass.take(batch);
     pass.first_sample = left.begin - work.state.offset;
     pass.accumulate = left.begin > shard.begin;
@@ -135,6 +142,19 @@ void Trainer::forward_backward(const Work& work, Range shard, Pass pass,
     model.forward(pass, batch.inputs);
     model.backward(pass);
   }
+}
+
+// If a file has become unreadable, the ranks drop the step together and can save the weights before
+// it. Under local steps they would not hear of it in time.
+std::optional<Batch> Trainer::fetch(const Selection& selection) {
+  std::optional<Batch> batch;
+  try {
+    job_.while_busy([&] { batch = replica_.loader.fetch(selection); });
+  } catch (const Error& error) {
+    if (error.status() != ExitStatus::kBadInput || round_steps_ > 1) throw;
+    read_error_ = error;
+  }
+  return batch;
 }
 
 // Empty past the worker's last shard.

@@ -28,13 +28,14 @@ class Trainer {
   Trainer(const Job& job, Backend backend, const ExchangePlan& plan, const TrainSettings& settings,
           const Sampler& sampler, Replica& replica);
 
-  // Moves `state` past the step.
+  // Moves `state` past the step, unless the notices have kDropRequest.
   StepResult step(TrainState& state, double rate, unsigned requests, bool is_last = false);
 
   // Every tensor that outlasts a step. Every rank calls it, and the model then has the global
   // weights.
   StateDict state_dict(const TrainState& state);
   OuterLoop& outer_loop() { return outer_loop_; }
+  const std::optional<Error>& read_error() const { return read_error_; }  // Behind that request.
   const StepTimes& times() const { return times_; }
 
   // What this rank sends in a mean step: without the rows of tables, with those of the last step,
@@ -65,6 +66,7 @@ class Trainer {
 
   StepResult step_worker(Work work, double rate, unsigned requests);
   void forward_backward(const Work& work, Range shard, Pass pass, const Selection& afterwards);
+  std::optional<Batch> fetch(const Selection& selection);
   Range shard_in(const Worker& worker, const TrainState& state, int turn) const;
   Selection selection_after(const Work& work, int turn) const;
   float loss_scale(const Work& work) const;
@@ -87,6 +89,7 @@ class Trainer {
   std::deque<Worker> workers_;
   std::vector<Index> ids_;
   std::vector<Index> labels_;
+  std::optional<Error> read_error_;
   StepTimes times_;
   double charged_until_ = 0;
 };

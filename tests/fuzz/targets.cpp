@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "io/json.h"
-#include "io/picture.h"
+#include "io/pictures/picture.h"
 #include "io/safetensors.h"
 #include "src/convert/huggingface/config.h"
 #include "src/convert/keras/description.h"
@@ -126,7 +126,8 @@ void read_config(std::string_view input) {
 
 void read_picture(std::string_view input) {
   const io::Picture picture = io::decode_picture(input, "input");
-  hold(!picture.rgb.empty() && std::ssize(picture.rgb) == 3 * picture.height * picture.width,
+  const Index size = std::visit([](const auto& values) { return std::ssize(values); }, picture.values);
+  hold(size > 0 && size == picture.channels * picture.height * picture.width,
        "its pixels do not fill it");
 }
 

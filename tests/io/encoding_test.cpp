@@ -9,26 +9,10 @@
 namespace lockstep::test {
 namespace {
 
-using namespace std::string_view_literals;
-
-TEST(Encodings, AreKnownByTheirMarksOrTheirZeros) {
-  for (const auto& [start, name] : {std::pair("\xff\xfez\0"sv, "UTF-16LE"),
-                                    {"\xfe\xff\0z"sv, "UTF-16BE"},
-                                    {"x\0y\0"sv, "UTF-16LE"},
-                                    {"\0x\0y"sv, "UTF-16BE"},
-                                    {"\xff\xfe\0\0"sv, "UTF-32LE"},
-                                    {"\0\0\xfe\xff"sv, "UTF-32BE"},
-                                    {"\xef\xbb\xbfx"sv, ""},
-                                    {"x,y\n"sv, ""},
-                                    {"\0\0\x08\x01"sv, ""},
-                                    {"x"sv, ""}})
-    EXPECT_EQ(io::wide_encoding(start), name);
-}
-
-TEST(Encodings, CellsAreUtf8OrElseWestern) {
-  EXPECT_EQ(io::as_utf8("España €"), "España €");
-  EXPECT_EQ(io::as_utf8("Espa\xf1z \x80"), "Españz €");
-  EXPECT_EQ(io::as_utf8("Z\x81rich"), "Z\u0081rich");
+TEST(Encodings, NothingThatIsPrintedCanSteerATerminal) {
+  EXPECT_EQ(io::without_controls("a\x1b[2J\r\a\tñ\n"), "a?[2J??\tñ\n");
+  EXPECT_EQ(io::without_controls("\u009bz\x9bz"), "?z\ufffdz");
+  EXPECT_EQ(io::on_one_line("a\nb"), "a?b");
 }
 
 TEST(Encodings, NamesMatchWhateverTheirCaseAndComposition) {
@@ -43,7 +27,7 @@ TEST(Encodings, ATextMayHaveACharacterAcrossTwoPiecesButNoMalformedOne) {
   const auto read = [&](const std::string& contents) {
     io::replace_file(path, contents);
     std::string text;
-    io::read_text(path, [&](std::string_view piece) { text += piece; });
+    io::read_text(path, "", [&](std::string_view piece) { text += piece; });
     return text;
   };
   for (int before = 0; before < 4; ++before) {
@@ -54,7 +38,7 @@ TEST(Encodings, ATextMayHaveACharacterAcrossTwoPiecesButNoMalformedOne) {
   for (const char* bad : {"\xc0\xaf", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe9"})
     EXPECT_THAT(message_of([&] { read(fmt::format("one\r\ntwo {}\n", bad)); }),
                 testing::HasSubstr("see line 2"));
-  EXPECT_THAT(message_of([&] { read("caf\xc3"); }), testing::HasSubstr("ends inside a character"));
+  EXPECT_THAT(message_of([&] { read("caf\xc3"); }), testing::HasSubstr("is truncated"));
   std::filesystem::remove(path);
 }
 

@@ -72,6 +72,8 @@ TEST_P(Gradients, OfEachLayerMatchFiniteDifferences) {
         "dropout(0.3)",
         "dropout(0.3) tanh",
         "gelu relu",
+"leaky_relu(0.3)",
+"rescale(-1.5, 0.25) leaky_relu(-0.5) tanh",
         "flatten sigmoid",
         "batchnorm",
         "flatten batchnorm tanh",

@@ -171,8 +171,8 @@ void import_folder(const Job& job, const io::Path& folder, const io::Path& out) 
     note(job, fmt::format("{} asks for dropout, and the checkpoint has none.", kConfigName));
     break;
   }
-  fmt::print("wrote {}: {}, for a context of up to {}\n", out.string(),
-             count_of(model.parameters().count(), "parameter"), count_of(own.context, "token"));
+  print_out("wrote {}: {}, for a context of up to {}\n", out.string(),
+            count_of(model.parameters().count(), "parameter"), count_of(own.context, "token"));
 }
 
 }  // namespace lockstep::huggingface

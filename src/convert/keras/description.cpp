@@ -22,6 +22,39 @@ Shape input_in(const Json& config) {
   return {};
 }
 
+// The settings that are obeyed or checked below, or that cannot change an output. Any other must be
+// off.
+constexpr std::string_view kKnownSettings =
+    "activation alpha autocast axis batch_input_shape batch_shape center data_format dilation_rate "
+    "dtype epsilon filters fused groups "
+    "implementation input_dim input_length keepdims kernel_size momentum name negative_slope "
+    "offset optional output_dim padding "
+    "pool_size rate recurrent_activation renorm_momentum return_sequences scale seed strides "
+    "synchronized target_shape "
+    "trainable unit_forget_bias units unroll use_bias use_cudnn zero_output_for_mask";
+
+bool is_off(const Json& value) { return value.is_null() || value == false || value == 0; }
+
+// Keras 2 puts the keyword arguments of a call in an object, and Keras 3 under kwargs.
+void check_calls(const Json& json, bool are_keywords = false) {
+  for (const auto& [key, value] : json.items()) {
+    if (are_keywords && !is_off(value))
+      refuse("it is called with {}={}, which cannot be imported.", printable(key),
+             printable(value.dump()));
+    if (value.is_structured() && key != "args")
+      check_calls(value, key == "kwargs" || (key == "3" && value.is_object()));
+  }
+}
+
+void check_policy(const Json& dtype) {
+  const Json name = dtype.is_object() ? dtype.at("config").value("name", Json()) : dtype;
+  if (name != "float32" && name != "float64" && !dtype.is_null())
+    refuse(
+        "dtype={} changes its outputs, and cannot be imported. Save the model with the policy "
+        "float32.",
+        printable(name.dump()));
+}
+
 class Translator {
  public:
   Translator(KerasModel& model, const Json& described)
@@ -59,6 +92,7 @@ class Translator {
           !layer.value("module", "").starts_with("keras"))
         refuse("it is a class of your own, which cannot be imported.");
       if (model_.loss) refuse("it follows a softmax, which can only be last.");
+      if (layer.contains("inbound_nodes")) check_calls(layer["inbound_nodes"]);
       work(kind, name, layer.at("config"));
     } catch (const Error& error) {
       refuse(R"(layer "{}" ({}): {})", printable(name), printable(kind), error.what());
@@ -90,7 +124,7 @@ class Translator {
 
   void add(const std::string& kind, const std::string& name, const Json& config) {
     using Method = void (Translator::*)();
-    static constexpr std::array<Named<Method>, 25> kClasses{{
+    static constexpr std::array<Named<Method>, 27> kClasses{{
         {"Activation", &Translator::activation},
         {"AveragePooling1D", &Translator::pool},
         {"AveragePooling2D", &Translator::pool},
@@ -109,9 +143,11 @@ class Translator {
         {"InputLayer", &Translator::nothing},
         {"LSTM", &Translator::lstm},
         {"LayerNormalization", &Translator::normalization},
+        {"LeakyReLU", &Translator::leaky_relu},
         {"MaxPooling1D", &Translator::pool},
         {"MaxPooling2D", &Translator::pool},
         {"ReLU", &Translator::relu},
+        {"Rescaling", &Translator::rescaling},
         {"Reshape", &Translator::reshape},
         {"Softmax", &Translator::softmax},
         {"ZeroPadding1D", &Translator::zero_padding},
@@ -123,13 +159,16 @@ class Translator {
     name_ = name;
     config_ = &config;
     expect("data_format", "channels_last");
-    for (const char* key : {"quantization_config", "lora_rank"}) expect(key, nullptr);
+    if (kind != "InputLayer") check_policy(config.value("dtype", Json()));
+    const std::vector<std::string> known = split(kKnownSettings, ' ');
     for (const auto& [key, value] : config.items()) {
-      const bool only_trains =
-          key.ends_with("_regularizer") || key.ends_with("_constraint") || key.ends_with("dropout");
-      if ((only_trains && !value.is_null() && value != 0) || (key == "trainable" && value == false))
-        model_.notes.push_back(fmt::format("{}: {} affects only training, and is not kept.",
-                                           printable(name), printable(key)));
+      if (is_off(value) || key.ends_with("_initializer") || std::ranges::count(known, key) > 0)
+        continue;
+      if (!key.ends_with("_regularizer") && !key.ends_with("_constraint") &&
+          !key.ends_with("dropout"))
+        refuse("{}={} cannot be imported.", printable(key), printable(value.dump()));
+      model_.notes.push_back(fmt::format("{}: {} affects only training, and is not kept.",
+                                         printable(name), printable(key)));
     }
     (this->*entry->value)();
   }
@@ -150,8 +189,8 @@ class Translator {
   }
 
   void weigh(bool has_gain = true, bool has_bias = true) {
-    model_.weighted.push_back(
-        {name_, has_gain, has_bias, kind_ == "Conv1D", earlier_of_its_class()});
+    model_.weighted.push_back({name_, has_gain, has_bias, kind_ == "Conv1D", earlier_of_its_class(),
+                               flag("trainable", true)});
   }
 
   Index earlier_of_its_class() const {
@@ -200,6 +239,7 @@ class Translator {
     if (name == "softmax") return softmax();
     if (name == "relu" || name == "tanh" || name == "sigmoid" || name == "gelu")
       return put("{}", name.get<std::string>());
+    if (name == "leaky_relu") return put("leaky_relu(0.2)");
     expect("activation", "linear");
   }
 
@@ -212,14 +252,22 @@ class Translator {
 
   void relu() {
     expect("max_value", nullptr);
-    for (const char* key : {"negative_slope", "threshold"}) expect(key, 0);
-    put("relu");
+    const double slope = config_->value("negative_slope", 0.0);
+    slope == 0 ? put("relu") : put("leaky_relu({})", slope);
   }
 
-  void dropout() {
-    expect("noise_shape", nullptr);
-    put("dropout({})", at("rate").get<double>());
+  void leaky_relu() {
+    put("leaky_relu({})",
+        at(config_->contains("alpha") ? "alpha" : "negative_slope").get<double>());
   }
+
+  void rescaling() {
+    if (!at("scale").is_number() || !at("offset").is_number())
+      refuse("only one scale and one offset for all channels can be imported.");
+    put("rescale({}, {})", at("scale").get<double>(), at("offset").get<double>());
+  }
+
+  void dropout() { put("dropout({})", at("rate").get<double>()); }
 
   void reshape() {
     Shape to;
@@ -277,7 +325,6 @@ class Translator {
 
   void normalization() {
     expect_last_axis();
-    for (const char* key : {"renorm", "rms_scaling"}) expect(key, false);
     const double epsilon = at("epsilon").get<double>();
     if (kind_ == "LayerNormalization") {
       put("layernorm(eps={})", epsilon);
@@ -289,7 +336,6 @@ class Translator {
   }
 
   void embedding() {
-    expect("mask_zero", false);
     put("embedding({}, tokens={})", count("output_dim"), count("input_dim"));
     weigh();
   }
@@ -297,8 +343,6 @@ class Translator {
   void lstm() {
     expect("activation", "tanh");
     expect("recurrent_activation", "sigmoid");
-    for (const char* key : {"go_backwards", "stateful", "return_state", "time_major"})
-      expect(key, false);
     put("lstm({}, last={})", count("units"), !flag("return_sequences", false));
     weigh(true, flag("use_bias", true));
   }

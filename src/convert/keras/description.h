@@ -16,6 +16,7 @@ struct KerasModel {
     bool has_bias = true;
     bool is_1d = false;
     Index number_in_class = 0;  // In Keras's order, which mixes the two sides of a block.
+    bool is_trainable = true;
   };
 
   std::string layers;

@@ -78,6 +78,18 @@ KerasModel as_described(const io::KerasFile& file, const ImportSettings& setting
   return keras;
 }
 
+// The layers that are marked as not trainable, unless all are.
+std::string untrainable_layers(const Model& model, const KerasModel& keras) {
+  std::vector<std::string> names;
+  auto described = keras.weighted.begin();
+  for (const Node& node : model.nodes()) {
+    if (described != keras.weighted.end() && !node.layer->parameters().empty() &&
+        !described++->is_trainable)
+      names.push_back(node.name);
+  }
+  return names.size() < keras.weighted.size() ? join(names, ",") : "";
+}
+
 }  // namespace
 
 void import_keras(const Job& job, const io::Path& path, const ImportSettings& settings,
@@ -96,13 +108,16 @@ void import_keras(const Job& job, const io::Path& path, const ImportSettings& se
   saved.settings = {{"model", model.canonical_spec()},
                     {"loss", std::string(name_in(kLosses, saved.task.loss))},
                     {"precision", "fp32"}};
+  saved.task.byte_scale = settings.divides_bytes ? ByteScale::kDivided : ByteScale::kUndivided;
+  if (const std::string names = untrainable_layers(model, keras); !names.empty())
+    saved.settings["untrainable"] = names;
   io::Checkpoint checkpoint{.kind = "weights",
                             .arrays = match_keras_weights(std::move(file), model, keras.weighted)};
   saved.write_to(checkpoint);
   io::write_checkpoint(out, checkpoint);
   say(job, layer_table(model, keras.input));
   for (const std::string& text : keras.notes) note(job, text);
-  fmt::print("wrote {}, with the loss {}\n", out.string(), saved.settings.at("loss"));
+  print_out("wrote {}, with the loss {}\n", out.string(), saved.settings.at("loss"));
 }
 
 }  // namespace lockstep

@@ -13,6 +13,7 @@ struct ImportSettings {
   std::string shape;
   LossKind loss = LossKind::kSoftmax;
   bool loss_is_given = false;
+  bool divides_bytes = false;
 };
 
 // Turns a Keras file into a checkpoint, and prints its layers.

@@ -6,7 +6,6 @@
 #include "io/text_file.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
-#include "src/data/documents.h"
 #include "src/data/tokenizer/encoder.h"
 
 namespace lockstep {
@@ -76,9 +75,10 @@ class EncoderRing {
 };
 
 // Returns whether the file had any text.
-bool add_plain_text(const io::Path& file, Encoder& cutter, EncoderRing& ring) {
+bool add_plain_text(const io::Path& file, const std::string& encoding, Encoder& cutter,
+                    EncoderRing& ring) {
   Passage pending{.opens = true};
-  io::read_text(file, [&](std::string_view piece) {
+  io::read_text(file, encoding, [&](std::string_view piece) {
     const Index searched = std::ssize(pending.text);
     pending.text += piece;
     if (const std::optional<Index> cut = cutter.find_cut(pending.text, searched)) {
@@ -105,19 +105,19 @@ std::string Tokenized::describe(const Tokenizer& tokenizer) const {
 }
 
 Tokenized tokenize(const Tokenizer& tokenizer, const std::vector<io::Path>& files,
-                   std::string_view field, int threads,
+                   const TextFormat& format, int threads,
                    const std::function<void(const TokenIds&)>& take) {
   Tokenized found;
   Encoder cutter(tokenizer);
   EncoderRing ring(tokenizer, threads, take);
   for (const io::Path& file : files) {
-    const bool is_json_lines = read_json_lines(file, field, [&](std::string text) {
+    const bool is_json_lines = read_json_lines(file, format, [&](std::string text) {
       if (text.empty()) return;
       ring.add({std::move(text), true, true});
       ++found.documents;
     });
     found.had_json_lines |= is_json_lines;
-    if (!is_json_lines && add_plain_text(file, cutter, ring)) ++found.documents;
+    if (!is_json_lines && add_plain_text(file, format.encoding, cutter, ring)) ++found.documents;
   }
   ring.finish();
   return found;

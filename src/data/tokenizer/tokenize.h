@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "src/data/documents.h"
 #include "src/data/tokenizer/tokenizer.h"
 
 namespace lockstep {
@@ -17,7 +18,7 @@ struct Tokenized {
 // document is a line of JSON Lines, or a whole file of plain text. Memory does not grow with the
 // files, and the number of threads changes no id.
 Tokenized tokenize(const Tokenizer& tokenizer, const std::vector<io::Path>& files,
-                   std::string_view field, int threads,
+                   const TextFormat& format, int threads,
                    const std::function<void(const TokenIds&)>& take);
 
 }  // namespace lockstep

@@ -27,11 +27,14 @@ Task prepare_images(const DataRequest& request, const ArraySettings& own, ArrayD
       moves_channels(request, own, task.input) &&
       !(inherited && task.input == inherited->task.input && !inherited->task.channels_first);
   if (task.channels_first) task.input = with_channels_last(task.input);
-  task.raw_values = own.raw_values;
+  task.arrays = own.options;
   task.byte_scale = byte_scale_of(train.inputs());
   if (inherited && inherited->task.byte_scale != ByteScale::kNone &&
       task.byte_scale != ByteScale::kNone)
     task.byte_scale = inherited->task.byte_scale;
+  if (request.resumed != nullptr && train.inputs().is_uint8())
+    task.byte_scale = request.resumed->byte_scale == ByteScale::kUndivided ? ByteScale::kUndivided
+                                                                           : ByteScale::kDivided;
   const bool varies =
       !images.crop.empty() || images.augmentation.pad > 0 || images.augmentation.flip;
   if (varies && task.input.size() != 2 && task.input.size() != 3)
@@ -61,9 +64,9 @@ Task prepare_images(const DataRequest& request, const ArraySettings& own, ArrayD
 Model read_data(const DataRequest& request, const ArraySettings& own, TrainData& data) {
   const std::optional<InheritedTask>& inherited = request.inherited;
   const DataSettings& files = request.files;
-  ArrayDataset train(files.train.inputs, files.train.labels, request.loss, own.raw_values);
+  ArrayDataset train(files.train.inputs, files.train.labels, request.loss, own.options);
   data.digests = {{"train", train.inputs().digest()}, {"train-labels", train.labels().digest()}};
-  std::optional<ArrayDataset> valid = hold_out(request, train, train.inputs().name());
+  const std::optional<Subset> held = hold_out(request, train, data);
   Task& task = data.task = prepare_images(request, own, train);
   if (inherited && inherited->keeps_outputs) task.outputs = inherited->task.outputs;
   Model model = task.build_model(request.model);
@@ -77,19 +80,14 @@ Model read_data(const DataRequest& request, const ArraySettings& own, TrainData&
            task.outputs < train.least_task().outputs || task.ids == 0 ? advice_on_outputs(request)
                                                                       : "");
   }
+  std::optional<ArrayDataset> valid;
   if (!files.valid.inputs.empty()) {
-    valid.emplace(files.valid.inputs, files.valid.labels, request.loss, own.raw_values);
+    valid.emplace(files.valid.inputs, files.valid.labels, request.loss, own.options, task.input)
+        .serve(task);
     data.digests["valid"] = valid->inputs().digest();
     data.digests["valid-labels"] = valid->labels().digest();
   }
-  data.findings = train.findings;
-  if (valid) {
-    valid->serve(task);
-    if (!files.valid.inputs.empty())
-      std::ranges::copy(valid->findings, std::back_inserter(data.findings));
-    validate_on(request, *valid, data);
-  }
-  data.train = std::make_unique<ArrayDataset>(train);
+  hand_over(request, train, valid, held, data);
   return model;
 }
 

@@ -1,6 +1,7 @@
 #include "src/data/training/data_settings.h"
 
 #include "io/misplaced.h"
+#include "src/data/data_kind.h"
 #include "src/model/spec.h"
 
 namespace lockstep {
@@ -16,15 +17,13 @@ void check_pair(const DataFiles& files, std::string_view flag, bool labelled) {
   refuse("--{}-labels needs --train-labels.", flag);
 }
 
-void check_pictures(const cli::Flags& flags, const DataSettings& data, bool are_pictures) {
+void check_picture_flags(const cli::Flags& flags, const DataSettings& data, bool are_pictures) {
   for (const char* name : {"train-labels", "target"}) {
     if (are_pictures && flags.given(name))
       refuse("--train: {} is {}, so --{} has no use: subfolders name the classes.",
              data.train.inputs.string(),
              is_directory(data.train.inputs) ? "a folder of pictures" : "a picture", name);
   }
-  if (flags.given("random-resized-crop") && !are_pictures)
-    refuse("--random-resized-crop is for a folder of pictures.");
   if (flags.given("valid") && io::holds_pictures(data.valid.inputs) != are_pictures)
     refuse("one of --train and --valid is a folder of pictures, and the other is not.");
 }
@@ -37,20 +36,29 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
   flags.topic("Data");
   flags.add("train", cli::samples(data.train.inputs), "",
             "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME, or a folder with a "
-            "subfolder of JPEG and PNG files for each class. With --target: a CSV or "
+            "subfolder of pictures for each class. With --target: a CSV or "
             "TSV file. With neither that nor labels: token ids in a .npy or .bin file, or text or "
             "JSON Lines in a file, a folder or files that match a pattern.");
   flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
   flags.add("valid", cli::samples(data.valid.inputs), "", "Validation samples.");
   flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
-  flags.add("test", cli::samples(data.test.inputs), "",
-            "Samples to score once, with the final weights.");
+  flags.add("test", cli::samples(data.test.inputs), "", "Samples to score once, with best.h5.");
   flags.add("test-labels", cli::path(data.test.labels), "", "Their classes or targets.");
   flags.topic("Data", cli::Role::kDefines);
   flags.add("valid-split", cli::number(data.valid_split, cli::kBelowOne), "",
-            "Hold out this share of the training samples for validation.");
+            "Hold out about this share of the training samples for validation, chosen by their "
+            "contents.");
   flags.add("valid-size", cli::whole(data.valid_size, 1), "",
             "Validate on at most N samples. Alone, it holds out N training samples.");
+  flags.add("split-seed",
+            {"N",
+             [&](const std::string& text) {
+               data.split_seed = cli::parse_whole(text, 0, std::numeric_limits<Index>::max());
+             },
+             [&] { return data.split_seed ? std::to_string(*data.split_seed) : ""; }},
+            "",
+            "Hold out samples by their place in the file, at random from this seed. Of a text, "
+            "hold out the end.");
   flags.add("valid-every", cli::steps(valid_every, 1), "",
             "How often to validate. Default: after each epoch.");
   add_table_flags(flags, tables_, true);
@@ -73,7 +81,15 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
             "Give each channel a mean of 0 and a deviation of 1.");
   flags.add("channels", cli::choice(arrays_.channels_first, kChannelOrders), "auto",
             "Where an image has its channels. auto takes a first axis of up to 4 for them.");
-  flags.add("raw-values", cli::on_off(arrays_.raw_values), "",
+  flags.add("transparency", cli::choice(transparency_, kTransparencies), "auto",
+            "auto keeps a picture's alpha as a fourth channel. The others put it on a ground of "
+            "that colour, or ignore alpha.");
+  flags.topic("Arrays", cli::Role::kDefines);
+  flags.add("pixel-labels", cli::on_off(arrays_.options.pixel_labels), "",
+            "Divide labels that are images of unsigned bytes by 255, as for an autoencoder.");
+  flags.add("stored-axes", cli::on_off(arrays_.options.stored_axes), "",
+            "Take the axes of a MATLAB file in the order in which h5py shows them.");
+  flags.add("raw-values", cli::on_off(arrays_.options.raw_values), "",
             "Take the numbers of an HDF5 or netCDF file as they are stored, whatever its "
             "attributes say of scale and missing values.");
   flags.topic("Text");
@@ -82,7 +98,7 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
       "Cut text with this tokenizer.json, or that of a Hugging Face folder. Checkpoints keep it.");
   flags.topic("Text", cli::Role::kDefines);
   flags.add(
-      "text-field", cli::text(corpus_.text.field, "NAME"), "text",
+      "text-field", cli::text(corpus_.text.format.field, "NAME"), "text",
       "The field of JSON Lines that holds the text. With *, such a file counts as plain text.");
   flags.add("tokens", cli::choice(corpus_.text.tokens, kTokenKinds), "words",
             "What a text is made of. A .npy file always holds ids. Give ids for nanoGPT's .bin.");
@@ -104,25 +120,24 @@ DataSettings DataFlags::resolve(const cli::Flags& flags) const {
   const bool has_labels = !data.train.labels.empty();
   const bool are_pictures = io::holds_pictures(data.train.inputs);
   if (is_table && has_labels) refuse("give --target or --train-labels, not both.");
-  for (const char* name : {"crop", "crop-pad", "flip", "normalize"}) {
-    if (flags.given(name) && !has_labels && !are_pictures)
-      refuse("--{} is for arrays, with --train-labels, and for folders of pictures.", name);
-  }
-  for (const char* name : {"channels", "raw-values"}) {
-    if (flags.given(name) && !has_labels) refuse("--{} is for arrays, with --train-labels.", name);
-  }
-  check_pictures(flags, data, are_pictures);
+  check_picture_flags(flags, data, are_pictures);
+  check_flags_suit(flags.stated(),
+                   is_table       ? kTableData
+                   : are_pictures ? kPictureData
+                   : has_labels   ? kArrayData
+                                  : kCorpusData,
+                   data.train.inputs);
   if (is_table) {
     data.kind = tables_;
   } else if (are_pictures) {
-    data.kind = PictureSettings{arrays_.images};
+    data.kind = PictureSettings{arrays_.images, transparency_};
   } else if (has_labels) {
     data.kind = arrays_;
   } else {
-    data.kind = corpus_;
+    CorpusSettings& corpus = data.kind.emplace<CorpusSettings>(corpus_);
+    corpus.text.format.encoding = tables_.encoding;
+    corpus.flags = flags.stated();
   }
-  if (flags.given("tokenizer") && !data.is_text())
-    refuse("--tokenizer is for a text, with no labels.");
   if (flags.given("tokenizer") && flags.given("tokens") && corpus_.text.tokens != TokenKind::kIds)
     refuse("give --tokens or --tokenizer, not both.");
   check_pair(data.valid, "valid", has_labels);

@@ -16,16 +16,18 @@ struct ImageSettings {
 struct ArraySettings {
   ImageSettings images;
   std::optional<bool> channels_first;
-  bool raw_values = false;
+  ArrayOptions options;
 };
 
 struct PictureSettings {
   ImageSettings images;
+  Transparency transparency = Transparency::kAuto;
 };
 
 struct CorpusSettings {
   TextSettings text;
   io::Path tokenizer;
+  std::set<std::string> flags;  // Those that the user gave. Only the files show which apply.
 };
 
 // The files of a run, and how they are read.
@@ -35,10 +37,13 @@ struct DataSettings {
   DataFiles test;
   double valid_split = 0;
   Index valid_size = 0;
+  std::optional<Index> split_seed;
   std::variant<ArraySettings, PictureSettings, TableSettings, CorpusSettings> kind;
 
   bool is_text() const { return std::holds_alternative<CorpusSettings>(kind); }
   bool validates() const { return !valid.inputs.empty() || valid_split > 0 || valid_size > 0; }
+  bool holds_out() const { return valid.inputs.empty() && validates(); }
+  std::string hold_out_flag() const { return valid_split > 0 ? "valid-split" : "valid-size"; }
 };
 
 // The flags of `train` for every kind of data, until the kind is known.
@@ -51,6 +56,7 @@ class DataFlags {
  private:
   DataSettings common_;
   ArraySettings arrays_;
+  Transparency transparency_ = Transparency::kAuto;
   TableSettings tables_;
   CorpusSettings corpus_;
 };

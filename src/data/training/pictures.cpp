@@ -1,3 +1,4 @@
+#include "io/encoding.h"
 #include "src/data/picture_dataset.h"
 #include "src/data/training/readers.h"
 
@@ -8,7 +9,9 @@ Task task_for_pictures(const DataRequest& request, const PictureSettings& own,
                        const PictureDataset& train) {
   const std::optional<InheritedTask>& inherited = request.inherited;
   const ImageSettings& images = own.images;
-  Task task = inherited ? inherited->task : Task{.input = {0, 0, 3}};
+  const bool keeps_alpha = own.transparency == Transparency::kAuto && train.first_transparent();
+  Task task = inherited ? inherited->task : Task{.input = {0, 0, keeps_alpha ? 4 : 3}};
+  task.transparency = own.transparency;
   task.loss = request.loss;
   task.crops = true;
   if (task.byte_scale == ByteScale::kNone) task.byte_scale = ByteScale::kDivided;
@@ -16,10 +19,13 @@ Task task_for_pictures(const DataRequest& request, const PictureSettings& own,
     std::ranges::copy(images.crop.empty() ? train.common_size() : parse_sides(images.crop, 1),
                       task.input.begin());
   task.centre_share = images.augmentation.resizes ? 224.0 / 256 : 1;
-  const std::vector<std::string> classes = train.classes();
+  const std::vector<std::string>& classes = train.classes();
+  const auto is_known = [&](const std::string& name) {
+    return std::ranges::count(task.classes, name, io::composed) > 0;
+  };
   if (inherited && inherited->keeps_outputs) {
     if (std::ssize(classes) > std::max<Index>(2, task.outputs) ||
-        (!task.classes.empty() && !std::ranges::includes(task.classes, classes)))
+        (!task.classes.empty() && !std::ranges::all_of(classes, is_known)))
       refuse("the subfolders of --train are not the classes of the model. {}",
              advice_on_outputs(request));
     return task;
@@ -46,32 +52,33 @@ Task task_for_pictures(const DataRequest& request, const PictureSettings& own,
 
 Model read_data(const DataRequest& request, const PictureSettings& own, TrainData& data) {
   const DataSettings& files = request.files;
-  const auto open = [&](const std::string& flag, const io::Path& path) {
-    PictureDataset pictures(path, true);
-    pictures.check_pictures(request.checks_every_sample, request.threads);
-    data.digests[flag] = pictures.digest();
-    data.findings.push_back(pictures.findings.front());
-    return pictures;
-  };
-  PictureDataset train = open("train", files.train.inputs);
-  std::optional<PictureDataset> valid = hold_out(request, train, files.train.inputs);
-  if (!files.valid.inputs.empty()) valid = open("valid", files.valid.inputs);
+  PictureDataset train(files.train, true);
+  data.digests = {{"train", train.digest()}};
+  const std::optional<Subset> held = hold_out(request, train, data);
   Task& task = data.task = task_for_pictures(request, own, train);
   Model model = task.build_model(request.model);
   if (const Index outputs = check_output(model, task, files.train.inputs); outputs != task.outputs)
     refuse("--model does not fit the data: it has {}, and the subfolders need {}. {}",
            count_of(outputs, "output"), task.outputs, advice_on_outputs(request));
   train.serve(task);
-  if (own.images.normalize && task.normalization.mean.empty()) {
+  // A camera seldom fills 16 bits, and a model learns little from values that are all near 0.
+  const bool may_be_dim =
+      train.is_deep() && !request.inherited &&
+      (request.resumed == nullptr || !request.resumed->normalization.mean.empty());
+  if ((own.images.normalize || may_be_dim) && task.normalization.mean.empty()) {
     task.normalization = measure_channels(train, task.input);
     train.serve(task);
   }
   train.augmentation = own.images.augmentation;
-  if (valid) {
-    valid->serve(task);
-    validate_on(request, *valid, data);
+  if (task.input.size() == 3 && task.input.back() == 4)
+    train.findings.front() += "; transparency is a fourth channel";
+  if (may_be_dim) train.findings.front() += "; normalised";
+  std::optional<PictureDataset> valid;
+  if (!files.valid.inputs.empty()) {
+    valid.emplace(files.valid, true).serve(task);
+    data.digests["valid"] = valid->digest();
   }
-  data.train = std::make_unique<PictureDataset>(train);
+  hand_over(request, train, valid, held, data);
   return model;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/data/training/train_data.h"
+#include "src/data/training/hold_out.h"
 
 // A reader for each kind of training data, and what they share.
 namespace lockstep {
@@ -10,30 +10,23 @@ Model read_data(const DataRequest& request, const PictureSettings& own, TrainDat
 Model read_data(const DataRequest& request, const TableSettings& own, TrainData& data);
 Model read_data(const DataRequest& request, const CorpusSettings& own, TrainData& data);
 
-// How many of the training samples or tokens go to validation.
-Index held_out(const DataSettings& data, Index size, const std::string& name);
-Index capped(const DataSettings& data, Index size);  // By --valid-size.
-
 // Returns how many outputs the model has.
 Index check_output(const Model& model, const Task& task, const std::string& labels);
 std::string_view advice_on_outputs(const DataRequest& request);
 
-// Moves samples to validation, if the settings ask for that.
+// Gives `data` its training samples, and those of `valid` or the ones that were `held` out.
 template <class Samples>
-std::optional<Samples> hold_out(const DataRequest& request, Samples& train,
-                                const std::string& name) {
-  const Index count = held_out(request.files, train.size(), name);
-  if (count == 0) return {};
-  Samples valid = train;
-  std::tie(valid.subset, train.subset) = train.subset.split(request.split_key, count);
-  return valid;
-}
-
-template <class Samples>
-void validate_on(const DataRequest& request, Samples valid, TrainData& data) {
-  if (const Index size = capped(request.files, valid.size()); size < valid.size())
-    valid.subset = valid.subset.split(request.split_key, size).first;
-  data.valid = std::make_unique<Samples>(std::move(valid));
+void hand_over(const DataRequest& request, const Samples& train, std::optional<Samples> valid,
+               const std::optional<Subset>& held, TrainData& data) {
+  if (valid) {
+    std::ranges::copy(valid->findings, std::back_inserter(data.findings));
+    limit_size(request, *valid);
+  } else if (held) {
+    valid.emplace(train).subset = *held;
+  }
+  data.findings.insert(data.findings.begin(), train.findings.begin(), train.findings.end());
+  data.train = std::make_unique<Samples>(train);
+  if (valid) data.valid = std::make_unique<Samples>(std::move(*valid));
 }
 
 }  // namespace lockstep

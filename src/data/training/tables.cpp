@@ -31,29 +31,23 @@ Model read_data(const DataRequest& request, const TableSettings& own, TrainData&
       open_table(files.train.inputs, own, inherited ? inherited->task.schema.get() : nullptr);
   TableDataset train(file, schema_for(file, request, own), own, request.loss);
   data.digests = {{"train", train.digest()}};
-  std::optional<TableDataset> valid = hold_out(request, train, file.name());
+  const std::optional<Subset> held = hold_out(request, train, data);
   if (!inherited) train.learn_features();
   if (!inherited || !inherited->keeps_outputs) train.learn_targets();
   train.bind();
-  data.findings = train.findings;
-  data.findings.push_back(train.describe_columns());
+  train.findings.push_back(train.describe_columns());
   Task& task = data.task = train.task();
   Model model = task.build_model(request.model);
   if (const Index outputs = check_output(model, task, file.name()); outputs != task.outputs)
     refuse("--model does not fit the data: it has {}, and --target needs {}. {}",
            count_of(outputs, "output"), task.outputs, advice_on_outputs(request));
-  if (valid) {
-    TableDataset scaled_alike = train;
-    scaled_alike.subset = valid->subset;
-    validate_on(request, scaled_alike, data);
-  } else if (!files.valid.inputs.empty()) {
+  std::optional<TableDataset> valid;
+  if (!files.valid.inputs.empty()) {
     io::CsvFile other = open_table(files.valid.inputs, own, task.schema.get());
     valid.emplace(other, *task.schema, own, request.loss).bind();
     data.digests["valid"] = valid->digest();
-    std::ranges::copy(valid->findings, std::back_inserter(data.findings));
-    validate_on(request, *valid, data);
   }
-  data.train = std::make_unique<TableDataset>(train);
+  hand_over(request, train, valid, held, data);
   return model;
 }
 

@@ -1,3 +1,4 @@
+#include "src/data/data_kind.h"
 #include "src/data/text_dataset.h"
 #include "src/data/tokenizer/tokenizer.h"
 #include "src/data/training/readers.h"
@@ -22,7 +23,11 @@ Model read_data(const DataRequest& request, const CorpusSettings& own, TrainData
   const std::optional<InheritedTask>& inherited = request.inherited;
   const DataSettings& files = request.files;
   TextSettings text = own.text;
-  text.tokenizer = own.tokenizer.empty() ? request.saved_tokenizer : Tokenizer::read(own.tokenizer);
+  if (!own.tokenizer.empty()) {
+    text.tokenizer = Tokenizer::read(own.tokenizer);
+  } else if (request.resumed != nullptr && request.resumed->vocabulary) {
+    text.tokenizer = request.resumed->vocabulary->tokenizer();
+  }
   text.threads = request.threads;
   const auto train = std::make_shared<Corpus>(
       files.train.inputs, text,
@@ -49,17 +54,27 @@ Model read_data(const DataRequest& request, const CorpusSettings& own, TrainData
     refuse(
         "--epoch-size draws samples at random, and this model reads its text in order. Use "
         "--valid-every.");
-  const Index kept = train->size() - held_out(files, train->size(), train->name());
-  data.train = std::make_unique<TextDataset>(train, Range{0, kept}, task);
+  auto [trained, held] = hold_out(request, *train, data);
+  data.train = std::make_unique<TextDataset>(train, std::move(trained), task);
+  unsigned kinds = train->kinds();
   if (!files.valid.inputs.empty()) {
     const auto valid = std::make_shared<Corpus>(files.valid.inputs, text, task.vocabulary);
     data.digests["valid"] = valid->digest();
     data.findings.push_back(valid->describe());
-    data.valid = std::make_unique<TextDataset>(valid, Range{0, capped(files, valid->size())}, task);
-  } else if (kept < train->size()) {
-    data.valid = std::make_unique<TextDataset>(
-        train, Range{kept, kept + capped(files, train->size() - kept)}, task);
+    kinds |= valid->kinds();
+    const Index size =
+        files.valid_size > 0 ? std::min(files.valid_size, valid->size()) : valid->size();
+    data.valid = std::make_unique<TextDataset>(valid, std::vector{Range{0, size}}, task);
+  } else if (files.holds_out()) {
+    if (held.empty())
+      refuse("--{} holds out no token of {}. Raise it.", files.hold_out_flag(), train->name());
+    data.valid = std::make_unique<TextDataset>(train, std::move(held), task);
   }
+  check_flags_suit(own.flags, kinds, train->name());
+  if (const TokenKind found = task.vocabulary->kind();
+      own.flags.contains("tokens") && found != text.tokens)
+    refuse("--tokens {} does not apply: {} {}.", name_in(kTokenKinds, text.tokens),
+           inherited ? "the model takes" : train->name() + " holds", name_in(kTokenKinds, found));
   return model;
 }
 

@@ -1,25 +1,6 @@
-#include <cmath>
-
 #include "src/data/training/readers.h"
 
 namespace lockstep {
-
-Index held_out(const DataSettings& data, Index size, const std::string& name) {
-  const Index split =
-      std::max<Index>(1, std::llround(data.valid_split * static_cast<double>(size)));
-  const Index count = !data.valid.inputs.empty() ? 0
-                      : data.valid_split > 0     ? split
-                                                 : data.valid_size;
-  if (count >= size) {
-    refuse("--valid-{} leaves none of the {} in {} to train on.",
-           data.valid_split > 0 ? "split" : "size", count_of(size, "sample"), name);
-  }
-  return count;
-}
-
-Index capped(const DataSettings& data, Index size) {
-  return data.valid_size > 0 ? std::min(size, data.valid_size) : size;
-}
 
 Index check_output(const Model& model, const Task& task, const std::string& labels) {
   const Shape& shape = model.output_shape();
@@ -58,9 +39,10 @@ Model read_data(const DataRequest& request, TrainData& data) {
   Model model =
       std::visit([&](const auto& own) { return read_data(request, own, data); }, files.kind);
   if (!files.test.inputs.empty()) {
-    data.test = read_new_data(files.test, tables != nullptr ? *tables : TableSettings(),
-                              corpus != nullptr ? corpus->text.field : "", data.task, true,
-                              request.threads);
+    const ReadSettings settings{tables != nullptr ? *tables : TableSettings(),
+                                corpus != nullptr ? corpus->text.format : TextFormat(),
+                                request.threads};
+    data.test = read_new_data(files.test, settings, data.task, true);
     std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
   }
   return model;

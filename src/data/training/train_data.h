@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "src/data/trained_on.h"
 #include "src/data/training/data_settings.h"
 
 namespace lockstep {
@@ -15,6 +16,8 @@ struct TrainData {
   std::map<std::string, std::string> digests;  // By flag, of the files that shape the run.
   std::vector<float> class_weights;            // May be empty.
   std::vector<std::string> findings;
+  std::string held_out;               // A list for the user, if any training samples are.
+  std::vector<TrainedOn> trained_on;  // The earlier stages, and this one.
 
   std::vector<const io::Array*> arrays() const;  // As in Dataset, of all three.
 };
@@ -29,12 +32,12 @@ struct DataRequest {
   const DataSettings& files;
   std::string model;
   LossKind loss;
-  Key split_key;
-  bool draws_epochs = false;         // An epoch is a random part of the samples.
-  bool checks_every_sample = false;  // Even where that takes long.
+  bool draws_epochs = false;  // An epoch is a random part of the samples.
   int threads = 1;
   std::optional<InheritedTask> inherited;
-  std::shared_ptr<const Tokenizer> saved_tokenizer;  // That of the run which is resumed.
+  const Task* resumed = nullptr;      // That of the run's checkpoint.
+  std::vector<TrainedOn> trained_on;  // What the weights have seen before.
+  bool refuses_seen_samples = false;  // Where no others can be held out.
 };
 
 // Reads the data, and builds the model for it. Refuses the two if they do not fit each other.

@@ -58,6 +58,11 @@ void add_array_checks(Checks& checks) {
          const Tensor values = on.matrix();
          return Trial{ops::Axpby{values, 0.7F, values, -0.3F, on.float_matrix()}, {values}, 12};
        }});
+  checks.push_back({"piecewise linear", 1e-6, [](Workbench& on) {
+                      const ops::PiecewiseLinear op{on.matrix(), on.matrix(), 0.7F,
+                                                    -0.2F,       on.matrix(), 0.3F};
+                      return Trial{op, {op.out}, 12};
+                    }});
   checks.push_back({"column sums", 1e-4, [](Workbench& on) {
                       const ops::ColumnSums op{on.matrix(0, 1), on.vector(on.columns), true};
                       return Trial{op, {op.sums}, 4};

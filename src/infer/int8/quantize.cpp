@@ -1,6 +1,7 @@
 #include "src/infer/int8/quantize.h"
 
 #include "src/infer/int8/calibration.h"
+#include "src/job/terminal.h"
 
 namespace lockstep {
 namespace {
@@ -39,15 +40,15 @@ void quantize(const Scoring& scoring, Index samples, bool by_entropy, const io::
   for (const auto& [name, calibration] : layers) {
     const ValueRange range =
         by_entropy ? calibration.range_by_entropy() : calibration.whole_range();
-    fmt::print(stderr, "{} takes inputs from {:.4g} to {:.4g}\n", name, range.low, range.high);
+    print_err("{} takes inputs from {:.4g} to {:.4g}\n", name, range.low, range.high);
     quantize_layer(small, name, range);
   }
   for (const io::Array* array : scoring.data->arrays()) array->check_unchanged();
   io::write_checkpoint(out, small);
-  fmt::print("wrote {}: {} in int8, {} against {} of fp32 weights\n", out.string(),
-             count_of(std::ssize(layers), "layer"),
-             format_bytes(static_cast<double>(std::filesystem::file_size(out))),
-             format_bytes(4 * static_cast<double>(scoring.replica->model.parameters().count())));
+  print_out("wrote {}: {} in int8, {} against {} of fp32 weights\n", out.string(),
+            count_of(std::ssize(layers), "layer"),
+            format_bytes(static_cast<double>(std::filesystem::file_size(out))),
+            format_bytes(4 * static_cast<double>(scoring.replica->model.parameters().count())));
 }
 
 }  // namespace lockstep

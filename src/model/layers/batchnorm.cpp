@@ -4,7 +4,7 @@ namespace lockstep {
 namespace {
 
 // Normalises each channel (the last axis) over the micro-batch. A single row has no variance, so it
-// uses the running statistics, as evaluation does.
+// uses the running statistics, as evaluation and a frozen layer do.
 class BatchNormLayer : public Layer {
  public:
   explicit BatchNormLayer(const LayerSetup& setup)
@@ -54,9 +54,10 @@ class BatchNormLayer : public Layer {
       context.run(ops::ColumnSums{grad_gain, gain_.gradient, true});
     }
     if (context.grad_input.empty()) return;
-    context.run(ops::BatchNormBackward{x, moments_, gain_.values, x.rows > 1 ? grad_bias : Tensor(),
-                                       x.rows > 1 ? grad_gain : Tensor(), context.grad_output,
-                                       context.grad_input});
+    const bool is_of_batch = x.rows > 1 && !running_.is_frozen;
+    context.run(ops::BatchNormBackward{
+        x, moments_, gain_.values, is_of_batch ? grad_bias : Tensor(),
+        is_of_batch ? grad_gain : Tensor(), context.grad_output, context.grad_input});
   }
 
  private:
@@ -64,7 +65,7 @@ class BatchNormLayer : public Layer {
     const ConstTensor& x = context.input;
     ops::BatchNormMoments moments{
         .x = x, .running = running_.values, .moments = moments_, .epsilon = epsilon_};
-    if (context.pass.training) {
+    if (context.pass.training && !running_.is_frozen) {
       context.run(ops::BatchNormSums{x, sums_});
       moments.sums = sums_;
       moments.report = running_.gradient;

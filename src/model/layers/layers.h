@@ -44,6 +44,8 @@ Layers make_dropout(const LayerSetup& setup);
 Layers make_embedding(const LayerSetup& setup);
 Layers make_flatten(const LayerSetup& setup);
 Layers make_gelu(const LayerSetup& setup);
+Layers make_leaky_relu(const LayerSetup& setup);
+Layers make_rescale(const LayerSetup& setup);
 Layers make_globalpool(const LayerSetup& setup);
 Layers make_layernorm(const LayerSetup& setup);
 Layers make_lstm(const LayerSetup& setup);

@@ -39,7 +39,8 @@ class Positions : public PointwiseLayer {
                .shape = {rows, setup.input.back()},
                .initial_bound = kTransformerBound,
                .unit_shape = {setup.input.back(), 1},
-               .is_embedding = true} {
+               .is_embedding = true,
+ .unused_values = (rows - setup.input.front()) * setup.input.back()} {
     traits_.epilogue.bias = &table_;
     parameters_ = {&table_};
     announced_ = {&table_};

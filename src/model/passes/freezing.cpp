@@ -21,10 +21,9 @@ bool is_named_by(const std::string& name, const std::string& pattern) {
 }  // namespace
 
 void freeze_matching(const std::vector<Parameter*>& parameters, const std::string& pattern) {
-  bool found = false;
+  bool found = pattern == "none";
   for (Parameter* parameter : parameters) {
-    if (parameter->role == Parameter::Role::kStatistics || !is_named_by(parameter->name, pattern))
-      continue;
+    if (!is_named_by(parameter->name, pattern)) continue;
     if (parameter->role == Parameter::Role::kTable && !parameter->is_operand)
       refuse("--freeze: {} belongs to a softmax tree, which cannot be frozen.", parameter->name);
     found = parameter->is_frozen = true;

@@ -86,7 +86,7 @@ std::string grid(const Axis& across, const Axis& up, std::string_view x_label) {
 
 std::string escaped(std::string_view text) {
   std::string safe;
-  for (const char letter : io::as_utf8(text)) {
+  for (const char letter : io::without_controls(text)) {
     const bool is_special = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
     safe += is_special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
   }

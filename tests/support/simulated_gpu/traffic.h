@@ -37,6 +37,7 @@ inline double traffic(const ops::ActivationBackward& op) {
 }
 inline double traffic(const ops::EpilogueBackward& op) { return traffic(op.activation); }
 inline double traffic(const ops::Axpby& op) { return bytes_in(op.x, op.y, op.out, op.copy); }
+inline double traffic(const ops::PiecewiseLinear& op) { return bytes_in(op.in, op.out, op.sign); }
 inline double traffic(const ops::SwiGlu& op) { return bytes_in(op.in, op.out); }
 inline double traffic(const ops::SwiGluBackward& op) {
   return bytes_in(op.in, op.grad_output, op.grad_input);
