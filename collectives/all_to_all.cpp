@@ -75,7 +75,8 @@ class AllToAllEngine : public Executor {
         transport_(transport) {}
 
   void start(const Reduction& reduction) override {
-    for_each_piece(std::ssize(reduction.output), kSegment, [&](Range range) { waiting_.push_back(reduction.part(range)); });
+    for_each_piece(std::ssize(reduction.output), kSegment,
+                   [&](Range range) { waiting_.push_back(reduction.part(range)); });
   }
   bool progress() override { return false; }
   bool is_idle() const override { return waiting_.empty(); }

@@ -48,7 +48,9 @@ void Executor::start(const Reduction& reduction) {
 }
 
 void Executor::share_scratch() {
-  const auto bytes_for = [](const Lane& lane) { return lane.idle() ? 0 : round_up(lane.queue.front().schedule->scratch_bytes, 256); };
+  const auto bytes_for = [](const Lane& lane) {
+    return lane.idle() ? 0 : round_up(lane.queue.front().schedule->scratch_bytes, 256);
+  };
   Index total = 0;
   for (const Lane& lane : lanes_) total += bytes_for(lane);
   Bytes left = shared_scratch_.at_least(total, device_, stream_);
@@ -71,7 +73,8 @@ bool Executor::advance(int number) {
   Lane& lane = lanes_[number];
   if (lane.idle() || (lane.exchanging && !transport_->complete(number))) return false;
   const Schedule& schedule = *lane.queue[lane.current].schedule;
-  if (pipeline_.is_eager) lane.scratch = lane.own_scratch.at_least(schedule.scratch_bytes, device_, stream_);
+  if (pipeline_.is_eager)
+    lane.scratch = lane.own_scratch.at_least(schedule.scratch_bytes, device_, stream_);
   const Round& round = schedule.rounds[lane.next_round];
   for (const Action& action : round.actions) run(lane, action);
   lane.exchanging = !round.sends.empty() || !round.receives.empty();

@@ -75,8 +75,12 @@ struct Reading {
     const auto is_quoted = [&](const Row& row) {
       return text.find('"' + row[0] + '"' + delimiter) != std::string_view::npos;
     };
+    const auto skips = [](const Row& row, const Row& next) {
+      return number_in(next[0], '.') != number_in(row[0], '.').value_or(NAN) + 1;
+    };
+    const bool counts = below.size() > 3 && std::ranges::adjacent_find(below, skips) == below.end();
     std::set<std::string_view> seen;
-    return (delimiter != ',' || is_quoted(rows[header]) || is_quoted(below[0]) ||
+    return (delimiter != ',' || counts || is_quoted(rows[header]) || is_quoted(below[0]) ||
             !is_number(below[0][0])) &&
            std::ranges::all_of(below, [&](const Row& row) { return seen.insert(row[0]).second; });
   }

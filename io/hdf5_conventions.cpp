@@ -59,7 +59,7 @@ void find_missing_marks(const Handle& file, const Handle& dataset, bool is_unsig
   const ElementType& type = layout.type;
   const bool is_float = type.kind == ElementType::Kind::kFloat;
   // An attribute is often a double, and -999.9 is another number as a float.
-  const auto as_stored = [&](double mark) -> double {
+  const auto in_stored_type = [&](double mark) -> double {
     if (is_float && type.bytes == 4 && std::abs(mark) <= std::numeric_limits<float>::max())
       return static_cast<float>(mark);
     return is_unsigned && mark < 0 ? mark + std::exp2(8 * type.bytes) : mark;
@@ -71,7 +71,7 @@ void find_missing_marks(const Handle& file, const Handle& dataset, bool is_unsig
   if (layout.missing.empty() && is_netcdf) layout.missing = default_fill(type);
   std::ranges::copy(numbers_attribute(dataset, "missing_value"),
                     std::back_inserter(layout.missing));
-  std::ranges::transform(layout.missing, layout.missing.begin(), as_stored);
+  std::ranges::transform(layout.missing, layout.missing.begin(), in_stored_type);
 
   for (const std::string_view name : {"valid_min", "valid_max", "valid_range"}) {
     std::vector<double> ends = numbers_attribute(dataset, name.data());
@@ -85,7 +85,8 @@ void find_missing_marks(const Handle& file, const Handle& dataset, bool is_unsig
     for (size_t i = 0; i < ends.size(); ++i) {
       const bool is_least = (name != "valid_max" && i == 0) != (is_unpacked && layout.scale < 0);
       (is_least ? layout.least_valid : layout.most_valid) =
-          is_unpacked ? std::round((ends[i] - layout.offset) / layout.scale) : as_stored(ends[i]);
+          is_unpacked ? std::round((ends[i] - layout.offset) / layout.scale)
+                      : in_stored_type(ends[i]);
     }
   }
 }

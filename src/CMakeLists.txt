@@ -66,5 +66,5 @@ target_link_libraries(lockstep_main PRIVATE lockstep_src)
 
 add_executable(lockstep $<TARGET_OBJECTS:lockstep_main>)
 target_link_libraries(lockstep PRIVATE lockstep_src lockstep_gpu)
-target_link_options(lockstep PRIVATE LINKER:--build-id)
+target_link_options(lockstep PRIVATE LINKER:--build-id=sha1)
 set_target_properties(lockstep PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -16,7 +16,7 @@ network = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)).to(de
 optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
 
 model = DistributedDataParallel(network)
-state = lockstep.torch.register(model, codec="1bit")
+state = lockstep.torch.register(model)
 parts = {"model": model, "optimizer": optimizer, "lockstep": state}
 if os.path.exists("checkpoint.pt"):
     for name, saved in torch.load("checkpoint.pt", device, weights_only=True).items():

@@ -11,7 +11,7 @@ from torch import nn
 
 class Lockstep(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, module: nn.Module) -> None:
-        self.state = lockstep.torch.register(trainer.strategy.model, codec="1bit")
+        self.state = lockstep.torch.register(trainer.strategy.model)
         self.state.step = trainer.global_step
 
 

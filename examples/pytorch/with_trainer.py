@@ -14,7 +14,7 @@ class Lockstep(transformers.TrainerCallback):
         self.trainer = trainer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        self.state = lockstep.torch.register(self.trainer.model_wrapped, codec="2bit")
+        self.state = lockstep.torch.register(self.trainer.model_wrapped)
         self.state.step = state.global_step
 
 

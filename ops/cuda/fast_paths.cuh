@@ -60,7 +60,6 @@ LOCKSTEP_FAST_PATH(EpilogueBackward, EachType<8>) {
   slot(kFloatVectors, op.grad_bias);
 }
 LOCKSTEP_FAST_PATH(Dropout, EachType<16>) { slot(0, op.in, op.out); }
-LOCKSTEP_FAST_PATH(PiecewiseLinear, EachType<8>) { slot(0, op.in, op.out, op.sign); }
 LOCKSTEP_FAST_PATH(SwiGlu, EachType<8>) { slot(0, op.in, op.out); }
 LOCKSTEP_FAST_PATH(SwiGluBackward, EachType<8>) { slot(0, op.in, op.grad_output, op.grad_input); }
 

@@ -128,7 +128,9 @@ class Exchange:
             span = flat[start : batch[-1].offset + batch[-1].length]
             values = span.float()
             pieces = [values[part.offset - start :][: part.length] for part in batch]
-            sums = [(piece, part.codec, part.key) for piece, part in zip(pieces, batch, strict=True)]
+            sums = [
+                (piece, part.codec, part.key) for piece, part in zip(pieces, batch, strict=True)
+            ]
             tables = [
                 piece.view(-1, part.row_length)
                 for piece, part in zip(pieces, batch, strict=True)

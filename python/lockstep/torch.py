@@ -47,7 +47,9 @@ class State:
                 asked, parameter.dim(), parameter.numel(), id(parameter) in embeddings
             )
             is_table = id(parameter) in embeddings or (
-                id(parameter) not in dense and parameter.dim() > 1 and parameter.shape[-1] >= _NARROWEST_ROW
+                id(parameter) not in dense
+                and parameter.dim() > 1
+                and parameter.shape[-1] >= _NARROWEST_ROW
             )
             has_rows = is_table and chosen in _BLOCK_CODECS
             self._plans[id(parameter)] = number, chosen, parameter.shape[-1] if has_rows else 0

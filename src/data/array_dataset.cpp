@@ -202,6 +202,12 @@ void ArrayDataset::choose_divisor(const Task& task) {
                            ? inputs().is_uint8() && spread.most > 1
                            : are_pixels && task.byte_scale == ByteScale::kDivided;
   divisor_ = divides && task.ids == 0 ? 255 : 1;
+  if (!divides && task.ids == 0 && task.byte_scale == ByteScale::kDivided &&
+      spread.most > kLargestCount)
+    refuse(
+        "{} has values from {:.4g} to {:.4g}, and the model was trained on unsigned bytes divided "
+        "by 255. Save them as such, or from 0 to 1.",
+        inputs().name(), spread.least, spread.most);
 }
 
 void ArrayDataset::describe() {
@@ -209,13 +215,6 @@ void ArrayDataset::describe() {
   std::string& text = findings.front();
   if (transposes_) text += "; channels first, moved last";
   if (divisor_ != 1) text += "; divided by 255";
-  const io::Array::Spread& spread = inputs().spread();
-  if (divisor_ == 1 && task_.ids == 0 && task_.byte_scale == ByteScale::kDivided &&
-      std::max(spread.most, -spread.least) > 2)
-    text += fmt::format(
-        "; taken as they are, from {:.4g} to {:.4g}, although the model was trained on unsigned "
-        "bytes divided by 255",
-        spread.least, spread.most);
   if (!files_->labels) return;
   findings.push_back(labels().describe());
   if (divides_targets_) findings.back() += "; divided by 255";
@@ -223,9 +222,8 @@ void ArrayDataset::describe() {
   findings.back() +=
       fmt::format("; {}classes from 0 to {}", labels().sample_size() > 1 ? "one-hot rows of " : "",
                   with_commas(least_.outputs - 1));
-  if (classes_seen_ > kFewClasses && 10 * classes_seen_ < 9 * least_.outputs)
-    findings.back() += fmt::format(", of which only {} occur. If they are amounts, use --loss mse",
-                                   with_commas(classes_seen_));
+  if (has_amounts())
+    findings.back() += fmt::format(", of which {} occur", with_commas(classes_seen_));
 }
 
 void ArrayDataset::serve(const Task& task) {

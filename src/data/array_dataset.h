@@ -29,6 +29,9 @@ class ArrayDataset : public SampleFile {
 
   // The input shape and the smallest number of outputs that these files need.
   const Task& least_task() const { return least_; }
+  bool has_amounts() const {
+    return look_like_amounts(classes_seen_, static_cast<double>(least_.outputs));
+  }
   // From now on, `read` prepares samples for `task`. Refuses files that do not fit it.
   void serve(const Task& task);
 

@@ -12,6 +12,11 @@ namespace lockstep {
 // Whole numbers that make more classes than this may well be amounts.
 constexpr Index kFewClasses = 20;
 
+// Classes are numbered with few gaps. `span` is how many whole numbers their range holds.
+constexpr bool look_like_amounts(Index different, double span) {
+  return different > kFewClasses && static_cast<double>(different) < 0.9 * span;
+}
+
 // The host buffers of a batch, filled sample after sample. Those that are not needed are empty.
 struct SampleBuffers {
   Floats inputs;

@@ -31,7 +31,10 @@ void add_table_flags(cli::Flags& flags, TableSettings& settings, bool trains) {
   }
   flags.add("missing", cli::choice(settings.missing, kMissing), "error",
             "For an empty cell: refuse the file, take the feature's mean, or leave the row out.");
-  flags.add("encoding", cli::text(settings.encoding, "NAME"), "", fmt::format("The encoding of a table or a text with no byte-order mark, such as windows-1252 or shift_jis. Default: {}.", trains ? "UTF-8" : "that of training"));
+  flags.add("encoding", cli::text(settings.encoding, "NAME"), "",
+            fmt::format("The encoding of a table or a text with no byte-order mark, such as "
+                        "windows-1252 or shift_jis. Default: {}.",
+                        trains ? "UTF-8" : "that of training"));
   flags.topic("Tables");
   flags.add("delimiter", cli::choice(settings.delimiter, kDelimiters), "auto",
             "The column separator.");

@@ -10,6 +10,7 @@ RunLog::RunLog(const Job& job, const RunFolder& folder, const SavedRun& run, con
       folder_(folder),
       run_(run),
       first_step_(run.state.step),
+      changes_settings_(start.changes_settings),
       running_{"running", start.flops_per_step, start.bytes_per_step},
       metrics_(folder / "metrics.jsonl", first_step_, folder.holds_lease()),
       progress_(first_step_, start.total_steps),
@@ -31,12 +32,12 @@ void RunLog::write(const Json& summary, bool is_last) {
   has_ended_ = is_last;
 }
 
-void RunLog::mark_running(bool resumes, const std::string& held_out) {
+void RunLog::mark_running(const std::string& held_out) {
   const io::Path list = folder_ / kHeldOut;
   const auto kind = io::OutputKind::starting_with("a list of samples", kHeldOutStart);
   if (!held_out.empty()) io::check_replaceable("--out", list, kind);
   write(take_figures(), false);
-  if (resumes) starts_.write_pending(folder_.holds_lease());
+  if (changes_settings_) starts_.write_pending(folder_.holds_lease());
   if (!held_out.empty()) {
     io::replace_file(list, held_out, folder_.holds_lease());
   } else if (kind.recognizes(list)) {

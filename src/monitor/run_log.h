@@ -20,6 +20,7 @@ class RunLog {
     double bytes_per_step;  // An estimate, until a step has been taken.
     double bytes_saved;     // In each step, by the codec or by local steps.
     StartsLog::Recalled flags;
+    bool changes_settings;  // From those of the checkpoint that it resumes.
   };
 
   RunLog(const Job& job, const RunFolder& folder, const SavedRun& run, const Start& start);
@@ -28,7 +29,7 @@ class RunLog {
   RunLog& operator=(const RunLog&) = delete;
 
   // `held_out` is the list of such samples, if there are any.
-  void mark_running(bool resumes, const std::string& held_out);
+  void mark_running(const std::string& held_out);
   // `bytes_per_step` is the mean, as it is now known.
   void add(const StepReport& report, double bytes_per_step);
   void erase_bar() { progress_.erase_bar(); }
@@ -49,6 +50,7 @@ class RunLog {
   const RunFolder& folder_;
   const SavedRun& run_;
   Index first_step_;
+  bool changes_settings_;
   Outcome running_;
   MetricsLog metrics_;
   Progress progress_;

@@ -79,6 +79,7 @@ class Supervisor {
 
   int run() {
     Json summary;
+    bool failed_at_signal = false;
     for (Words hosts = cluster_.first_hosts(); !was_signalled() && has_enough(hosts);
          hosts = cluster_.those_that_answer(cluster_.all_hosts)) {
       if (restarts_ > 0)
@@ -86,7 +87,8 @@ class Supervisor {
                   count_of(std::ssize(cluster_.all_hosts), "node"), join(hosts, " "));
       const Ending ending = launch(hosts);
       const bool is_lost = lost_a_rank(ending);
-      const bool is_cancelled = is_lost && cluster_.is_cancelled(was_signalled());
+      failed_at_signal = was_signalled();
+      const bool is_cancelled = is_lost && cluster_.is_cancelled(failed_at_signal);
       const bool restarts = is_lost && !is_cancelled && may_restart();
       summary = failure_of(ending, is_lost);
       if (restarts || is_cancelled) {
@@ -98,7 +100,7 @@ class Supervisor {
       if (!restarts) return is_lost ? 1 : ending.status;
       setenv("LOCKSTEP_RESTARTS", std::to_string(++restarts_).c_str(), 1);
     }
-    const bool is_stopped = was_signalled();
+    const bool is_stopped = was_signalled() && !failed_at_signal;
     if (is_stopped)
       print_err("Stopped before the next launch. The same command resumes the run.\n");
     is_stopped ? write_status(summary, "stopped") : write(summary);

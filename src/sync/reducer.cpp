@@ -145,7 +145,8 @@ Reducer::Result Reducer::finish(unsigned requests) {
   wait_for_buckets();
   Result result = merge_records();
   if (result.bad_shard >= 0 || (result.requests & kDropRequest) != 0) return result;
-  if (plan_.exchanges() && is_below_16_bits(plan_.compressed.codec)) parameters_.clear_unused(stream_, output());
+  if (plan_.exchanges() && is_below_16_bits(plan_.compressed.codec))
+    parameters_.clear_unused(stream_, output());
   result.sum = summed_gradient();
   if (vote_) vote_->keep_momenta();
   return result;

@@ -47,6 +47,7 @@ DataRequest request_data(const StartingPoint& start, const TrainSettings& settin
   } else if (start.initial_model) {
     request.inherited = {start.initial_model->task, !settings.replace_last};
   }
+  request.has_default_loss = settings.sources.at("loss") == cli::Source::kDefault;
   if (saved) {
     request.resumed = &saved->task;
     request.trained_on = saved->trained_on;
@@ -87,8 +88,7 @@ void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRu
 
 }  // namespace
 
-void RunDefinition::prepare(Model& built, const TrainSettings& settings,
-                            Precision precision) const {
+void RunDefinition::prepare(Model& built, Precision precision) const {
   if (!settings.freeze.empty()) built.freeze(settings.freeze);
   take_stored_types(built.parameters(), start.weights());
   built.set_precision(precision);
@@ -104,12 +104,12 @@ Index evaluation_block_for(const TrainSettings& settings, const Task& task) {
                    settings.micro_batch > 0 ? settings.micro_batch : settings.batch});
 }
 
-RunDefinition define_run(StartingPoint& start, TrainSettings& settings, const Hardware& hardware,
+RunDefinition define_run(StartingPoint& start, const TrainSettings& given, const Hardware& hardware,
                          Notes& notes) {
   std::optional<SavedRun>& saved = start.saved;
   TrainData data;
-  Model model = read_data(request_data(start, settings, hardware.threads), data);
-  resolve_length(settings, data.train->size(), notes);
+  Model model = read_data(request_data(start, given, hardware.threads), data);
+  const TrainSettings settings = resolve_length(given, data.train->size(), notes);
   data.class_weights = class_weights_for(settings.class_weights, data);
   if (start.initial) {
     data.digests["init"] = start.initial_digest;
@@ -136,8 +136,8 @@ RunDefinition define_run(StartingPoint& start, TrainSettings& settings, const Ha
   run.settings["model"] = model.canonical_spec();
   run.settings["precision"] = name_in(kPrecisions, precision);
   run.origin = {version(), build_digest(), hardware.device->model()};
-  RunDefinition defined{std::move(model), std::move(data), std::move(run), start};
-  defined.prepare(defined.model, settings, precision);
+  RunDefinition defined{std::move(model), std::move(data), std::move(run), start, settings};
+  defined.prepare(defined.model, precision);
   const Parameters& parameters = defined.model.parameters();
   defined.run.plan = saved && unchanged(*saved, defined.run, {"shards", "allreduce", "codec"})
                          ? continue_exchange(saved->plan, settings.exchange, hardware, parameters)

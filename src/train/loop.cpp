@@ -36,7 +36,9 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
     log_ = std::make_unique<RunLog>(
         job, *folder_, run,
         RunLog::Start{total_steps_, flops_of_step(0), bytes, trainer.fp32_bytes_per_step() - bytes,
-                      settings.recalled});
+                      settings.recalled,
+                      start.saved && (start.saved->settings != run.settings ||
+                                      start.saved->digests != run.digests)});
   });
 }
 
@@ -76,7 +78,7 @@ void TrainLoop::begin(bool resumes) {
     return say(job_, fmt::format(
                          "the run in {} has already reached --stop-after. Leave that out to go on.",
                          folder));
-  run_on_leader(job_, [&] { log_->mark_running(resumes, data_.held_out); });
+  run_on_leader(job_, [&] { log_->mark_running(data_.held_out); });
   if (resumes)
     return say(job_, fmt::format("resuming the run in {} from step {}.", folder, state_.step));
   // A run that depends on the file of --init saves at once, before that can change.

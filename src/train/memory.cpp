@@ -41,7 +41,7 @@ class Estimate {
       if (scored != nullptr) passes.merge(evaluation_passes(task, *scored, block));
     }
     Model model = Task(task).build_model(defined.run.settings.at("model"));
-    defined.prepare(model, settings, settings.precision.value_or(defined.precision()));
+    defined.prepare(model, settings.precision.value_or(defined.precision()));
     blocks = recomputable_blocks(model.graph()).size();
     capacity = {.samples = std::max(sampler.micro_batch(), passes.rbegin()->samples),
                 .batch = settings.batch,

@@ -284,7 +284,7 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
 }
 
 // Small data needs small batches and many epochs to get enough steps. Neither depends on the ranks.
-void resolve_length(TrainSettings& settings, Index samples, Notes& notes) {
+TrainSettings resolve_length(TrainSettings settings, Index samples, Notes& notes) {
   constexpr Index kEnoughSteps = 5000;
   constexpr Index kLargestBatch = 256;
   constexpr Index kFewestEpochs = 10;
@@ -310,6 +310,7 @@ void resolve_length(TrainSettings& settings, Index samples, Notes& notes) {
                                        kFewestEpochs, 200));
   if (!chosen.empty())
     notes.push_back(fmt::format("for this data, it takes {}.", join(chosen, " and ")));
+  return settings;
 }
 
 }  // namespace lockstep

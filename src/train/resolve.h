@@ -5,8 +5,8 @@
 
 // The one place where a run's settings are merged. From the weakest to the strongest, they come
 // from the defaults, the defaults for fine-tuning, the model of --init, the checkpoint, the run's
-// last start, the config file and the command line. It takes two calls, since the flags say where
-// the checkpoint is.
+// last start, the config file and the command line. It takes three calls, since the flags say where
+// the checkpoint and the data are.
 namespace lockstep {
 
 // Every rank calls it. Without --train, it takes the files and other local flags of the last start.
@@ -19,6 +19,6 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
                                Notes& notes);
 
 // Once the data is read: a batch and a number of epochs that suit it, where none are given.
-void resolve_length(TrainSettings& settings, Index samples, Notes& notes);
+TrainSettings resolve_length(TrainSettings settings, Index samples, Notes& notes);
 
 }  // namespace lockstep

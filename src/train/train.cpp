@@ -122,14 +122,15 @@ ExitStatus train(Job& job, TrainFlags& flags) {
 
   Notes notes;
   StartingPoint start = find_starting_point(job, local, notes);
-  TrainSettings settings = get_and_share_errors(job, [&] {
+  TrainSettings given = get_and_share_errors(job, [&] {
     return resolve_settings(flags, start.saved ? &*start.saved : nullptr,
                             start.initial_model ? &*start.initial_model : nullptr, notes);
   });
-  for (DataFiles* files : {&settings.data.train, &settings.data.valid, &settings.data.test})
+  for (DataFiles* files : {&given.data.train, &given.data.valid, &given.data.test})
     check_pictures(job, *files, true, hardware.threads);
   RunDefinition defined =
-      get_and_share_errors(job, [&] { return define_run(start, settings, hardware, notes); });
+      get_and_share_errors(job, [&] { return define_run(start, given, hardware, notes); });
+  const TrainSettings& settings = defined.settings;
   const TrainData& data = defined.data;
   SavedRun& run = defined.run;
   check_same_data(job, data);

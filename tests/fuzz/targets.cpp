@@ -126,7 +126,8 @@ void read_config(std::string_view input) {
 
 void read_picture(std::string_view input) {
   const io::Picture picture = io::decode_picture(input, "input");
-  const Index size = std::visit([](const auto& values) { return std::ssize(values); }, picture.values);
+  const Index size =
+      std::visit([](const auto& values) { return std::ssize(values); }, picture.values);
   hold(size > 0 && size == picture.channels * picture.height * picture.width,
        "its pixels do not fill it");
 }
@@ -152,7 +153,7 @@ std::vector<FuzzTarget> fuzz_targets() {
       {"csv",
        unless_refused<read_table>,
        {"a,b,c\n1.5,x,\"p \"\"q\"\"\"\n-2,y,r\r\n3e2,x,r\n",
-        "Title;;\nx;y;z\n1,5;0;\xe9\n2,25;1;e\n",
+        "Title;;\nx;y;z\n1,5;0;\xc3\xa9\n2,25;1;e\n",
         "\xff\xfe"
         "1\0\t\0"
         "0\0\n\0"

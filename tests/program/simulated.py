@@ -21,7 +21,9 @@ def made_up_data(project, example, samples):
         text = ["--train", "text.txt", "--valid", "text.txt"]
         return text if example == "gpt" else ["--train", "ids.npy"]
     shape, classes = ((256, 256, 3), 1000) if example == "resnet50" else ((28, 28), 10)
-    np.lib.format.open_memmap(project.folder / "images.npy", "w+", np.uint8, (samples, *shape))
+    np.lib.format.open_memmap(project.folder / "images.npy", "w+", np.uint8, (samples, *shape))[
+        0
+    ] = 255
     np.save(project.folder / "labels.npy", np.full(samples, classes - 1))
     return [
         *["--train", "images.npy", "--train-labels", "labels.npy"],

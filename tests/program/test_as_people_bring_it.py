@@ -7,7 +7,6 @@ import time
 import h5py
 import numpy as np
 import pytest
-from launch import ROOT, Project, Run
 
 CONV = "conv(4,3) relu globalpool dense(outputs)"
 TEXT = {"model": "embedding(8) flatten dense(outputs)", "train_labels": None}
@@ -160,14 +159,6 @@ def test_tables_as_pandas_r_and_numpy_write_them(tables):
         run = tables.train(train=write(tables, header, cells, mark))
         assert run.digest == clean and "numbers: " in run.log, header
     assert tables.train(train=write(tables, None, rows, " "), target=3).digest == clean
-
-
-@pytest.mark.parametrize("name, step", [("X", 1), ("customer_id", 37)])
-def test_a_column_of_ids_gets_a_word(tables, name, step):
-    rows = [[step * i, *row] for i, row in enumerate(tables.rows)]
-    run = tables.train(train=write(tables, f"{name},a,b,kind", rows))
-    assert f"should not learn: {name}. Leave such columns out with --ignore" in run.log
-    assert "--ignore" not in tables.train(train="t.csv", ignore=name).log
 
 
 @pytest.mark.parametrize("mark", ["NA", "NaN", "<NA>", "#N/A"])

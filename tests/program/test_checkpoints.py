@@ -36,6 +36,7 @@ def test_h5py_reads_a_checkpoint_and_gets_the_same_digest(project):
 def test_keep_limits_the_numbered_checkpoints(project):
     run = project.train(checkpoint_every=5, keep=2, valid=None, valid_labels=None)
     assert sorted(path.name for path in run.folder.glob("*.h5")) == [
+        "best.h5",
         "checkpoint-25.h5",
         "checkpoint-27.h5",
         "latest.h5",

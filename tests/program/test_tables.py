@@ -47,8 +47,7 @@ WAYS = {
     "all quoted": saved(quoting=csv.QUOTE_ALL),
     "mark": saved(quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
     "utf-16": saved(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
-    "utf-16 with no mark": saved().encode("utf-16-be"),
-    "german excel": saved(comma=True, delimiter=";", lineterminator="\r\n").encode("cp1252"),
+    "german excel": saved(comma=True, delimiter=";", lineterminator="\r\n").encode("utf-8-sig"),
     "blank rows": "\n\n" + saved().replace("\n", "\n,,,\n\n", 5) + " \n",
     "title": "Houses, by kind\nas of May\n\n" + saved(),
     "padded title": "kind;;;\n;;;\n" + saved(delimiter=";"),
@@ -111,11 +110,11 @@ def test_it_equals_training_on_the_arrays_that_numpy_makes_of_it(table):
         (with_cell(9, 0, "12,5 k"), {}, 'line 10, column "Größe": "12,5 k" is not a number'),
         (with_cell(9, 0, "12,5"), {}, "not a number with a decimal point"),
         (with_cell(9, 0, "1e39"), {}, "too large"),
-        (with_cell(0, 1, "größe"), {}, "more than one column"),
+        (with_cell(0, 1, "kind"), {"target": "kind"}, "several columns"),
         (saved() + "1,2\n", {}, "line 92 has 2 cells"),
         (saved() + '1,2,"Rome\n', {}, "line 92: a quote is never closed"),
         (saved([HEADER[1:], *ROWS]), {}, "line 1 has 3 cells"),
-        (saved().encode() + saved(ROWS).encode("cp1252"), {}, "some of its text is UTF-8"),
+        (saved().encode() + saved(ROWS).encode("cp1252"), {}, "see line 92. Give its --encoding"),
         (saved([HEADER]), {}, "no rows"),
         (saved(ROWS), {}, "no header"),
         (saved(), {"target": "knid"}, 'Did you mean "kind"'),
@@ -123,7 +122,7 @@ def test_it_equals_training_on_the_arrays_that_numpy_makes_of_it(table):
         (saved(), {"target": None}, "--target"),
         (
             saved([["id", *HEADER], *([f"n{i}", *row] for i, row in enumerate(ROWS))]),
-            {},
+            {"categorical": "id"},
             "--ignore",
         ),
         ("a;kind\n1,250;x\n2,500;y\n", {}, "thousands separator"),
@@ -161,7 +160,7 @@ def test_empty_cells_can_be_dropped_or_filled(table):
 def test_rows_that_span_the_pieces_in_which_a_file_is_read(table):
     rows = [HEADER, *([a, b, c + "\r\n" + "é" * 90, d] for a, b, c, d in ROWS * 300)]
     digests = {
-        table(saved(rows, lineterminator=end).encode(code)).train(batch=4096).digest
+        table(saved(rows, lineterminator=end).encode(code)).train(batch=4096, encoding=code).digest
         for end, code in (("\r\n", "utf-8"), ("\n", "utf-16"), ("\r", "cp1252"))
     }
     assert len(digests) == 1

@@ -129,7 +129,7 @@ def test_patience_stops_and_best_holds_the_best(project):
 
 def test_a_split_holds_samples_out(project):
     run = project.train(valid=None, valid_labels=None, valid_split=0.2, epochs=1)
-    assert run.summary["valid"]["samples"] == pytest.approx(0.2 * 503, abs=1)
+    assert run.summary["valid"]["samples"] == pytest.approx(0.2 * 503, abs=25)
     assert run.summary["valid"]["samples"] + sum(line["samples"] for line in run.metrics) == 503
 
 

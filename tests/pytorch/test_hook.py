@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import resource
 import time
 
 import lockstep
@@ -211,3 +212,49 @@ def test_mistakes_are_named():
         return True
 
     assert on_ranks(2, work) == [True, True]
+
+
+@pytest.mark.parametrize("width", [5, 72, 576])
+def test_rows_with_no_gradient_on_any_rank_get_none(width):
+    def work(rank):
+        model, _ = wrapped("2bit", nn.Embedding(1000, width))
+        ids = 2 * batch(rank, 0)
+        model(ids).square().sum().backward()
+        return set(ids.tolist()), set(model.module.weight.grad.any(1).nonzero().flatten().tolist())
+
+    results = on_ranks(3, work)
+    assert all(moved == set().union(*(ids for ids, _ in results)) for _, moved in results)
+
+
+@pytest.mark.parametrize("by_all", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_join_divides_as_ddp_does(by_all, dtype):
+    def work(rank):
+        weights = []
+        for codec in (None, "fp32"):
+            model, _ = wrapped(codec, Net().to(dtype), bucket_cap_mb=0.01)
+            with model.join(divide_by_initial_world_size=by_all):
+                take_steps(rank, model, range(2 + 2 * rank))
+            weights.append(flat(model.parameters()))
+        return weights
+
+    for theirs, ours in on_ranks(3, work):
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
+def test_all_reduce_sums_a_small_tensor_exactly():
+    values = torch.arange(4095.0).view(-1, 45) / 4
+    results = on_ranks(2, lambda _: lockstep.torch.all_reduce(values.clone(), "1bit"))
+    assert all(torch.equal(result, 2 * values) for result in results)
+
+
+@pytest.mark.parametrize(("ranks", "dtype"), [(2, torch.float32), (3, torch.bfloat16)])
+def test_the_buffers_do_not_grow_with_the_tensor(ranks, dtype):
+    def work(rank):
+        values = torch.full((100_000_000,), rank + 1.0, dtype=dtype)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        lockstep.torch.all_reduce(values, "fp16")
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, values.aminmax()[:]
+
+    for kib, ends in on_ranks(ranks, work):
+        assert kib < 256 << 10 and [float(end) for end in ends] == [ranks * (ranks + 1) / 2] * 2

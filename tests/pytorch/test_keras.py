@@ -101,3 +101,45 @@ def test_other_graphs_are_refused_by_name(tmp_path):
         keras.Model(start, end).save(tmp_path / "m.keras")
         result = Project(tmp_path).call("import", "m.keras", "--out", "m.h5")
         assert result.returncode == 2 and cause in result.stderr, result.stderr
+
+
+def test_bytes_rescaling_and_leaky_relu_predict_and_learn_as_in_keras(tmp_path):
+    keras.utils.set_random_seed(2)
+    stack = [layers.Rescaling(1 / 127.5, -1), layers.Dense(6), layers.LeakyReLU(0.15)]
+    stack += [
+        layers.BatchNormalization(trainable=False),
+        layers.Dense(5, "leaky_relu", trainable=False),
+    ]
+    stack += [layers.Dense(5), layers.ReLU(negative_slope=0.4), layers.Dense(3, "softmax")]
+    project, model = Project(tmp_path), keras.Sequential([keras.Input((4,)), *stack])
+    x, y = np.random.default_rng(0).integers(256, size=(9, 4), dtype="u1"), np.arange(9) % 3
+    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "y.npy", y)
+    model.save(tmp_path / "m.keras")
+    divided = predictions(project, "m.keras", "--divide-bytes")
+    assert divided == pytest.approx(model.predict(x / 255, verbose=0), abs=1e-5)
+    assert predictions(project, "m.keras") == pytest.approx(model.predict(x, verbose=0), abs=1e-5)
+    project.defaults = {"init": "m.h5", "train": "x.npy", "train_labels": "y.npy", "device": "cpu"}
+    model.compile(keras.optimizers.SGD(0.3), "sparse_categorical_crossentropy")
+    assert project.train(lr=0.3, steps=5).losses == pytest.approx(
+        model.fit(x, y, epochs=5, verbose=0).history["loss"], abs=1e-4
+    )
+
+
+CHANGES_OF_OUTPUTS = {
+    "training": lambda x: layers.Dropout(0.5)(x, training=True),
+    "dtype": lambda x: layers.Dense(2, dtype="mixed_bfloat16")(x),
+    "threshold": lambda x: layers.ReLU(threshold=0.5)(x),
+    "max_value": lambda x: layers.ReLU(max_value=6)(x),
+    "one scale": lambda x: layers.Rescaling([1, 2, 3])(x),
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES_OF_OUTPUTS)
+def test_a_setting_that_is_not_obeyed_is_refused(tmp_path, cause):
+    start = keras.Input((4,))
+    model = keras.Model(start, CHANGES_OF_OUTPUTS[cause](layers.Dense(3)(start)))
+    for name in ("m.keras", "m.h5"):
+        model.save(tmp_path / name)
+        done = Project(tmp_path).call("import", name, "--out", "ours.h5")
+        assert done.returncode == 2 and cause in done.stderr

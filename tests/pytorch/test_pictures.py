@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 import struct
 import zlib
 
@@ -55,21 +56,29 @@ def interlaced_png(pixels):
     )
 
 
-def as_the_model_sees(project, folder):
+def as_the_model_sees(project, folder, *flags, channels=3):
     """Predicts with a model whose output is its input."""
-    count = 3 * SIZE[0] * SIZE[1]
+    count = channels * SIZE[0] * SIZE[1]
     with h5py.File(project.folder / "same.weights.h5", "w") as file:
         file["layers/dense/vars/0"] = np.eye(count, dtype=np.float32)
     model = ["--model", "flatten dense(outputs, bias=false)", "--loss", "mse"]
     for words in (
-        ["import", "same.weights.h5", *model, "--input-shape", "20x28x3", "--out", "same.h5"],
-        ["predict", "same.h5", "--data", folder, "--out", "seen.h5"],
+        [
+            "import",
+            "same.weights.h5",
+            *model,
+            "--input-shape",
+            f"20x28x{channels}",
+            "--out",
+            "same.h5",
+        ],
+        ["predict", "same.h5", "--data", folder, "--out", "seen.h5", *flags],
     ):
         result = project.call(*words)
         assert result.returncode == 0, result.stderr
     with h5py.File(project.folder / "seen.h5") as file:
         assert list(file["kept_names"].asstr()) == ["file"]
-        pixels = np.round(255 * file["values"][()]).reshape(-1, *SIZE, 3)
+        pixels = file["values"][()].reshape(-1, *SIZE, channels)
         return dict(zip(file["kept_0"].asstr(), pixels, strict=True))
 
 
@@ -80,7 +89,15 @@ def test_every_kind_of_picture_is_read_as_pillow_reads_it(project):
     for mode in ("L", "RGB", "CMYK"):
         save(picture.convert(mode), folder / f"deeper/{mode}.JPEG")
     save(picture, folder / "progressive.Jpg", progressive=True, subsampling=0)
-    save(picture, folder / "really-png.jpg", format="PNG")
+    for kind in ("PNG", "WEBP", "TIFF", "BMP", "GIF"):
+        save(picture, folder / f"really-{kind}.jpg", format=kind)
+    for ending in ("webp", "bmp", "gif", "ppm", "tga", "pcx"):
+        save(picture, folder / f"other.{ending}")
+    for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK"):
+        for how in ("raw", "tiff_lzw"):
+            save(picture.convert(mode), folder / f"{mode}-{how}.tif", compression=how)
+    save(picture, folder / "jpeg.tiff", compression="jpeg")
+    save(picture, folder / "no-ending.1", format="PNG")
     save(picture.quantize(16), folder / "four-bits.png", bits=4, transparency=3)
     save(Image.fromarray(np.array(picture.convert("L")).astype(np.uint16) * 257), folder / "16.png")
     (folder / "interlaced.png").write_bytes(interlaced_png(np.array(picture)))
@@ -96,12 +113,12 @@ def test_every_kind_of_picture_is_read_as_pillow_reads_it(project):
     names = {str(path.relative_to(folder)) for path in folder.rglob("*.*")}
     for stray in (".DS_Store", "._RGB.png", "Thumbs.db", "notes.txt"):
         (folder / stray).write_text("no picture")
-    seen = as_the_model_sees(project, "kinds")
+    seen = as_the_model_sees(project, "kinds", "--transparency", "drop")
     assert set(seen) == names
     for name, ours in seen.items():
         theirs = ImageOps.exif_transpose(Image.open(folder / name.replace("16.png", "L.png")))
         theirs = ImageOps.fit(theirs.convert("RGBA").convert("RGB"), SIZE[::-1], Image.BILINEAR)
-        assert np.abs(ours - np.array(theirs)).max() <= 2, name
+        assert np.abs(ours - np.array(theirs)).max() <= 2.01, name
 
 
 def test_a_folder_trains_to_the_same_bits_and_predicts_with_names(project):
@@ -151,7 +168,7 @@ def test_damaged_and_huge_pictures_are_all_named(project):
         "cut.jpg": (whole.getvalue()[:1500], "is a damaged JPEG"),
         "cut.png": (png[:-200], "is a damaged PNG"),
         "empty.jpg": (b"", "is empty"),
-        "page.jpg": (b"<html>404</html>", "is neither a JPEG nor a PNG"),
+        "page.jpg": (b"<html>404</html>", "is no picture"),
         "huge.png": (
             png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:],
             "has 60,000 by 60,000 pixels",
@@ -170,3 +187,39 @@ def test_what_does_not_fit_a_folder_is_refused(project):
     assert "--loss softmax" in project.attempt(loss="mse").error()
     (project.folder / "photos/red/loop").symlink_to("..")
     assert "circle" in project.attempt().error()
+
+
+@pytest.mark.parametrize("ending", ["png", "tif"])
+def test_sixteen_bits_all_arrive(project, ending):
+    pixels = np.random.default_rng(0).integers(1 << 16, size=SIZE, dtype=np.uint16)
+    save(Image.fromarray(pixels), project.folder / f"deep/a.{ending}")
+    (seen,) = as_the_model_sees(project, "deep", channels=1).values()
+    assert (np.round(257 * seen[..., 0]) == pixels).all()
+
+
+@pytest.mark.parametrize("ending", ["png", "tif", "webp"])
+def test_transparency_is_kept_or_put_on_a_ground(project, ending):
+    picture = Image.fromarray(np.random.default_rng(0).integers(1, 256, (*SIZE, 4), np.uint8))
+    save(picture, project.folder / f"clear/a.{ending}", lossless=True)
+    (seen,) = as_the_model_sees(project, "clear", channels=4).values()
+    assert (seen == np.array(picture)).all()
+    for ground in ("white", "black"):
+        (seen,) = as_the_model_sees(project, "clear", "--transparency", ground).values()
+        theirs = Image.alpha_composite(Image.new("RGBA", picture.size, ground), picture)
+        assert np.abs(seen - np.array(theirs)[..., :3]).max() <= 1
+    assert "--transparency" in project.call("predict", "same.h5", "--data", "clear").stderr
+
+
+@pytest.mark.parametrize("folder", ["photos", "valid"])
+def test_a_picture_that_vanishes_costs_no_step(project, folder):
+    shutil.copytree(project.folder / "photos", project.folder / "valid")
+    project.defaults |= {"valid": "valid", "epochs": 40, "valid_every": 7}
+    whole = project.train(2)
+    process, _ = project.begin(2)
+    (project.folder / folder / "red/0.jpg").rename(project.folder / "away")
+    stopped = project.end(process)
+    assert f"Step {len(stopped.metrics)} is saved" in stopped.error()
+    (project.folder / "away").rename(project.folder / folder / "red/0.jpg")
+    run = project.train(2, out="run")
+    assert run.losses == whole.losses
+    assert (run.digest, run.summary["best"]) == (whole.digest, whole.summary["best"])

@@ -46,7 +46,9 @@ struct RandomGraph {
       case 1: return "residual{" + layers(depth + 1) + "}";
       case 2: return "residual{" + layers(depth + 1) + " shortcut{" + layers(3) + "}}";
       case 3: return "repeat(2){" + layers(depth + 1) + "}";
-      case 4: return pick({"relu", "tanh", "sigmoid", "gelu", "gelu(approx=true)", "dropout(0.2)", "leaky_relu(0.2)", "rescale(0.5, 1)"});
+      case 4:
+        return pick({"relu", "tanh", "sigmoid", "gelu", "gelu(approx=true)", "dropout(0.2)",
+                     "leaky_relu(0.2)", "rescale(0.5, 1)"});
       case 5: return pick({"layernorm", "rmsnorm", "batchnorm"});
       case 6: return pick({"dense(4)", "dense(4, bias=false) gelu", "dense(6) tanh", "swiglu(3)"});
       default:

@@ -65,6 +65,9 @@ Model read_data(const DataRequest& request, const ArraySettings& own, TrainData&
   const std::optional<InheritedTask>& inherited = request.inherited;
   const DataSettings& files = request.files;
   ArrayDataset train(files.train.inputs, files.train.labels, request.loss, own.options);
+  if (request.has_default_loss && train.has_amounts())
+    refuse("{} holds whole numbers that look more like amounts than like classes. {}",
+           train.labels().name(), kOnAmounts);
   data.digests = {{"train", train.inputs().digest()}, {"train-labels", train.labels().digest()}};
   const std::optional<Subset> held = hold_out(request, train, data);
   Task& task = data.task = prepare_images(request, own, train);

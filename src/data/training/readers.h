@@ -10,6 +10,8 @@ Model read_data(const DataRequest& request, const PictureSettings& own, TrainDat
 Model read_data(const DataRequest& request, const TableSettings& own, TrainData& data);
 Model read_data(const DataRequest& request, const CorpusSettings& own, TrainData& data);
 
+constexpr std::string_view kOnAmounts = "Give --loss mse for a regression, or --loss softmax.";
+
 // Returns how many outputs the model has.
 Index check_output(const Model& model, const Task& task, const std::string& labels);
 std::string_view advice_on_outputs(const DataRequest& request);

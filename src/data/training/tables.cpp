@@ -22,6 +22,14 @@ Schema schema_for(const io::CsvFile& file, const DataRequest& request, const Tab
   return schema;
 }
 
+// Ages or counts may leave no gaps, but classes are numbered from 0 or 1.
+bool has_amounts(const Column& target) {
+  if (!target.goes_by_value) return false;
+  const double least = io::number_in(target.categories.front(), '.').value_or(0);
+  const double most = io::number_in(target.categories.back(), '.').value_or(0);
+  return look_like_amounts(target.width(), most - std::min(least, 1.0) + 1);
+}
+
 }  // namespace
 
 Model read_data(const DataRequest& request, const TableSettings& own, TrainData& data) {
@@ -34,6 +42,11 @@ Model read_data(const DataRequest& request, const TableSettings& own, TrainData&
   const std::optional<Subset> held = hold_out(request, train, data);
   if (!inherited) train.learn_features();
   if (!inherited || !inherited->keeps_outputs) train.learn_targets();
+  if (const Column target = train.task().schema->targets.front();
+      request.has_default_loss && has_amounts(target))
+    refuse(
+        R"({}: the column "{}" has {} different whole numbers, which look more like amounts than like classes. {})",
+        file.name(), printable(target.name), with_commas(target.width()), kOnAmounts);
   train.bind();
   train.findings.push_back(train.describe_columns());
   Task& task = data.task = train.task();

@@ -37,6 +37,7 @@ struct DataRequest {
   std::optional<InheritedTask> inherited;
   const Task* resumed = nullptr;      // That of the run's checkpoint.
   std::vector<TrainedOn> trained_on;  // What the weights have seen before.
+  bool has_default_loss = false;
   bool refuses_seen_samples = false;  // Where no others can be held out.
 };
 

@@ -34,7 +34,9 @@ ArrayDataset made_up_data() {
   const io::PendingFile labels_file(stem.string() + "-labels");
   io::replace_file(inputs_file.temporary(), inputs);
   io::replace_file(labels_file.temporary(), labels);
-  return {inputs_file.temporary(), labels_file.temporary(), LossKind::kSoftmax};
+  ArrayDataset data(inputs_file.temporary(), labels_file.temporary(), LossKind::kSoftmax);
+  data.serve(Task(data.least_task()));
+  return data;
 }
 
 struct Recipe {

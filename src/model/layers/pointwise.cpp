@@ -40,7 +40,7 @@ class Positions : public PointwiseLayer {
                .initial_bound = kTransformerBound,
                .unit_shape = {setup.input.back(), 1},
                .is_embedding = true,
- .unused_values = (rows - setup.input.front()) * setup.input.back()} {
+               .unused_values = (rows - setup.input.front()) * setup.input.back()} {
     traits_.epilogue.bias = &table_;
     parameters_ = {&table_};
     announced_ = {&table_};
