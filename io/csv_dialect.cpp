@@ -288,7 +288,18 @@ bool is_header(const std::string& file, const Reading& reading, size_t first) {
     if (row[column] == std::to_string(column)) ++counting;
   }
   if (words > 0 && numbers == 0) return true;
-  if (words == 0 && numbers > 0 && (counting < row.size() || row.size() == 1) && first == 0)
+  // Years or wavelengths may name the columns.
+  const auto is_fraction = [](const std::string& cell) {
+    return cell.find_first_of(".,") != std::string::npos;
+  };
+  const bool rises = row.size() > 2 && std::ranges::none_of(row, is_fraction) &&
+                     std::ranges::adjacent_find(
+                         row, std::greater_equal(),
+                         [](const std::string& cell) { return number_in(cell, '.'); }) == row.end();
+  const bool stands_out = rises && first + 1 < reading.rows.size() &&
+                          std::ranges::all_of(reading.rows[first + 1], is_fraction);
+  if (words == 0 && numbers > 0 && (counting < row.size() || row.size() == 1) && first == 0 &&
+      !stands_out)
     return false;
   refuse("{} is ambiguous: line {} may be a header or a sample. Give --header yes or --header no.",
          file, reading.lines[first]);

@@ -135,8 +135,8 @@ Array load_array(const Path& path, bool raw_values) {
   if (hdf5::is_hdf5(contents.text().substr(0, 4096)))
     return load_from_hdf5(address, std::move(contents), raw_values);
   if (!address.member.empty())
-    refuse("{} is neither an HDF5 nor a .npz file, so it has no {}.", address.file.string(),
-           printable(address.member));
+    refuse("{} is neither an HDF5 nor a .npz file, so it has no {}. {}", address.file.string(),
+           printable(address.member), advice_on(contents.text().substr(0, 32)));
   Source source(path.string(), std::move(contents));
   return read_array(source);
 }

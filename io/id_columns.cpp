@@ -33,9 +33,11 @@ bool looks_like_id(const std::string& name, const Cells& cells, bool is_numeric,
   // So few values may well all differ, and so few different ones are categories.
   constexpr size_t kFewValues = 30;
   const std::vector<std::string> words = words_in(name);
-  const bool is_named_so = has_one_of(words, {"id", "uid", "uuid", "rowid", "userid", "idx"}) ||
-                           name.ends_with("ID") || (words.size() == 1 && words[0] == "index") ||
-                           name == "level_0";
+  const bool is_named_so =
+      has_one_of(words, {"id", "uid", "uuid", "rowid", "userid", "idx"}) || name.ends_with("ID") ||
+      (words.size() == 1 && has_one_of(words, {"index", "key", "no", "nr", "record", "sample",
+                                               "subject", "patient", "participant"})) ||
+      name == "level_0";
   std::vector<double> numbers;
   for (const std::string_view cell :
        is_numeric ? std::span(cells) : std::span<const std::string_view>()) {
@@ -49,7 +51,8 @@ bool looks_like_id(const std::string& name, const Cells& cells, bool is_numeric,
   if (!is_numeric) return true;
   const auto [least, most] = std::ranges::minmax(numbers);
   return most - least + 1 == static_cast<double>(different) &&
-         !has_one_of(words, {"t", "time", "year", "month", "week", "day", "hour", "age"});
+         !has_one_of(words, {"t", "time", "year", "month", "week", "day", "hour", "age", "temp",
+                             "temperature", "dose", "depth", "angle"});
 }
 
 }  // namespace lockstep::io

@@ -96,6 +96,13 @@ std::string TextReader::next() {
   return text;
 }
 
+bool starts_as_utf8(const Path& path) {
+  constexpr size_t kLookedAt = size_t{1} << 20;
+  const std::string start = is_regular_file(path) ? Source(path).peek(kLookedAt + 4) : "";
+  return utf8_prefix(start) >= std::min(start.size(), kLookedAt) &&
+         std::ranges::any_of(start, [](unsigned char byte) { return byte >= 0x80; });
+}
+
 TextReader open_text(const Path& path, const std::string& encoding) {
   return {Source(path), encoding, "text",
           fmt::format("{} If it holds token ids, give --tokens ids.", kOnEncoding)};

@@ -35,6 +35,10 @@ class TextReader {
   bool is_at_start_ = true;
 };
 
+// Whether a file's start has characters beyond ASCII, all of them in UTF-8. No other encoding does
+// that by chance.
+bool starts_as_utf8(const Path& path);
+
 TextReader open_text(const Path& path, const std::string& encoding);  // For a data file.
 
 // Hands over the text of a data file in pieces, unpacked, and with every line end as \n.

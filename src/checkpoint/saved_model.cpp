@@ -106,6 +106,7 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
       !(task.centre_share >= 0.5 && task.centre_share <= 1))
     refuse("what it says of its pictures does not fit its data.");
   task.byte_scale = value_in(kByteScales, data.value("bytes", "none"));
+  task.largest_input = data.value("largest_input", 0.0);
   task.channels_first = data.value("channels_first", false);
   task.arrays = {!saved.setting("raw-values").empty(), !saved.setting("stored-axes").empty(),
                  !saved.setting("pixel-labels").empty()};
@@ -182,6 +183,10 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
   data["bytes"] = name_in(kByteScales, task.byte_scale);
   if (!task.normalization.mean.empty())
     data.update({{"mean", task.normalization.mean}, {"deviation", task.normalization.deviation}});
+  if (task.largest_input > 0) data["largest_input"] = task.largest_input;
+  for (const auto& [rule, witnesses] : trained_on)
+    data["trained_on"].push_back(
+        {{"share", rule.share}, {"takes_ends", rule.takes_ends}, {"witnesses", witnesses}});
   put_json(checkpoint, "data", data);
   if (const auto& vocabulary = task.vocabulary) {
     put_json(checkpoint, "vocabulary",

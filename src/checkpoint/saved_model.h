@@ -16,7 +16,7 @@ struct SavedModel {
   Task task;
   Index evaluation_block = kLargestEvaluationBlock;
   bool is_int8 = false;
-  std::vector<TrainedOn> trained_on;  // Only a run's checkpoints keep it.
+  std::vector<TrainedOn> trained_on;
 
   std::string setting(const std::string& flag) const {  // Empty if it is not set.
     return settings.contains(flag) ? settings.at(flag) : "";

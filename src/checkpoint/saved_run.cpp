@@ -98,9 +98,6 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
   SavedModel::write_to(checkpoint);
   Json data = json_in(checkpoint, "data");
   data.update({{"digests", digests}, {"train_samples", train_samples}});
-  for (const auto& [rule, witnesses] : trained_on)
-    data["trained_on"].push_back(
-        {{"share", rule.share}, {"takes_ends", rule.takes_ends}, {"witnesses", witnesses}});
   put_json(checkpoint, "data", data);
   Json counters = counters_json(state);
   counters["best_loss"] = state.best_loss;

@@ -1,9 +1,20 @@
 #include "src/convert/keras/import.h"
 #include "io/output_guard.h"
+#include "src/checkpoint/open.h"
+#include "src/checkpoint/saved_json.h"
 #include "src/commands/command.h"
 #include "src/convert/huggingface/import.h"
 
 namespace lockstep {
+namespace {
+
+// `export` writes the same kind of file, and one that was trained here has the seed of its run.
+bool was_imported(const io::Path& path) {
+  return io::checkpoint_kind(path) == "weights" &&
+         !json_in(open_checkpoint(path, io::ReadMode::kIndex), "settings").contains("seed");
+}
+
+}  // namespace
 
 ExitStatus run_import(Job& job, CommandLine& flags) {
   io::Path path;
@@ -35,7 +46,7 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
 
   settings.loss_is_given = flags.given("loss");
   run_on_leader(job, [&] {
-    io::check_output("--out", out, io::OutputKind::checkpoint("an imported checkpoint", "weights"),
+    io::check_output("--out", out, {"an imported checkpoint", was_imported},
                      {path, settings.weights});
     if (!is_directory(path)) return import_keras(job, path, settings, out);
     for (const char* name : {"weights", "model", "input-shape", "loss", "divide-bytes"}) {

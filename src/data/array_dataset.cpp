@@ -208,6 +208,11 @@ void ArrayDataset::choose_divisor(const Task& task) {
         "{} has values from {:.4g} to {:.4g}, and the model was trained on unsigned bytes divided "
         "by 255. Save them as such, or from 0 to 1.",
         inputs().name(), spread.least, spread.most);
+  if (task.largest_input > 0 && largest_input() > 100 * task.largest_input)
+    refuse(
+        "{} has values of up to {:.4g} in size, and the model was trained on ones of up to {:.4g}. "
+        "Scale them alike.",
+        inputs().name(), largest_input(), task.largest_input);
 }
 
 void ArrayDataset::describe() {

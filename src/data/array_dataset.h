@@ -32,6 +32,9 @@ class ArrayDataset : public SampleFile {
   bool has_amounts() const {
     return look_like_amounts(classes_seen_, static_cast<double>(least_.outputs));
   }
+  double largest_input() const {
+    return std::max(inputs().spread().most, -inputs().spread().least) / divisor_;
+  }
   // From now on, `read` prepares samples for `task`. Refuses files that do not fit it.
   void serve(const Task& task);
 

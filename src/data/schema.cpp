@@ -36,6 +36,22 @@ std::optional<Index> index_of(const io::CsvFile& file, const std::string& name) 
   return number - 1;
 }
 
+// A list of columns is cut at its commas, of which a name may have some.
+std::vector<std::string> rejoined(const io::CsvFile& file, const std::vector<std::string>& pieces) {
+  std::vector<std::string> names;
+  for (const std::string& piece : pieces) {
+    const bool is_open = !names.empty() && !index_of(file, names.back());
+    const std::string spaced = is_open ? names.back() + ", " + piece : "";
+    const std::string tight = is_open ? names.back() + "," + piece : "";
+    if (is_open && (file.find(spaced) || file.find(tight))) {
+      names.back() = file.find(spaced) ? spaced : tight;
+    } else {
+      names.push_back(piece);
+    }
+  }
+  return names;
+}
+
 std::vector<bool> named_by(const io::CsvFile& file, const std::vector<std::string>& names,
                            std::string_view flag) {
   std::vector<bool> is_named(file.dialect().names.size());
@@ -49,7 +65,7 @@ std::vector<Index> indices_of(const io::CsvFile& file, const std::vector<std::st
                               std::string_view flag) {
   std::vector<Index> indices;
   std::set<Index> seen;
-  for (const std::string& name : names) {
+  for (const std::string& name : rejoined(file, names)) {
     if (file.dialect().repeated_names.contains(io::composed(name)))
       refuse(
           R"({0} has several columns "{1}". Give --{2} the number of one, from 1, or for the second "{1}.1".)",
@@ -149,7 +165,7 @@ std::vector<Index> find_columns(const io::CsvFile& file, const Schema& schema,
     return indices;
   }
   std::set<std::string> ignored;
-  for (const std::string& name : settings.ignored) {
+  for (const std::string& name : rejoined(file, settings.ignored)) {
     const std::optional<Index> index = index_of(file, name);
     ignored.insert(index ? dialect.names[*index] : name);
   }

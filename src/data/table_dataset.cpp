@@ -52,6 +52,11 @@ std::vector<std::string> sorted_texts(const std::vector<io::Table::Text>& texts)
 
 std::string list_of(const std::vector<std::string>& names) { return printable(join(names, ", ")); }
 
+// What stays of a category when a spreadsheet makes TRUE of True, or pandas 2.0 of 2.
+std::string looks_of(const std::string& category) {
+  return io::folded(category.substr(0, category.size() - (category.ends_with(".0") ? 2 : 0)));
+}
+
 // Names two categories that look like one value typed in two ways, or returns "".
 std::string lookalikes(const Column& column) {
   std::map<std::string, std::string_view> seen;
@@ -183,6 +188,9 @@ void TableDataset::bind() {
       std::map<std::string, Index> known;
       for (Index number = 0; const std::string& category : column.categories)
         known.emplace(io::composed(category), number++);
+      std::map<std::string, std::string_view> by_looks;
+      for (const std::string& category : column.categories)
+        by_looks.emplace(looks_of(category), category);
       std::vector<Index> numbers;
       std::vector<std::string> unknown;
       for (const io::Table::Text& text : table_->texts[category_of_.size()]) {
@@ -194,6 +202,11 @@ void TableDataset::bind() {
                  text.first_line, printable(column.name), printable(text.value),
                  list_of(column.categories));
         }
+        if (const auto alike = by_looks.find(looks_of(text.value)); alike != by_looks.end())
+          refuse(
+              R"({} line {}, column "{}": the model knows "{}", but not "{}". Spell them alike, or name the column in --ignore.)",
+              name_, text.first_line, printable(column.name), printable(alike->second),
+              printable(text.value));
         unknown.push_back(text.value);
       }
       if (!unknown.empty())

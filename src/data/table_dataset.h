@@ -28,6 +28,7 @@ class TableDataset : public SampleFile {
   // a feature that is empty or mostly unknown.
   void bind();
 
+  bool lacks_features() const { return std::ranges::count(in_file_, -1) > 0; }  // By --ignore.
   Task task() const;
   std::string digest() const { return table_->digest(); }
   std::string describe_columns() const;

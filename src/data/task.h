@@ -78,6 +78,7 @@ struct Task {
   std::vector<std::string> classes;  // The names of the folders that its pictures lay in.
   double centre_share = 1;           // Of a picture's shorter side, outside training.
   ByteScale byte_scale = ByteScale::kNone;
+  double largest_input = 0;     // In size, in its training array, before it is normalised.
   bool channels_first = false;  // In the training file. The model gets them last.
   ArrayOptions arrays;
   Transparency transparency = Transparency::kAuto;

@@ -1,5 +1,6 @@
 #include "src/infer/scoring.h"
 
+#include "io/text_file.h"
 #include "src/checkpoint/restore.h"
 #include "src/data/picture_check.h"
 #include "src/infer/evaluation.h"
@@ -64,7 +65,9 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings& settings, b
       reading.tables.missing = Missing::kFill;
     if (!flags.given("text-field") && saved.settings.contains("text-field"))
       reading.text.field = saved.settings["text-field"];
-    if (!flags.given("encoding")) reading.tables.encoding = saved.setting("encoding");
+    if (!flags.given("encoding") && !saved.setting("encoding").empty() &&
+        !io::starts_as_utf8(settings.files.inputs))
+      reading.tables.encoding = saved.setting("encoding");
     reading.text.encoding = reading.tables.encoding;
     if (flags.given("transparency")) saved.task.transparency = settings.transparency;
     if (!saved.task.schema) {  // Such a model takes all other columns as its features.

@@ -66,11 +66,14 @@ void offer_checkpoint(const SavedRun& saved, TrainFlags& bound, Notes& notes) {
   const auto has_left = [&](const std::string& key) {
     return flags.has_config() && saved.config_keys.contains(key) && !flags.given(key);
   };
-  if (has_left("init") && !settings.allows_change("init"))
-    refuse(
-        "{} holds a run with other settings: init has left the config file. Choose another --out, "
-        "or add --allow-change init.",
-        settings.output.folder.string());
+  for (const std::string key :
+       {"init", "epochs", "steps"}) {  // These have no default that would show.
+    if (has_left(key) && !settings.allows_change(key) && !(is_length(key) && has_length(flags)))
+      refuse(
+          "{0} holds a run with other settings: {1} has left the config file. Choose another "
+          "--out, or add --allow-change {1}.",
+          settings.output.folder.string(), key);
+  }
   if (!settings.precision && !has_left("precision"))  // A run keeps what auto came to.
     settings.precision = value_in(kPrecisions, saved.settings.at("precision"));
   std::vector<std::string> kept;

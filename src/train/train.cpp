@@ -78,6 +78,16 @@ void resume(const Job& job, const StartingPoint& start, const TrainSettings& set
     return notes.add(go_back(job, start.folder.get(), *start.parts, settings.from, run.state));
   run_on_leader(job, [&] {
     const std::string name = io::Path(start.checkpoint.name).filename();
+    // Its loss cannot be compared with those to come, but it may be the best model there is.
+    if (const Index step = start.saved.value().state.best_step;
+        step > 0 && run.state.best_step == 0) {
+      const std::string kept = fmt::format("best-until-{}.h5", run.state.step);
+      if (exists(*start.folder / kBest) && !exists(*start.folder / kept))
+        start.folder->copy_as(kept, kBest);
+      notes.push_back(
+          fmt::format("the validation has changed, so {} starts anew. Step {} is kept as {}.",
+                      kBest, step, kept));
+    }
     notes.add(repair_best(*start.folder, name, run.state));
     start.folder->publish(name, run.state.stands_as_best());
   });

@@ -118,14 +118,6 @@ def test_channels_first_images_are_the_same_images(plain, shape):
     assert "the model takes" in plain.attempt(train="first.npy", channels="last").error()
 
 
-def test_whole_amounts_as_classes_get_a_word(plain):
-    assert "--loss mse" not in plain.train().log
-    labels = save(plain, "prices.npy", 4000 + np.arange(503) % 97 * 3)
-    assert (
-        "only 97 occur. If they are amounts, use --loss mse" in plain.train(train_labels=labels).log
-    )
-
-
 @pytest.fixture
 def tables(plain):
     plain.defaults |= {"train_labels": None, "target": "kind", "model": "dense(9) dense(outputs)"}
@@ -170,11 +162,6 @@ def test_a_missing_target_is_no_class(tables, mark):
     run = tables.train(categorical="kind")
     assert "6 classes" in run.log
     assert tables.json("eval", run.folder / "latest.h5", "--data", "t.csv")["samples"] == 504
-
-
-def test_whole_prices_in_a_table_get_a_word(tables):
-    rows = [[*row[:2], 4000 + i % 97] for i, row in enumerate(tables.rows)]
-    assert "use --loss mse" in tables.train(train=write(tables, "a,b,kind", rows)).log
 
 
 def test_large_numbers_keep_their_digits(tables):

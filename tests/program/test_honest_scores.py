@@ -153,3 +153,30 @@ def test_the_optimizer_follows_from_the_flags(noise):
 
     assert [optimizer(), optimizer(weight_decay=0.1)] == ["adamw"] * 2
     assert [optimizer(lr=0.1), optimizer(momentum=0.9), optimizer(schedule="2:0.1")] == ["sgd"] * 3
+
+
+def test_samples_that_were_trained_on_are_found_after_an_export_and_in_other_files(noise):
+    first = noise.train(valid_split=0.1)
+    noise.call("export", first.folder / "best.h5", "--format", "checkpoint", "--out", "m.h5")
+    assert held_out(noise.train(init="m.h5", valid_split=0.5)) == held_out(first)
+    run = noise.train(valid_split=None, test="x.npy", test_labels="y.npy")
+    assert "at least 400 samples of --test are trained on" in run.log
+    (noise.folder / "m.json").write_text("{}")
+    assert "would overwrite" in noise.call("import", "m.json", "--out", "m.h5").stderr
+
+
+def test_an_oversampled_row_stays_on_one_side(noise):
+    some = np.concatenate([np.arange(400), np.arange(20).repeat(30)])
+    np.savez(noise.folder / "d", x=np.load(noise.folder / "x.npy")[some], y=some % 2)
+    held = [int(line) for line in held_out(noise.train(train="d.npz:x", train_labels="d.npz:y"))]
+    assert not set(some[held]) & set(np.delete(some, held))
+
+
+def test_another_validation_keeps_the_old_best_and_a_length_may_not_just_vanish(noise):
+    (noise.folder / "my.ini").write_text("steps = 100")
+    noise.defaults |= {"out": "run", "config": "my.ini", "valid_every": 10, "steps": None}
+    best = (noise.train(out="run").folder / "best.h5").read_bytes()
+    (noise.folder / "my.ini").write_text("seed = 0")
+    assert "--allow-change steps" in noise.attempt(out="run").error()
+    noise.train(out="run", steps=101, valid_split=0.1, allow_change="valid-split")
+    assert (noise.folder / "run/best-until-100.h5").read_bytes() == best

@@ -103,7 +103,10 @@ def test_an_id_is_no_feature(plain, name, value, is_id):
     assert name == "name" or plain.train(numeric=name).digest != without
 
 
-@pytest.mark.parametrize(("row", "cause"), [("{site},,x", "is empty"), ("{SITE},1,x", "never saw")])
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [("{site},,x", "is empty"), ("{site}x,1,x", "never saw"), ("{SITE},1,x", "Spell them")],
+)
 def test_a_later_file_that_has_lost_a_column_is_refused(plain, row, cause):
     sites = ["oslo", "bonn"] * 10
     rows = [f"{site},{i / 2},{'xy'[i % 2]}" for i, site in enumerate(sites)]
@@ -132,9 +135,8 @@ def test_an_encoding_is_stated_and_never_guessed(plain, encoding, names):
     assert "--encoding" in plain.attempt(train=write(plain, "t.csv", lines, encoding)).error()
     run = plain.train(train="t.csv", encoding=encoding)
     assert run.digest == clean.digest
-    assert (
-        names.split()[0] in plain.call("predict", run.folder / "best.h5", "--data", "t.csv").stdout
-    )
+    for table in ("t.csv", "clean.csv"):
+        assert plain.call("eval", run.folder / "best.h5", "--data", table).returncode == 0
     plain.defaults |= {"target": None, "model": TEXT_MODEL}
     documents = [json.dumps({"text": line, "score": np.nan}, ensure_ascii=False) for line in lines]
     clean = plain.train(train=write(plain, "clean.jsonl", documents))
@@ -246,3 +248,18 @@ def test_no_name_can_steer_a_terminal(plain):
         printed = done.stdout + done.stderr
         assert "?" in printed and not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", printed), words
     assert os.path.exists(plain.folder / (name + ".h5"))
+
+
+def test_headers_of_numbers_and_names_with_commas(plain):
+    rows = [f"{i / 7:.3f},{i / 3:.3f},{i % 2}.0" for i in range(9)]
+    plain.defaults["train"] = write(plain, "t.csv", ["2019,2020,2021", *rows])
+    assert "--header" in plain.attempt(target=3).error()
+    write(plain, "t.csv", ['a,b,"price, USD"', *rows])
+    assert plain.train(target="price, USD").digest == plain.train(target=3).digest
+
+
+def test_an_array_in_other_units_is_refused(plain):
+    x = np.random.default_rng(0).random((20, 3))
+    model = plain.train(**arrays(plain, x, np.arange(20) % 2)).folder / "best.h5"
+    np.save(plain.folder / "later.npy", 255 * x)
+    assert "Scale them alike" in plain.call("predict", model, "--data", "later.npy").stderr

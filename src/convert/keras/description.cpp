@@ -375,6 +375,13 @@ KerasModel translate(const Json& description, const Shape& input) {
   translator.add_chain(wire_keras_layers(
       layers, config.contains("output_layers") ? config["output_layers"] : Json()));
   translator.finish();
+  // A classifier that gives logits shows what it is only by the loss that it was compiled with.
+  const std::string loss =
+      description.contains("compile_config") && description["compile_config"].contains("loss")
+          ? description["compile_config"]["loss"].dump()
+          : "";
+  if (!model.loss && loss.find("rossentropy") != std::string::npos)
+    model.loss = loss.find("inary") != std::string::npos ? LossKind::kLogistic : LossKind::kSoftmax;
   return model;
 }
 

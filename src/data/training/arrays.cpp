@@ -73,6 +73,7 @@ Model read_data(const DataRequest& request, const ArraySettings& own, TrainData&
   Task& task = data.task = prepare_images(request, own, train);
   if (inherited && inherited->keeps_outputs) task.outputs = inherited->task.outputs;
   Model model = task.build_model(request.model);
+  if (task.ids == 0) task.largest_input = train.largest_input();
   task.outputs = check_output(model, task, train.labels().name());
   if (task.loss == LossKind::kSoftmax && task.outputs == 1 && train.least_task().outputs == 1)
     refuse("{} holds only class 0: there is nothing to learn.", train.labels().name());
@@ -83,6 +84,10 @@ Model read_data(const DataRequest& request, const ArraySettings& own, TrainData&
            task.outputs < train.least_task().outputs || task.ids == 0 ? advice_on_outputs(request)
                                                                       : "");
   }
+  if (task.largest_input > 100 && task.normalization.mean.empty() && !inherited)
+    train.findings.front() +=
+        fmt::format("; values reach {:.4g}, which most models learn better with --normalize",
+                    task.largest_input);
   std::optional<ArrayDataset> valid;
   if (!files.valid.inputs.empty()) {
     valid.emplace(files.valid.inputs, files.valid.labels, request.loss, own.options, task.input)

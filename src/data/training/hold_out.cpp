@@ -1,5 +1,6 @@
 #include "src/data/training/hold_out.h"
 
+#include <atomic>
 #include <cmath>
 
 #include "io/encoding.h"
@@ -10,7 +11,10 @@ namespace {
 
 using Fingerprints = std::vector<std::uint64_t>;
 
-constexpr size_t kWitnesses = 64;
+constexpr size_t kWitnesses = 1024;
+constexpr Index kLeastEvidence =
+    3;  // Fewer may be chance, such as a blank picture in two collections.
+constexpr Index kMostKeptTogether = 8;
 constexpr Index kLongDocument = 8192;  // In tokens.
 
 double score_of(std::uint64_t fingerprint) {
@@ -22,15 +26,13 @@ struct Scored {
   Index sample = 0;
   std::uint64_t fingerprint = 0;
   bool is_unique = true;
+  bool is_apart = false;  // From its copies.
 
   auto operator<=>(const Scored&) const = default;
 };
 
 // Scores so many samples, evenly spaced, and sorts them by score.
 std::vector<Scored> score_samples(const SampleFile& file, Index count, int threads) {
-  // More copies than this come from a table of few categories, none of which should be held out
-  // whole.
-  constexpr Index kMostKeptTogether = 8;
   std::vector<Scored> all(count);
   for_each_in_parallel({0, count}, threads, [&](Index i) {
     const Index sample = piece_of({0, file.size()}, i, count).begin;
@@ -38,10 +40,21 @@ std::vector<Scored> score_samples(const SampleFile& file, Index count, int threa
     all[i] = {score_of(fingerprint), sample, fingerprint};
   });
   std::ranges::sort(all);
-  for (Index i = 1, copy = 0; i < count; ++i) {
-    copy = all[i].fingerprint == all[i - 1].fingerprint ? copy + 1 : 0;
-    if (copy > 0) all[i].is_unique = all[i - 1].is_unique = false;
-    if (copy >= kMostKeptTogether) all[i].score = score_of(Key(all[i].fingerprint).bits(copy));
+  std::vector<Range> groups;  // Of the copies of one sample.
+  for (Index i = 0; i < count; ++i) {
+    if (i == 0 || all[i].fingerprint != all[i - 1].fingerprint) groups.push_back({i, i});
+    ++groups.back().end;
+  }
+  // Where most samples have many copies they are a few categories, none of which should be held out
+  // whole.
+  const bool are_categories = std::ssize(groups) * kMostKeptTogether < count;
+  for (const Range group : groups) {
+    for (Index copy = 0; copy < group.size(); ++copy) {
+      Scored& own = all[group.begin + copy];
+      own.is_unique = group.size() == 1;
+      own.is_apart = are_categories && copy >= kMostKeptTogether;
+      if (own.is_apart) own.score = score_of(Key(own.fingerprint).bits(copy));
+    }
   }
   std::ranges::sort(all);
   return all;
@@ -99,8 +112,8 @@ HoldOutRule avoid_earlier_stages(const DataRequest& request, HoldOutRule rule,
     const Fingerprints held = held_by(rule);
     const size_t seen =
         std::ranges::count_if(held, [&](std::uint64_t one) { return witnesses.contains(one); });
-    // One or two may be chance, such as a blank picture in two collections.
-    if (seen == 0 || seen < std::min({size_t{3}, witnesses.size(), held.size()})) continue;
+    if (seen == 0 || seen < std::min({size_t{kLeastEvidence}, witnesses.size(), held.size()}))
+      continue;
     const HoldOutRule safe{std::min(rule.share, stage.rule.share), stage.rule.takes_ends};
     if (!request.files.split_seed && !held_by(safe).empty()) {
       rule = safe;
@@ -235,6 +248,9 @@ std::optional<Subset> hold_out(const DataRequest& request, SampleFile& train, Tr
     train.subset = Subset(std::move(split.all));
     return Subset(split.take(held, capped(files, count)));
   }
+  if (std::ranges::any_of(all, &Scored::is_apart))
+    data.findings.emplace_back(
+        "  most samples have many copies, so validation meets inputs that training has seen");
   const auto below = [&](HoldOutRule rule) {
     return std::span(all.begin(), std::ranges::lower_bound(all, rule.share, {}, &Scored::score));
   };
@@ -285,6 +301,21 @@ std::pair<std::vector<Range>, std::vector<Range>> hold_out(const DataRequest& re
   std::ranges::sort(trained);
   record(request, {rule, witnesses_among(trained)}, data);
   return {train, valid};
+}
+
+void find_trained_samples(const DataRequest& request, const SampleFile& scored,
+                          std::string_view flag, TrainData& data) {
+  std::set<std::uint64_t> witnesses;
+  for (const TrainedOn& stage : data.trained_on)
+    witnesses.insert(stage.witnesses.begin(), stage.witnesses.end());
+  std::atomic<Index> seen = 0;
+  for_each_in_parallel({0, scored.size()}, request.threads, [&](Index sample) {
+    if (witnesses.contains(scored.fingerprint(scored.subset.in_file(sample)))) ++seen;
+  });
+  if (seen >= kLeastEvidence)
+    data.findings.push_back(
+        fmt::format("  at least {} of --{} are trained on too, which flatters its scores",
+                    count_of(seen, "sample"), flag));
 }
 
 void limit_size(const DataRequest& request, SampleFile& valid) {

@@ -17,6 +17,10 @@ std::optional<Subset> hold_out(const DataRequest& request, SampleFile& train, Tr
 std::pair<std::vector<Range>, std::vector<Range>> hold_out(const DataRequest& request,
                                                            const Corpus& text, TrainData& data);
 
+// Says so if the file of --valid or --test shares samples with training.
+void find_trained_samples(const DataRequest& request, const SampleFile& scored,
+                          std::string_view flag, TrainData& data);
+
 // Cuts a file of --valid down to --valid-size.
 void limit_size(const DataRequest& request, SampleFile& valid);
 

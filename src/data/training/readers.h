@@ -23,6 +23,7 @@ void hand_over(const DataRequest& request, const Samples& train, std::optional<S
   if (valid) {
     std::ranges::copy(valid->findings, std::back_inserter(data.findings));
     limit_size(request, *valid);
+    find_trained_samples(request, *valid, "valid", data);
   } else if (held) {
     valid.emplace(train).subset = *held;
   }

@@ -11,6 +11,12 @@ Schema schema_for(const io::CsvFile& file, const DataRequest& request, const Tab
   const Schema known =
       inherited->task.schema ? *inherited->task.schema : plain_columns(file, own, inherited->task);
   schema.features = known.features;
+  for (const Column& target : schema.targets) {
+    if (std::ranges::count(known.features, target.name, &Column::name) > 0)
+      refuse(
+          R"(--target: "{}" is a feature of the model of --init, which would be told the answer.)",
+          printable(target.name));
+  }
   if (!inherited->keeps_outputs) return schema;
   if (!std::ranges::equal(schema.targets, known.targets, {}, &Column::is_text, &Column::is_text))
     refuse("--target and --loss do not match the model. {}", advice_on_outputs(request));
@@ -39,6 +45,12 @@ Model read_data(const DataRequest& request, const TableSettings& own, TrainData&
       open_table(files.train.inputs, own, inherited ? inherited->task.schema.get() : nullptr);
   TableDataset train(file, schema_for(file, request, own), own, request.loss);
   data.digests = {{"train", train.digest()}};
+  if (train.lacks_features() && files.holds_out() && request.refuses_seen_samples &&
+      !request.trained_on.empty())
+    refuse(
+        "without the columns of --ignore, --{0} would hold out other rows than the model of --init "
+        "did. Give new samples as --valid, or add --allow-change {0}.",
+        files.hold_out_flag());
   const std::optional<Subset> held = hold_out(request, train, data);
   if (!inherited) train.learn_features();
   if (!inherited || !inherited->keeps_outputs) train.learn_targets();

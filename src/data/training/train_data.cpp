@@ -16,7 +16,10 @@ Index check_output(const Model& model, const Task& task, const std::string& labe
 
 std::string_view advice_on_outputs(const DataRequest& request) {
   return request.inherited && request.inherited->keeps_outputs
-             ? "For other outputs than those of --init, add --replace-last."
+             ? (is_regression(request.loss)
+                    ? "If the labels are its classes, give --loss softmax. For other outputs than "
+                      "those of --init, add --replace-last."
+                    : "For other outputs than those of --init, add --replace-last.")
              : "End the model with dense(outputs).";
 }
 
@@ -44,6 +47,8 @@ Model read_data(const DataRequest& request, TrainData& data) {
                                 request.threads};
     data.test = read_new_data(files.test, settings, data.task, true);
     std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
+    if (const auto* samples = dynamic_cast<const SampleFile*>(data.test.get()))
+      find_trained_samples(request, *samples, "test", data);
   }
   return model;
 }
