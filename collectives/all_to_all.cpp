@@ -80,6 +80,8 @@ class AllToAllEngine : public Executor {
   }
   bool progress() override { return false; }
   bool is_idle() const override { return waiting_.empty(); }
+  bool has_done(Index /*reductions*/) const override { return is_idle(); }
+  void finish_first(Index /*reductions*/) override { finish(); }
 
   void finish() override {
     Index bytes = 0;

@@ -42,6 +42,10 @@ class Allreduce {
   // Returns once later work on the stream may use every output.
   virtual void finish() = 0;
 
+  // The same two for only so many reductions, counted from the first that it ever started.
+  virtual bool has_done(Index /*reductions*/) const { return is_idle(); }
+  virtual void finish_first(Index /*reductions*/) { finish(); }
+
   virtual Index bytes_to_send(const Method& method, Index length) = 0;
   virtual Index bytes_sent() const = 0;
 };

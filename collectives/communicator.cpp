@@ -14,7 +14,25 @@ Pipeline pipeline_for(const Device& device) {
   return device.is_host() ? Pipeline() : Pipeline{Index{1} << 22, 4};
 }
 
+// Values are only copied, so their type does not matter.
+Floats as_words(const Tensor& values) {
+  const Bytes bytes = values.bytes();
+  if (bytes.size() % sizeof(float) != 0)
+    fail("a gather needs an even number of values of 16 bits.");
+  return {reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float)};
+}
+
 }  // namespace
+
+// The bits of `hierarchical` may depend on where it is cut, so it keeps the segments of its
+// allreduce.
+Chunking Communicator::chunking_for(const Method& method, int ranks, const Device& device) {
+  const Index segment = pipeline_for(device).segment_for(method, ranks);
+  if (method.algorithm == Algorithm::kHierarchical) return {segment, kBlock};
+  constexpr Index kUnit =
+      4 * kBlock;  // The messages of any codec then start at multiples of 16 bytes.
+  return {device.is_host() ? longest_shared_segment(method.codec) / kUnit * kUnit : segment, kUnit};
+}
 
 Index Communicator::scratch_bytes(const Method& method, const Topology& topology,
                                   const Device& device, Index length) {
@@ -37,8 +55,7 @@ Communicator::Communicator(ProcessGroup group, Device& device, Backend backend, 
       backend_(backend),
       native_(native),
       stream_(device.make_stream(Priority::kHigh)),
-      ready_(device.make_event()),
-      done_(device.make_event()) {
+      ready_(device.make_event()) {
   connect();
 }
 
@@ -91,32 +108,55 @@ Communicator::Handle Communicator::allreduce(Reduction reduction, Stream& stream
   stream.record(*ready_);
   stream_->wait(*ready_);
   engine_->start(reduction);
-  return {engine_.get(), stream_.get(), &stream, done_.get()};
+  if (!done_.empty() && done_.front().use_count() == 1) {
+    done_.push_back(std::move(done_.front()));
+    done_.pop_front();
+  } else {
+    done_.push_back(device_->make_event());
+  }
+  Handle handle{engine_.get(), ++calls_, stream_.get(), &stream, done_.back()};
+  if (engine_->has_done(calls_)) handle.record_once();  // Before later calls put their work there.
+  return handle;
 }
 
-Communicator::Handle Communicator::reduce_scatter(Floats values, Stream& stream) {
-  return allreduce({{.collective = Collective::kReduceScatter}, values, values}, stream);
+Communicator::Handle Communicator::reduce_scatter(Reduction reduction, Stream& stream) {
+  Method& method = reduction.method;
+  if (!can_scatter(method, group_.topology()))
+    fail("{} has no reduce-scatter on these nodes.", name_in(kAlgorithms, method.algorithm));
+  method.chunking = chunking_for(method, group_.size(), *device_);
+  method.collective = Collective::kReduceScatter;
+  return allreduce(reduction, stream);
 }
 
-Communicator::Handle Communicator::all_gather(Floats values, Stream& stream) {
-  return allreduce({{.collective = Collective::kAllGather}, values, values}, stream);
+Communicator::Handle Communicator::all_gather(const Tensor& values, Chunking chunking,
+                                              Stream& stream) {
+  const Index in_a_word = Index{sizeof(float)} / element_bytes(values.type);
+  const Method method{.collective = Collective::kAllGather,
+                      .chunking = {chunking.segment / in_a_word, chunking.unit / in_a_word}};
+  return allreduce({method, as_words(values), as_words(values)}, stream);
 }
 
-Communicator::Handle Communicator::broadcast(Floats values, int root, Stream& stream) {
-  return allreduce({{.collective = Collective::kBroadcast, .root = root}, values, values}, stream);
+Communicator::Handle Communicator::broadcast(const Tensor& values, int root, Stream& stream) {
+  return allreduce(
+      {{.collective = Collective::kBroadcast, .root = root}, as_words(values), as_words(values)},
+      stream);
+}
+
+void Communicator::Handle::record_once() {
+  if (!std::exchange(is_recorded, true)) own->record(*done);
 }
 
 bool Communicator::Handle::test() {
-  while (engine->progress()) {
+  while (!engine->has_done(calls) && engine->progress()) {
   }
-  if (!engine->is_idle()) return false;
-  if (!std::exchange(is_recorded, true)) own->record(*done);
+  if (!engine->has_done(calls)) return false;
+  record_once();
   return done->reached();
 }
 
 void Communicator::Handle::wait() {
-  engine->finish();
-  own->record(*done);
+  engine->finish_first(calls);
+  record_once();
   caller->wait(*done);
 }
 

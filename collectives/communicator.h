@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "collectives/all_to_all.h"
 #include "collectives/process_group.h"
 
@@ -19,17 +21,20 @@ NativeSum native_sum(const Device& device, Backend backend, int ranks);
 // memory alone. A failure throws an Error, after which the communicator must not be used.
 class Communicator {
  public:
-  // Stands for a call, and for all others of its communicator that are under way.
+  // Stands for a call. As on a stream, it is done only once the earlier ones are, but it never
+  // waits for a later one.
   struct Handle {
     // Moves the calls along without blocking. True once `wait` would cost nothing.
     bool test();
     // Returns once later work on the caller's stream may use the results.
     void wait();
+    void record_once();
 
     Allreduce* engine;
+    Index calls;  // Up to and with this one.
     Stream* own;
     Stream* caller;
-    Event* done;
+    std::shared_ptr<Event> done;
     bool is_recorded = false;
   };
 
@@ -48,14 +53,13 @@ class Communicator {
   Communicator split(int color) const { return {group_.split(color), *device_, backend_, native_}; }
 
   Handle allreduce(Reduction reduction, Stream& stream);
-  // These three work in place, in fp32. Each rank owns the chunk that `chunk_of` gives: the first
-  // leaves the sum there, and the second copies it to all ranks.
-  Handle reduce_scatter(Floats values, Stream& stream);
-  Handle all_gather(Floats values, Stream& stream);
-  Handle broadcast(Floats values, int root, Stream& stream);
-  Range chunk_of(int rank, Index length) const {
-    return piece_of({0, length}, rank, group_.size(), kBlock);
-  }
+  // Leaves in each rank's chunks the bits that an allreduce would. The method must pass
+  // can_scatter, and the chunks are those of `chunking_for`, among the ranks of a node.
+  Handle reduce_scatter(Reduction reduction, Stream& stream);
+  static Chunking chunking_for(const Method& method, int ranks, const Device& device);
+  // These two work in place, on a contiguous tensor of any type that fills whole words of 32 bits.
+  Handle all_gather(const Tensor& values, Chunking chunking, Stream& stream);
+  Handle broadcast(const Tensor& values, int root, Stream& stream);
 
   // Moves all calls along, and returns whether anything moved. MPI sends only while it is called.
   bool progress() { return engine_->progress(); }
@@ -78,7 +82,8 @@ class Communicator {
   bool native_;
   std::unique_ptr<Stream> stream_;  // Its own, so that a call overlaps the caller's later work.
   std::unique_ptr<Event> ready_;
-  std::unique_ptr<Event> done_;
+  std::deque<std::shared_ptr<Event>> done_;  // The oldest is used again once no handle has it.
+  Index calls_ = 0;
   std::unique_ptr<Allreduce> engine_;
   std::string transport_;
 };

@@ -13,10 +13,7 @@ namespace lockstep {
 // Algorithms that give each rank a chunk need longer segments on more ranks, or messages shrink.
 Index Pipeline::segment_for(const Method& method, int ranks) const {
   constexpr int kMostGrowth = 16;
-  // These two give each rank one chunk of the whole vector, and not one of each segment.
-  if (method.collective == Collective::kReduceScatter ||
-      method.collective == Collective::kAllGather)
-    return Index{1} << 40;
+  if (method.chunking.segment > 0) return method.chunking.segment;
   const bool chunked = method.algorithm != Algorithm::kTree || sums_in_shard_order(method, ranks);
   return segment * (chunked ? std::clamp(ranks / 4, 1, kMostGrowth) : 1);
 }
@@ -43,6 +40,7 @@ void Executor::start(const Reduction& reduction) {
     lanes_[segments_started_++ % lanes_.size()].queue.push_back(
         {part, &schedule_for(part.method, range.size(), part.turn)});
   });
+  ends_.push_back(segments_started_);
   while (pipeline_.is_eager && progress()) {
   }
 }
@@ -141,16 +139,34 @@ void Executor::exchange(int number, const Round& round) {
   transport_->post(number, sends_, receives_);
 }
 
-void Executor::finish() {
-  if (segments_started_ == 0) return;
+bool Executor::has_done(Index reductions) const {
+  if (reductions <= finished_) return true;
+  const size_t segments = ends_[reductions - finished_ - 1];
+  for (size_t lane = 0; lane < std::min(segments, lanes_.size()); ++lane) {
+    if (lane + lanes_[lane].current * lanes_.size() < segments) return false;
+  }
+  return true;
+}
+
+void Executor::wait_until(const std::function<bool()>& is_done) {
   const TraceSpan span(stream_, Activity::kWaiting, "message wait");
-  for (Watchdog watchdog(self_.timeout); segments_done_ < segments_started_;) {
+  for (Watchdog watchdog(self_.timeout); !is_done();) {
     if (progress()) {
       watchdog.moved();
     } else {
       watchdog.idle([this] { return awaited(); });
     }
   }
+}
+
+void Executor::finish_first(Index reductions) {
+  if (reductions == finished_ + std::ssize(ends_)) return finish();
+  wait_until([&] { return has_done(reductions); });
+}
+
+void Executor::finish() {
+  if (segments_started_ > 0) wait_until([this] { return segments_done_ == segments_started_; });
+  finished_ += std::ssize(std::exchange(ends_, {}));
   // Starting again from the first lane lets every step find its scratch memory large enough.
   segments_started_ = segments_done_ = 0;
   for (Lane& lane : lanes_) {

@@ -41,6 +41,8 @@ class Executor : public Allreduce {
   bool progress() override;
   bool is_idle() const override { return segments_done_ == segments_started_; }
   void finish() override;
+  bool has_done(Index reductions) const override;
+  void finish_first(Index reductions) override;
   Index bytes_to_send(const Method& method, Index length) override;
   Index bytes_sent() const override { return bytes_sent_; }
 
@@ -70,6 +72,7 @@ class Executor : public Allreduce {
   void run(const Lane& lane, const Action& action);
   void exchange(int number, const Round& round);
   static Bytes bytes_of(const Lane& lane, int slot, Range range);
+  void wait_until(const std::function<bool()>& is_done);
   std::string awaited() const;
 
   RankInfo self_;
@@ -82,6 +85,8 @@ class Executor : public Allreduce {
   std::unique_ptr<Transport> transport_;
   size_t segments_started_ = 0;
   size_t segments_done_ = 0;
+  Index finished_ = 0;        // The reductions before those in `ends_`.
+  std::vector<size_t> ends_;  // The number of segments up to the end of each.
   std::vector<Message> sends_;
   std::vector<Message> receives_;
   Index bytes_sent_ = 0;

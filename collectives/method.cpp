@@ -40,6 +40,15 @@ bool takes_one_hop(const Method& method, int ranks) {
   return method.shards(ranks) <= 2 && sums_in_shard_order(method, ranks);
 }
 
+bool can_scatter(const Method& method, const Topology& topology) {
+  if (method.algorithm == Algorithm::kDirect)
+    return topology.nodes() == 1 && method.codec != Codec::kVote;
+  return method.algorithm == Algorithm::kHierarchical &&
+         std::ranges::all_of(topology.node_of, [&](int node) {
+           return std::ranges::count(topology.node_of, node) * topology.nodes() == topology.ranks();
+         });
+}
+
 std::optional<Objection> objection_to(const Method& method, NativeSum native) {
   using enum Objection::To;
   if (method.fixed_shards > 0 && !takes_shards(method.algorithm))

@@ -34,6 +34,18 @@ constexpr Index kLongestSwappedWhole = 8 * kBlock;
 
 enum class Collective { kAllreduce, kReduceScatter, kAllGather, kBroadcast };
 
+// Who owns what in a reduce-scatter or an all-gather. The vector is cut into segments, which are
+// pipelined, and each segment into one chunk for each rank.
+struct Chunking {
+  Index segment = 0;    // In values. 0 leaves it to the engine, which only an allreduce can do.
+  Index unit = kBlock;  // Chunks are multiples of this.
+
+  Range chunk(Range of_segment, int rank, int ranks) const {
+    return piece_of(of_segment, rank, ranks, unit);
+  }
+  auto operator<=>(const Chunking&) const = default;
+};
+
 // How a vector is summed. Shard s is worked by rank s % ranks, in turn s / ranks.
 struct Method {
   Algorithm algorithm = Algorithm::kDirect;
@@ -41,6 +53,7 @@ struct Method {
   int fixed_shards = 0;  // 0: one shard for each rank, and the bits may depend on their number.
   Collective collective = Collective::kAllreduce;
   int root = 0;  // Of a broadcast.
+  Chunking chunking;
 
   int shards(int ranks) const { return fixed_shards > 0 ? fixed_shards : ranks; }
   int turns(int ranks) const { return static_cast<int>(ceil_div(shards(ranks), ranks)); }
@@ -69,6 +82,10 @@ bool sums_in_shard_order(const Method& method, int ranks);
 
 // Whether ranks swap whole vectors, so that the sum is not encoded again.
 bool takes_one_hop(const Method& method, int ranks);
+
+// Whether a reduce-scatter among the ranks of each node can give each chunk the bits of an
+// allreduce.
+bool can_scatter(const Method& method, const Topology& topology);
 
 constexpr bool takes_shards(Algorithm algorithm) {
   return algorithm != Algorithm::kNative && algorithm != Algorithm::kHierarchical;

@@ -8,10 +8,29 @@ namespace lockstep {
 namespace schedules {
 namespace {
 
+Contributors contributors_in(int turn, const Method& method, int ranks) {
+  return {std::min(ranks, method.shards(ranks) - turn * ranks), turn * ranks};
+}
+
+Owners owners_in(const Builder& builder, Chunking chunking) {
+  return [=, whole = builder.range(), size = builder.size()](int member) {
+    return chunking.chunk(whole, member, size);
+  };
+}
+
+void reduce_scatter(Builder& builder, const Method& method, int turn) {
+  const int ranks = builder.size();
+  const Owners owners = owners_in(builder, method.chunking);
+  reduce_direct(builder, owners, contributors_in(turn, method, ranks));
+  if (takes_one_hop(method, ranks) || turn + 1 < method.turns(ranks)) return;
+  // An allreduce would encode the sum to send it on, and these must be the same bits.
+  const Range mine = owners(builder.me());
+  builder.replace(mine, builder.encoded(kOutputSlot, mine, kSumOrigin));
+}
+
 void allreduce(Builder& builder, const Method& method, int turn) {
   const int ranks = builder.size();
-  const Contributors contributors{std::min(ranks, method.shards(ranks) - turn * ranks),
-                                  turn * ranks};
+  const Contributors contributors = contributors_in(turn, method, ranks);
   const bool ordered = sums_in_shard_order(method, ranks);
   const bool last = turn + 1 == method.turns(ranks);
 
@@ -76,7 +95,7 @@ Schedule make_schedule(const Method& method, const Topology& topology, int rank,
                        int turn) {
   Schedule schedule;
   if (method.algorithm == Algorithm::kHierarchical) {
-    schedules::allreduce_hierarchical(schedule, topology, rank, {0, length}, method.codec);
+    schedules::allreduce_hierarchical(schedule, topology, rank, {0, length}, method);
     return schedule;
   }
   std::vector<int> everyone(topology.ranks());
@@ -84,10 +103,10 @@ Schedule make_schedule(const Method& method, const Topology& topology, int rank,
   schedules::Builder builder(schedule, std::move(everyone), rank, {0, length}, method.codec);
   switch (method.collective) {
     case Collective::kAllreduce: schedules::allreduce(builder, method, turn); break;
-    case Collective::kReduceScatter:
-      reduce_direct(builder, even_owners(builder), {builder.size()});
+    case Collective::kReduceScatter: schedules::reduce_scatter(builder, method, turn); break;
+    case Collective::kAllGather:
+      distribute_direct(builder, schedules::owners_in(builder, method.chunking));
       break;
-    case Collective::kAllGather: distribute_direct(builder, even_owners(builder)); break;
     case Collective::kBroadcast: schedules::broadcast(builder, method.root);
   }
   return schedule;

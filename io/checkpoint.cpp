@@ -225,7 +225,8 @@ std::string Checkpoint::weights_digest() const {
   std::vector<float> values;
   for (const NamedArray& array : arrays) {
     StoredPiece stored(array.is_int8, DType::kFp32);
-    for_each_piece(is_weight(array.path) ? array.size() : 0, kArrayPiece, [&](Range piece) {
+    if (!is_weight(array.path)) continue;
+    array.for_each_stored_piece([&](Range piece) {
       values.resize(piece.size());
       array.read(piece.begin, values);
       digest.add(stored.encode(values));

@@ -37,6 +37,15 @@ struct ReduceSum {
   double* total = nullptr;
 };
 
+// out[i] = the sum of the squares of row i. Both are fp32. A row's sum does not depend on the
+// others.
+struct RowSquares {
+  ConstTensor values;
+  Tensor out;
+
+  constexpr Extent whole_rows() const { return values.extent(); }
+};
+
 // The output of a column reduction: one or two fp32 sums over all rows, for each column.
 struct ColumnTotals {
   Extent extent;

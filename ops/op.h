@@ -29,7 +29,7 @@ using Op =
                  ops::TrackStatistics, ops::Convolve, ops::Patches, ops::Pool, ops::Int8Convolve,
                  ops::Attention, ops::AttentionSoftmax, ops::LstmCell, ops::LstmCellBackward,
                  ops::ScaleBytes, ops::Axpby, ops::SwiGlu, ops::SwiGluBackward, ops::Rotary,
-                 ops::AppendToCache, ops::CachedAttention, ops::PiecewiseLinear>;
+                 ops::AppendToCache, ops::CachedAttention, ops::PiecewiseLinear, ops::RowSquares>;
 
 // Describes the op. For products, convolutions and attention the name is also the key of a plan, so
 // it has all that a library plans for: shapes, types, strides and alignment.

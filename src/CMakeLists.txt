@@ -1,7 +1,7 @@
 add_library(lockstep_src STATIC
   checkpoint/go_back.cpp checkpoint/open.cpp checkpoint/part_store.cpp checkpoint/replica_check.cpp
   checkpoint/restore.cpp checkpoint/run_folder.cpp checkpoint/saved_model.cpp
-  checkpoint/saved_run.cpp checkpoint/saver.cpp
+  checkpoint/saved_run.cpp checkpoint/saver.cpp checkpoint/slice_exchange.cpp
   commands/bench.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
   commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/supervise.cpp
@@ -35,7 +35,7 @@ add_library(lockstep_src STATIC
   job/datagrams.cpp job/flag_value.cpp job/flags.cpp job/hardware.cpp job/heartbeat.cpp job/job.cpp
   job/stall_probe.cpp job/stop_conditions.cpp job/shared_errors.cpp job/version.cpp
   model/graph.cpp model/layer.cpp model/layer_table.cpp model/model.cpp
-  model/parameters.cpp model/program.cpp model/spec.cpp model/window.cpp
+  model/parameters.cpp model/partition.cpp model/program.cpp model/spec.cpp model/window.cpp
   model/layers/attention.cpp model/layers/batchnorm.cpp model/layers/dropout.cpp
   model/layers/embedding.cpp model/layers/layernorm.cpp model/layers/linear.cpp
   model/layers/loss.cpp model/layers/lstm.cpp model/layers/piecewise_linear.cpp
@@ -51,7 +51,7 @@ add_library(lockstep_src STATIC
   optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
   supervise/host_file.cpp supervise/launch.cpp supervise/process.cpp supervise/slurm.cpp
   supervise/supervisor.cpp
-  sync/average.cpp sync/exchange_plan.cpp sync/outer_loop.cpp
+  sync/average.cpp sync/exchange_plan.cpp sync/gather.cpp sync/outer_loop.cpp sync/partition_plan.cpp
   sync/reducer.cpp sync/round_reports.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
   train/definition.cpp train/flags.cpp train/initial_model.cpp train/loop.cpp
   train/memory.cpp train/overview.cpp train/resolve.cpp train/resume.cpp train/sampler.cpp train/starting_point.cpp train/trainer.cpp

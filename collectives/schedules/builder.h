@@ -82,8 +82,9 @@ void distribute_tree(Builder& builder, int tree);
 // Recursive halving and doubling. A short fp32 vector only doubles, which takes fewest messages.
 void allreduce_butterfly(Builder& builder);
 
-// Sends fp32 inside each node, and uses the codec only between nodes.
+// Sends fp32 inside each node, and uses the codec only between nodes. As a reduce-scatter, it
+// leaves each node's ranks a chunk each.
 void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int rank, Range whole,
-                            Codec codec);
+                            const Method& method);
 
 }  // namespace lockstep::schedules

@@ -20,7 +20,8 @@ void allreduce_between_nodes(Builder& builder, Codec codec) {
 // The vector has as many slices as the smallest node has ranks. Further ranks of a larger node add
 // their values, but own no slice.
 void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int rank, Range whole,
-                            Codec codec) {
+                            const Method& method) {
+  const Codec codec = method.codec;
   std::vector<std::vector<int>> nodes(topology.nodes());
   for (int other = 0; other < topology.ranks(); ++other)
     nodes[topology.node_of[other]].push_back(other);
@@ -42,7 +43,7 @@ void allreduce_hierarchical(Schedule& schedule, const Topology& topology, int ra
     allreduce_between_nodes(between, codec);
     inside.next_round(between.round() - inside.round());
   }
-  distribute_direct(inside, owners);
+  if (method.collective == Collective::kAllreduce) distribute_direct(inside, owners);
 }
 
 }  // namespace lockstep::schedules

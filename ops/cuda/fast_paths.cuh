@@ -74,6 +74,7 @@ LOCKSTEP_FAST_PATH(Axpby, CompiledFor<16, Types<DType::kFp32, DType::kFp32, DTyp
   slot(2, op.copy);
   slot(kFloatVectors, op.y);
 }
+LOCKSTEP_FAST_PATH(RowSquares, CompiledFor<16, Types<DType::kFp32>>) { slot(0, op.values); }
 LOCKSTEP_FAST_PATH(ReduceSum, CompiledFor<16, Types<DType::kFp32>>) { slot(0, op.values); }
 LOCKSTEP_FAST_PATH(ColumnSums, EachType<16>) {
   slot(0, op.matrix);

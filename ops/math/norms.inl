@@ -1,6 +1,15 @@
 // The ops of norm_ops.h. See README.md; needs layers.inl.
 
 template <class Team>
+LOCKSTEP_LANES void apply(const RowSquares& op, Index row, Team team) {
+  const float squares = team.sum([&](auto at) LOCKSTEP_LAMBDA {
+    const Real value = at.load(op.values, row);
+    return value * value;
+  });
+  if (team.leads()) op.out.get<float>()[row] = squares;
+}
+
+template <class Team>
 LOCKSTEP_LANES void apply(const LayerNorm& op, Index row, Team team) {
   if (!op.sum.empty()) {
     team.each([&](auto at) LOCKSTEP_LAMBDA {

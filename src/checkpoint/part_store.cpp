@@ -19,6 +19,13 @@ FileNames PartStore::from_leader(const FileNames& files) const {
   return {names.begin(), names.end()};
 }
 
+std::vector<bool> PartStore::share_leaders_folder() const {
+  const std::vector<std::string> leases = job_.all_gather(io::start_of(folder_ / ".lease", 4096));
+  std::vector<bool> shares(leases.size());
+  for (size_t rank = 0; rank < leases.size(); ++rank) shares[rank] = leases[rank] == leases[0];
+  return shares;
+}
+
 void PartStore::check_writable(bool writes) const {
   run_and_share_errors(job_, [&] {
     if (!writes) return;

@@ -15,6 +15,9 @@ class PartStore {
 
   const io::Path& folder() const { return folder_; }  // This rank's --out.
 
+  // For each rank, whether its --out is the very folder that the leader has taken.
+  std::vector<bool> share_leaders_folder() const;
+
   // Refuses the run if a rank that writes a worker's parts cannot do so.
   void check_writable(bool writes) const;
   void copy(FileNames files, const io::Path& from, const io::Path& to) const;

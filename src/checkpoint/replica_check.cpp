@@ -14,11 +14,15 @@ io::NamedArray array_on_device(const StateTensor& tensor, Stream& stream) {
 }
 
 std::string replica_digest(const StateDict& state, Stream& stream) {
-  io::Checkpoint weights;
+  io::Digest digest;
   for (const StateTensor& tensor : state) {
-    if (tensor.narrow.empty()) weights.arrays.push_back(array_on_device(tensor, stream));
+    const Tensor common = tensor.slices.empty() ? Tensor(tensor.values) : tensor.narrow;
+    if (!tensor.path.starts_with("model/") || common.empty()) continue;
+    for_each_piece(common.size(), io::kArrayPiece, [&](Range piece) {
+      digest.add(read_back(stream, common.column_range(piece).bytes()));
+    });
   }
-  return weights.weights_digest();
+  return digest.hex();
 }
 
 void check_replicas(const Job& job, const StateDict& state, Stream& stream, Index step) {

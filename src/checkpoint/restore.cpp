@@ -100,8 +100,7 @@ void restore(const ProcessGroup& group, const io::Checkpoint& checkpoint, const 
       values.resize(piece.size());
       if (group.is_leader()) read_mean(sources, tensor.range.begin + piece.begin, values);
       group.broadcast_bytes(std::as_writable_bytes(std::span(values)));
-      if (!tensor.on_device().empty())
-        write_values(stream, values, tensor.on_device().column_range(piece));
+      tensor.write(stream, piece.begin, values);
     });
   }
 }

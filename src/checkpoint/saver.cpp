@@ -40,7 +40,8 @@ Saver::Saver(const Job& job, RunFolder* folder, const PartStore& parts, Device& 
       device_(device),
       stream_(stream),
       options_(std::move(options)),
-      transport_(job.make_transport()) {}
+      transport_(job.make_transport()),
+      slices_transport_(job.make_transport()) {}
 
 void Saver::save(const StateDict& state, const std::vector<WorkerState>& workers,
                  const SavedRun& run, io::Check before, io::Check after) {
@@ -50,13 +51,26 @@ void Saver::save(const StateDict& state, const std::vector<WorkerState>& workers
   const Index step = run.state.step;
   const StateDict shared = state_of_worker(state, StateTensor::kAll);
   check_replicas(job_, shared, stream_, step);
-  std::vector<File> files = job_.is_leader() ? shared_files(shared, step) : std::vector<File>();
+  SliceExchange exchange(job_, *slices_transport_, stream_);
+  std::vector<File> all = shared_files(shared, step);
+  for (File& file : all) connect(file.contents, file.rank, shared, exchange);
   for (const auto& [ranks, position] : workers) {
-    if (!ranks.group.is_leader() || !position.has_weights) continue;
-    cut_into_parts(arrays_of(state_of_worker(state, ranks.number)), worker_stem(step, ranks.number),
-                   ranks.number, files);
-    put_position(files.back().contents, position);
+    if (!position.has_weights) continue;
+    const StateDict own = state_of_worker(state, ranks.number);
+    const size_t first = all.size();
+    cut_into_parts(arrays_of(own),
+                   {worker_stem(step, ranks.number),
+                    {.kind = "worker"},
+                    ranks.number,
+                    ranks.group.members()[0]},
+                   all);
+    for (File& file : std::span(all).subspan(first))
+      connect(file.contents, file.rank, own, exchange);
+    put_position(all.back().contents, position);
   }
+  std::vector<File> files;
+  std::vector<File> of_others;
+  for (File& file : all) (file.rank == job_.rank() ? files : of_others).push_back(std::move(file));
   const std::vector<size_t> counts = job_.all_gather(job_.is_leader() ? 0 : files.size());
   if (job_.is_leader()) {
     others_receipts_.resize(std::accumulate(counts.begin(), counts.end(), size_t{0}));
@@ -64,56 +78,44 @@ void Saver::save(const StateDict& state, const std::vector<WorkerState>& workers
     for (int rank = 1; rank < job_.size(); left = left.subspan(counts[rank++]))
       transport_->post(0, {},
                        std::array{Message{rank, std::as_writable_bytes(left.first(counts[rank]))}});
-  } else {  // The leader is about to ask for each piece of what shards own.
-    StateDict of_shards = shared;
-    std::erase_if(of_shards,
-                  [](const StateTensor& tensor) { return tensor.shard == StateTensor::kAll; });
-    std::vector<float> values;
-    for (const io::NamedArray& array : arrays_of(of_shards)) {
-      array.for_each_stored_piece([&](Range piece) {
-        values.resize(piece.size());
-        array.read(piece.begin, values);
-      });
-    }
   }
+  job_.while_busy([&] {
+    options_.takes_snapshot ? take_snapshot(files) : write_arrays(files, step);
+    exchange.serve_the_rest();
+  });
   if (files.empty()) return;
-  job_.while_busy(
-      [&] { options_.takes_snapshot ? take_snapshot(files) : write_arrays(files, step); });
 
   std::vector<std::string> paths;
   for (const io::NamedArray& array :
        job_.is_leader() ? arrays_of(shared) : std::vector<io::NamedArray>())
     paths.push_back(array.path);
-  writing_ = std::async(std::launch::async, [this, files = std::move(files), paths, run, step,
-                                             arrived = arrival_.emplace().get_future(),
-                                             before = std::move(before),
-                                             after = std::move(after)]() mutable {
-    std::vector<File> own = std::move(files);  // If this fails, their temporary files go at once.
-    if (options_.takes_snapshot) write_arrays(own, step);
-    own_receipts_.clear();
-    if (job_.is_leader()) {
-      commit(own, paths, run, std::move(arrived), before);
-      after();
-    } else {
-      for (File& file : own) commit_part(file);
-    }
-    return seconds_since_save();
-  });
+  writing_ = std::async(std::launch::async,
+                        [this, files = std::move(files), of_others = std::move(of_others), paths,
+                         run, step, arrived = arrival_.emplace().get_future(),
+                         before = std::move(before), after = std::move(after)]() mutable {
+                          std::vector<File> own =
+                              std::move(files);  // If this fails, their temporary files go at once.
+                          if (options_.takes_snapshot) write_arrays(own, step);
+                          own_receipts_.clear();
+                          if (job_.is_leader()) {
+                            commit(own, of_others, paths, run, std::move(arrived), before);
+                            after();
+                          } else {
+                            for (File& file : own) commit_part(file);
+                          }
+                          return seconds_since_save();
+                        });
   have_receipts_arrived();
 }
 
-// One for each tensor. It is read when its values are asked for.
+// One for each tensor. It is read when its values are asked for, if need be after `connect`.
 std::vector<io::NamedArray> Saver::arrays_of(const StateDict& state) const {
   std::vector<io::NamedArray> arrays;
   for (auto first = state.begin(), last = first; first != state.end(); first = last) {
     last = std::find_if(first, state.end(),
                         [&](const StateTensor& next) { return next.path != first->path; });
-    if (first->shard != StateTensor::kAll) {
-      arrays.push_back({.path = first->path,
-                        .shape = first->shape,
-                        .source = [this, ranges = StateDict(first, last)](Index from, Floats out) {
-                          read_from_shards(ranges, from, out);
-                        }});
+    if (first->shard != StateTensor::kAll || !first->slices.empty()) {
+      arrays.push_back({.path = first->path, .shape = first->shape});
     } else if (!first->is_frozen) {
       arrays.push_back(array_on_device(*first, stream_));
     } else if (const io::NamedArray* original = options_.frozen.find(first->path)) {
@@ -125,28 +127,32 @@ std::vector<io::NamedArray> Saver::arrays_of(const StateDict& state) const {
   return arrays;
 }
 
-// All ranks call it alike, and the leader gets the values.
-void Saver::read_from_shards(const StateDict& ranges, Index first, Floats out) const {
-  for (const StateTensor& tensor : ranges) {
-    const Range common{std::max(first, tensor.range.begin),
-                       std::min(first + std::ssize(out), tensor.range.end)};
-    if (common.end <= common.begin) continue;
-    const int owner = tensor.shard % job_.size();
-    const Floats target = out.subspan(common.begin - first, common.size());
-    if (job_.rank() == owner)
-      array_on_device(tensor, stream_).read(common.begin - tensor.range.begin, target);
-    job_.send(std::as_writable_bytes(target), owner, 0);
+// Gives a source to the arrays that lie on several ranks, with the shards or in a partition.
+void Saver::connect(io::Checkpoint& contents, int reader, const StateDict& state,
+                    SliceExchange& exchange) const {
+  const std::vector<int>& node_of = job_.topology().node_of;
+  for (io::NamedArray& array : contents.arrays) {
+    if (array.source || !array.values.empty()) continue;
+    SliceExchange::Slices slices;
+    for (auto entry = std::ranges::find(state, array.path, &StateTensor::path);
+         entry != state.end() && entry->path == array.path; ++entry) {
+      if (entry->shard != StateTensor::kAll)
+        slices.push_back({entry->range, entry->shard % job_.size(), entry->values});
+      if (node_of[reader] == node_of[job_.rank()])
+        slices.insert(slices.end(), entry->slices.begin(), entry->slices.end());
+    }
+    if (!slices.empty()) exchange.add(array, std::move(slices), reader);
   }
 }
 
-void Saver::cut_into_parts(const std::vector<io::NamedArray>& arrays, const std::string& stem,
-                           int worker, std::vector<File>& files) const {
+void Saver::cut_into_parts(const std::vector<io::NamedArray>& arrays, const File& like,
+                           std::vector<File>& files) const {
   Index filled = options_.part_bytes;
   for (const io::NamedArray& array : arrays) {
     const Index bytes = std::max<Index>(1, stored_bytes({&array, 1}));
     filled += bytes;
     if (filled > options_.part_bytes) {
-      files.push_back({stem, {.kind = worker == StateTensor::kAll ? "part" : "worker"}, worker});
+      files.push_back({like.stem, like.contents, like.worker, like.rank});
       filled = bytes;
     }
     files.back().contents.arrays.push_back(array);
@@ -165,17 +171,30 @@ std::vector<Saver::File> Saver::shared_files(const StateDict& shared, Index step
   std::vector<File> files;
   files.push_back({numbered_name(step), {.arrays = {arrays.begin(), kept_end}}});
   std::vector<io::NamedArray> frozen;
-  std::vector<io::NamedArray> changing;
+  std::vector<std::vector<io::NamedArray>> changing(options_.writers.size());
+  std::vector<Index> loads(changing.size());
+  loads[0] = stored_bytes(files[0].contents.arrays);
   for (const io::NamedArray& array : std::span(kept_end, arrays.end())) {
     const io::NamedArray* saved = options_.frozen.find(array.path);
     if (saved == nullptr) {
-      changing.push_back(array);
+      // Ranks of other nodes hold some of what shards own, and send that only to the leader.
+      const bool is_leaders =
+          std::ranges::find(shared, array.path, &StateTensor::path)->shard != StateTensor::kAll;
+      const Index writer = is_leaders ? 0 : std::ranges::min_element(loads) - loads.begin();
+      loads[writer] += stored_bytes({&array, 1});
+      changing[writer].push_back(array);
     } else if (!saved->part.file.starts_with(kFrozenStem) || !exists(*folder_ / saved->part.file)) {
       frozen.push_back(array);
     }
   }
-  cut_into_parts(frozen, kFrozenStem, StateTensor::kAll, files);
-  cut_into_parts(changing, fmt::format("parts/step-{}", step), StateTensor::kAll, files);
+  cut_into_parts(frozen, {kFrozenStem, {.kind = "part"}}, files);
+  for (size_t writer = 0; writer < changing.size(); ++writer)
+    cut_into_parts(changing[writer],
+                   {fmt::format("parts/step-{}", step),
+                    {.kind = "part"},
+                    StateTensor::kAll,
+                    options_.writers[writer]},
+                   files);
   return files;
 }
 
@@ -204,7 +223,8 @@ void Saver::write_arrays(std::span<File> files, Index step) const {
   for (int number = 0; File & file : files) {
     const bool is_part = file.contents.kind != "training";
     const io::Path path =
-        parts_.folder() / (is_part ? fmt::format("{}-{}.h5", file.stem, number++) : file.stem);
+        parts_.folder() /
+        (is_part ? fmt::format("{}-{}-{}.h5", file.stem, file.rank, number++) : file.stem);
     if (folder_ != nullptr) folder_->lease().check();
     io::make_folder(path.parent_path());
     file.writer = std::make_unique<io::CheckpointWriter>(path, file.contents.kind);
@@ -231,7 +251,7 @@ io::Part Saver::commit_part(File& file) {
   file.writer->add_texts({{"digest", part.digest}});
   file.writer->commit(parts_.folder() / part.file,
                       folder_ != nullptr ? folder_->holds_lease() : io::Check());
-  if (file.worker != StateTensor::kAll) {
+  if (file.worker != StateTensor::kAll || !job_.is_leader()) {
     Receipt& receipt = own_receipts_.emplace_back(Receipt{file.worker});
     part.digest.copy(receipt.digest.data(), receipt.digest.size());
   }
@@ -239,8 +259,9 @@ io::Part Saver::commit_part(File& file) {
 }
 
 // `paths` has those of all the checkpoint's arrays, in their order.
-void Saver::commit(std::vector<File>& files, const std::vector<std::string>& paths, SavedRun run,
-                   std::future<void> arrived, const io::Check& before) {
+void Saver::commit(std::vector<File>& files, const std::vector<File>& of_others,
+                   const std::vector<std::string>& paths, SavedRun run, std::future<void> arrived,
+                   const io::Check& before) {
   std::map<std::string, io::Part> part_of;
   for (const io::NamedArray& array : options_.frozen.arrays) part_of[array.path] = array.part;
   for (File& file : std::span(files).subspan(1)) {
@@ -249,14 +270,23 @@ void Saver::commit(std::vector<File>& files, const std::vector<std::string>& pat
       if (file.worker == StateTensor::kAll) part_of[array.path] = part;
     }
   }
+  arrived.get();
+  auto described = of_others.begin();  // Their shared parts are in the order of their receipts.
+  for (const Receipt& receipt : others_receipts_) {
+    if (receipt.worker != StateTensor::kAll) {
+      own_receipts_.push_back(receipt);
+      continue;
+    }
+    const File& file = *described++;
+    for (const io::NamedArray& array : file.contents.arrays)
+      part_of[array.path] = part_named(file.stem, {receipt.digest.begin(), receipt.digest.end()});
+  }
   File& main = files.front();
   FileNames listed;
   for (const std::string& path : std::span(paths).subspan(main.contents.arrays.size())) {
     main.writer->add_link(path, part_of.at(path));
     listed.insert(part_of.at(path).file);
   }
-  arrived.get();
-  std::ranges::copy(others_receipts_, std::back_inserter(own_receipts_));
   std::ranges::stable_sort(own_receipts_, {}, &Receipt::worker);
   run.worker_parts.clear();
   for (const auto& [worker, digest] : own_receipts_) {
@@ -295,7 +325,7 @@ void Saver::join() {
 void Saver::wait() {
   if (!job_.is_leader()) job_.while_busy([this] { join(); });
   for (Watchdog watchdog(job_.timeout()); !have_receipts_arrived();)
-    watchdog.idle([] { return "the workers' parts"; });
+    watchdog.idle([] { return "other ranks' parts"; });
   run_on_leader(job_, [this] {
     join();
     folder_->lease().check();
@@ -311,7 +341,15 @@ void Saver::poll() {
 }
 
 std::string Saver::weights_digest(const StateDict& state) const {
-  return io::Checkpoint{.arrays = arrays_of(state)}.weights_digest();
+  io::Checkpoint weights{.arrays = arrays_of(state)};
+  SliceExchange exchange(job_, *slices_transport_, stream_);
+  connect(weights, 0, state, exchange);
+  std::string digest;
+  job_.while_busy([&] {
+    if (job_.is_leader()) digest = weights.weights_digest();
+    exchange.serve_the_rest();
+  });
+  return digest;
 }
 
 }  // namespace lockstep

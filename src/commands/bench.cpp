@@ -29,7 +29,7 @@ Index parse_size(std::string text) {
 }
 
 std::string row_of(const bench::Result& result) {
-  return fmt::format("{:>10}  {:<14}{:<6}{:>11.3f}{:>9.2f}x{:>10.3f}{:>12}{:>10.2g}\n",
+  return fmt::format("{:>10}  {:<15}{:<6}{:>11.3f}{:>9.2f}x{:>10.3f}{:>12}{:>10.2g}\n",
                      format_bytes(static_cast<double>(result.bytes)), result.name,
                      name_in(kCodecs, result.codec), 1e3 * result.seconds, result.speed_up,
                      result.bus_bandwidth / 1e9,
@@ -99,7 +99,7 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   const double round_trip = bench::measure_round_trip(job);
   if (prints) print_out("A round trip takes {:.3g} ms.\n\n", 1e3 * round_trip);
   if (prints)
-    print_out("{:>10}  {:<14}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce", "codec",
+    print_out("{:>10}  {:<15}{:<6}{:>11}{:>10}{:>10}{:>12}{:>10}\n", "size", "allreduce", "codec",
               "ms", "speed", "bus GB/s", "sent", "error");
   std::vector<bench::Result> results;
   bench::measure(job, hardware, plan, [&](const bench::Result& result) {

@@ -29,7 +29,15 @@ KnownSum::KnownSum(const ProcessGroup& group, Device& device, Stream& stream, In
 double KnownSum::error_of(Communicator& communicator, const Method& method, Floats values) {
   const Index length = output_.size();
   stream_.copy(input_.span(), values);
-  communicator.allreduce({method, values, values, Key(1)}, stream_).wait();
+  if (method.collective == Collective::kAllreduce) {
+    communicator.allreduce({method, values, values, Key(1)}, stream_).wait();
+  } else {
+    communicator.reduce_scatter({method, values, values, Key(1)}, stream_).wait();
+    // As twice as many values of 16 bits, which is how a working copy travels.
+    const auto [segment, unit] = method.chunking;
+    const Tensor halves(Tensor(values).data, DType::kBf16, 1, 2 * length);
+    communicator.all_gather(halves, {2 * segment, 2 * unit}, stream_).wait();
+  }
 
   const Index stride =
       length / kMostCompared | 1;  // Odd, so that it visits every offset in a block.
@@ -55,6 +63,12 @@ double KnownSum::error_of(Communicator& communicator, const Method& method, Floa
   if (std::ranges::count(digests, digests[0]) < group_.size())
     return std::numeric_limits<double>::infinity();
   return errors == 0 ? 0 : votes ? errors / power : std::sqrt(errors / power);
+}
+
+Method scatter_with(Codec codec, const ProcessGroup& group, const Device& device) {
+  Method method{.codec = codec, .collective = Collective::kReduceScatter};
+  method.chunking = Communicator::chunking_for(method, group.size(), device);
+  return method;
 }
 
 double KnownSum::allowed_error(const Method& method) const {

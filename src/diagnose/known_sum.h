@@ -14,7 +14,7 @@ class KnownSum {
 
   // Every rank calls it. Sums the vectors in place in `values`, and returns the norm of the error
   // as a share of that of the sum, or for a vote the share of wrong signs. It is infinite if the
-  // ranks' bits differ.
+  // ranks' bits differ. A reduce-scatter is followed by an all-gather.
   double error_of(Communicator& communicator, const Method& method, Floats values);
   double allowed_error(const Method& method) const;
 
@@ -24,5 +24,7 @@ class KnownSum {
   Buffer<float> input_;
   Buffer<float> output_;
 };
+
+Method scatter_with(Codec codec, const ProcessGroup& group, const Device& device);
 
 }  // namespace lockstep

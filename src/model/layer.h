@@ -16,6 +16,7 @@ struct Capacity {
   std::optional<Index> micro_batch;  // The most samples in a training pass, if those are fewer.
   size_t recomputed_blocks = 0;      // The first so many blocks keep only their input.
   std::optional<Index> chunk_rows;   // The rows of logits at a time. Default: by their length.
+  Partition partition;
 };
 
 // A layer's receptive field: which elements of a sample go into one element of its output.

@@ -114,7 +114,8 @@ Index Model::activation_bytes(const Device& device, const Capacity& capacity) co
 }
 
 void Model::allocate(Device& device, Stream& stream, const Capacity& capacity) {
-  parameters_.allocate(device, stream, capacity.batch, working_type(precision_));
+  parameters_.allocate(device, stream, capacity.batch, working_type(precision_),
+                       capacity.partition);
   allocate_layers(device, stream, capacity, Goal::kTraining);
 }
 
@@ -179,6 +180,9 @@ void Model::run_layer(const Instruction& instruction, const Pass& pass) {
     node.layer->backward(context);
     if (pass.probe) probe_gradients(node, context);
     return;
+  }
+  for (const Parameter* parameter : node.layer->parameters()) {
+    if (parameters_.wait_for_weights) parameters_.wait_for_weights(parameter);
   }
   const TraceSpan span(pass.stream, Activity::kCompute, node.name,
                        context.recomputes ? " recompute" : " forward");

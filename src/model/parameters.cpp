@@ -87,9 +87,13 @@ void Parameters::place_frozen(ops::Workspace& memory, DType working_type, bool c
   }
 }
 
-void Parameters::allocate(Device& device, Stream& stream, Index batch, DType working_type) {
+void Parameters::allocate(Device& device, Stream& stream, Index batch, DType working_type,
+                          Partition partition) {
   const bool copies = working_type != DType::kFp32 && !device.is_host();
-  values_ = Buffer<float>(device, flat_size());
+  partition_ = std::move(partition);
+  held_ = partition_.held(flat_size());
+  masters_ = partition_.divides_master ? held_ : Partition().held(flat_size());
+  values_ = Buffer<float>(device, masters_.size());
   stream.zero(values());
   if (copies) {
     working_memory_ = {device, trained_end_ * element_bytes(working_type)};
@@ -98,9 +102,12 @@ void Parameters::allocate(Device& device, Stream& stream, Index batch, DType wor
   for (Parameter* parameter : parameters_) {
     if (parameter->is_frozen) continue;
     const Range range = parameter->range;
-    parameter->working = parameter->values = as_matrix(*parameter, values_[range]);
-    if (range.end <= working_.size())
-      parameter->working = as_matrix(*parameter, working_.column_range(range));
+    const Tensor copy = range.end <= working_.size()
+                            ? as_matrix(*parameter, working_.column_range(range))
+                            : Tensor();
+    const bool is_divided = partition_.divides_master && !partition_.is_everyones(range);
+    parameter->values = is_divided ? copy : as_matrix(*parameter, master(range));
+    parameter->working = copy.empty() ? parameter->values : copy;
   }
   ops::Workspace counted;
   place_frozen(counted, working_type, copies);
@@ -149,20 +156,22 @@ void Parameter::draw(Key key, Index first, Floats out) const {
 }
 
 void Parameters::initialize(Stream& stream, Key key) {
+  const StateDict state = state_dict();
   std::vector<float> values;
   for (Index number = 0; number < std::ssize(parameters_); ++number) {
     const Parameter& parameter = *parameters_[number];
     for_each_piece(parameter.range.size(), Index{1} << 20, [&](Range piece) {
       values.resize(piece.size());
       parameter.draw(key.with(number), piece.begin, values);
-      write_values(stream, values, parameter.values.flat().column_range(piece));
+      state[number].write(stream, piece.begin, values);
     });
   }
   refresh_working_copy(stream);
 }
 
 void Parameters::refresh_working_copy(Stream& stream) {
-  if (!working_.empty()) stream.run(ops::cast(values_[trained()], working_));
+  for (const Range range : masters_.within({0, working_.size()}))
+    stream.run(ops::cast(master(range), working_.column_range(range)));
   const Index version = new_version();
   for (Parameter* parameter : parameters_) {
     if (parameter->is_frozen && parameter->working.data != parameter->values.data)
@@ -219,7 +228,27 @@ void Parameters::add_to(StateDict& state, const std::string& folder, Floats flat
   }
 }
 
+StateTensor Parameters::entry_for(const Parameter& parameter, const std::string& folder,
+                                  Floats buffer, const PackedRanges& packed) const {
+  const Range whole = parameter.range;
+  StateTensor entry{folder + "/" + parameter.name, parameter.shape, {0, whole.size()}};
+  if (partition_.is_everyones(whole)) {
+    entry.values = slice(buffer, packed.place_of(whole));
+    return entry;
+  }
+  for (const auto& [range, owner] : partition_.owners_in(whole)) {
+    const bool is_shared = owner == Partition::kEveryone;
+    entry.slices.push_back({{range.begin - whole.begin, range.end - whole.begin},
+                            is_shared ? StateTensor::kAll : partition_.ranks[owner],
+                            is_shared || owner == partition_.member
+                                ? slice(buffer, packed.place_of(range))
+                                : Floats()});
+  }
+  return entry;
+}
+
 StateDict Parameters::state_dict() const {
+  if (wait_for_weights) wait_for_weights(nullptr);
   StateDict state;
   for (const Parameter* parameter : parameters_) {
     const Tensor own = parameter->values.flat();
@@ -227,6 +256,7 @@ StateDict Parameters::state_dict() const {
         StateTensor{"model/" + parameter->name, parameter->shape, {0, parameter->range.size()}});
     tensor.is_frozen = parameter->is_frozen;
     if (own.is_16_bit()) {
+      if (!parameter->is_frozen) tensor = entry_for(*parameter, "model", values(), masters_);
       tensor.narrow = own;
     } else if (!own.empty()) {
       tensor.values = {own.get<float>(), static_cast<size_t>(own.size())};

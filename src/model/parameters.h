@@ -9,6 +9,7 @@
 #include "ops/base/error.h"
 #include "ops/buffer.h"
 #include "ops/workspace.h"
+#include "src/model/partition.h"
 #include "src/model/state_dict.h"
 
 namespace lockstep {
@@ -64,6 +65,7 @@ struct Parameter {
   Range range;  // Its range of the flat buffers, or past their end if it is frozen.
   // The master weights. A table has a row for each of its first axis. They are fp32, except that a
   // frozen operand has only its 16 bits, if products read no more or it came with no more.
+  // So has an operand whose master weights the ranks divide.
   Tensor values;
   Tensor gradient;    // fp32.
   Tensor working;     // What products read: a GPU's 16-bit copy, or else `values`.
@@ -112,8 +114,13 @@ class Parameters {
   Range trained() const { return {0, trained_end_}; }  // Without the tables.
 
   // `batch` bounds the rows of a table that a step touches. With 0 there is no gradient.
-  void allocate(Device& device, Stream& stream, Index batch, DType working_type = DType::kFp32);
+  void allocate(Device& device, Stream& stream, Index batch, DType working_type = DType::kFp32,
+                Partition partition = {});
+  const Partition& partition() const { return partition_; }
+  const PackedRanges& held() const { return held_; }  // What this rank updates.
+  // The master weights. They are in the flat layout, unless the partition divides them.
   Floats values() const { return values_.span(); }
+  Floats master(Range range) const { return values_[masters_.place_of(range)]; }
   // The 16-bit copy of what `trained` covers. Empty under fp32, and on a CPU, whose products round
   // the master weights as they read them.
   Tensor working() const { return working_; }
@@ -144,7 +151,13 @@ class Parameters {
   // Lists the first `length` values of a buffer in this layout as FOLDER/dense_1/weight and so on.
   // `flat` is empty if another rank has the buffer.
   void add_to(StateDict& state, const std::string& folder, Floats flat, Index length) const;
+  // A parameter's entry for a buffer that has the ranges of `packed`, which this rank holds.
+  StateTensor entry_for(const Parameter& parameter, const std::string& folder, Floats buffer,
+                        const PackedRanges& packed) const;
   StateDict state_dict() const;  // The weights, under model/.
+
+  // If set, it returns once the stream may read this parameter, or with null all of them.
+  std::function<void(const Parameter*)> wait_for_weights;
 
  private:
   void place_frozen(ops::Workspace& memory, DType working_type, bool copies);
@@ -157,6 +170,9 @@ class Parameters {
   Index trained_end_ = 0;
   Index flat_size_ = 0;
 
+  Partition partition_;
+  PackedRanges held_;
+  PackedRanges masters_;  // The ranges in `values_`.
   Buffer<float> values_;
   Buffer<std::byte> working_memory_;
   Tensor working_;

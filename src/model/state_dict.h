@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/tensor.h"
+#include "ops/buffer.h"
 
 namespace lockstep {
 
@@ -28,9 +28,28 @@ struct StateTensor {
   bool is_frozen = false;
   // In place of `values`, for frozen weights that the device holds in 16 bits. They may have been
   // rounded, so a checkpoint takes them from where they came.
+  // So is the working copy of weights whose fp32 values are in `slices`.
   Tensor narrow;
 
+  struct Slice {
+    Range range;
+    int rank;       // Of the job, or kAll.
+    Floats values;  // Empty on the other ranks.
+  };
+  std::vector<Slice> slices;  // In place of `values`, if the ranks of a node divide them.
+
   Tensor on_device() const { return narrow.empty() ? Tensor(values) : narrow; }
+  // Stores what this rank holds of these values, which start at `first` of its range.
+  void write(Stream& stream, Index first, ConstFloats some) const {
+    const Index end = first + std::ssize(some);
+    if (!on_device().empty()) write_values(stream, some, on_device().column_range({first, end}));
+    for (const Slice& own : slices) {
+      const Range common{std::max(first, own.range.begin), std::min(end, own.range.end)};
+      if (common.begin < common.end && !own.values.empty())
+        write_values(stream, some.subspan(common.begin - first, common.size()),
+                     own.values.subspan(common.begin - own.range.begin, common.size()));
+    }
+  }
 };
 
 // The one list of a run's state, which saving, resuming and the digest all walk. All ranks have its

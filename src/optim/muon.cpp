@@ -13,13 +13,15 @@ constexpr float kAdamLikeSize = 0.2F;  // The root mean square of a usual step o
 // would leave fewer for the ranks to share.
 constexpr Index kMostBatchValues = Index{1} << 24;
 
+Index rows_in(const Parameter& matrix) { return matrix.range.size() / matrix.shape.back(); }
 Index shorter_side(const Parameter& matrix) {
-  return std::min(matrix.values.rows, matrix.values.columns);
+  return std::min(rows_in(matrix), matrix.shape.back());
 }
 
-double cost_of(const Parameter& matrix) {
-  const auto side = static_cast<double>(shorter_side(matrix));
-  return side * (2 * static_cast<double>(matrix.range.size()) + side * side);
+Muon::Matrices in_flat_order(const Parameters& parameters) {
+  Muon::Matrices all(parameters.all().begin(), parameters.all().end());
+  std::ranges::sort(all, {}, [](const Parameter* parameter) { return parameter->range.begin; });
+  return all;
 }
 
 // Sending a result beats working it out only through a node's memory or NVLink. Unlike processors
@@ -54,12 +56,20 @@ Tensor Muon::MatrixBatch::rows_of(Range run, const Tensor& first) const {
 
 Muon::Muon(const Parameters& parameters, const ProcessGroup& group, Backend backend, Device& device,
            Stream& stream)
-    : stream_(stream), type_(device.multiplies(DType::kBf16) ? DType::kBf16 : DType::kFp32) {
-  std::vector<Parameter*> all = parameters.all();
-  std::ranges::sort(all, {}, [](const Parameter* parameter) { return parameter->range.begin; });
-  // A CPU has no launches to save, and keeps a single matrix in its cache.
+    : parameters_(parameters),
+      stream_(stream),
+      type_(device.multiplies(DType::kBf16) ? DType::kBf16 : DType::kFp32) {
   const bool has_cpu = std::ranges::count(group.all_gather(char{device.is_host()}), 1) > 0;
-  form_batches(all, has_cpu ? 0 : kMostBatchValues);
+  for (const Matrices& batch : batches_of(parameters, has_cpu))
+    batches_.push_back({batch, evenly_spaced_runs(batch),
+                        !parameters.held().within(batch.front()->range).empty()});
+  bool follows_matrix = false;
+  for (const Parameter* parameter : in_flat_order(parameters)) {
+    const bool goes_on = std::exchange(follows_matrix, takes(*parameter));
+    if (!takes(*parameter)) continue;
+    if (!goes_on) ranges_.push_back(parameter->range);
+    ranges_.back().end = round_up(parameter->range.end, 16);
+  }
   Index matrices = 0;
   Index values = 0;
   Index gram_values = 0;
@@ -73,55 +83,62 @@ Muon::Muon(const Parameters& parameters, const ProcessGroup& group, Backend back
   iterate_ = {device, values * element_bytes(type_)};
   gram_ = {device, gram_values * element_bytes(type_)};
   product_ = {device, values};
-  if (ProcessGroup sharers = sharers_in(group, backend, device); sharers.size() > 1)
-    sharers_.emplace(std::move(sharers), device,
-                     backend == Backend::kAuto ? Backend::kNetwork : backend);
-  share_out(all);
+  if (parameters.partition().is_on()) return;
+  ProcessGroup sharers = sharers_in(group, backend, device);
+  if (sharers.size() == 1) return;
+  sharers_.emplace(std::move(sharers), device,
+                   backend == Backend::kAuto ? Backend::kNetwork : backend);
+  share_out();
 }
 
-void Muon::form_batches(const std::vector<Parameter*>& in_order, Index most_values) {
-  std::map<std::pair<Index, Index>, std::vector<const Parameter*>> by_shape;
-  for (const Parameter* parameter : in_order) {
+std::vector<Muon::Matrices> Muon::batches_of(const Parameters& parameters, bool on_cpu) {
+  std::map<std::pair<Index, Index>, Matrices> by_shape;
+  for (const Parameter* parameter : in_flat_order(parameters)) {
     if (takes(*parameter))
-      by_shape[{parameter->values.rows, parameter->values.columns}].push_back(parameter);
+      by_shape[{rows_in(*parameter), parameter->shape.back()}].push_back(parameter);
   }
+  std::vector<Matrices> batches;
   for (const auto& [shape, alike] : by_shape) {
-    const Index most = std::max<Index>(1, most_values / (shape.first * shape.second));
+    // A CPU has no launches to save, and keeps a single matrix in its cache.
+    const Index most =
+        on_cpu ? 1 : std::max<Index>(1, kMostBatchValues / (shape.first * shape.second));
     const Index count = ceil_div(std::ssize(alike), most);
     for (Index i = 0; i < count; ++i) {
       const Range some = piece_of({0, std::ssize(alike)}, i, count);
-      MatrixBatch& batch = batches_.emplace_back();
-      batch.matrices.assign(alike.begin() + some.begin, alike.begin() + some.end);
-      batch.runs = evenly_spaced_runs(batch.matrices);
+      batches.emplace_back(alike.begin() + some.begin, alike.begin() + some.end);
     }
   }
-  std::ranges::sort(batches_, {},
-                    [](const MatrixBatch& batch) { return batch.matrices.front()->range.begin; });
+  std::ranges::sort(batches, {}, [](const Matrices& batch) { return batch.front()->range.begin; });
+  return batches;
+}
+
+double Muon::cost_of(const Matrices& batch) {
+  const auto side = static_cast<double>(shorter_side(*batch.front()));
+  return static_cast<double>(batch.size()) * side *
+         (2 * static_cast<double>(batch.front()->range.size()) + side * side);
 }
 
 // Each rank takes batches that lie side by side, and one broadcast serves its adjacent matrices.
-void Muon::share_out(const std::vector<Parameter*>& in_order) {
-  const int ranks = sharers_ ? sharers_->group().size() : 1;
-  const auto cost_of_all = [](const MatrixBatch& batch) {
-    return static_cast<double>(batch.count()) * cost_of(*batch.matrices.front());
-  };
+void Muon::share_out() {
+  const ProcessGroup& group = sharers_.value().group();
   double total = 0;
-  for (const MatrixBatch& batch : batches_) total += cost_of_all(batch);
+  for (const MatrixBatch& batch : batches_) total += cost_of(batch.matrices);
   double dealt = 0;
   std::map<const Parameter*, int> rank_of;
   for (MatrixBatch& batch : batches_) {
-    batch.rank = static_cast<int>((dealt + cost_of_all(batch) / 2) / total * ranks);
-    dealt += cost_of_all(batch);
-    for (const Parameter* matrix : batch.matrices) rank_of[matrix] = batch.rank;
+    const auto rank =
+        static_cast<int>((dealt + cost_of(batch.matrices) / 2) / total * group.size());
+    dealt += cost_of(batch.matrices);
+    batch.is_mine = rank == group.rank();
+    for (const Parameter* matrix : batch.matrices) rank_of[matrix] = rank;
   }
   bool follows_matrix = false;
-  for (const Parameter* parameter : in_order) {
+  for (const Parameter* parameter : in_flat_order(parameters_)) {
     const bool goes_on = std::exchange(follows_matrix, takes(*parameter));
     if (!takes(*parameter)) continue;
     const int rank = rank_of.at(parameter);
-    if (!goes_on) ranges_.push_back(parameter->range);
     if (!goes_on || shares_.back().rank != rank) shares_.push_back({parameter->range, rank});
-    ranges_.back().end = shares_.back().range.end = parameter->range.end;
+    shares_.back().range.end = parameter->range.end;
   }
 }
 
@@ -172,7 +189,7 @@ void Muon::step(Floats directions, float rate, float decay) {
   stream_.zero(squares_.span());
   double* squares = squares_.span().data();
   for (const MatrixBatch& batch : batches_) {
-    if (sharers_ && batch.rank != sharers_->group().rank()) continue;
+    if (!batch.is_mine) continue;
     for (const Parameter* matrix : batch.matrices)
       stream_.run(
           ops::ReduceSum{ops::Summand::kSquare, slice(directions, matrix->range), squares++});
@@ -185,16 +202,25 @@ void Muon::step(Floats directions, float rate, float decay) {
     if (all) all->wait();
   }
   for (const MatrixBatch& batch : batches_) {
-    for (const Range run : batch.runs) {
-      const Parameter& first = *batch.matrices[run.begin];
-      const Tensor weights = batch.rows_of(run, first.values);
-      const auto longer_side =
-          static_cast<float>(std::max(first.values.rows, first.values.columns));
-      stream_.run(
-          ops::Axpby{weights, -rate * kAdamLikeSize * std::sqrt(longer_side),
-                     batch.rows_of(run, slice(directions, first.range)), 1 - rate * decay, weights,
-                     first.working.is_16_bit() ? batch.rows_of(run, first.working) : Tensor()});
-    }
+    if (batch.is_mine || sharers_) apply(batch, directions, rate, decay);
+  }
+}
+
+void Muon::apply(const MatrixBatch& batch, Floats directions, float rate, float decay) const {
+  const Tensor& shape = batch.matrices.front()->values;
+  const float step =
+      -rate * kAdamLikeSize * std::sqrt(static_cast<float>(std::max(shape.rows, shape.columns)));
+  for (const Range whole : batch.runs) {
+    // Master weights that are divided lie closer together than their gradients.
+    for_each_piece(
+        whole.size(), parameters_.partition().divides_master ? 1 : whole.size(), [&](Range some) {
+          const Range run{whole.begin + some.begin, whole.begin + some.end};
+          const Parameter& first = *batch.matrices[run.begin];
+          const Tensor weights = batch.rows_of(run, parameters_.master(first.range));
+          stream_.run(ops::Axpby{
+              weights, step, batch.rows_of(run, slice(directions, first.range)), 1 - rate * decay,
+              weights, first.working.is_16_bit() ? batch.rows_of(run, first.working) : Tensor()});
+        });
   }
 }
 

@@ -16,6 +16,12 @@ class Muon {
   static bool takes(const Parameter& parameter) {
     return parameter.is_hidden_matrix && !parameter.is_frozen;
   }
+  // Matrices of one shape have their products batched. A batched product may round differently with
+  // another count, so batches follow from the model alone, and ranks share out whole ones.
+  using Matrices = std::vector<const Parameter*>;
+  static std::vector<Matrices> batches_of(const Parameters& parameters, bool on_cpu);
+  static double cost_of(const Matrices& batch);
+
   // Those matrices lie in these ranges of the flat buffers, which rise.
   const std::vector<Range>& ranges() const { return ranges_; }
 
@@ -23,13 +29,11 @@ class Muon {
   void step(Floats directions, float rate, float decay);
 
  private:
-  // Matrices of one shape, whose products are batched. A batched product may round differently with
-  // another count, so batches follow from the model alone, and ranks share out whole ones.
   struct MatrixBatch {
-    std::vector<const Parameter*> matrices;
+    Matrices matrices;
     // Cuts them into runs that are evenly spaced in the flat buffers. One op takes a whole run.
     std::vector<Range> runs;
-    int rank = 0;
+    bool is_mine = true;
 
     Index count() const { return std::ssize(matrices); }
     // A row for each matrix of the run. `first` is the first one's place in some flat buffer.
@@ -41,14 +45,15 @@ class Muon {
     int rank;
   };
 
-  void form_batches(const std::vector<Parameter*>& in_order, Index most_values);
-  void share_out(const std::vector<Parameter*>& in_order);
+  void share_out();
   void orthogonalize(const MatrixBatch& batch, Floats directions, const double* squares);
+  void apply(const MatrixBatch& batch, Floats directions, float rate, float decay) const;
 
+  const Parameters& parameters_;
   Stream& stream_;
   std::vector<MatrixBatch> batches_;
   std::vector<Range> ranges_;
-  std::optional<Communicator> sharers_;
+  std::optional<Communicator> sharers_;  // Without a partition, ranks send each other the results.
   std::vector<Share> shares_;
   DType type_;
   Buffer<double> squares_;

@@ -77,34 +77,27 @@ Optimizer::Optimizer(const OptimizerSettings& settings, Parameters& parameters, 
       parameters_(parameters),
       stream_(stream),
       state_(settings.state_names(parameters).size()) {
-  if (settings.is_muon())
-    muons_ranges_ = muon_.emplace(parameters, group, backend, device, stream).ranges();
-  const Index size = parameters.flat_size();
+  if (settings.is_muon()) muon_.emplace(parameters, group, backend, device, stream);
+  elementwise_ = parameters.held().without(muon_ ? muon_->ranges() : std::vector<Range>());
   for (size_t i = 0; i < state_.size(); ++i) {
-    state_[i] = Buffer<float>(device, i == 0 ? size : second_of({size, size}).end);
+    state_[i] = Buffer<float>(device, (i == 0 ? parameters.held() : elementwise_).size());
     stream.zero(state_[i].span());
   }
   for (const Parameter* table : parameters.tables())
     rows_.emplace_back(device, std::min(table->shape.front(), table->gradient.rows));
 }
 
-// Muon's matrices have no second moment, so that buffer leaves them out, in whole cache lines.
-Range Optimizer::second_of(Range range) const {
-  Index left_out = 0;
-  for (const Range matrices : muons_ranges_) {
-    if (matrices.end <= range.begin) left_out += matrices.size() / 16 * 16;
-  }
-  return {range.begin - left_out, range.end - left_out};
-}
-
 // Nesterov's direction is Lion's, with the square of the momentum for its first beta.
 void Optimizer::step_muon(const ops::Update& update, Floats gradient) {
   if (!muon_) return;
   const float momentum = single(settings_.momentum);
-  for (const Range range : muons_ranges_) {
-    stream_.run(ops::MomentumDirection{slice(gradient, range), state_[0][range], state_[0][range],
-                                       momentum * momentum, momentum, update.gradient_scale,
-                                       update.clip_value, update.clip});
+  for (const Range matrices : muon_->ranges()) {
+    for (const Range range : parameters_.held().within(matrices)) {
+      const Floats own = state_[0][parameters_.held().place_of(range)];
+      stream_.run(ops::MomentumDirection{slice(gradient, range), own, own, momentum * momentum,
+                                         momentum, update.gradient_scale, update.clip_value,
+                                         update.clip});
+    }
   }
   muon_->step(gradient, update.rate, single(settings_.decay));
 }
@@ -126,32 +119,26 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
   const TraceSpan span(stream_, Activity::kCompute, "optimizer");
 
   const auto apply = [&](Range range, Range of_gradient, float decay) {
-    update.weights = slice(parameters_.values(), range);
+    update.weights = parameters_.master(range);
     update.gradient = slice(gradient.values, of_gradient);
     if (!state_.empty() && (!settings_.only_tables_have_state || !update.ids.empty()))
-      update.first = state_[0][range];
-    if (state_.size() > 1) update.second = state_[1][second_of(range)];
+      update.first = state_[0][parameters_.held().place_of(range)];
+    if (state_.size() > 1) update.second = state_[1][elementwise_.place_of(range)];
     const Tensor working = parameters_.working();
     update.working = range.end <= working.size() ? working.column_range(range) : Tensor();
     update.decay = decay;
     if (!of_gradient.empty()) stream_.run(update);
   };
-  const auto apply_around_muon = [&](Range range) {
-    for (const Range matrices : muons_ranges_) {
-      if (matrices.end <= range.begin || matrices.begin >= range.end) continue;
-      const Range before{range.begin, std::max(range.begin, matrices.begin)};
-      if (!before.empty()) apply(before, before, single(settings_.decay));
-      range.begin = std::min(range.end, round_up(matrices.end, 16));
-    }
-    if (!range.empty()) apply(range, range, single(settings_.decay));
+  const auto apply_within = [&](Range region, float decay) {
+    for (const Range range : elementwise_.within(region)) apply(range, range, decay);
   };
   const Range noisy{0, gradient.is_noisy ? parameters_.compressed().end : 0};
   const Range rest{parameters_.decaying().end, parameters_.trained().end};
   update.denoises = true;
-  apply_around_muon(noisy);
+  apply_within(noisy, single(settings_.decay));
   update.denoises = false;
-  apply_around_muon({noisy.end, rest.begin});
-  apply(rest, rest, 0);
+  apply_within({noisy.end, rest.begin}, single(settings_.decay));
+  apply_within(rest, 0);
   step_muon(update, gradient.values);
 
   const float limit = single(settings_.max_norm);
@@ -165,23 +152,30 @@ void Optimizer::step(const SummedGradient& gradient, double rate, Index updates)
       stream_.run(ops::LimitColumns{table.values, update.ids, table.unit_shape.first,
                                     table.unit_shape.second, limit});
   }
+  if (limit > 0) limit_norms();
+  parameters_.note_new_working_copy();
+}
+
+// Under --max-norm a partition keeps each matrix whole.
+void Optimizer::limit_norms() const {
+  const float limit = single(settings_.max_norm);
   for (const Parameter* matrix : parameters_.all()) {
-    if (limit == 0 || matrix->is_frozen || matrix->role != Parameter::Role::kDense ||
-        matrix->shape.size() < 2)
+    if (matrix->is_frozen || matrix->role != Parameter::Role::kDense || matrix->shape.size() < 2 ||
+        parameters_.held().within(matrix->range).empty())
       continue;
     const Index last = matrix->shape.back();
     const auto [depth, columns] = matrix->unit_shape.first > 0
                                       ? matrix->unit_shape
                                       : std::pair(matrix->range.size() / last, last);
     const Tensor working = matrix->working.is_16_bit() ? matrix->working : Tensor();
-    stream_.run(ops::LimitColumns{matrix->values.with_columns(depth * columns),
-                                  {},
-                                  depth,
-                                  columns,
-                                  limit,
-                                  working.with_columns(depth * columns)});
+    stream_.run(
+        ops::LimitColumns{Tensor(parameters_.master(matrix->range)).with_columns(depth * columns),
+                          {},
+                          depth,
+                          columns,
+                          limit,
+                          working.with_columns(depth * columns)});
   }
-  parameters_.note_new_working_copy();
 }
 
 StateDict Optimizer::state_dict() const {
@@ -189,12 +183,9 @@ StateDict Optimizer::state_dict() const {
   StateDict state;
   for (size_t i = 0; i < names.size(); ++i) {
     for (const Parameter* parameter : parameters_.all()) {
-      const Range range = parameter->range;
       if (parameter->is_frozen || (i == 1 && muon_ && Muon::takes(*parameter))) continue;
-      state.push_back({fmt::format("optimizer/{}/{}", names[i], parameter->name),
-                       parameter->shape,
-                       {0, range.size()},
-                       state_[i][i == 0 ? range : second_of(range)]});
+      state.push_back(parameters_.entry_for(*parameter, "optimizer/" + names[i], state_[i].span(),
+                                            i == 0 ? parameters_.held() : elementwise_));
     }
   }
   return state;

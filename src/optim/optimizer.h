@@ -63,20 +63,22 @@ class Optimizer {
             Stream& stream, const ProcessGroup& group = ProcessGroup(),
             Backend backend = Backend::kAuto);
 
-  // `updates` counts the steps that the state has seen, this one included.
+  // It updates what this rank holds of the parameters' partition. `updates` counts the steps that
+  // the state has seen, this one included.
   void step(const SummedGradient& gradient, double rate, Index updates);
 
   StateDict state_dict() const;
 
  private:
-  Range second_of(Range range) const;
+  void limit_norms() const;
   void step_muon(const ops::Update& update, Floats gradient);
 
   OptimizerSettings settings_;
   Parameters& parameters_;
   Stream& stream_;
   std::optional<Muon> muon_;
-  std::vector<Range> muons_ranges_;
+  // What this rank updates, but for Muon's matrices. A second moment has only these ranges.
+  PackedRanges elementwise_;
   std::vector<Buffer<float>> state_;
   std::vector<Upload<Index>> rows_;  // For each table.
 };

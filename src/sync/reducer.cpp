@@ -16,7 +16,7 @@ Index smallest_bucket(const Device& device) { return Index{1} << (device.is_host
 }  // namespace
 
 Reducer::Reducer(SyncContext context, const OptimizerSettings& optimizer,
-                 std::function<bool()> also_progress)
+                 std::function<bool()> also_progress, Communicator* node)
     : context_(std::move(context)),
       correction_(plan_.exchanges() ? norm_correction(plan_.compressed, plan_.topology)
                                     : NormCorrection()),
@@ -25,9 +25,11 @@ Reducer::Reducer(SyncContext context, const OptimizerSettings& optimizer,
       separate_sum_(context_.device, plan_.turns() > 1 ? std::ssize(parameters_.gradient()) : 0),
       communicator_(plan_.connect(context_.group, context_.device, context_.backend)),
       also_progress_(std::move(also_progress)),
+      node_(node),
       touched_rows_(context_.group, parameters_.tables()),
       records_(context_.device, plan_.turns()),
       host_records_(context_.device, plan_.turns()),
+      block_squares_(context_.device, parameters_.fp32().begin / kBlock),
       sum_squares_(context_.device, 2),
       host_sum_squares_(context_.device, 2),
       records_copied_(context_.device.make_event()),
@@ -63,6 +65,14 @@ LossTotals* Reducer::begin_shard(int turn, Index samples) {
   return &record.totals;
 }
 
+Range Reducer::bucket_until(const Parameter& ready, Index sent_end, const Parameters& parameters,
+                            const Device& device) {
+  const Range bucket{sent_end, ready.range.end / kBlock * kBlock};
+  const bool leaves =
+      ready.range.end <= parameters.compressed().end && bucket.size() >= smallest_bucket(device);
+  return {sent_end, leaves ? bucket.end : sent_end};
+}
+
 void Reducer::add(const Parameter& ready) {
   Record& record = records_.span()[turn_];
   if (ready.role == Parameter::Role::kTable) {
@@ -70,10 +80,8 @@ void Reducer::add(const Parameter& ready) {
     return send(plan_.for_tables(), ready.used_gradient());
   }
   // What does not leave here leaves in end_shard.
-  if (ready.range.end > parameters_.compressed().end || (vote_ && vote_->needs_whole_gradient()))
-    return;
-  const Range bucket{sent_end_, ready.range.end / kBlock * kBlock};
-  if (bucket.size() < smallest_bucket(context_.device)) return;
+  const Range bucket = bucket_until(ready, sent_end_, parameters_, context_.device);
+  if (bucket.empty() || (vote_ && vote_->needs_whole_gradient())) return;
   measure(bucket, &record.compressed_squares);
   send(plan_.compressed, bucket);
   sent_end_ = bucket.end;
@@ -102,10 +110,35 @@ void Reducer::send(const Method& method, Range bucket) {
   if (bucket.empty()) return;
   if (vote_) vote_->replace_gradient(bucket);
   if (!plan_.exchanges()) return;
-  under_way_ =
-      communicator_.allreduce({method, slice(parameters_.gradient(), bucket),
-                               slice(output(), bucket), step_.key, bucket.begin / kBlock, turn_},
-                              stream_);
+  const auto reduction_of = [&](Range range) {
+    return Reduction{method,
+                     slice(parameters_.gradient(), range),
+                     slice(output(), range),
+                     step_.key,
+                     range.begin / kBlock,
+                     turn_};
+  };
+  const Partition& partition = parameters_.partition();
+  if (!partition.scatters || bucket.begin >= parameters_.fp32().begin) {
+    under_way_ = communicator_.allreduce(reduction_of(bucket), stream_);
+    return;
+  }
+  // The partition's spans are the bucket's segments. Neighbours of one kind share a call.
+  auto first =
+      std::ranges::lower_bound(partition.spans, bucket.begin, {},
+                               [](const Partition::Span& span) { return span.range.begin; });
+  for (Index end = bucket.begin; end < bucket.end;) {
+    const auto last = std::find_if(first, partition.spans.end(), [&](const Partition::Span& span) {
+      return span.owner != first->owner || span.range.end > bucket.end;
+    });
+    if (first == last || first->range.begin != end)
+      fail("the partition does not follow the buckets.");
+    const Reduction run = reduction_of({end, std::prev(last)->range.end});
+    under_way_ = first->owner == Partition::kEvenly ? communicator_.reduce_scatter(run, stream_)
+                                                    : communicator_.allreduce(run, stream_);
+    end += std::ssize(run.output);
+    first = last;
+  }
 }
 
 bool Reducer::progress() {
@@ -177,17 +210,42 @@ Reducer::Result Reducer::merge_records() {
   return result;
 }
 
+// The norm is taken block by block, so that it has the same bits however the ranks divide the sum.
+void Reducer::square_blocks() {
+  const auto square = [&](Range range) {
+    if (!range.empty())
+      stream_.run(ops::RowSquares{ConstTensor(slice(output(), range)).with_columns(kBlock),
+                                  block_squares_[{range.begin / kBlock, range.end / kBlock}]});
+  };
+  const Partition& partition = parameters_.partition();
+  const Range large{0, parameters_.fp32().begin};
+  if (!partition.scatters) return square(large);
+  stream_.zero(block_squares_.span());
+  for (const auto& [range, owner] : partition.owners_in(large)) {
+    if (std::max(owner, 0) == partition.member) square(range);
+  }
+  node_->allreduce({{}, block_squares_.span(), block_squares_.span()}, stream_).wait();
+}
+
 SummedGradient Reducer::summed_gradient() {
   SummedGradient sum{.values = output(), .scale = 1 / step_.loss_scale, .is_noisy = denoises_};
   const bool reports_norm = context_.group.is_leader() && plan_.exchanges();
-  if (vote_ || !(denoises_ || clips_ || reports_norm)) return sum;
+  if (vote_ || !(denoises_ || clips_ || reports_norm || parameters_.partition().scatters))
+    return sum;
   double* squares = sum_squares_.span().data();
   stream_.zero(sum_squares_.span());
   const auto add_squares = [&](Range range, double* total) {
     stream_.run(ops::ReduceSum{ops::Summand::kSquare, slice(sum.values, range), total});
   };
-  add_squares(parameters_.compressed(), squares);
-  add_squares({parameters_.compressed().end, parameters_.trained().end}, squares + 1);
+  const auto add_blocks = [&](Range range, double* total) {
+    if (!range.empty())
+      stream_.run(ops::ReduceSum{
+          ops::Summand::kValue, block_squares_[{range.begin / kBlock, range.end / kBlock}], total});
+  };
+  square_blocks();
+  add_blocks(parameters_.compressed(), squares);
+  add_blocks(parameters_.min_4bit(), squares + 1);
+  add_squares({parameters_.fp32().begin, parameters_.trained().end}, squares + 1);
   for (const Parameter* table : parameters_.tables())
     add_squares(table->used_gradient(), squares + 1);
   norm_ =
@@ -210,8 +268,13 @@ std::optional<double> Reducer::gradient_norm() {
 
 Index Reducer::bytes_per_step(Codec codec) const {
   Index total = 0;
-  for (const auto& [method, range] : plan_.regions(parameters_, codec))
+  for (auto [method, range] : plan_.regions(parameters_, codec)) {
+    if (parameters_.partition().scatters && range.begin < parameters_.fp32().begin) {
+      method.chunking = Communicator::chunking_for(method, plan_.ranks(), context_.device);
+      method.collective = Collective::kReduceScatter;
+    }
     total += communicator_.bytes_to_send(method, range.size());
+  }
   return total;
 }
 

@@ -26,12 +26,18 @@ class Reducer {
     int bad_shard = -1;                 // The first whose loss or gradient was not finite.
   };
 
-  // `also_progress` moves along an exchange that is not the reducer's own.
+  // `also_progress` moves along an exchange that is not the reducer's own. `node` joins the ranks
+  // of the parameters' partition, if there is one.
   Reducer(SyncContext context, const OptimizerSettings& optimizer,
-          std::function<bool()> also_progress);
+          std::function<bool()> also_progress, Communicator* node = nullptr);
   ~Reducer() { context_.device.set_progress_callback({}); }
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
+
+  // The bucket that leaves once this parameter is ready, if those before ended there. It may be
+  // empty.
+  static Range bucket_until(const Parameter& ready, Index sent_end, const Parameters& parameters,
+                            const Device& device);
 
   // A step calls these in the order in which they stand, once the tables' rows are united.
   void begin_step(const Step& step);
@@ -67,6 +73,7 @@ class Reducer {
   void send(const Method& method, Range bucket);
   void wait_for_buckets();
   Result merge_records();
+  void square_blocks();
   SummedGradient summed_gradient();
   Floats output() const {
     return separate_sum_.size() > 0 ? separate_sum_.span() : parameters_.gradient();
@@ -82,12 +89,14 @@ class Reducer {
   Buffer<float> separate_sum_;  // With several turns, the gradient cannot hold the sum.
   Communicator communicator_;
   std::function<bool()> also_progress_;
+  Communicator* node_;
   std::optional<Communicator::Handle> under_way_;
   std::optional<Vote> vote_;
   TouchedRows touched_rows_;
   Buffer<Record> records_;  // One for each turn.
   HostBuffer<Record> host_records_;
-  Buffer<double> sum_squares_;  // Of the sum's compressed region, and of the rest.
+  Buffer<float> block_squares_;  // Of the sum's large matrices.
+  Buffer<double> sum_squares_;   // Of the sum's compressed region, and of the rest.
   HostBuffer<double> host_sum_squares_;
   std::unique_ptr<Event> records_copied_;
   std::unique_ptr<Event> squares_copied_;

@@ -1,13 +1,15 @@
 #include "src/sync/worker.h"
 
 namespace lockstep {
-namespace {
 
 bool workers_are_nodes(const ExchangePlan& plan) {
   return plan.compressed.algorithm == Algorithm::kHierarchical;
 }
 
-}  // namespace
+ExchangePlan plan_within_worker(const Topology& topology) {
+  const Method fp32{Algorithm::kDirect, Codec::kFp32};
+  return {topology, fp32, fp32};
+}
 
 std::vector<WorkerRanks> workers_of_rank(const ProcessGroup& job, const ExchangePlan& plan,
                                          const LocalStepSettings& local) {
@@ -15,8 +17,7 @@ std::vector<WorkerRanks> workers_of_rank(const ProcessGroup& job, const Exchange
   std::iota(shards.begin(), shards.end(), 0);
   if (!local.are_taken()) return {{0, job, plan, shards}};
   const auto worker = [](int number, const ProcessGroup& group, std::vector<int> own) {
-    const Method fp32{Algorithm::kDirect, Codec::kFp32};
-    return WorkerRanks{number, group, {group.topology(), fp32, fp32}, std::move(own)};
+    return WorkerRanks{number, group, plan_within_worker(group.topology()), std::move(own)};
   };
   if (workers_are_nodes(plan)) {
     const std::vector<int>& node_of = job.topology().node_of;
@@ -48,7 +49,7 @@ OptimizerSettings optimizer_after(Codec codec, OptimizerSettings asked) {
 
 SyncMemory sync_memory(const ExchangePlan& plan, const LocalStepSettings& local,
                        const Parameters& parameters, double optimizer, double optimizer_state) {
-  const auto weights = static_cast<double>(parameters.values().size_bytes());
+  const auto weights = static_cast<double>(sizeof(float) * parameters.flat_size());
   const int turns = plan.turns();
   if (local.are_taken()) {
     // The global weights, their momentum, the average and perhaps its sum; and each worker's

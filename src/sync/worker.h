@@ -69,6 +69,10 @@ struct WorkerState {
   WorkerPosition& position;
 };
 
+// Under local steps: whether the ranks of a node are one worker, and how a worker's ranks sum.
+bool workers_are_nodes(const ExchangePlan& plan);
+ExchangePlan plan_within_worker(const Topology& topology);
+
 // The workers that this rank is part of. All ranks call it together.
 std::vector<WorkerRanks> workers_of_rank(const ProcessGroup& job, const ExchangePlan& plan,
                                          const LocalStepSettings& local);

@@ -15,6 +15,11 @@ constexpr std::array<Named<std::optional<Precision>>, 5> kPrecisionChoices{
 constexpr std::array<Named<Recompute>, 3> kRecomputeChoices{
     {{"auto", Recompute::kAuto}, {"none", Recompute::kNone}, {"all", Recompute::kAll}}};
 
+constexpr std::array<Named<PartitionChoice>, 3> kPartitionChoices{
+    {{"auto", PartitionChoice::kAuto},
+     {"none", PartitionChoice::kNone},
+     {"node", PartitionChoice::kNode}}};
+
 void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.topic("Model");
   flags.add("init", cli::path(settings.init, "CHECKPOINT"), "",
@@ -50,6 +55,9 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.add("recompute", cli::choice(settings.recompute, kRecomputeChoices), "auto",
             "Compute the activations of residual and repeat blocks again in the backward pass, to "
             "save memory. auto recomputes as few blocks as lets the run fit. It changes no bit.");
+  flags.add("partition", cli::choice(settings.partition, kPartitionChoices), "auto",
+            "Divide the optimizer's state and the master weights among the ranks of each node. "
+            "auto does so where that is faster, or needed to fit. It changes no bit.");
 }
 
 void add_optimizer_flags(cli::Flags& flags, TrainSettings& settings) {

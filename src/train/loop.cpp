@@ -234,7 +234,7 @@ void TrainLoop::conclude() {
   trainer_.outer_loop().load_global_weights();
   const StateDict weights = replica_.model.parameters().state_dict();
   check_replicas(job_, weights, *replica_.stream, state_.step);
-  run_on_leader(job_, [&] { outcome.weights_digest = saver_.weights_digest(weights); });
+  outcome.weights_digest = saver_.weights_digest(weights);
   take_best(outcome);
   if (data_.test && finished()) outcome.test = score(*data_.test);
   check_data();

@@ -3,7 +3,7 @@
 #include "src/infer/evaluation.h"
 #include "src/job/shared_errors.h"
 #include "src/model/passes/backward_needs.h"
-#include "src/sync/worker.h"
+#include "src/sync/partition_plan.h"
 #include "src/train/sampler.h"
 
 namespace lockstep {
@@ -16,7 +16,8 @@ constexpr double kLargestCpuSnapshot = 1024 * kMiB;
 
 double bytes_in(const StateDict& state) {
   double bytes = 0;
-  for (const StateTensor& tensor : state) bytes += static_cast<double>(tensor.values.size_bytes());
+  for (const StateTensor& tensor : state)
+    bytes += static_cast<double>(sizeof(float) * tensor.range.size());
   return bytes;
 }
 
@@ -25,6 +26,40 @@ std::string describe_activations(const Capacity& capacity, size_t blocks) {
   if (capacity.recomputed_blocks == 0) return samples;
   return fmt::format("{} with {} of {} recomputed", samples, capacity.recomputed_blocks,
                      count_of(static_cast<Index>(blocks), "block"));
+}
+
+Partition partition_for(const Model& model, const Hardware& hardware, const TrainSettings& settings,
+                        const ExchangePlan& plan, int rank) {
+  if (settings.partition != PartitionChoice::kNode) return {};
+  return plan_partition(model, *hardware.device, plan, settings.exchange.local, settings.optimizer,
+                        rank);
+}
+
+// That of the rank which holds most, in the node with the fewest.
+Partition heaviest_partition(const Model& model, const Hardware& hardware,
+                             const TrainSettings& settings, const ExchangePlan& plan) {
+  const std::vector<int>& node_of = plan.topology.node_of;
+  const auto loneliest = std::ranges::min_element(
+      node_of, {}, [&](int node) { return std::ranges::count(node_of, node); });
+  Partition partition =
+      partition_for(model, hardware, settings, plan, static_cast<int>(loneliest - node_of.begin()));
+  std::vector<Index> sizes(std::max(1, partition.members()));
+  for (const auto& [range, owner] : partition.owners_in({0, model.parameters().flat_size()})) {
+    if (owner != Partition::kEveryone) sizes[owner] += range.size();
+  }
+  partition.member = static_cast<int>(std::ranges::max_element(sizes) - sizes.begin());
+  return partition;
+}
+
+// Dividing Adam's or Muon's work saves more than the gather costs, if that has a fast way. A small
+// model's state stays in the cache, or takes less time than a launch.
+bool partition_is_faster(const Hardware& hardware, const TrainSettings& settings,
+                         const Parameters& parameters) {
+  const bool on_cpu = hardware.device->is_host();
+  const bool has_fast_link = on_cpu ? hardware.backend == Backend::kAuto
+                                    : hardware.topology.inside == Interconnect::kNvLink;
+  return has_fast_link && settings.optimizer.is_adam() &&
+         parameters.fp32().begin >= Index{1} << (on_cpu ? 22 : 25);
 }
 
 // The footprint of a run with given settings, for any number of recomputed blocks.
@@ -47,7 +82,8 @@ class Estimate {
                 .batch = settings.batch,
                 .streams = sampler.streams(),
                 .micro_batch = sampler.micro_batch(),
-                .recomputed_blocks = recompute_ == Recompute::kNone ? 0 : blocks};
+                .recomputed_blocks = recompute_ == Recompute::kNone ? 0 : blocks,
+                .partition = heaviest_partition(model, hardware, settings, defined.run.plan)};
     meta_run.emplace(*hardware.device, std::move(model), task, capacity, passes);
     planned_bytes_ = meta_run->model.activation_bytes(*hardware.device, capacity);
     add_sync(settings, defined.run.plan);
@@ -88,6 +124,7 @@ class Estimate {
   std::optional<MetaRun> meta_run;
   double snapshot = 0;          // On the leader.
   double workers_snapshot = 0;  // On each rank.
+  double whole_snapshot = 0;    // What the leader would copy if it wrote alone.
 
  private:
   void add_sync(const TrainSettings& settings, const ExchangePlan& plan) {
@@ -111,6 +148,18 @@ class Estimate {
     std::erase_if(trained, [](const StateTensor& tensor) { return tensor.is_frozen; });
     snapshot = bytes_in(trained) + memory.saved_by_leader;
     workers_snapshot = memory.saved_by_workers;
+    whole_snapshot = snapshot + workers_snapshot;
+    const Partition& partition = parameters.partition();
+    const auto part = static_cast<double>(settings.output.part_bytes());
+    if (!partition.is_on() || snapshot <= part) return;
+    // Each rank writes its share of whole arrays. The leader's may be the weights.
+    const Index largest = std::ranges::max(trained, {}, [](const StateTensor& one) {
+                            return one.range.size();
+                          }).range.size();
+    const double share =
+        snapshot / partition.members() + static_cast<double>(sizeof(float) * largest);
+    workers_snapshot += share;
+    snapshot = bytes_in(trained) <= part ? std::max(0.0, bytes_in(trained) - share) : 0;
   }
 
   const Hardware& hardware_;
@@ -129,11 +178,16 @@ class Advisor {
         defined_(defined),
         budget_(budget) {}
 
-  std::string advice(const Estimate& estimate) && {
+  std::string advice(const Estimate& estimate, bool may_partition) && {
     const Index micro_batch = estimate.capacity.samples;
     if (settings_.recompute == Recompute::kNone && estimate.blocks > 0) {
       settings_.recompute = Recompute::kAuto;
       flags_.emplace_back("--recompute auto");
+      if (fits()) return sentence();
+    }
+    if (may_partition && settings_.partition == PartitionChoice::kNone) {
+      settings_.partition = PartitionChoice::kNode;
+      flags_.emplace_back("--partition auto");
       if (fits()) return sentence();
     }
     if (fits_with_micro_batch_below(micro_batch)) return sentence();
@@ -199,21 +253,56 @@ class Advisor {
   std::vector<std::string> flags_;
 };
 
+bool can_partition(const Job& job, const Hardware& hardware, const RunDefinition& defined) {
+  const TrainSettings& settings = defined.settings;
+  const std::vector<std::string> models = job.all_gather(hardware.device->model());
+  // Each node would round Muon's products in its own way, and the replicas would drift apart.
+  const bool rounds_alike =
+      !settings.optimizer.is_muon() || std::ranges::count(models, models[0]) == job.size();
+  if (!rounds_alike && settings.partition == PartitionChoice::kNode)
+    throw SharedError(
+        ExitStatus::kBadInput,
+        "--partition node with --optimizer muon needs the same model of processor on all ranks.");
+  return rounds_alike && plan_partition(defined.model, *hardware.device, defined.run.plan,
+                                        settings.exchange.local, settings.optimizer, 0)
+                             .is_on();
+}
+
 }  // namespace
 
 std::string RunMemory::describe() const {
   return budget.describe(footprint, describe_activations(capacity, blocks));
 }
 
-RunMemory plan_memory(const Job& job, const Hardware& hardware, const TrainSettings& settings,
-                      const RunDefinition& defined) {
+RunMemory plan_memory(const Job& job, const Hardware& hardware, const RunDefinition& defined) {
+  TrainSettings settings = defined.settings;
+  const ExchangePlan& plan = defined.run.plan;
+  const bool may_partition = can_partition(job, hardware, defined);
+  std::string why = settings.partition == PartitionChoice::kNode ? "as asked" : "";
+  if (settings.partition == PartitionChoice::kAuto &&
+      partition_is_faster(hardware, settings, defined.model.parameters()))
+    why = "since that is faster";
   std::optional<Estimate> estimate;
-  run_and_share_errors(job,
-                       [&] { estimate.emplace(hardware, settings, defined.data.task, defined); });
-  RunMemory memory{.capacity = estimate->capacity,
-                   .blocks = estimate->blocks,
-                   .library_ops = estimate->meta_run->meta.library_ops(),
-                   .budget = {job, *hardware.device}};
+  const auto make_estimate = [&] {
+    if (!may_partition) why.clear();
+    settings.partition = why.empty() ? PartitionChoice::kNone : PartitionChoice::kNode;
+    run_and_share_errors(job,
+                         [&] { estimate.emplace(hardware, settings, defined.data.task, defined); });
+  };
+  make_estimate();
+  RunMemory memory{.budget = {job, *hardware.device}};
+  bool fits = memory.budget.holds(estimate->with_spare(estimate->meta_run->footprint));
+  job.broadcast(fits);
+  if (!fits && why.empty() && may_partition &&
+      defined.settings.partition == PartitionChoice::kAuto) {
+    why = "to fit";
+    make_estimate();
+  }
+  memory.capacity = estimate->capacity;
+  memory.capacity.partition = partition_for(defined.model, hardware, settings, plan, job.rank());
+  memory.why_partition = why;
+  memory.blocks = estimate->blocks;
+  memory.library_ops = estimate->meta_run->meta.library_ops();
   run_on_leader(job, [&] {
     const MemoryBudget& budget = memory.budget;
     memory.capacity.recomputed_blocks = estimate->fewest_recomputed(budget);
@@ -222,14 +311,13 @@ RunMemory plan_memory(const Job& job, const Hardware& hardware, const TrainSetti
     with_snapshot.save += estimate->snapshot;
     with_snapshot.staging += estimate->workers_snapshot;
     memory.takes_snapshot =
-        (!hardware.device->is_host() ||
-         estimate->snapshot + estimate->workers_snapshot <= kLargestCpuSnapshot) &&
+        (!hardware.device->is_host() || estimate->whole_snapshot <= kLargestCpuSnapshot) &&
         budget.host_holds(estimate->with_spare(with_snapshot));
     if (memory.takes_snapshot) memory.footprint = with_snapshot;
     if (budget.holds(memory.footprint)) return;
     memory.refusal =
         budget.shortfall(memory.footprint, describe_activations(memory.capacity, memory.blocks)) +
-        " " + Advisor(hardware, settings, defined, budget).advice(*estimate);
+        " " + Advisor(hardware, settings, defined, budget).advice(*estimate, may_partition);
   });
   job.broadcast(memory.capacity.recomputed_blocks);
   job.broadcast(memory.takes_snapshot);

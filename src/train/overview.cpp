@@ -33,14 +33,17 @@ std::string format_flops(double count) {
 }  // namespace
 
 std::string overview_of_run(const TrainSettings& settings, const TrainData& data,
-                            const Model& model, const std::string& memory, const Trainer& trainer) {
+                            const Model& model, const RunMemory& memory, const Trainer& trainer) {
   std::vector<std::string> lines = data.findings;
   lines.push_back(describe_data(data, settings));
   if (!data.class_weights.empty())
     lines.push_back(describe_class_weights(data.class_weights, data.task));
   lines.insert(lines.end(), {layer_table(model, data.task.input),
                              fmt::format("precision: {}", name_in(kPrecisions, model.precision())),
-                             memory, trainer.describe_exchange()});
+                             memory.describe(), trainer.describe_exchange()});
+  if (!memory.why_partition.empty())
+    lines.push_back(
+        fmt::format("partition: node, {}\n  {}", memory.why_partition, trainer.describe_gather()));
   return join(lines, "\n");
 }
 
@@ -68,6 +71,7 @@ std::string figures_of_run(const TrainSettings& settings, const Model& model,
                {"micro_batch", memory.capacity.micro_batch.value_or(0)},
                {"blocks", memory.blocks},
                {"recomputed_blocks", memory.capacity.recomputed_blocks},
+               {"partition", memory.why_partition.empty() ? "none" : "node"},
                {"saves_in_background", memory.takes_snapshot},
                {"memory",
                 {{"device",

@@ -13,7 +13,7 @@ struct Remaining {
 
 // What a run prints before its first step: the data, the model, its memory and its exchange.
 std::string overview_of_run(const TrainSettings& settings, const TrainData& data,
-                            const Model& model, const std::string& memory, const Trainer& trainer);
+                            const Model& model, const RunMemory& memory, const Trainer& trainer);
 
 // The operations and bytes of one step, and of all that are left.
 std::string cost_of_run(const Model& model, const Trainer& trainer, Remaining remaining);

@@ -25,6 +25,7 @@ constexpr std::array kRecalledFlags{"train",
                                     "keep",
                                     "part-size",
                                     "recompute",
+                                    "partition",
                                     "device"};
 
 bool is_length(const std::string& flag) { return flag == "epochs" || flag == "steps"; }

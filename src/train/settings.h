@@ -28,6 +28,7 @@ struct OutputSettings {
 };
 
 enum class Recompute { kAuto, kNone, kAll };
+enum class PartitionChoice { kAuto, kNone, kNode };
 
 using FlagValues = std::map<std::string, std::string>;
 
@@ -45,6 +46,7 @@ struct TrainSettings {
   std::string class_weights;
   std::optional<Precision> precision;  // Empty for auto, which depends on the model.
   Recompute recompute = Recompute::kAuto;
+  PartitionChoice partition = PartitionChoice::kAuto;
   OptimizerSettings optimizer;
   RateSchedule schedule;
   Index batch = 0;

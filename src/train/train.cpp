@@ -104,11 +104,32 @@ void check_memory(const Job& job, const TrainSettings& settings, const RunDefini
   if (settings.recompute == Recompute::kAll && memory.blocks == 0)
     notes.emplace_back(
         "--recompute all has no effect on a model with no residual or repeat block.");
+  if (settings.partition == PartitionChoice::kNode && memory.why_partition.empty())
+    notes.emplace_back(
+        "--partition node has no effect: no node has several ranks that update the same large "
+        "matrices.");
   if (memory.refusal.empty()) return;
   if (settings.json && job.is_leader())
     print_out("{}\n", figures_of_run(settings, defined.model, memory, nullptr,
                                      remaining_of(settings, defined.run)));
   throw SharedError(ExitStatus::kBadInput, memory.refusal);
+}
+
+// Every node has the whole state, so the leader's alone saves it.
+std::vector<int> choose_writers(const Job& job, const PartStore& parts, const Partition& partition,
+                                Notes& notes) {
+  if (!partition.is_on()) return {0};
+  const std::vector<bool> shares = parts.share_leaders_folder();
+  std::vector<int> writers;
+  for (int rank = 0; rank < job.size(); ++rank) {
+    if (shares[rank] && job.topology().node_of[rank] == 0) writers.push_back(rank);
+  }
+  if (std::ranges::count(shares, false) > 0)
+    notes.push_back(
+        fmt::format("not all ranks see one --out. The checkpoints lie where {} sees it, so losing "
+                    "that disk would lose the run. Losing any other node costs no checkpoint.",
+                    rank_name(job, 0)));
+  return writers;
 }
 
 // For a new run. Returns notes for the user.
@@ -145,7 +166,7 @@ ExitStatus train(Job& job, TrainFlags& flags) {
   SavedRun& run = defined.run;
   check_same_data(job, data);
 
-  const RunMemory memory = plan_memory(job, hardware, settings, defined);
+  const RunMemory memory = plan_memory(job, hardware, defined);
   check_memory(job, settings, defined, memory, notes);
   if (!settings.dry_run)
     adopt_library_plans(job, start.saved, device, memory.library_ops, run, notes);
@@ -161,8 +182,7 @@ ExitStatus train(Job& job, TrainFlags& flags) {
   Parameters& parameters = replica->model.parameters();
   Trainer trainer(job, hardware.backend, run.plan, settings, sampler, *replica);
 
-  const std::string overview =
-      overview_of_run(settings, data, replica->model, memory.describe(), trainer);
+  const std::string overview = overview_of_run(settings, data, replica->model, memory, trainer);
   if (settings.dry_run) {
     print_ranks(job, hardware);
     for (const std::string& text : notes) note(job, text);
@@ -189,7 +209,8 @@ ExitStatus train(Job& job, TrainFlags& flags) {
                                 !workers.empty());
     loop.emplace(job, settings, data, run, *replica, trainer, start,
                  SaveOptions{settings.output.part_bytes(), memory.takes_snapshot,
-                             originals_of_frozen(parameters, start.weights(), key)});
+                             originals_of_frozen(parameters, start.weights(), key),
+                             choose_writers(job, *start.parts, parameters.partition(), notes)});
     start.initial.reset();
     start.checkpoint = {};  // An open file would keep its space once it is deleted.
 

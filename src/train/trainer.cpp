@@ -8,11 +8,18 @@
 namespace lockstep {
 
 Trainer::Worker::Worker(const WorkerRanks& own, const SyncContext& context,
-                        const OptimizerSettings& settings, OuterLoop& outer_loop)
+                        const OptimizerSettings& settings, OuterLoop& outer_loop,
+                        bool overlaps_gather)
     : ranks(own),
       optimizer(optimizer_after(own.plan.compressed.codec, settings), context.parameters,
                 context.device, context.stream, own.group, context.backend),
-      reducer(context, settings, [&outer_loop] { return outer_loop.progress(); }) {}
+      gather(context.parameters.partition().is_on()
+                 ? std::make_unique<WeightGather>(context, overlaps_gather)
+                 : nullptr),
+      reducer(
+          context, settings,
+          [this, &outer_loop] { return (gather && gather->progress()) || outer_loop.progress(); },
+          gather ? &gather->node() : nullptr) {}
 
 Trainer::Trainer(const Job& job, Backend backend, const ExchangePlan& plan,
                  const TrainSettings& settings, const Sampler& sampler, Replica& replica)
@@ -25,11 +32,13 @@ Trainer::Trainer(const Job& job, Backend backend, const ExchangePlan& plan,
       ranks_(workers_of_rank(job, plan, settings.exchange.local)),
       outer_loop_({job, backend, plan, replica.model.parameters(), replica.device, *replica.stream},
                   settings.exchange.local, settings.key(Purpose::kCodec), ranks_) {
+  // A CPU would gather with the cores that compute, and the outer loop needs the weights at once.
+  const bool overlaps_gather = !replica.device.is_host() && round_steps_ == 1;
   for (const WorkerRanks& own : ranks_) {
     workers_.emplace_back(own,
                           SyncContext{own.group, backend, own.plan, replica.model.parameters(),
                                       replica.device, *replica.stream},
-                          settings.optimizer, outer_loop_);
+                          settings.optimizer, outer_loop_, overlaps_gather);
   }
 }
 
@@ -93,6 +102,7 @@ StepResult Trainer::step_worker(Work work, double rate, unsigned requests) {
   reducer.touched_rows().look_ahead(next.step, turns * sampler_.largest_shard(),
                                     [&] { find_touched_rows(worker, next); });
   charge(times_.data);
+  if (worker.gather) worker.gather->finish();  // A rank with no samples has not waited for it.
   reducer.wait_for_device();
   charge(times_.compute);
   const Reducer::Result reduced =
@@ -106,6 +116,7 @@ StepResult Trainer::step_worker(Work work, double rate, unsigned requests) {
                     .bytes_sent = reducer.bytes_sent() - bytes_before};
   if (reduced.sum) {
     worker.optimizer.step(*reduced.sum, rate, ++work.counters.updates);
+    if (worker.gather) worker.gather->start();
     replica_.model.parameters().track_statistics(*replica_.stream, reduced.sum->values, samples);
     result.gradient_norm = reducer.gradient_norm();
     work.counters.skipped_in_a_row = 0;

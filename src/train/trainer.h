@@ -4,6 +4,7 @@
 
 #include "src/infer/replica.h"
 #include "src/monitor/step_times.h"
+#include "src/sync/gather.h"
 #include "src/sync/outer_loop.h"
 #include "src/sync/reducer.h"
 #include "src/train/sampler.h"
@@ -44,14 +45,18 @@ class Trainer {
   double measured_bytes_per_step() const;
   double fp32_bytes_per_step() const;
   std::string describe_exchange() const;
+  std::string describe_gather() const {
+    return workers_.front().gather->describe();
+  }  // Under a partition.
 
  private:
   struct Worker {
     Worker(const WorkerRanks& own, const SyncContext& context, const OptimizerSettings& settings,
-           OuterLoop& outer_loop);
+           OuterLoop& outer_loop, bool overlaps_gather);
 
     const WorkerRanks& ranks;
     Optimizer optimizer;
+    std::unique_ptr<WeightGather> gather;  // Under a partition.
     Reducer reducer;
     Index last_bytes = 0;
   };

@@ -15,7 +15,7 @@ from large import PRECISIONS, peak_gflops
 from measure import PROGRAM, output_of
 from pretrained import peer, timed
 
-CONFIG = {
+CONFIG: dict[str, int] = {
     "vocab_size": 32000,
     "hidden_size": 512,
     "intermediate_size": 1536,
@@ -29,9 +29,13 @@ LAYERS = (
     "embedding({hidden_size}) repeat({num_hidden_layers}){{residual{{rmsnorm attention("
     "{num_attention_heads}, kv_heads={num_key_value_heads}, bias=false, rope=10000)}} "
     "residual{{rmsnorm swiglu({intermediate_size})}}}} rmsnorm dense(outputs, bias=false, tied=true)"
-).format(**CONFIG)
+)
 STEPS = 3
 ROUNDS = 3
+
+
+def layers_of(config: dict[str, int]) -> str:
+    return LAYERS.format(**config)
 
 
 def train_words(scratch: Path, recompute: str, steps: int) -> list[str]:
@@ -39,7 +43,16 @@ def train_words(scratch: Path, recompute: str, steps: int) -> list[str]:
     np.save(scratch / "ids.npy", np.random.default_rng(1).integers(0, vocabulary, 100 * context))
     shutil.rmtree(scratch / "run", ignore_errors=True)
     return [
-        *[PROGRAM, "train", "--model", LAYERS, "--train", f"{scratch}/ids.npy", "--batch", "1"],
+        *[
+            PROGRAM,
+            "train",
+            "--model",
+            layers_of(CONFIG),
+            "--train",
+            f"{scratch}/ids.npy",
+            "--batch",
+            "1",
+        ],
         *["--context", str(context), "--vocab-size", str(vocabulary), "--optimizer", "adamw"],
         *["--steps", str(steps), "--recompute", recompute, "--device", "cpu"],
         *["--out", f"{scratch}/run"],

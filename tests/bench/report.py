@@ -12,6 +12,7 @@ import hook_tables
 import large
 import llama
 import measure
+import partition
 import pictures
 import pretrained
 import users_files
@@ -179,6 +180,11 @@ def compiled_models() -> str:
     return table(["ms a step", "`torch.compile`", "Lockstep", "Speed-up"], rows)
 
 
+def partitioned() -> str:
+    header = ["", "A step on 2 ranks, ms", "Peak of 4 ranks, MiB", "Muon's update on 2 ranks, ms"]
+    return table(header, partition.rows())
+
+
 def long_llama() -> str:
     times = ["transformers, ms", "Lockstep, ms", "Speed-up", "Share of the peak"]
     memory = ["transformers, MiB", "Lockstep, MiB", "With a save", "As printed"]
@@ -332,6 +338,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "large": large_models,
     "compiled": compiled_models,
     "llama": long_llama,
+    "partition": partitioned,
     "precision": precision,
     "steps": steps,
     "hook": hook_speed,

@@ -58,23 +58,74 @@ TEST(ProcessGroups, NumberTheNodesOfASubgroupAnew) {
   });
 }
 
-TEST(Communicators, ReduceScatterAllGatherAndBroadcast) {
-  for (const std::string nodes : {"a", "ab", "aab", "abcde"}) {
+TEST(Communicators, AllGatherAndBroadcast) {
+  for (const std::string nodes : {"a", "ab", "aaa", "aab", "abcde"}) {
     on_threads(nodes, [](const ProcessGroup& group) {
       CpuRank me(group);
       for (const Index length : {0, 7, 5000, 300001}) {
         const Vector sum = sum_over(group.members(), length);
-        Vector values = vector_of(group.rank(), length);
-        me.communicator.reduce_scatter(values, *me.stream).wait();
-        const Range mine = me.communicator.chunk_of(group.rank(), length);
-        EXPECT_TRUE(std::ranges::equal(slice(Floats(values), mine), slice(ConstFloats(sum), mine)));
-        me.communicator.all_gather(values, *me.stream).wait();
-        EXPECT_EQ(values, sum);
+        const Chunking chunking{20 * kBlock, kBlock};
+        Vector halves(length, -1);  // As twice as many values of 16 bits.
+        for_each_piece(length, chunking.segment, [&](Range segment) {
+          const Range mine = chunking.chunk(segment, group.rank(), group.size());
+          std::ranges::copy(slice(ConstFloats(sum), mine), halves.begin() + mine.begin);
+        });
+        const Tensor narrow(Tensor(Floats(halves)).data, DType::kFp16, 1, 2 * length);
+        me.communicator.all_gather(narrow, {2 * chunking.segment, 2 * chunking.unit}, *me.stream)
+            .wait();
+        EXPECT_EQ(halves, sum);
 
-        values = vector_of(group.rank(), length);
-        me.communicator.broadcast(values, group.size() / 2, *me.stream).wait();
+        Vector values = vector_of(group.rank(), length);
+        me.communicator.broadcast(Floats(values), group.size() / 2, *me.stream).wait();
         EXPECT_EQ(values, vector_of(group.size() / 2, length));
       }
+    });
+  }
+}
+
+TEST(Communicators, AReduceScatterHasTheBitsOfAnAllreduce) {
+  for (const std::string nodes : {"aa", "aaa", "abab", "aabbcc"}) {
+    on_threads(nodes, [&](const ProcessGroup& group) {
+      CpuRank me(group);
+      const Topology& topology = group.topology();
+      constexpr Index kLength = 300001;
+      for (const Codec codec : {Codec::kFp32, Codec::kFp16, Codec::kOneBit}) {
+        const Method method{topology.nodes() == 1 ? Algorithm::kDirect : Algorithm::kHierarchical,
+                            codec};
+        Vector all = vector_of(group.rank(), kLength);
+        Vector scattered = all;
+        me.communicator.allreduce({method, all, all, Key(1)}, *me.stream);
+        me.communicator.reduce_scatter({method, scattered, scattered, Key(1)}, *me.stream).wait();
+        const Chunking chunking = Communicator::chunking_for(method, group.size(), *me.device);
+        for_each_piece(kLength, chunking.segment, [&](Range segment) {
+          const Range mine = chunking.chunk(segment, topology.local_rank(group.rank()),
+                                            group.size() / topology.nodes());
+          EXPECT_TRUE(std::ranges::equal(slice(Floats(all), mine), slice(Floats(scattered), mine)))
+              << nodes;
+        });
+      }
+    });
+  }
+}
+
+TEST(Communicators, AHandleDoesNotWaitForALaterCall) {
+  for (const std::string nodes : {"aa", "ab"}) {
+    on_threads(nodes, [](const ProcessGroup& group) {
+      CpuRank me(group);
+      Vector first = vector_of(group.rank(), 9000);
+      Vector second = first;
+      const auto start = [&](Vector& values) {
+        return me.communicator.allreduce({{}, values, values}, *me.stream);
+      };
+      auto early = start(first);
+      std::optional<Communicator::Handle> late;
+      if (group.is_leader()) late = start(second);
+      while (!early.test()) std::this_thread::yield();
+      EXPECT_EQ(first, sum_over({0, 1}, 9000));
+      group.barrier();
+      if (!late) late = start(second);
+      late->wait();
+      EXPECT_EQ(second, first);
     });
   }
 }

@@ -24,7 +24,7 @@ TEST(OverMpi, SubgroupsSumInSharedMemoryByMessagesAndNatively) {
     EXPECT_EQ(values, std::vector<float>(70001, group.rank() % 2 == 0 ? 1 + 4 : 2 + 8));
     if (algorithm == Algorithm::kNative) continue;
     std::ranges::fill(values, static_cast<float>(group.rank()));
-    half.broadcast(values, 1, *stream).wait();
+    half.broadcast(Floats(values), 1, *stream).wait();
     EXPECT_EQ(values, std::vector<float>(70001, static_cast<float>(2 + group.rank() % 2)));
   }
 }

@@ -19,7 +19,7 @@ const Result* fastest(const std::vector<Result>& results, Index bytes, Codec cod
   const Result* best = nullptr;
   for (const Result& result : results) {
     if (result.bytes != bytes || result.codec != codec || result.algorithm == Algorithm::kNative ||
-        codec == Codec::kVote)
+        codec == Codec::kVote || !result.is_allreduce)
       continue;
     if (best == nullptr || cost(result) < cost(*best)) best = &result;
   }

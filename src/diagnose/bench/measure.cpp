@@ -67,8 +67,8 @@ class Bench {
       Result& result = results.emplace_back(one.result);
       result.seconds = one.times[kRounds / 2];
       result.speed_up = results.front().seconds / result.seconds;
-      result.bus_bandwidth =
-          2.0 * (job_.size() - 1) / job_.size() * static_cast<double>(bytes) / result.seconds;
+      result.bus_bandwidth = (result.is_allreduce ? 2.0 : 1.0) * (job_.size() - 1) / job_.size() *
+                             static_cast<double>(bytes) / result.seconds;
       result.bytes_sent =
           std::ranges::max(job_.all_gather(one.communicator->bytes_to_send(one.method, length)));
     }
@@ -98,6 +98,17 @@ class Bench {
         if (algorithm != Algorithm::kNative &&
             !(algorithm == Algorithm::kHierarchical && is_flat()))
           add(algorithm, codec);
+      }
+    }
+    // The two halves of a step under --partition, which stay inside a node.
+    if (job_.topology().nodes() == 1 &&
+        std::ranges::count(plan_.algorithms, Algorithm::kDirect) > 0 &&
+        std::ranges::count(plan_.codecs, Codec::kFp32) > 0) {
+      Method method = scatter_with(Codec::kFp32, job_, *hardware_.device);
+      for (const char* name : {"reduce_scatter", "all_gather"}) {
+        cases.push_back(
+            {{.bytes = 4 * length, .name = name, .is_allreduce = false}, method, &own_, ordinary});
+        method.collective = Collective::kAllGather;
       }
     }
     if (cases.empty())

@@ -21,6 +21,7 @@ struct Result {
   double bus_bandwidth = 0;  // As nccl-tests has it: the rate of a link if a ring sent fp32.
   Index bytes_sent = 0;      // By the rank that sends most.
   double error = 0;
+  bool is_allreduce = true;
 };
 
 // In seconds, from the leader to the farthest node and back. Every rank calls it.

@@ -5,6 +5,25 @@
 #include "src/job/shared_errors.h"
 
 namespace lockstep::selftest {
+namespace {
+
+// Among the ranks of each node, as --partition has them.
+void check_partition(const Job& job, const Hardware& hardware, Stream& stream, Index length,
+                     const OnFinding& report) {
+  const ProcessGroup node = job.split(job.topology().node_of[job.rank()]);
+  Communicator communicator(node, *hardware.device, hardware.backend);
+  KnownSum sum(node, *hardware.device, stream, length);
+  abort_on_lone_failure(job, [&] {
+    for (const Codec codec : {Codec::kFp32, Codec::kFp16, Codec::kTwoBit}) {
+      const Method method = scatter_with(codec, node, *hardware.device);
+      report({fmt::format("scatter and gather {}", name_in(kCodecs, codec)),
+              sum.error_of(communicator, method, sum.output()), sum.allowed_error(method)});
+    }
+    return ExitStatus::kDone;
+  });
+}
+
+}  // namespace
 
 void check_collectives(const Job& job, const Hardware& hardware, Index longest,
                        const OnFinding& report) {
@@ -35,6 +54,7 @@ void check_collectives(const Job& job, const Hardware& hardware, Index longest,
       return ExitStatus::kDone;
     });
   }
+  check_partition(job, hardware, *stream, longest, report);
 }
 
 }  // namespace lockstep::selftest

@@ -28,6 +28,12 @@ void add_array_checks(Checks& checks) {
          return Trial{ops::ReduceSum{ops::Summand::kSquare, on.matrix(), total}, {}, 4, total};
        },
        Types::kFp32});
+  checks.push_back({"squares of rows", 1e-5,
+                    [](Workbench& on) {
+                      const ops::RowSquares op{on.matrix(), on.vector(on.rows)};
+                      return Trial{op, {op.out}, 4};
+                    },
+                    Types::kFp32});
   checks.push_back({"add", 0,
                     [](Workbench& on) {
                       const ops::Pointwise op = ops::add(on.matrix(), on.matrix(), on.matrix());

@@ -44,6 +44,7 @@ inline double traffic(const ops::SwiGluBackward& op) {
 }
 inline double traffic(const ops::Rotary& op) { return bytes_in(op.values, op.values, op.angles); }
 inline double traffic(const ops::ColumnSums& op) { return bytes_in(op.matrix); }
+inline double traffic(const ops::RowSquares& op) { return bytes_in(op.values, op.out); }
 inline double traffic(const ops::ReduceSum& op) { return bytes_in(op.values); }
 inline double traffic(const ops::ScaleBytes& op) {
   return static_cast<double>(op.bytes.size()) + bytes_in(op.out);
