@@ -74,7 +74,9 @@ def test_a_run_keeps_the_reading_that_it_was_trained_with_in_todays_format(tmp_p
     assert saved["format_version"] == 3 and "as_stored" not in saved["data"]
 
 
-@pytest.mark.parametrize(("name", "finding"), [("packed", "never written"), ("lines", "JSON Lines")])
+@pytest.mark.parametrize(
+    ("name", "finding"), [("packed", "never written"), ("lines", "JSON Lines")]
+)
 def test_a_new_run_does_not_inherit_an_old_reading(tmp_path, name, finding):
     project, expected = old_readings(tmp_path, name)
     result = project.call("train", *expected["train"], "--init", f"{name}/latest.h5", "--dry-run")

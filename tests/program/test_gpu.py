@@ -216,7 +216,10 @@ def test_the_simulator_catches_misuse_of_nccl(gpus, mistake, message):
 
 @pytest.mark.parametrize(
     "ranks, only, shown",
-    [pytest.param("a", [], "layer", marks=long), ("ab", ["--only", "allreduce,training"], "native bf16")],
+    [
+        pytest.param("a", [], "layer", marks=long),
+        ("ab", ["--only", "allreduce,training"], "native bf16"),
+    ],
 )
 def test_selftest_passes_on_gpus(gpus, ranks, only, shown):
     result = gpus.call("selftest", "--timed-mib", 0, *only, ranks=ranks)

@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from launch import ROOT, Run, faulty_disk, long, processes_in, wait_until
+from launch import ROOT, Run, long, processes_in, wait_until
 
 ENDLESS = {"epochs": 10**5}
 

@@ -11,7 +11,9 @@ from launch import ROOT, long
 PAGE = (ROOT / "docs/pytorch.md").read_text()
 
 
-@pytest.mark.parametrize("name", ["plain_ddp", pytest.param("with_lightning", marks=long), "with_trainer"])
+@pytest.mark.parametrize(
+    "name", ["plain_ddp", pytest.param("with_lightning", marks=long), "with_trainer"]
+)
 def test_a_recipe_compresses_and_resumes(name, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
