@@ -58,11 +58,10 @@ void Saver::save(const StateDict& state, const std::vector<WorkerState>& workers
     if (!position.has_weights) continue;
     const StateDict own = state_of_worker(state, ranks.number);
     const size_t first = all.size();
+    // A group of one rank does not know that rank's place in the job.
+    const int writer = ranks.group.is_leader() ? job_.rank() : ranks.group.members()[0];
     cut_into_parts(arrays_of(own),
-                   {worker_stem(step, ranks.number),
-                    {.kind = "worker"},
-                    ranks.number,
-                    ranks.group.members()[0]},
+                   {worker_stem(step, ranks.number), {.kind = "worker"}, ranks.number, writer},
                    all);
     for (File& file : std::span(all).subspan(first))
       connect(file.contents, file.rank, own, exchange);
@@ -93,8 +92,8 @@ void Saver::save(const StateDict& state, const std::vector<WorkerState>& workers
                         [this, files = std::move(files), of_others = std::move(of_others), paths,
                          run, step, arrived = arrival_.emplace().get_future(),
                          before = std::move(before), after = std::move(after)]() mutable {
-                          std::vector<File> own =
-                              std::move(files);  // If this fails, their temporary files go at once.
+                          // If this fails, their temporary files go at once.
+                          std::vector<File> own = std::move(files);
                           if (options_.takes_snapshot) write_arrays(own, step);
                           own_receipts_.clear();
                           if (job_.is_leader()) {

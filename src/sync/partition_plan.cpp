@@ -65,7 +65,7 @@ void follow_buckets(const Model& model, const Device& device, const ExchangePlan
   };
   Index end = 0;
   model.announce_gradients([&](const Parameter& ready) {
-    const Range bucket = Reducer::bucket_until(ready, end, parameters, device);
+    const Range bucket = bucket_until(ready, end, parameters, device);
     add(plan.compressed, bucket);
     end = bucket.end;
   });

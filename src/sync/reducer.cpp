@@ -65,8 +65,8 @@ LossTotals* Reducer::begin_shard(int turn, Index samples) {
   return &record.totals;
 }
 
-Range Reducer::bucket_until(const Parameter& ready, Index sent_end, const Parameters& parameters,
-                            const Device& device) {
+Range bucket_until(const Parameter& ready, Index sent_end, const Parameters& parameters,
+                   const Device& device) {
   const Range bucket{sent_end, ready.range.end / kBlock * kBlock};
   const bool leaves =
       ready.range.end <= parameters.compressed().end && bucket.size() >= smallest_bucket(device);

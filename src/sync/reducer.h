@@ -34,11 +34,6 @@ class Reducer {
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
 
-  // The bucket that leaves once this parameter is ready, if those before ended there. It may be
-  // empty.
-  static Range bucket_until(const Parameter& ready, Index sent_end, const Parameters& parameters,
-                            const Device& device);
-
   // A step calls these in the order in which they stand, once the tables' rows are united.
   void begin_step(const Step& step);
   // These three are called in each turn, even if this rank's shard has no samples. The first
@@ -109,5 +104,10 @@ class Reducer {
   Record merged_;
   ops::NormClip norm_;
 };
+
+// The bucket that leaves once this parameter is ready, if those before ended there. It may be
+// empty.
+Range bucket_until(const Parameter& ready, Index sent_end, const Parameters& parameters,
+                   const Device& device);
 
 }  // namespace lockstep

@@ -130,7 +130,9 @@ sys.exit(status)
 def test_a_resume_needs_no_more_memory_than_training_and_a_save_one_copy(project):
     def peaks(**settings):
         model = "flatten dense(4000) dense(4000) dense(outputs)"
-        words = project.train_words(model=model, optimizer="adam", out="big", **settings)
+        words = project.train_words(
+            model=model, optimizer="adam", partition="none", out="big", **settings
+        )
         process = project.start(*launcher(2), sys.executable, "-c", PEAK, project.program, *words)
         result = project.wait(process)
         assert result.returncode == 0, result.stderr

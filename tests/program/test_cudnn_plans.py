@@ -77,7 +77,8 @@ def graphs(tmp_path_factory):
     project.environment["SIMULATED_GRAPHS"] = "graphs"
     for config in sorted(ROOT.glob("examples/*.ini")):
         text = config.read_text()
-        if "conv(" in text or "attention(" in text:
+        # One GPU cannot hold the largest, whose attention is among the shapes below.
+        if ("conv(" in text or "attention(" in text) and config.stem != "llama-8b":
             count_steps(project, config.stem, 256, count=0)
             if "precision = bf16" not in text:
                 count_steps(project, config.stem, 256, "--precision", "bf16", count=0)

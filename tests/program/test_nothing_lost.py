@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 
 import h5py
 import numpy as np
@@ -174,11 +175,6 @@ def spoil_labels(path):
     np.load(path, mmap_mode="r+")[:] = 10**9
 
 
-def rewrite_chunks(path):
-    with h5py.File(path, "r+", locking=False) as file:
-        file["x"][0] += 1
-
-
 @pytest.mark.parametrize(
     "ranks, name, harm",
     [
@@ -186,17 +182,10 @@ def rewrite_chunks(path):
         (1, "valid.npy", rewrite),
         (2, "train.npy", lambda path: os.truncate(path, 0)),
         (1, "train-labels.npy", spoil_labels),
-        (1, "chunks.h5", rewrite_chunks),
     ],
 )
 def test_data_that_changes_stops_the_run_before_anything_is_saved(project, ranks, name, harm):
     project.defaults |= {"epochs": None, "steps": 10**7, "lr": 0.001, "checkpoint_every": 50}
-    if name == "chunks.h5":
-        with h5py.File(project.folder / name, "w") as file:
-            values = np.resize(np.load(project.folder / "train.npy"), (60000, 8, 9))
-            file.create_dataset("x", data=values, chunks=(500, 8, 9))
-        np.save(project.folder / "train-labels.npy", np.arange(60000) % 5)
-        project.defaults["train"] = name
     original = (project.folder / name).read_bytes()
     process, _ = project.begin(ranks)
     harm(project.folder / name)
@@ -207,6 +196,30 @@ def test_data_that_changes_stops_the_run_before_anything_is_saved(project, ranks
     saved = project.json("inspect", "run/latest.h5")
     clean = project.train(ranks, stop_after=saved["step"], checkpoint_every=10**6)
     assert clean.digest == saved["weights_digest"]
+
+
+def test_a_chunked_file_is_unpacked_first_and_may_then_change(project):
+    project.defaults |= {
+        "train": "chunks.h5",
+        "epochs": None,
+        "steps": 10**7,
+        "checkpoint_every": 50,
+    }
+    values = np.load(project.folder / "train.npy")
+    with h5py.File(project.folder / "chunks.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(50, 8, 9))
+    original = (project.folder / "chunks.h5").read_bytes()
+    process, pids = project.begin(1)
+    with h5py.File(project.folder / "chunks.h5", "r+", locking=False) as file:
+        file["x"][:] = -values
+    before = set((project.folder / "run").glob("checkpoint-*"))
+    wait_until(lambda: not before & set((project.folder / "run").glob("checkpoint-*")))
+    os.kill(pids[0], signal.SIGUSR1)
+    run = project.end(process)
+    (project.folder / "chunks.h5").write_bytes(original)
+    assert (
+        run.digest == project.train(stop_after=run.summary["steps"], checkpoint_every=10**6).digest
+    )
 
 
 def test_data_that_is_only_touched_or_renamed_over_does_no_harm(project):

@@ -110,7 +110,7 @@ def test_a_resume_takes_no_more_ranks_than_its_checkpoint_has_shards(project):
 )
 def test_a_cancelled_job_has_lost_no_rank(project, state, status, requeues):
     process = batch_script(project, *project.train_words(out="run", **ENDLESS)[1:], state=state)
-    wait_until((project.folder / "run/starts.json").exists)
+    wait_until((project.folder / "run/latest.h5").exists)
     (rank,) = processes_in(project.folder)
     os.kill(rank, signal.SIGSTOP)
     process.terminate()
