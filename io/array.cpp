@@ -113,7 +113,7 @@ Array::Array(std::string name, ArrayLayout layout, Source::Body body)
 void Array::take_matlab_samples(bool along_first_axis) {
   const Index values = samples() * sample_size_;
   std::vector<Index>& shape = layout_.shape = {stored_shape_.rbegin(), stored_shape_.rend()};
-  if (!along_first_axis) std::ranges::rotate(shape, shape.end() - 1);
+  if (!along_first_axis) std::rotate(shape.begin(), shape.end() - 1, shape.end());
   sample_size_ = values / samples();
   sample_stride_ = along_first_axis ? 1 : sample_size_;
   offsets_ = fortran_offsets(sample_shape(), along_first_axis ? samples() : 1);

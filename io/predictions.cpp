@@ -121,7 +121,7 @@ class CsvWriter : public StreamWriter {
   // A spreadsheet would evaluate text that starts like a formula, even in quotes. Signs alone, as
   // in the classes + and -, are none.
   std::string cell(const std::string& given) const {
-    const std::string text = pending_ ? given : without_controls(given);
+    std::string text = pending_ ? given : without_controls(given);
     const bool is_formula = text.find_first_of("=+-@\t\r") == 0 && !number_in(text, '.') &&
                             text.find_first_not_of("=+-@/ ") != std::string::npos;
     if (!is_formula && text.find_first_of(",;\t\"\r\n") == std::string::npos) return text;

@@ -66,7 +66,7 @@ void PartStore::remove(FileNames files) const {
   });
 }
 
-void PartStore::remove_all_but(std::optional<FileNames> in_use, bool has_workers) const {
+void PartStore::remove_all_but(const std::optional<FileNames>& in_use, bool has_workers) const {
   bool is_known = in_use.has_value();
   job_.broadcast(is_known);
   const FileNames kept = from_leader(in_use.value_or(FileNames()));

@@ -23,7 +23,7 @@ class PartStore {
   void copy(FileNames files, const io::Path& from, const io::Path& to) const;
   void remove(FileNames files) const;
   // Removes what killed jobs have left. Only the leader looks, unless the run `has_workers`.
-  void remove_all_but(std::optional<FileNames> in_use, bool has_workers) const;
+  void remove_all_but(const std::optional<FileNames>& in_use, bool has_workers) const;
 
   // Looks for the workers' parts of a checkpoint in its folder, and in --out. Returns what is wrong
   // with the first that no rank has whole, or nothing.

@@ -113,16 +113,17 @@ Index restore_workers(const Job& job, PartStore& parts, const std::vector<Worker
   }
   std::map<int, io::Checkpoint> states = parts.fetch(led);
   Index without_state = 0;
-  for (const auto& [ranks, position] : workers) {
+  for (const WorkerState& worker : workers) {
+    const WorkerRanks& ranks = worker.ranks;
     io::Checkpoint& own = states[ranks.number];
     share_checkpoint(ranks.group, own);
     StateDict state;
     try {
-      position = position_in(own);
+      worker.position = position_in(own);
       state = state_of_worker(list_state(), ranks.number);
       check_holds(own, state);
     } catch (const Error&) {  // It has no parts, or they are those of another optimizer.
-      position = {};
+      worker.position = {};
       without_state += ranks.group.is_leader() ? 1 : 0;
       continue;
     }

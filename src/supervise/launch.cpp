@@ -58,10 +58,11 @@ class LaunchWatch {
     still_for_ = lease == std::exchange(lease_, lease) ? still_for_ + 1 : 0;
     if (launch_.out.empty() || still_for_ < launch_.heartbeat_timeout + 10) return nullptr;
     still_for_ = 0;
-    const auto is_silent = [&] { return cluster_.those_that_answer({launch_.first_host}).empty(); };
-    return is_silent() && is_silent() && lease == version_of(launch_.out / ".lease")
-               ? "the host of rank 0 does not answer"
-               : nullptr;
+    for (int tries = 0; tries < 2; ++tries) {
+      if (!cluster_.those_that_answer({launch_.first_host}).empty()) return nullptr;
+    }
+    return lease == version_of(launch_.out / ".lease") ? "the host of rank 0 does not answer"
+                                                       : nullptr;
   }
 
   Ending ending(int status) const {

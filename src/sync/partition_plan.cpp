@@ -16,7 +16,8 @@ Range padded(const Parameter& matrix) {
 // The costliest first, each to the member that has the least so far.
 template <class Cost>
 void deal_out(std::vector<Muon::Matrices> batches, const Cost& cost, int members, Owners& owners) {
-  std::ranges::stable_sort(batches, std::greater(), cost);
+  std::stable_sort(batches.begin(), batches.end(),
+                   [&](const auto& one, const auto& other) { return cost(one) > cost(other); });
   std::vector<double> loads(members);
   for (const Muon::Matrices& batch : batches) {
     const auto least = std::ranges::min_element(loads);

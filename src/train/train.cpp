@@ -140,6 +140,17 @@ std::vector<std::string> set_first_weights(const Job& job, const StartingPoint& 
   return {};
 }
 
+RunDefinition read_settings_and_data(const Job& job, TrainFlags& flags, StartingPoint& start,
+                                     const Hardware& hardware, Notes& notes) {
+  TrainSettings given = get_and_share_errors(job, [&] {
+    return resolve_settings(flags, start.saved ? &*start.saved : nullptr,
+                            start.initial_model ? &*start.initial_model : nullptr, notes);
+  });
+  for (DataFiles* files : {&given.data.train, &given.data.valid, &given.data.test})
+    check_pictures(job, *files, true, hardware.threads);
+  return get_and_share_errors(job, [&] { return define_run(start, given, hardware, notes); });
+}
+
 }  // namespace
 
 ExitStatus train(Job& job, TrainFlags& flags) {
@@ -153,14 +164,7 @@ ExitStatus train(Job& job, TrainFlags& flags) {
 
   Notes notes;
   StartingPoint start = find_starting_point(job, local, notes);
-  TrainSettings given = get_and_share_errors(job, [&] {
-    return resolve_settings(flags, start.saved ? &*start.saved : nullptr,
-                            start.initial_model ? &*start.initial_model : nullptr, notes);
-  });
-  for (DataFiles* files : {&given.data.train, &given.data.valid, &given.data.test})
-    check_pictures(job, *files, true, hardware.threads);
-  RunDefinition defined =
-      get_and_share_errors(job, [&] { return define_run(start, given, hardware, notes); });
+  RunDefinition defined = read_settings_and_data(job, flags, start, hardware, notes);
   const TrainSettings& settings = defined.settings;
   const TrainData& data = defined.data;
   SavedRun& run = defined.run;

@@ -28,6 +28,25 @@ void check_picture_flags(const cli::Flags& flags, const DataSettings& data, bool
     refuse("one of --train and --valid is a folder of pictures, and the other is not.");
 }
 
+void add_text_flags(cli::Flags& flags, CorpusSettings& corpus) {
+  flags.topic("Text");
+  flags.add(
+      "tokenizer", cli::file_or_model_folder(corpus.tokenizer), "",
+      "Cut text with this tokenizer.json, or that of a Hugging Face folder. Checkpoints keep it.");
+  flags.topic("Text", cli::Role::kDefines);
+  flags.add(
+      "text-field", cli::text(corpus.text.format.field, "NAME"), "text",
+      "The field of JSON Lines that holds the text. With *, such a file counts as plain text.");
+  flags.add("tokens", cli::choice(corpus.text.tokens, kTokenKinds), "words",
+            "What a text is made of. A .npy file always holds ids. Give ids for nanoGPT's .bin.");
+  flags.add("context", cli::whole(corpus.text.context, 1, Index{1} << 20), "5",
+            "The tokens in a sample.");
+  flags.add("min-count", cli::whole(corpus.text.min_count, 1), "1", "Rarer words become <unk>.");
+  flags.add("vocab-size", cli::whole(corpus.text.largest_vocabulary, 3, Index{1} << 27), "",
+            "Keep at most N words. For ids: how many there are.");
+  flags.mutually_exclusive("tokens", "tokenizer");
+}
+
 }  // namespace
 
 void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
@@ -92,22 +111,7 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
   flags.add("raw-values", cli::on_off(arrays_.options.raw_values), "",
             "Take the numbers of an HDF5 or netCDF file as they are stored, whatever its "
             "attributes say of scale and missing values.");
-  flags.topic("Text");
-  flags.add(
-      "tokenizer", cli::file_or_model_folder(corpus_.tokenizer), "",
-      "Cut text with this tokenizer.json, or that of a Hugging Face folder. Checkpoints keep it.");
-  flags.topic("Text", cli::Role::kDefines);
-  flags.add(
-      "text-field", cli::text(corpus_.text.format.field, "NAME"), "text",
-      "The field of JSON Lines that holds the text. With *, such a file counts as plain text.");
-  flags.add("tokens", cli::choice(corpus_.text.tokens, kTokenKinds), "words",
-            "What a text is made of. A .npy file always holds ids. Give ids for nanoGPT's .bin.");
-  flags.add("context", cli::whole(corpus_.text.context, 1, Index{1} << 20), "5",
-            "The tokens in a sample.");
-  flags.add("min-count", cli::whole(corpus_.text.min_count, 1), "1", "Rarer words become <unk>.");
-  flags.add("vocab-size", cli::whole(corpus_.text.largest_vocabulary, 3, Index{1} << 27), "",
-            "Keep at most N words. For ids: how many there are.");
-  flags.mutually_exclusive("tokens", "tokenizer");
+  add_text_flags(flags, corpus_);
   flags.mutually_exclusive("valid-split", "valid");
   flags.mutually_exclusive("valid-split", "valid-labels");
   for (const char* labels : {"train-labels", "valid-labels", "test-labels"})

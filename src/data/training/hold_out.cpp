@@ -235,15 +235,15 @@ std::optional<Subset> hold_out(const DataRequest& request, SampleFile& train, Tr
     SeededSplit split(request, train);
     std::vector<Index> held = split.take(split.all, count);
     const std::set<Index> is_held(held.begin(), held.end());
-    const auto trained = std::ranges::stable_partition(
-        all, [&](const Scored& one) { return is_held.contains(one.sample); });
+    const auto trained = std::stable_partition(
+        all.begin(), all.end(), [&](const Scored& one) { return is_held.contains(one.sample); });
     avoid_earlier_stages(
         request, {1},
         [&](HoldOutRule) {
-          return fingerprints_of({all.begin(), trained.begin()});
+          return fingerprints_of({all.begin(), trained});
         },
         data);
-    record(request, {{}, witnesses_among(trained)}, data);
+    record(request, {{}, witnesses_among({trained, all.end()})}, data);
     list_held_out(request, train, held, data);
     train.subset = Subset(std::move(split.all));
     return Subset(split.take(held, capped(files, count)));
