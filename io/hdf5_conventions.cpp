@@ -1,4 +1,5 @@
 // What the programs that write HDF5 mean by their attributes, links and chunks.
+#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <limits>

@@ -143,19 +143,28 @@ std::vector<std::string> repair_best(RunFolder& folder, const std::string& resum
     io::replace_with_link(best.string() + ".damaged", best, folder.holds_lease());
   if (state.stands_as_best()) return {};
   std::optional<std::string> source;
+  std::string complaint;
   for (const std::string& name : {std::string(kBest), numbered_name(state.best_step)}) {
     try {
       open_checkpoint(folder / name, io::ReadMode::kModel);
       source = name;
       break;
-    } catch (const Error&) {  // The next may serve.
+    } catch (const Error& error) {  // The next may serve.
+      if (name == kBest) complaint = error.what();
     }
   }
   if (source == kBest) return {};
+  std::vector<std::string> notes{fmt::format(
+      "{} was missing or damaged, and is now a copy of {}{}.", kBest, source.value_or(resumed),
+      source ? "" : fmt::format(", since step {} was not kept", state.best_step))};
+  // A part may only be late, as in a copy that has not finished. This name keeps the others.
+  if (!source && exists(best) && io::checkpoint_kind(best) == "training") {
+    const std::string kept = fmt::format("best-damaged-{}.h5", state.best_step);
+    folder.copy_as(kept, kBest);
+    notes.push_back(fmt::format("{} It is kept as {}.", complaint, kept));
+  }
   folder.copy_as(kBest, source.value_or(resumed));
-  return {fmt::format("{} was missing or damaged, and is now a copy of {}{}.", kBest,
-                      source.value_or(resumed),
-                      source ? "" : fmt::format(", since step {} was not kept", state.best_step))};
+  return notes;
 }
 
 io::Path run_folder_of(const io::Path& checkpoint) {

@@ -1,5 +1,7 @@
 #include "src/data/table_settings.h"
 
+#include "ops/base/error.h"
+
 #include <array>
 
 namespace lockstep {

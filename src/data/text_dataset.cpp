@@ -16,9 +16,11 @@ TextDataset::TextDataset(std::shared_ptr<const Corpus> corpus, std::vector<Range
   const bool may_be_short =
       task.every_position && (task.pretrained || task.vocabulary->tokenizer());
   if (starts_.back() > context_ || may_be_short) return;
-  refuse("{}{} is too short: it has {}, and the context alone is {}.",
-         starts_.back() < corpus_->size() ? "a part of " : "", corpus_->name(),
-         count_of(starts_.back(), "token"), context_);
+  refuse(
+      "{}{} is too short: it has {}, and the context alone is {}.{}",
+      starts_.back() < corpus_->size() ? "a part of " : "", corpus_->name(),
+      count_of(starts_.back(), "token"), context_,
+      starts_.back() < corpus_->size() ? " --valid-split and --valid-size count its tokens." : "");
 }
 
 void TextDataset::copy_tokens(Index first, Index outside, std::span<Index> out) const {

@@ -140,6 +140,23 @@ def test_each_rank_writes_parts_and_a_damaged_one_is_named(project):
     assert resumed.digest == whole.digest
 
 
+def test_a_best_whose_part_is_late_keeps_its_other_parts(project):
+    project.defaults |= {
+        "part_size": 0.5,
+        "keep": 1,
+        "valid_split": 0.2,
+        "valid_every": 1,
+        "lr": 0,
+        "model": "flatten dense(600) dense(300) dense(outputs)",
+    }
+    run = project.train(2, partition="node", out="run", stop_after=3, checkpoint_every=1)
+    late = min(parts_of(run.folder / "best.h5"))
+    late.rename(project.folder / "late")
+    assert late.name in project.train(2, out="run").log
+    (project.folder / "late").rename(late)
+    assert project.json("inspect", "run/best-damaged-1.h5")["step"] == 1
+
+
 def test_ranks_that_do_not_share_the_folder_write_nothing(project):
     data = {"train": f"{project.folder}/d.npz:x", "train_labels": f"{project.folder}/d.npz:y"}
     run = project.at_sites("aab", partition="node", part_size=0.5, **data)
