@@ -21,7 +21,8 @@ dependencies:
   - liblzf
   - xxhash
   - libunistring
-  - pcre2
+  - oniguruma
+  - jinja2
   - libjpeg-turbo
   - libpng
   - libexif

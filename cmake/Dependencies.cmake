@@ -11,7 +11,7 @@ find_package(Iconv REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(Highway REQUIRED IMPORTED_TARGET libhwy>=1.0)
 pkg_check_modules(XxHash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
-pkg_check_modules(Pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(Oniguruma REQUIRED IMPORTED_TARGET oniguruma>=6.9)
 pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip>=1.5)
 pkg_check_modules(Pictures REQUIRED IMPORTED_TARGET libturbojpeg>=2.1 libpng>=1.6.32 libexif
                   libtiff-4>=4.1 libwebp libwebpdemux)

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include "io/array.h"
+#include "ops/base/error.h"
+#include "ops/base/text.h"
 
 namespace lockstep::io {
 namespace {
@@ -11,12 +13,22 @@ constexpr std::string_view kTokensMark = "Lockstep token ids";
 
 }  // namespace
 
-TokenWriter::TokenWriter(const Path& path, Index vocabulary)
+TokenWriter::TokenWriter(const Path& path, Index vocabulary, std::string tokenizer)
     : path_(path),
+      tokenizer_(std::move(tokenizer)),
       is_narrow_(vocabulary <= Index{1} << 16),
       pending_(path),
       file_(pending_.create()) {
   write_header();
+}
+
+std::string TokenWriter::tokenizer_of(const Path& path) {
+  const std::string header = start_of(path, 128);
+  const std::string before = fmt::format("{} of ", kTokensMark);
+  const size_t found = header.find(before);
+  return found == std::string::npos
+             ? ""
+             : std::string(trim(std::string_view(header).substr(found + before.size())));
 }
 
 OutputKind TokenWriter::kind() {
@@ -25,7 +37,10 @@ OutputKind TokenWriter::kind() {
 
 void TokenWriter::write_header() const {
   lseek(file_.get(), 0, SEEK_SET);
-  write_all(file_, npy_header(is_narrow_ ? "u2" : "u4", {size_}, kTokensMark), path_);
+  write_all(file_,
+            npy_header(is_narrow_ ? "u2" : "u4", {size_},
+                       fmt::format("{} of {}", kTokensMark, tokenizer_)),
+            path_);
 }
 
 void TokenWriter::add(std::span<const std::uint32_t> ids) {

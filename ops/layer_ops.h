@@ -86,6 +86,7 @@ struct PiecewiseLinear {
 struct SwiGlu {
   ConstTensor in;
   Tensor out;
+  bool is_gelu = false;  // GeGLU: the tanh form of gelu stands for silu.
 
   constexpr Extent extent() const { return out.extent(2); }
 };
@@ -94,6 +95,7 @@ struct SwiGluBackward {
   ConstTensor in;
   ConstTensor grad_output;
   Tensor grad_input;
+  bool is_gelu = false;
 
   constexpr Extent extent() const { return grad_output.extent(4); }
 };

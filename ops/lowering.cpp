@@ -163,7 +163,8 @@ class AttentionLowering {
         of_tile(scratch_.grad_scores),
         queries.begin,
         1 / std::sqrt(static_cast<float>(op_.head_size())),
-        op_.causal};
+        op_.causal,
+        op_.window};
     const Input q(queries_, count, queries);
     const Input k(keys_, count, seen);
     const Input v(values_, count, seen);

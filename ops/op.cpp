@@ -60,9 +60,10 @@ std::string name_of_one(const ops::Convolve& op) {
 
 std::string name_of_one(const ops::Attention& op) {
   return fmt::format(
-      "{}attention{} ({} positions, {} heads, {} for keys) of {} into {}{}{}",
+      "{}attention{} ({} positions, {} heads, {} for keys{}) of {} into {}{}{}",
       op.causal ? "causal " : "", op.backward() ? " backward" : "", op.seq_len, op.heads,
-      op.kv_heads, described(op.qkv), described(op.out), described({}, false, op.tf32),
+      op.kv_heads, op.window > 0 ? fmt::format(", a window of {}", op.window) : "",
+      described(op.qkv), described(op.out), described({}, false, op.tf32),
       op.workspace_limit > 0 ? fmt::format(", within {} bytes", op.workspace_limit) : "");
 }
 

@@ -20,6 +20,7 @@ struct Attention {
   // If set, cuDNN's backward pass is split until it needs only these bytes, or takes single heads.
   // That lets a check split a small op as a long context would be.
   Index workspace_limit = 0;
+  Index window = 0;  // If set, a causal query sees only so many keys, its own included.
 
   constexpr Index samples() const { return qkv.rows / seq_len; }
   constexpr Index head_size() const { return qkv.columns / (heads + 2 * kv_heads); }
@@ -38,6 +39,7 @@ struct AttentionSoftmax {
   Index first_query = 0;  // The position of the first query in the sequence.
   float scale = 1;
   bool causal = true;
+  Index window = 0;
 
   constexpr Extent whole_rows() const { return scores.extent(); }
 };
@@ -67,6 +69,7 @@ struct CachedAttention {
   Tensor scores;        // Scratch in fp32: (positions * heads, the text's length)
   Tensor out;           // Like the queries.
   Index head_size = 0;
+  Index window = 0;
 
   constexpr Extent whole_rows() const { return scores.extent(head_size); }
 };

@@ -6,7 +6,7 @@ build=${LOCKSTEP_BUILD:-$root/build}
 
 build_packages=(g++ cmake ninja-build ccache pkg-config libopenmpi-dev openmpi-bin libhdf5-dev
   libdnnl-dev libhwy-dev libboost-program-options-dev libfmt-dev nlohmann-json3-dev zlib1g-dev
-  libxxhash-dev libzip-dev liblzf-dev libunistring-dev libpcre2-dev
+  libxxhash-dev libzip-dev liblzf-dev libunistring-dev libonig-dev python3-jinja2
   libturbojpeg0-dev libpng-dev libexif-dev libtiff-dev libwebp-dev libgraphicsmagick1-dev)
 
 # Open MPI refuses root unless told twice, and in a container everyone is root.
@@ -46,7 +46,7 @@ install_packages() {
 # Makes an environment with PyTorch, unless there is one, and sets $peer to its folder.
 install_pytorch() {
   peer=${LOCKSTEP_PEER:-$root/build/pytorch}
-  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard, lightning, transformers, accelerate, sklearn, pandas, netCDF4' \
+  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard, lightning, transformers, accelerate, sklearn, pandas, netCDF4, peft, trl, pyarrow' \
     2>/dev/null && return
   if command -v micromamba >/dev/null; then  # A tenth of the download: it has no CUDA.
     micromamba create --yes --quiet --prefix "$peer" -c conda-forge \
@@ -59,7 +59,7 @@ install_pytorch() {
     "$peer/bin/pip" install --quiet --no-compile torch matplotlib h5py pytest tensorboard
   fi
   "$peer/bin/pip" install --quiet --no-compile lightning transformers accelerate keras scikit-learn pillow \
-    pandas netCDF4
+    pandas netCDF4 peft trl pyarrow
 }
 
 # Succeeds if CMake has found the path of this name.

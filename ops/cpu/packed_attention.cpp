@@ -101,7 +101,8 @@ class PackedAttention {
         grad_scores,
         queries.begin,
         1 / std::sqrt(static_cast<float>(op_.head_size())),
-        op_.causal};
+        op_.causal,
+        op_.window};
     const auto panels_of = [&](const Tensor& flipped) {
       return Panels::packed(flipped.get<float>(), op_.head_size());
     };

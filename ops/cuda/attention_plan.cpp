@@ -111,7 +111,8 @@ GraphSpec spec_of(const Attention& op, const AttentionTensors& tensors) {
   GraphSpec spec{
       .kind = op.backward() ? GraphSpec::Kind::kAttentionBackward : GraphSpec::Kind::kAttention,
       .causal = op.causal,
-      .scale = 1 / std::sqrt(static_cast<float>(op.head_size()))};
+      .scale = 1 / std::sqrt(static_cast<float>(op.head_size())),
+      .window = static_cast<int>(op.window)};
   std::ranges::transform(tensors, spec.tensors.begin(), [&](const ConstTensor& heads) {
     return GraphTensor{
         heads.type,

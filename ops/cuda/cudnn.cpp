@@ -126,13 +126,17 @@ class GraphWriter {
         .set_dilation({1, 1});
   }
 
+  template <class Attributes>
+  Attributes masked(Attributes attributes) const {
+    attributes.set_causal_mask(spec_.causal).set_attn_scale(spec_.scale);
+    if (spec_.window > 0) attributes.set_diagonal_band_left_bound(spec_.window);
+    return attributes;
+  }
+
   void attend() {
     const auto [out, log_sum_exp] =
         graph_.sdpa(input(GraphSpec::kQueries), input(GraphSpec::kKeys), input(GraphSpec::kValues),
-                    fe::graph::SDPA_attributes()
-                        .set_generate_stats(true)
-                        .set_causal_mask(spec_.causal)
-                        .set_attn_scale(spec_.scale));
+                    masked(fe::graph::SDPA_attributes()).set_generate_stats(true));
     output(GraphSpec::kOutput, out);
     output(GraphSpec::kLogSumExp, log_sum_exp);
   }
@@ -141,10 +145,7 @@ class GraphWriter {
     const auto [queries, keys, values] = graph_.sdpa_backward(
         input(GraphSpec::kQueries), input(GraphSpec::kKeys), input(GraphSpec::kValues),
         input(GraphSpec::kOutput), input(GraphSpec::kGradOutput), input(GraphSpec::kLogSumExp),
-        fe::graph::SDPA_backward_attributes()
-            .set_causal_mask(spec_.causal)
-            .set_attn_scale(spec_.scale)
-            .set_deterministic_algorithm(true));
+        masked(fe::graph::SDPA_backward_attributes()).set_deterministic_algorithm(true));
     output(GraphSpec::kGradQueries, queries);
     output(GraphSpec::kGradKeys, keys);
     output(GraphSpec::kGradValues, values);

@@ -47,6 +47,7 @@ struct GraphSpec {
   // For attention.
   bool causal = false;
   float scale = 1;
+  int window = 0;
 };
 
 // The addresses of a spec's tensors, aligned to 16 bytes. Unused ones are null.

@@ -107,7 +107,9 @@ template <class At>
 LOCKSTEP_LANES void apply(const SwiGlu& op, Index row, At at) {
   const Real gate = at.load(op.in, row);
   const Real up = at.shifted(op.out.columns).load(op.in, row);
-  at.store(op.out, row, gate * sigmoid(gate) * up);
+  at.store(
+      op.out, row,
+      gate * sigmoid(op.is_gelu ? gate * (kGeluLinear + kGeluCubic * gate * gate) : gate) * up);
 }
 
 template <class At>
@@ -116,9 +118,10 @@ LOCKSTEP_LANES void apply(const SwiGluBackward& op, Index row, At at) {
   const Real gate = at.load(op.in, row);
   const Real factor = up.load(op.in, row);
   const Real grad_output = at.load(op.grad_output, row);
-  const Real open = sigmoid(gate);
+  const Real open = sigmoid(op.is_gelu ? gate * (kGeluLinear + kGeluCubic * gate * gate) : gate);
+  const Real rise = op.is_gelu ? gate * (kGeluLinear + 3 * kGeluCubic * gate * gate) : gate;
   const Real gradient = grad_output * open;
-  at.store(op.grad_input, row, gradient * factor * (1.0F + gate * (1.0F - open)));
+  at.store(op.grad_input, row, gradient * factor * (1.0F + rise * (1.0F - open)));
   up.store(op.grad_input, row, gradient * gate);
 }
 

@@ -1,5 +1,12 @@
 // The ops of sequence_ops.h. See README.md; needs layers.inl.
 
+// `seen` for the keys that a query may see, and `hidden` for the others.
+template <class At>
+LOCKSTEP_LANES Real masked(At at, Index first_hidden, Index window, Real seen, float hidden) {
+  const Real causal = select(at.past(first_hidden) < 0.0F, seen, hidden);
+  return window == 0 ? causal : select(at.past(first_hidden - window) < 0.0F, hidden, causal);
+}
+
 template <class Team>
 LOCKSTEP_LANES void apply(const AttentionSoftmax& op, Index row, Team team) {
   const Index queries = op.log_sum_exp.columns;
@@ -8,13 +15,13 @@ LOCKSTEP_LANES void apply(const AttentionSoftmax& op, Index row, Team team) {
   float* log_sum_exp = op.log_sum_exp.get<float>(row / queries) + row % queries;
   const auto weigh = [&](auto at, float origin) LOCKSTEP_LAMBDA {
     const Real weight =
-        select(at.past(first_hidden) < 0.0F, exp(at.load(scores) * op.scale - origin), 0.0F);
+        masked(at, first_hidden, op.window, exp(at.load(scores) * op.scale - origin), 0.0F);
     at.store(scores, weight);
     return weight;
   };
   if (op.grad_scores.empty()) {
     const float largest = op.scale * team.largest([&](auto at) LOCKSTEP_LAMBDA {
-      return select(at.past(first_hidden) < 0.0F, at.load(scores), kLowest);
+      return masked(at, first_hidden, op.window, at.load(scores), kLowest);
     });
     const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA { return weigh(at, largest); });
     if (team.leads()) *log_sum_exp = largest + logf(total);
@@ -75,10 +82,10 @@ LOCKSTEP_LANES void apply(const CachedAttention& op, Index row, Team team) {
     });
   }
   const float largest = team.largest([&](auto at) LOCKSTEP_LAMBDA {
-    return select(at.past(first_hidden) < 0.0F, at.load(scores), kLowest);
+    return masked(at, first_hidden, op.window, at.load(scores), kLowest);
   });
   const float total = team.sum([&](auto at) LOCKSTEP_LAMBDA {
-    const Real weight = select(at.past(first_hidden) < 0.0F, exp(at.load(scores) - largest), 0.0F);
+    const Real weight = masked(at, first_hidden, op.window, exp(at.load(scores) - largest), 0.0F);
     at.store(scores, weight);
     return weight;
   });

@@ -71,7 +71,8 @@ std::shared_ptr<const Vocabulary> vocabulary_in(const io::Checkpoint& checkpoint
   const Json json = json_in(checkpoint, "vocabulary");
   if (TextFiles files = texts_under(checkpoint, kTokenizerFolder); !files.empty())
     return std::make_shared<Vocabulary>(
-        std::make_shared<Tokenizer>(std::move(files), "its tokenizer"),
+        std::make_shared<Tokenizer>(std::move(files), "its tokenizer",
+                                    std::ssize(json.at("counts"))),
         json.at("counts").get<std::vector<Index>>());
   return std::make_shared<Vocabulary>(value_in(kTokenKinds, json.at("tokens").get<std::string>()),
                                       json.at("words"), json.at("counts"));
@@ -82,7 +83,8 @@ std::shared_ptr<const Pretrained> pretrained_in(const io::Checkpoint& checkpoint
   const Json json = json_in(checkpoint, "pretrained");
   Pretrained pretrained{.longest_context = count_in(json.at("longest_context"), task.input.front()),
                         .files = texts_under(checkpoint, kPretrainedFolder),
-                        .types = json.at("types")};
+                        .types = json.at("types"),
+                        .is_changed = json.value("changed", false)};
   for (const Json& token : json.at("stop_tokens"))
     pretrained.stop_tokens.push_back(count_in(token, 0, task.outputs - 1));
   return std::make_shared<Pretrained>(std::move(pretrained));
@@ -149,8 +151,17 @@ void put_json(io::Checkpoint& checkpoint, const std::string& name, const Json& j
   checkpoint.texts[name] = json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+AdapterSettings SavedModel::adapters() const {
+  if (setting("lora").empty()) return {};
+  const std::string layers = setting("lora-layers");
+  return {cli::parse_whole(setting("lora"), 1, 4096),
+          cli::parse_number(setting("lora-alpha"), cli::kPositive),
+          layers.empty() ? std::vector<std::string>() : split(layers, ',')};
+}
+
 Model SavedModel::model() const {
   Model model = Task(task).build_model(settings.at("model"));
+  model.add_adapters(adapters());
   // Between int8 layers the values are fp32, however the model was trained.
   if (!is_int8) model.set_precision(value_in(kPrecisions, settings.at("precision")));
   return model;
@@ -200,7 +211,8 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
     put_json(checkpoint, "pretrained",
              {{"longest_context", pretrained->longest_context},
               {"stop_tokens", pretrained->stop_tokens},
-              {"types", pretrained->types}});
+              {"types", pretrained->types},
+              {"changed", pretrained->is_changed}});
     put_files(checkpoint, kPretrainedFolder, pretrained->files);
   }
   if (const auto& schema = task.schema)

@@ -21,6 +21,7 @@ struct SavedModel {
   std::string setting(const std::string& flag) const {  // Empty if it is not set.
     return settings.contains(flag) ? settings.at(flag) : "";
   }
+  AdapterSettings adapters() const;
   Model model() const;
   // For inference. It holds its weights in no more bits than the checkpoint and its products have.
   Model frozen_model(const io::Checkpoint& checkpoint) const;

@@ -163,7 +163,10 @@ std::vector<Saver::File> Saver::shared_files(const StateDict& shared, Index step
   std::vector<io::NamedArray> arrays = arrays_of(shared);
   const auto weights_end = std::ranges::find_if(
       arrays, [](const io::NamedArray& array) { return !array.path.starts_with("model/"); });
-  const auto kept_end = stored_bytes(arrays) <= options_.part_bytes ? arrays.end()
+  // Large frozen weights are written once for a run, and not into each checkpoint.
+  const bool shares_frozen = stored_bytes(options_.frozen.arrays) > options_.part_bytes / 16;
+  const auto kept_end = shares_frozen                                 ? arrays.begin()
+                        : stored_bytes(arrays) <= options_.part_bytes ? arrays.end()
                         : stored_bytes({arrays.begin(), weights_end}) <= options_.part_bytes
                             ? weights_end
                             : arrays.begin();

@@ -13,6 +13,10 @@ ExitStatus run_eval(Job& job, CommandLine& flags) {
   flags.add("json", cli::on_off(json), "", "Print the scores as JSON.");
   flags.add("context", cli::whole(settings.context, 1, Index{1} << 20), "",
             "For a language model: the tokens in a sample. Default: that of training.");
+  flags.add("documents", cli::one_of(settings.documents, {"apart", "joined"}), "",
+            "As for train. Default: that of training.");
+  flags.add("loss-on", cli::one_of(settings.loss_on, {"answers", "all"}), "",
+            "As for train. Default: that of training.");
   add_scoring_flags(flags, settings);
   flags.parse(
       "lockstep eval CHECKPOINT --data FILE [--labels FILE] [FLAGS]\n\n"

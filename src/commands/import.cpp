@@ -19,9 +19,12 @@ bool was_imported(const io::Path& path) {
 ExitStatus run_import(Job& job, CommandLine& flags) {
   io::Path path;
   io::Path out;
+  io::Path base;
   ImportSettings settings;
   flags.operand(cli::file_or_model_folder(path));
   flags.add("out", cli::path(out), "", "The checkpoint to write.");
+  flags.add("base", cli::file_or_model_folder(base), "",
+            "For the folder of a PEFT adapter: that of its model.");
   flags.add(
       "weights", cli::path(settings.weights), "",
       "For a .json description from Keras. Default: the .weights.h5 or .h5 file of its name.");
@@ -37,9 +40,8 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
       "For a Keras model whose script divided pixels by 255 before the model got them: do so too.");
   flags.parse(
       "lockstep import FILE_OR_FOLDER --out CHECKPOINT [FLAGS]\n\nTurns a model into a checkpoint: "
-      "the Hugging Face folder of a GPT-2, Llama or Qwen2, or a\n.keras, .h5, .weights.h5 or .json "
-      "file "
-      "of Keras 2 or 3.",
+      "the Hugging Face folder of a GPT-2, Llama, Mistral, Qwen2,\nQwen3, SmolLM3 or Gemma 3, or a "
+      ".keras, .h5, .weights.h5 or .json file of Keras 2 or 3.",
       "  lockstep import SmolLM2-135M-Instruct/ --out base.h5\n"
       "  lockstep import model.keras --out model.h5\n"
       "  lockstep import mlp.weights.h5 --model \"dense(64) relu dense(10)\" --out mlp.h5\n");
@@ -48,12 +50,13 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
   run_on_leader(job, [&] {
     io::check_output("--out", out, {"an imported checkpoint", was_imported},
                      {path, settings.weights});
+    if (!is_directory(path) && !base.empty()) refuse("--base is for the folder of an adapter.");
     if (!is_directory(path)) return import_keras(job, path, settings, out);
     for (const char* name : {"weights", "model", "input-shape", "loss", "divide-bytes"}) {
       if (flags.given(name))
         refuse("--{} is for Keras files. A folder describes its own model.", name);
     }
-    huggingface::import_folder(job, path, out);
+    huggingface::import_folder(job, path, base, out);
   });
   return ExitStatus::kDone;
 }

@@ -5,7 +5,6 @@
 namespace lockstep {
 
 ExitStatus run_supervise(Job& /*job*/, CommandLine& flags) {
-  using supervise::environment;
   io::Path host_file;
   supervise::Policy policy{
       environment("LOCKSTEP", std::filesystem::read_symlink("/proc/self/exe"))};
@@ -19,7 +18,7 @@ ExitStatus run_supervise(Job& /*job*/, CommandLine& flags) {
       "How often to start again without a new checkpoint. Default: LOCKSTEP_MAX_RESTARTS, or 5.");
   flags.add("array-seeds", cli::on_off(policy.takes_seed_from_array), "",
             "In a job array, train with the task's number as the seed, into OUT/seed-N.");
-  const supervise::Words command = flags.take_command();
+  const Words command = flags.take_command();
   flags.parse(
       "lockstep supervise [FLAGS] COMMAND [ITS FLAGS]\n\nLaunches a command on all nodes. If train "
       "loses a rank, it starts it again on the nodes that\nstill answer, and under Slurm it "

@@ -23,7 +23,7 @@ ExitStatus run_tokenize(Job& job, CommandLine& flags) {
   flags.add("tokenizer", cli::file_or_model_folder(tokenizer_path), "",
             "A tokenizer.json, or the folder of a Hugging Face model.");
   flags.add("out", cli::path(out), "", "The .npy file to write.");
-  flags.add("text-field", cli::text(format.field, "NAME"), "text",
+  flags.add("text-field", cli::once(cli::text(format.field, "NAME")), "text",
             "The field of JSON Lines that holds the text.");
   flags.add("encoding", cli::text(format.encoding, "NAME"), "",
             "The encoding of files with no byte-order mark, such as windows-1252. Default: UTF-8.");
@@ -39,9 +39,9 @@ ExitStatus run_tokenize(Job& job, CommandLine& flags) {
     io::check_output("--out", out, io::TokenWriter::kind(), files);
     if (out.extension() != ".npy") refuse("--out: {} must end in .npy.", out.string());
     const auto tokenizer = Tokenizer::read(tokenizer_path);
-    io::TokenWriter writer(out, tokenizer->size());
+    io::TokenWriter writer(out, tokenizer->size(), tokenizer->mark());
     const Tokenized found = tokenize(*tokenizer, files, format, static_cast<int>(threads),
-                                     [&](const TokenIds& ids) { writer.add(ids); });
+                                     [&](const Encoded& some) { writer.add(some.ids); });
     if (writer.size() == 0) refuse("{} holds no text.", files.front().string());
     if (!found.had_json_lines && format.field != kWholeLines)
       check_flags_suit(flags.stated(), kTokenizedData, files.front());

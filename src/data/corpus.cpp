@@ -5,6 +5,7 @@
 #include "io/digest.h"
 #include "io/encoding.h"
 #include "io/folders.h"
+#include "io/token_writer.h"
 #include "ops/base/error.h"
 #include "ops/random.h"
 #include "src/data/data_kind.h"
@@ -85,8 +86,12 @@ bool has_header_of_ids(const io::Path& file) {
 }  // namespace
 
 Corpus::Corpus(const io::Path& path, const TextSettings& settings,
-               std::shared_ptr<const Vocabulary> vocabulary)
+               std::shared_ptr<const Vocabulary> vocabulary, const Examples* examples)
     : name_(path.string()), format_(settings.format), vocabulary_(std::move(vocabulary)) {
+  if (examples != nullptr) {
+    read_ids({}, true, settings, examples);
+    return;
+  }
   const auto [files, left_out] = io::text_files_named_by(path);
   const bool has_ids = has_header_of_ids(files.front());
   const bool tokenizes =
@@ -137,7 +142,7 @@ std::string Corpus::describe() const {
 }
 
 void Corpus::read_ids(const std::vector<io::Path>& files, bool is_text,
-                      const TextSettings& settings) {
+                      const TextSettings& settings, const Examples* examples) {
   const std::shared_ptr<const Tokenizer> tokenizer =
       vocabulary_ ? vocabulary_->tokenizer() : settings.tokenizer;
   Index limit = vocabulary_ ? vocabulary_->size() : settings.largest_vocabulary;
@@ -151,17 +156,36 @@ void Corpus::read_ids(const std::vector<io::Path>& files, bool is_text,
     counts.resize(std::max(counts.size(), static_cast<size_t>(id) + 1));
     ++counts[id];
     add_to_document(id);
-    if (id == end) end_document();
+    if (id == end && !is_text) end_document();
   };
-  if (is_text) {
-    const Tokenized found =
-        tokenize(*tokenizer, files, format_, settings.threads, [&](const TokenIds& ids) {
-          for (const TokenId id : ids) take(tokens_.emplace_back(id));
-        });
+  // A chat has an end-of-text token after each turn, so in a text those do not end a document.
+  const auto take_text = [&](const TokenIds& ids, const std::vector<Index>& ends) {
+    auto next = ends.begin();
+    for (Index count = 0; const TokenId id : ids) {
+      take(tokens_.emplace_back(id));
+      for (++count; next != ends.end() && *next <= count; ++next) end_document();
+    }
+  };
+  if (examples != nullptr) {
+    take_text(examples->tokens, examples->ends);
+    is_counted_ = examples->is_counted;
+    kinds_ = kTokenizedData | kJsonLinesData | (has_examples() ? kExampleData : 0U);
+    remarks_ = " in " + count_of(std::ssize(documents_), has_examples() ? "example" : "document");
+    if (has_examples())
+      remarks_ += "; the loss covers " + with_commas(std::ranges::count(is_counted_, 1));
+  } else if (is_text) {
+    const Tokenized found = tokenize(*tokenizer, files, format_, settings.threads,
+                                     [&](const Encoded& some) { take_text(some.ids, some.ends); });
     kinds_ = kTokenizedData | (found.had_json_lines ? kJsonLinesData : 0U);
     remarks_ = " in " + found.describe(*tokenizer);
   } else {
     if (files.size() > 1) refuse("{} is several files, and token ids must be in one.", name_);
+    if (const std::string mark = io::TokenWriter::tokenizer_of(files.front());
+        tokenizer && !mark.empty() && mark != tokenizer->mark())
+      refuse(
+          "{} was made with another tokenizer than the model's. Tokenize its text again, with the "
+          "model's folder.",
+          name_);
     mapped_.emplace(is_npy(files.front()) ? io::load_array(files.front())
                                           : io::load_token_file(files.front()));
     for_each_id(*mapped_, limit, take);
@@ -227,14 +251,15 @@ std::string Corpus::digest() const {
   if (mapped_) return mapped_->digest();
   io::Digest digest;
   for (const std::string& word : vocabulary_->words()) digest.add(word).add("\n");
+  if (has_examples()) digest.add(std::as_bytes(std::span(is_counted_)));
   return digest.add(std::as_bytes(std::span(tokens_))).hex();
 }
 
 std::vector<Index> tokens_in(std::string_view text, const Vocabulary& vocabulary) {
   if (const auto& tokenizer = vocabulary.tokenizer()) {
     if (io::utf8_prefix(text) < text.size()) refuse("it is not UTF-8.");
-    TokenIds ids = tokenizer->opening();
-    Encoder(*tokenizer).encode(text, ids);
+    TokenIds ids;
+    Encoder(*tokenizer).encode_opened(text, ids);
     return {ids.begin(), ids.end()};
   }
   std::vector<Index> tokens;

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "io/array.h"
-#include "src/data/documents.h"
+#include "src/data/examples/examples.h"
 #include "src/data/vocabulary.h"
 
 namespace lockstep {
@@ -22,15 +22,16 @@ struct TextSettings {
 // A text as a row of token ids. A file of ids stays mapped.
 class Corpus {
  public:
-  // A file, a line of JSON Lines, or with a tokenizer all up to an end-of-text token.
+  // A file, a line of JSON Lines, an example, or of ids all up to an end-of-text token.
   struct Document {
     Range tokens;
     std::uint64_t fingerprint;  // It does not depend on the other documents.
   };
 
-  // With no vocabulary, it makes one from this text.
+  // With no vocabulary, it makes one from this text. `examples` are those of the path, if it has
+  // any.
   Corpus(const io::Path& path, const TextSettings& settings,
-         std::shared_ptr<const Vocabulary> vocabulary);
+         std::shared_ptr<const Vocabulary> vocabulary, const Examples* examples = nullptr);
 
   const std::string& name() const { return name_; }
   Index size() const { return mapped_ ? mapped_->samples() : std::ssize(tokens_); }
@@ -38,13 +39,18 @@ class Corpus {
   const std::shared_ptr<const Vocabulary>& vocabulary() const { return vocabulary_; }
   // A hash of the tokens, so gzip, line ends and the split into files make no difference.
   std::string digest() const;
-  const io::Array* mapped() const { return mapped_ ? &*mapped_ : nullptr; }
+  std::vector<const io::Array*> arrays() const {  // As in Dataset.
+    return mapped_ ? std::vector{&*mapped_} : std::vector<const io::Array*>();
+  }
+  bool has_examples() const { return !is_counted_.empty(); }
+  bool is_counted(Index position) const { return !has_examples() || is_counted_[position] != 0; }
   const std::vector<Document>& documents() const { return documents_; }
   unsigned kinds() const { return kinds_; }  // Bits of DataKind.
   std::string describe() const;
 
  private:
-  void read_ids(const std::vector<io::Path>& files, bool is_text, const TextSettings& settings);
+  void read_ids(const std::vector<io::Path>& files, bool is_text, const TextSettings& settings,
+                const Examples* examples = nullptr);
   void add_to_document(std::uint64_t token);
   void end_document();
   void read_bytes(const std::vector<io::Path>& files);
@@ -58,6 +64,7 @@ class Corpus {
   Document open_{};
   std::shared_ptr<const Vocabulary> vocabulary_;
   std::vector<std::uint32_t> tokens_;
+  std::vector<std::uint8_t> is_counted_;
   std::optional<io::Array> mapped_;
 };
 

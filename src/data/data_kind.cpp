@@ -1,5 +1,6 @@
 #include "src/data/data_kind.h"
 
+#include <algorithm>
 #include <array>
 
 #include "ops/base/error.h"
@@ -24,8 +25,9 @@ constexpr std::array kFlagGroups{
         "target ignore categorical numeric missing delimiter decimal header dates keep-columns",
         kTableData, "a table"},
     FlagGroup{"encoding", kTableData | kTextData, "a table or a text"},
-    FlagGroup{"tokenizer tokens context", kCorpusData, "a text, with no labels"},
+    FlagGroup{"tokenizer tokens context documents", kCorpusData, "a text, with no labels"},
     FlagGroup{"text-field", kJsonLinesData, "JSON Lines"},
+    FlagGroup{"loss-on", kExampleData, "chats, and for prompts with completions"},
     FlagGroup{"min-count", kWordData, "a text of --tokens words"},
     FlagGroup{"vocab-size", kWordData | kTokenizedData | kIdData, "words or token ids"}};
 

@@ -15,8 +15,9 @@ enum DataKind : unsigned {
   kTokenizedData = 32,  // A text that a tokenizer cuts.
   kIdData = 64,
   kJsonLinesData = 128,
+  kExampleData = 256,
   kTextData = kWordData | kByteData | kTokenizedData,
-  kCorpusData = kTextData | kIdData | kJsonLinesData
+  kCorpusData = kTextData | kIdData | kJsonLinesData | kExampleData
 };
 
 // Refuses any of the user's flags that would have no effect on the data of this name.

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "src/data/corpus.h"
 #include "src/data/task.h"
@@ -43,6 +44,10 @@ class Dataset {
   virtual bool has_bytes() const { return false; }  // It can fill SampleBuffers::bytes.
   // How many predictions a sample counts as.
   virtual Index weight(Index /*sample*/) const { return 1; }
+  // If true, samples have lengths of their own, and a row of the batch is one token.
+  virtual bool is_packed() const { return false; }
+  virtual Index rows(Index /*sample*/) const { return 1; }
+  virtual std::set<Index> planned_lengths() const { return {}; }  // For the libraries of a GPU.
 
   // The arrays that go on being read from their files, which another program could change.
   virtual std::vector<const io::Array*> arrays() const { return {}; }
@@ -69,10 +74,21 @@ struct Selection {
 
   // Reads only `some` of the positions. `buffers` is still that of the whole selection.
   void read(SampleBuffers buffers, Range some) const {
+    Index row = rows({indices.begin, some.begin});
     for (Index position = some.begin; position < some.end; ++position) {
       if (shuffle) buffers.variation = shuffle->with(-2 - position);  // Epochs use 0 and up.
-      data->read(sample_at(position), buffers, position - indices.begin);
+      const Index sample = sample_at(position);
+      data->read(sample, buffers, row);
+      row += data->rows(sample);
     }
+  }
+
+  Index rows(Range some) const {
+    if (some.empty() || !data->is_packed()) return some.size();
+    Index total = 0;
+    for (Index position = some.begin; position < some.end; ++position)
+      total += data->rows(sample_at(position));
+    return total;
   }
 
   Index weight() const {

@@ -42,6 +42,11 @@ std::string document_in(const std::string& line, const std::string& field, const
   if (!object.is_object()) refuse("{} line {} is not a whole JSON object.", path.string(), number);
   const auto found = object.find(field);
   if (found == object.end() || !found->is_string()) {
+    if (object.contains("messages") || object.contains("conversations"))
+      refuse(
+          "{} line {} is a chat. Chats need a model with a tokenizer, no --text-field, and a file "
+          "of only chats whose name ends in .jsonl.",
+          path.string(), number);
     std::vector<std::string> texts;
     for (const auto& [name, value] : object.items()) {
       if (value.is_string()) texts.push_back(name);

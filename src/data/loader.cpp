@@ -57,6 +57,10 @@ std::span<std::uint8_t> Loader::bytes_on_host(const Slot& slot) const {
           static_cast<size_t>(slot.holds.indices.size() * input_size_)};
 }
 
+Index Loader::tokens_in(const Slot& slot, Index of_a_sample) {
+  return slot.segments.empty() ? slot.holds.indices.size() * of_a_sample : slot.segments.back().end;
+}
+
 void Loader::read_ahead(const Selection& selection) {
   constexpr Index kLeastValues = Index{1} << 16;  // Fewer do not pay for starting a thread.
   Slot& slot = slots_[1 - in_use_];
@@ -64,6 +68,10 @@ void Loader::read_ahead(const Selection& selection) {
   slot.readers.clear();
   slot.holds = selection;
   slot.uploaded->synchronize();
+  slot.segments.clear();
+  for (Index at = selection.indices.begin, row = 0;
+       selection.data->is_packed() && at < selection.indices.end; ++at)
+    row = slot.segments.emplace_back(Range{row, row + selection.rows({at, at + 1})}).end;
   const SampleBuffers buffers{.inputs = slot.inputs.host.span(),
                               .ids = slot.ids,
                               .labels = slot.labels.host.span(),
@@ -99,7 +107,7 @@ void Loader::prefetch(const Selection& selection) {
   } else {
     slot.inputs.upload(*uploads_, count * input_size_);
   }
-  slot.labels.upload(*uploads_, count * label_size_);
+  slot.labels.upload(*uploads_, tokens_in(slot, label_size_));
   slot.targets.upload(*uploads_, count * target_size_);
   uploads_->record(*slot.uploaded);
 }
@@ -113,10 +121,11 @@ Batch Loader::fetch(const Selection& selection) {
   const Index count = selection.indices.size();
   return {count,
           slot.inputs.first(count * input_size_),
-          slot.labels.first(count * label_size_),
+          slot.labels.first(tokens_in(slot, label_size_)),
           slot.targets.first(count * target_size_),
-          {ConstIndices(slot.ids).first(count * id_size_),
-           slot.labels.host.first(count * label_size_)}};
+          {ConstIndices(slot.ids).first(tokens_in(slot, id_size_)),
+           slot.labels.host.first(tokens_in(slot, label_size_))},
+          slot.segments};
 }
 
 }  // namespace lockstep

@@ -45,6 +45,7 @@ class Loader {
     Staged<float> inputs;  // Its host buffer also stages uint8 images.
     Buffer<std::uint8_t> bytes;
     std::vector<Index> ids;
+    std::vector<Range> segments;
     Staged<Index> labels;
     Staged<float> targets;
     std::unique_ptr<Event> uploaded;
@@ -53,6 +54,8 @@ class Loader {
   };
 
   std::span<std::uint8_t> bytes_on_host(const Slot& slot) const;
+  // How many ids or labels a slot holds, if a whole sample has so many.
+  static Index tokens_in(const Slot& slot, Index of_a_sample);
 
   bool on_host_;
   Stream& compute_;

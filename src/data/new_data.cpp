@@ -2,6 +2,7 @@
 
 #include "src/data/array_dataset.h"
 #include "src/data/data_kind.h"
+#include "src/data/examples/example_dataset.h"
 #include "src/data/picture_dataset.h"
 #include "src/data/table_dataset.h"
 #include "src/data/text_dataset.h"
@@ -26,6 +27,21 @@ std::unique_ptr<Dataset> read_new_table(const io::Path& path, const TableSetting
 
 }  // namespace
 
+std::unique_ptr<Dataset> read_new_text(const DataFiles& files, const ReadSettings& settings,
+                                       Task& task, bool fits_context) {
+  if (!files.labels.empty()) refuse("--labels is not for a language model.");
+  const auto text = std::make_shared<Corpus>(
+      files.inputs, TextSettings{.format = settings.text, .threads = settings.threads},
+      task.vocabulary, files.examples.get());
+  check_flags_suit(settings.flags, text->kinds(), files.inputs);
+  const std::vector whole{Range{0, text->size()}};
+  if (!text->has_examples() && !settings.keeps_documents_apart)
+    return std::make_unique<TextDataset>(text, whole, task);
+  task.check_can_pack();
+  if (fits_context) task.set_context(context_for({text.get()}, task));
+  return std::make_unique<ExampleDataset>(text, whole, task, settings.pads);
+}
+
 std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const ReadSettings& settings,
                                        const Task& task, bool scored) {
   const auto check_flags = [&](unsigned kinds) {
@@ -38,14 +54,6 @@ std::unique_ptr<Dataset> read_new_data(const DataFiles& files, const ReadSetting
     auto pictures = std::make_unique<PictureDataset>(files, scored);
     pictures->serve(task);
     return pictures;
-  }
-  if (task.vocabulary) {
-    if (!files.labels.empty()) refuse("--labels is not for a language model.");
-    const auto text = std::make_shared<Corpus>(
-        files.inputs, TextSettings{.format = settings.text, .threads = settings.threads},
-        task.vocabulary);
-    check_flags(text->kinds());
-    return std::make_unique<TextDataset>(text, std::vector{Range{0, text->size()}}, task);
   }
   if (task.schema && !files.labels.empty())
     refuse("--labels is not for a model that was trained on a table.");

@@ -20,6 +20,7 @@ Model Task::build_model(const std::string& text) {
               vocabulary ? ConstIndices(vocabulary->counts()) : ConstIndices());
   ids = model.has("embedding") ? model.parameters().all().front()->shape.front() : 0;
   every_position = vocabulary && model.output_shape().size() > 1;
+  is_transformer = every_position && model.is_transformer();
   streams =
       every_position && model.has("lstm") && !model.has("attention") && !model.has("positions");
   if (every_position && model.output_shape() != Shape{input.front(), model.output_shape().back()})
@@ -43,6 +44,13 @@ LossSettings Task::loss_settings() const {
   for (const Column& target : schema->targets)
     settings.units.push_back(static_cast<float>(target.deviation));
   return settings;
+}
+
+void Task::check_can_pack() const {
+  if (!is_transformer)
+    refuse(
+        "examples, and documents that are kept apart, need a transformer that ends with "
+        "dense(outputs).");
 }
 
 void Task::set_context(Index tokens) {

@@ -63,6 +63,7 @@ struct Pretrained {
   std::map<std::string, std::string>
       files;  // config.json and generation_config.json, as they were.
   std::map<std::string, std::string> types;  // Such as BF16, by the name that a tensor had.
+  bool is_changed = false;  // The weights that this stage started from are not the published ones.
 };
 
 // Describes a model's inputs and outputs. A checkpoint stores it, to read new data the same way.
@@ -89,6 +90,8 @@ struct Task {
   // The text is read as one contiguous stream for each row of a batch, so that an LSTM's state
   // carries over from batch to batch.
   bool streams = false;
+  bool is_transformer = false;
+  double filled_share = 1;  // Of the context, by a mean training sample. It is not saved.
 
   Model build_model(const std::string& text);
   // Refuses a model that sees the tokens it must predict, and returns warnings on lesser leaks. A
@@ -97,6 +100,7 @@ struct Task {
 
   LossSettings loss_settings() const;  // Those that do not depend on how it is trained.
 
+  void check_can_pack() const;
   // For a language model. Refuses more tokens than a pretrained one was made for.
   void set_context(Index tokens);
 

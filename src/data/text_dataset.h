@@ -15,10 +15,7 @@ class TextDataset : public Dataset {
   Index weight(Index sample) const override {
     return std::min(labels_, starts_.back() - sample * labels_);
   }
-  std::vector<const io::Array*> arrays() const override {
-    if (corpus_->mapped() == nullptr) return {};
-    return {corpus_->mapped()};
-  }
+  std::vector<const io::Array*> arrays() const override { return corpus_->arrays(); }
 
  private:
   // Positions outside the parts get `outside`.

@@ -43,7 +43,9 @@ Index streams_of(const Task& task, const Dataset& data) {
 
 std::set<PassShape> evaluation_passes(const Task& task, const Dataset& data, Index block) {
   const Index round = task.streams ? streams_of(task, data) : data.size();
-  return {{std::min(block, round)}, {(round - 1) % block + 1}};
+  std::set<PassShape> passes{{std::min(block, round)}, {(round - 1) % block + 1}};
+  for (const Index length : data.planned_lengths()) passes.insert({.samples = 1, .length = length});
+  return passes;
 }
 
 Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index block) {

@@ -51,13 +51,18 @@ MetaRun::MetaRun(Device& device, Model built, const Task& task, const Capacity& 
   model.allocate(meta, *stream, capacity);
   const Index input_size = size_of(task.input);
   for (const PassShape& shape : passes) {
-    const std::vector<Index> ids(task.ids > 0 ? shape.samples * input_size : 0);
-    const std::vector<Index> labels(shape.samples * task.labels_in_sample());
+    const std::vector<Range> segments(shape.length > 0 ? 1 : 0, {0, shape.length});
+    const auto count = [&](Index of_a_sample) {
+      return shape.length > 0 ? shape.length : shape.samples * of_a_sample;
+    };
+    const std::vector<Index> ids(task.ids > 0 ? count(input_size) : 0);
+    const std::vector<Index> labels(count(task.labels_in_sample()));
     const Pass pass{.stream = *stream,
                     .samples = shape.samples,
                     .training = shape.training,
                     .accumulate = shape.accumulate,
-                    .tokens = {ids, labels}};
+                    .tokens = {ids, labels},
+                    .segments = segments};
     model.forward(pass, {nullptr, DType::kFp32, 1, ids.empty() ? shape.samples * input_size : 0});
     if (shape.training) model.backward(pass);
   }

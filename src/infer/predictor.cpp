@@ -56,18 +56,6 @@ class PlainPredictor : public Predictor {
   std::unique_ptr<Replica> replica_;
 };
 
-// Whether attention alone looks at other positions, and only at earlier ones.
-bool can_cache(const Task& task, const Model& model) {
-  constexpr auto kWords = std::to_array<std::string_view>(
-      {"", "attention", "dense", "dropout", "embedding", "gelu", "layernorm", "positions", "relu",
-       "residual", "rmsnorm", "sigmoid", "swiglu", "tanh"});
-  const auto is_known = [&](const Node& node) {
-    return std::ranges::count(kWords, node.word()) > 0;
-  };
-  return task.every_position && std::ranges::all_of(model.nodes(), is_known) &&
-         find_leaks(model.graph()).values.empty();
-}
-
 void keep_all_positions(std::vector<LayerSpec>& layers, Index context) {
   for (LayerSpec& layer : layers) {
     keep_all_positions(layer.body, context);
@@ -97,6 +85,12 @@ class CachingPredictor : public Predictor {
 
   std::vector<double> scores_after(const std::vector<Index>& text) override {
     const Index length = std::ssize(text);
+    const Index same = std::ranges::mismatch(text, last_text_).in1 - text.begin();
+    if (same < first_ + fed_ || same == length) {  // A template may rewrite earlier turns.
+      fed_ = std::min(same, length - 1) - first_;
+      if (fed_ < 0) first_ = fed_ = 0;
+    }
+    last_text_ = text;
     if (fed_ == 0 && (!is_bare_ || length == 0)) first_ = -1;
     if (length - first_ > context_) {
       // Every position moves, so the cache is void. A bare text drops more, to do this seldom.
@@ -124,6 +118,7 @@ class CachingPredictor : public Predictor {
 
   bool is_bare_;
   Index start_;
+  std::vector<Index> last_text_;
   Index context_ = 0;
   Index first_ = 0;  // Where in the text the cache starts. The start token stands at -1.
   Index fed_ = 0;    // The positions in the cache.
@@ -134,7 +129,7 @@ class CachingPredictor : public Predictor {
 
 std::unique_ptr<Predictor> make_predictor(Device& device, const io::Checkpoint& checkpoint,
                                           SavedModel saved, Index longest) {
-  if (!can_cache(saved.task, saved.model()))
+  if (!saved.task.is_transformer || !find_leaks(saved.model().graph()).values.empty())
     return std::make_unique<PlainPredictor>(device, checkpoint, std::move(saved));
   return std::make_unique<CachingPredictor>(device, checkpoint, std::move(saved), longest);
 }

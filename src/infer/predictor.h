@@ -4,7 +4,8 @@
 
 namespace lockstep {
 
-// Gives the scores of the token that follows a text, which may only grow from call to call.
+// Gives the scores of the token that follows a text. It is quickest if the text starts as the last
+// did.
 class Predictor {
  public:
   virtual ~Predictor() = default;

@@ -40,7 +40,7 @@ void add_scoring_flags(cli::Flags& flags, ScoringSettings& settings) {
   flags.operand(cli::path(settings.checkpoint, "CHECKPOINT"));
   flags.add("data", cli::samples(settings.files.inputs), "",
             "Samples, in any format that train reads.");
-  flags.add("text-field", cli::text(settings.reading.text.field, "NAME"), "",
+  flags.add("text-field", cli::once(cli::text(settings.reading.text.field, "NAME")), "",
             "The field of JSON Lines that holds the text. Default: that of training.");
   flags.add("transparency", cli::choice(settings.transparency, kTransparencies), "",
             "For a model without an alpha channel: the ground to put pictures on. Default: that of "
@@ -59,6 +59,7 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings& settings, b
   reading.threads = hardware.threads;
   reading.flags = flags.stated();
   std::vector<std::string> notes;
+  bool fits_context = false;
   run_and_share_errors(job, [&] {
     saved = SavedModel::read_from(checkpoint);
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
@@ -81,7 +82,26 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings& settings, b
         refuse("--context is for a model that predicts at every position.");
       saved.task.set_context(settings.context);
     }
-    data = read_new_data(settings.files, reading, saved.task, needs_labels);
+  });
+  if (saved.task.vocabulary) {
+    const auto or_saved = [&](const std::string& given, const char* flag) {
+      return given.empty() ? saved.setting(flag) : given;
+    };
+    const bool was_trained = saved.settings.contains("seed");
+    const std::string loss_on = or_saved(settings.loss_on, "loss-on");
+    reading.keeps_documents_apart = or_saved(settings.documents, "documents") == "apart";
+    reading.pads = !device->is_host();
+    settings.files.examples =
+        read_examples(job, settings.files.inputs, saved.task.vocabulary->tokenizer().get(),
+                      {reading.text, flags.given("text-field"), was_trained && loss_on.empty(),
+                       loss_on == "all"});
+    const bool has_examples =
+        settings.files.examples && !settings.files.examples->is_counted.empty();
+    fits_context = saved.task.pretrained && settings.context == 0 && (has_examples || !was_trained);
+  }
+  run_and_share_errors(job, [&] {
+    data = saved.task.vocabulary ? read_new_text(settings.files, reading, saved.task, fits_context)
+                                 : read_new_data(settings.files, reading, saved.task, needs_labels);
     notes = saved.task.check_causality(saved.model(), true);
   });
   check_same(job, {{"the size of --data", std::to_string(data->size())}});

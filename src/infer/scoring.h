@@ -17,6 +17,8 @@ struct ScoringSettings {
   std::vector<std::string> kept_columns;
   Transparency transparency = Transparency::kAuto;
   Index context = 0;
+  std::string documents;  // These two are their flags' words, or empty.
+  std::string loss_on;
   HardwareSettings hardware;
 };
 

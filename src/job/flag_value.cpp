@@ -1,5 +1,6 @@
 #include "src/job/flag_value.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
@@ -83,6 +84,20 @@ Value number(double& target, Bounds bounds) {
 Value number(std::optional<double>& target, Bounds bounds) {
   return {"X", [=, &target](const std::string& text) { target = parse_number(text, bounds); },
           [&] { return target ? fmt::format("{}", *target) : ""; }};
+}
+
+Value one_of(std::string& target, const std::vector<std::string>& words) {
+  return {join(words, "|"),
+          [=, &target](const std::string& text) {
+            if (std::ranges::count(words, text) == 0) refuse_name(text, words);
+            target = text;
+          },
+          [&] { return target; }};
+}
+
+Value once(Value value) {
+  value.is_single = true;
+  return value;
 }
 
 Value duration(double& target) {

@@ -41,6 +41,7 @@ struct Value {
   bool repeats = false;
   bool takes_model_folder = false;  // That of a Hugging Face model.
   bool takes_pictures = false;
+  bool is_single = false;  // Giving it twice is refused, since people would mean both.
 };
 
 Value whole(Index& target, Index least, Index most = kLargestCount, std::string placeholder = "N");
@@ -50,6 +51,8 @@ Value number(std::optional<double>& target, Bounds bounds);
 Value duration(double& target);
 Value on_off(bool& target);
 Value text(std::string& target, std::string placeholder);
+Value one_of(std::string& target, const std::vector<std::string>& words);  // Or none, at first.
+Value once(Value value);
 Value path(io::Path& target, std::string placeholder = "FILE");
 Value file_or_model_folder(io::Path& target);
 Value samples(io::Path& target);

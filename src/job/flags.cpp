@@ -172,6 +172,8 @@ void Flags::parse(Arguments arguments) {
       Flag& flag = find(option.string_key, fmt::format("unknown flag --{}. Did you mean --",
                                                        printable(option.string_key)));
       if (text.starts_with("--")) refuse("--{} needs a value.", flag.name);
+      if (flag.value.is_single && flag.source == Source::kCommandLine && flag.value.show() != text)
+        refuse("--{} is given twice, and takes only one value.", flag.name);
       flag.set(text);
       flag.source = Source::kCommandLine;
     }

@@ -18,6 +18,7 @@ constexpr auto kLayers = std::to_array<Named<LayerFactory>>({
     {"dropout", make_dropout},
     {"embedding", make_embedding},
     {"flatten", make_flatten},
+    {"geglu", make_geglu},
     {"gelu", make_gelu},
     {"globalpool", make_globalpool},
     {"layernorm", make_layernorm},

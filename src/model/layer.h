@@ -80,6 +80,10 @@ struct LayerTraits {
   GradientStorage gradient_storage = GradientStorage::kApart;
   bool can_accumulate = false;  // It can add to an existing grad_input.
   std::vector<Scratch> scratch;
+
+  std::vector<Named<Range>>
+      parts;  // The columns of each projection, where a product joins several.
+  bool has_adapter = false;
 };
 
 // One layer's tensors for one micro-batch. The memory plan decides where each one lies.

@@ -36,6 +36,7 @@ struct Batch {
   std::span<const Index> labels;
   ConstTensor targets;
   Tokens tokens;
+  std::span<const Range> segments;  // As in Pass.
 };
 
 // Sums over samples. A score is the share that is right, or for regression the mean squared error.

@@ -56,6 +56,13 @@ void Model::freeze(const std::vector<std::string>& patterns) {
     refuse("--freeze leaves nothing to train.");
 }
 
+void Model::add_adapters(const AdapterSettings& settings) {
+  if (settings.rank == 0) return;
+  for (Parameter* parameter : parameters_.all()) freeze_parameter(*parameter, "--lora");
+  lockstep::add_adapters(graph_, settings, has("positions"));
+  lay_out_parameters();
+}
+
 void Model::freeze_all() {
   for (Parameter* parameter : parameters_.all()) parameter->is_frozen = true;
   lay_out_parameters();
@@ -72,6 +79,15 @@ void Model::add_loss(LossSettings settings) {
 
 bool Model::has(std::string_view word) const {
   return std::ranges::count(graph_.nodes, word, &Node::word) > 0;
+}
+
+bool Model::is_transformer() const {
+  constexpr auto kWords = std::to_array<std::string_view>(
+      {"", "attention", "dense", "dropout", "embedding", "geglu", "gelu", "layernorm", "positions",
+       "relu", "rescale", "residual", "rmsnorm", "sigmoid", "swiglu", "tanh"});
+  return predicts_tokens_ && std::ranges::all_of(graph_.nodes, [&](const Node& node) {
+           return std::ranges::count(kWords, node.word()) > 0;
+         });
 }
 
 // A product of the forward pass has one as large for each operand that needs a gradient.
@@ -134,7 +150,7 @@ void Model::allocate_layers(Device& device, Stream& stream, const Capacity& capa
 Tensor Model::tensor(const TensorSlot& slot, const Pass& pass) const {
   if (!slot.buffer) return {};
   Tensor own(activations_.span().data() + executable(pass).memory.offsets[*slot.buffer], slot.type,
-             pass.samples * slot.rows, slot.columns);
+             pass.rows(slot.rows, graph_.input.front()), slot.columns);
   own.stride += slot.padding;
   own.is_padded = slot.padding > 0;
   if (!pass.chunk) return own;
@@ -213,7 +229,8 @@ void Model::run(Range instructions, const Pass& pass) {
 // To the output layer, each chunk is like one more micro-batch.
 void Model::run_loss_in_chunks(const Pass& pass) {
   const Executable& own = executable(pass);
-  const Index rows = pass.samples * size_of(output_shape()) / output_shape().back();
+  const Index rows =
+      pass.rows(size_of(output_shape()) / output_shape().back(), graph_.input.front());
   for_each_piece(rows, own.chunk_rows, [&](Range chunk) {
     Pass part = pass;
     part.chunk = chunk;

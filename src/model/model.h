@@ -1,5 +1,6 @@
 #pragma once
 
+#include "src/model/passes/adapters.h"
 #include "src/model/passes/memory_plan.h"
 
 namespace lockstep {
@@ -17,11 +18,14 @@ class Model {
   const Shape& output_shape() const { return graph_.shape_of(graph_.output()); }
   const std::string& canonical_spec() const { return graph_.canonical_spec; }
   bool has(std::string_view word) const;
+  // Whether it predicts tokens, and attention alone looks at other positions.
+  bool is_transformer() const;
   const Parameters& parameters() const { return parameters_; }
   Parameters& parameters() { return parameters_; }
 
   // Call these before memory is counted or allocated. passes/freezing.h has the patterns.
   void freeze(const std::vector<std::string>& patterns);
+  void add_adapters(const AdapterSettings& settings);  // It freezes all else.
   void freeze_all();
   void add_loss(LossSettings settings);
   void set_precision(Precision precision) { precision_ = precision; }

@@ -155,17 +155,19 @@ void Parameter::draw(Key key, Index first, Floats out) const {
   }
 }
 
+void Parameter::initialize(Stream& stream, Key key, const StateTensor& entry) const {
+  std::vector<float> drawn;
+  for_each_piece(range.size(), Index{1} << 20, [&](Range piece) {
+    drawn.resize(piece.size());
+    draw(key, piece.begin, drawn);
+    entry.write(stream, piece.begin, drawn);
+  });
+}
+
 void Parameters::initialize(Stream& stream, Key key) {
   const StateDict state = state_dict();
-  std::vector<float> values;
-  for (Index number = 0; number < std::ssize(parameters_); ++number) {
-    const Parameter& parameter = *parameters_[number];
-    for_each_piece(parameter.range.size(), Index{1} << 20, [&](Range piece) {
-      values.resize(piece.size());
-      parameter.draw(key.with(number), piece.begin, values);
-      state[number].write(stream, piece.begin, values);
-    });
-  }
+  for (Index number = 0; number < std::ssize(parameters_); ++number)
+    parameters_[number]->initialize(stream, key.with(number), state[number]);
   refresh_working_copy(stream);
 }
 

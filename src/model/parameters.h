@@ -79,6 +79,7 @@ struct Parameter {
   bool is_trained() const { return !is_frozen && role != Role::kStatistics; }
   // Some of the values that it starts from, from index `first` on.
   void draw(Key key, Index first, Floats out) const;
+  void initialize(Stream& stream, Key key, const StateTensor& entry) const;
   ops::Operand operand(bool transposed = false) const {
     return {working, transposed, version, is_for_decoding};
   }

@@ -16,6 +16,7 @@ struct PassShape {
   Index samples = 0;
   bool training = false;
   bool accumulate = false;
+  Index length = 0;  // If set, the one sample is an example of so many positions.
 
   auto operator<=>(const PassShape&) const = default;
 };
@@ -47,12 +48,27 @@ struct Pass {
   Watcher probe;
   // If set, it is called with each layer's name and input.
   Watcher watch_input;
+  // If set, the samples are examples of their own lengths, packed end to end: these are their rows.
+  // There may then be more samples than the capacity, but no more rows.
+  std::span<const Range> segments;
+
+  // The rows of a tensor that has so many for a sample that fills the context.
+  Index rows(Index of_a_sample, Index context) const {
+    return segments.empty() ? samples * of_a_sample : of_a_sample / context * segments.back().end;
+  }
+  // Calls visit(rows, length) for each run of sequences of one length.
+  template <class Visit>
+  void for_each_run(Index context, const Visit& visit) const {
+    if (segments.empty()) visit(Range{0, samples * context}, context);
+    for (const Range segment : segments) visit(segment, segment.size());
+  }
 
   void take(const Batch& batch) {
     samples = batch.samples;
     tokens = batch.tokens;
     labels = batch.labels;
     targets = batch.targets;
+    segments = batch.segments;
   }
 };
 

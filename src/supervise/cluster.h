@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/supervise/process.h"
+#include "src/job/process.h"
 
 namespace lockstep::supervise {
 

@@ -135,9 +135,11 @@ class Supervisor {
     // If the launch wrote none, it changed nothing, and the summary of an orderly end still holds.
     Json summary = ending.summary.empty() && is_lost ? read_summary(out_) : ending.summary;
     if (summary.empty() && is_lost && !exists(out_ / "summary.json") && exists(out_))
-      summary = {{"status", "running"}, {"steps", saved_step()}, {"weights_digest", nullptr}};
-    if (summary["status"] == "running")
+      summary = {{"status", "running"}, {"weights_digest", nullptr}};
+    if (summary["status"] == "running") {
+      summary["steps"] = saved_step();  // Rank 0 may have died between a save and its summary.
       return with_failure(summary, {"the job ended without a word from rank 0.", is_lost});
+    }
     return summary["status"] == "failed" ? summary : Json();
   }
 

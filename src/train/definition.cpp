@@ -38,14 +38,24 @@ bool keeps_columns(const SavedRun& saved, const TrainSettings& settings) {
                              is_unchanged);
 }
 
-DataRequest request_data(const StartingPoint& start, const TrainSettings& settings, int threads) {
+DataRequest request_data(const StartingPoint& start, const TrainSettings& settings,
+                         const Hardware& hardware) {
   DataRequest request{settings.data, settings.model, settings.loss, settings.epoch_size > 0,
-                      threads};
+                      hardware.threads};
+  request.is_for_gpu = !hardware.device->is_host();
   const std::optional<SavedRun>& saved = start.saved;
   if (saved && (saved->digests.contains("init") || keeps_columns(*saved, settings))) {
     request.inherited = {saved->task};
   } else if (start.initial_model) {
-    request.inherited = {start.initial_model->task, !settings.replace_last};
+    const SavedModel& initial = *start.initial_model;
+    Task task = initial.task;
+    const bool keeps_base = settings.lora.rank > 0 && initial.adapters() == settings.lora;
+    if (task.pretrained && initial.settings.contains("seed") && !keeps_base) {
+      auto changed = std::make_shared<Pretrained>(*task.pretrained);
+      changed->is_changed = true;
+      task.pretrained = std::move(changed);
+    }
+    request.inherited = {std::move(task), !settings.replace_last};
   }
   request.has_default_loss = settings.sources.at("loss") == cli::Source::kDefault;
   if (saved) {
@@ -89,6 +99,7 @@ void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRu
 }  // namespace
 
 void RunDefinition::prepare(Model& built, Precision precision) const {
+  built.add_adapters(settings.lora);
   if (!settings.freeze.empty()) built.freeze(settings.freeze);
   take_stored_types(built.parameters(), start.weights());
   built.set_precision(precision);
@@ -108,8 +119,8 @@ RunDefinition define_run(StartingPoint& start, const TrainSettings& given, const
                          Notes& notes) {
   std::optional<SavedRun>& saved = start.saved;
   TrainData data;
-  Model model = read_data(request_data(start, given, hardware.threads), data);
-  const TrainSettings settings = resolve_length(given, data.train->size(), notes);
+  Model model = read_data(request_data(start, given, hardware), data);
+  const TrainSettings settings = resolve_length(given, data, notes);
   data.class_weights = class_weights_for(settings.class_weights, data);
   if (start.initial) {
     data.digests["init"] = start.initial_digest;
@@ -120,7 +131,7 @@ RunDefinition define_run(StartingPoint& start, const TrainSettings& given, const
       data.task.check_causality(model, saved && saved->setting("model") == model.canonical_spec()));
   const Precision precision = settings.precision.value_or(automatic_precision(model, hardware));
   notes.add(check_precision(precision, *hardware.device));
-  if (!saved && start.initial) select_initial_weights(*start.initial, settings.replace_last, model);
+  if (!saved && start.initial) select_initial_weights(*start.initial, settings, model, notes);
 
   SavedRun run{{settings.defining, data.task, evaluation_block_for(settings, data.task)},
                data.digests,

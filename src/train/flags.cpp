@@ -30,11 +30,29 @@ void add_model_flags(cli::Flags& flags, TrainSettings& settings) {
   flags.add("freeze", cli::list(settings.freeze, "PATTERN"), "",
             "Do not train these layers: a kind such as embedding, or a name such as "
             "residual_[1-8], or none. May be repeated.");
+  flags.add("lora",
+            {"RANK",
+             [&](const std::string& text) { settings.lora.rank = cli::parse_whole(text, 0, 4096); },
+             [&] { return settings.lora.rank > 0 ? std::to_string(settings.lora.rank) : ""; }},
+            "",
+            "Freeze the model of --init, and train adapters of this rank. 0 merges those that it "
+            "has into it.");
+  flags.add("lora-alpha",
+            {"X",
+             [&](const std::string& text) {
+               settings.lora.alpha = cli::parse_number(text, cli::kPositive);
+             },
+             [&] { return settings.lora.alpha > 0 ? fmt::format("{}", settings.lora.alpha) : ""; }},
+            "", "An adapter is scaled by alpha / rank. Default: twice the rank.");
+  flags.add("lora-layers", cli::list(settings.lora.layers, "PATTERN"), "",
+            "The projections to adapt: a part such as q or down, or a pattern as for --freeze. "
+            "Default: all inside blocks.");
   flags.add("model", cli::text(settings.model, "LAYERS"), "",
             "A list of dense(N), conv(CHANNELS, SIZE), maxpool(K), avgpool(K), globalpool, relu, "
             "leaky_relu(SLOPE), tanh, sigmoid, gelu, rescale(SCALE, OFFSET), dropout(P), flatten, "
             "reshape(AxB), batchnorm, layernorm, "
-            "rmsnorm, embedding(D), positions, attention(HEADS), swiglu(N), lstm(H), softmax_tree, "
+            "rmsnorm, embedding(D), positions, attention(HEADS), swiglu(N), geglu(N), lstm(H), "
+            "softmax_tree, "
             "softmax_forest, zeropad(TOP, BOTTOM, LEFT, RIGHT), "
             "residual{LAYERS} and repeat(TIMES){LAYERS}. "
             "N may be the word outputs: the number of classes, targets or tokens.");
@@ -104,7 +122,8 @@ void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
             "Samples in a step, over all ranks. Default: 256, and down to 32 for fewer than 8,192 "
             "samples.");
   flags.add("micro-batch", cli::whole(settings.micro_batch, 1), "",
-            "Work through a shard in pieces of N samples, to save memory.");
+            "Work through a shard in pieces of N samples, to save memory. Examples fill the room "
+            "of N contexts.");
   flags.add("epochs", cli::whole(settings.epochs, 1, Index{1} << 24), "",
             "Passes over the training samples. Default: from 10 to 200, so as to make about 5,000 "
             "steps; 10 for a text.");

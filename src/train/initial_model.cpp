@@ -1,5 +1,6 @@
 #include "src/train/initial_model.h"
 
+#include "src/checkpoint/adapters.h"
 #include "src/checkpoint/restore.h"
 #include "src/infer/int8/weights.h"
 
@@ -26,7 +27,16 @@ std::string output_layer_of(const io::Checkpoint& initial) {
 
 }  // namespace
 
-void select_initial_weights(io::Checkpoint& initial, bool replace_last, const Model& model) {
+void select_initial_weights(io::Checkpoint& initial, const TrainSettings& settings,
+                            const Model& model, Notes& notes) {
+  const bool replace_last = settings.replace_last;
+  if (replace_last && settings.lora.rank > 0)
+    refuse("--lora would freeze the new layer of --replace-last. Use --freeze instead.");
+  const SavedModel start = SavedModel::read_from(initial);
+  if (start.adapters().rank > 0 && start.adapters() != settings.lora) {
+    merge_adapters(initial);
+    notes.push_back(fmt::format("the adapter of {} is merged into its weights.", initial.name));
+  }
   const std::string replaced = replace_last ? output_layer_of(initial) : "";
   dequantize(initial);
   std::vector<io::NamedArray> left = std::exchange(initial.arrays, {});
@@ -46,20 +56,29 @@ void select_initial_weights(io::Checkpoint& initial, bool replace_last, const Mo
     initial.arrays.push_back(std::move(*found));
     left.erase(found);
   }
-  if (!left.empty())
+  for (const io::NamedArray& array : left) {
+    if (is_adapter(array.path)) {
+      initial.arrays.push_back(array);
+      continue;
+    }
     refuse("--init: {} has /{}, for which --model has no place.", initial.name,
-           printable(left.front().path));
+           printable(array.path));
+  }
 }
 
 std::string load_initial_weights(const Job& job, const io::Checkpoint& initial, Key key,
                                  Replica& replica) {
   Parameters& parameters = replica.model.parameters();
   std::vector<std::string> fresh;
-  for (size_t i = initial.arrays.size(); i < parameters.all().size(); ++i)
-    fresh.push_back(parameters.all()[i]->name);
-  if (!fresh.empty()) parameters.initialize(*replica.stream, key);
   StateDict state = parameters.state_dict();
-  state.resize(initial.arrays.size());
+  for (Index number = 0; number < std::ssize(state); ++number) {
+    const Parameter& parameter = *parameters.all()[number];
+    if (initial.find(state[number].path) != nullptr) continue;
+    if (!is_adapter(parameter.name)) fresh.push_back(parameter.name);
+    parameter.initialize(*replica.stream, key.with(number), state[number]);
+  }
+  std::erase_if(state,
+                [&](const StateTensor& tensor) { return initial.find(tensor.path) == nullptr; });
   job.while_busy([&] { restore(job, initial, state, *replica.stream); });
   parameters.refresh_working_copy(*replica.stream);
   return fmt::format("the weights start from {}{}.", initial.name,

@@ -2,13 +2,15 @@
 
 #include "src/checkpoint/saved_model.h"
 #include "src/infer/replica.h"
+#include "src/train/settings.h"
 
 // What --init does.
 namespace lockstep {
 
 // Leaves in the checkpoint the arrays that the model starts from. Refuses weights that it has no
 // place for, and places that get none, except at its end if the last layer is replaced.
-void select_initial_weights(io::Checkpoint& initial, bool replace_last, const Model& model);
+void select_initial_weights(io::Checkpoint& initial, const TrainSettings& settings,
+                            const Model& model, Notes& notes);
 
 // Every rank calls it, with a checkpoint that has been through the function above. The parameters
 // that it lacks are drawn from `key`. Returns a note for the user.

@@ -81,6 +81,8 @@ void TrainLoop::begin(bool resumes) {
   run_on_leader(job_, [&] { log_->mark_running(data_.held_out); });
   if (resumes)
     return say(job_, fmt::format("resuming the run in {} from step {}.", folder, state_.step));
+  if (data_.task.pretrained && data_.valid)
+    say(job_, "before the first step: valid " + score(*data_.valid).describe());
   // A run that depends on the file of --init saves at once, before that can change.
   bool depends_on_init = saver_.copies_from_file();
   job_.broadcast(depends_on_init);
@@ -269,7 +271,7 @@ bool TrainLoop::paused() const {
 
 double TrainLoop::flops_of_step(Index offset) const {
   const Index samples = std::min(settings_.batch, run_.train_samples - offset);
-  return replica_.model.flops_per_sample() * static_cast<double>(samples);
+  return replica_.model.flops_per_sample() * data_.task.filled_share * static_cast<double>(samples);
 }
 
 bool TrainLoop::is_due(Index every) const {

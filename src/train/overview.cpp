@@ -3,6 +3,7 @@
 #include "src/checkpoint/saved_json.h"
 #include "src/data/training/class_weights.h"
 #include "src/model/layer_table.h"
+#include "src/model/passes/freezing.h"
 
 namespace lockstep {
 namespace {
@@ -38,8 +39,19 @@ std::string overview_of_run(const TrainSettings& settings, const TrainData& data
   lines.push_back(describe_data(data, settings));
   if (!data.class_weights.empty())
     lines.push_back(describe_class_weights(data.class_weights, data.task));
-  lines.insert(lines.end(), {layer_table(model, data.task.input),
-                             fmt::format("precision: {}", name_in(kPrecisions, model.precision())),
+  if (settings.dry_run && !data.example.empty())
+    lines.push_back("an example, with what the loss covers in [[brackets]]:\n" + data.example);
+  lines.push_back(layer_table(model, data.task.input));
+  if (std::string frozen = describe_frozen(model.parameters()); !frozen.empty()) {
+    const AdapterSettings& lora = settings.lora;
+    lines.push_back(
+        lora.rank == 0
+            ? std::move(frozen)
+            : fmt::format("{}: LoRA of rank {} and alpha {} on {}; all else is frozen",
+                          frozen.substr(0, frozen.find(';')), lora.rank, lora.alpha,
+                          count_of(std::ssize(adapters_in(model.graph())), "projection")));
+  }
+  lines.insert(lines.end(), {fmt::format("precision: {}", name_in(kPrecisions, model.precision())),
                              memory.describe(), trainer.describe_exchange()});
   if (!memory.why_partition.empty())
     lines.push_back(
@@ -48,7 +60,7 @@ std::string overview_of_run(const TrainSettings& settings, const TrainData& data
 }
 
 std::string cost_of_run(const Model& model, const Trainer& trainer, Remaining remaining) {
-  const double flops = model.flops_per_sample() * static_cast<double>(remaining.batch);
+  const double flops = model.flops_per_sample() * remaining.batch;
   const auto steps = static_cast<double>(remaining.steps);
   return fmt::format(
       "a step: {} of operations on all ranks, and {} sent by rank 0\nto go: {}, with {} and {}",
@@ -90,7 +102,7 @@ std::string figures_of_run(const TrainSettings& settings, const Model& model,
                    {"staging", whole(bytes.staging)},
                    {"save", whole(bytes.save)}}}}},
                {"steps_left", remaining.steps},
-               {"flops_per_step", model.flops_per_sample() * static_cast<double>(remaining.batch)}};
+               {"flops_per_step", model.flops_per_sample() * remaining.batch}};
   if (trainer != nullptr) figures["bytes_per_step"] = whole(trainer->bytes_per_step());
   for (const auto& [flag, value] : settings.defining) {
     if (!value.empty())

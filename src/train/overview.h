@@ -7,7 +7,7 @@ namespace lockstep {
 
 // What is left of a run.
 struct Remaining {
-  Index batch;  // The samples in a step.
+  double batch;  // The samples in a step, counted in whole contexts.
   Index steps;
 };
 

@@ -121,6 +121,12 @@ void offer_initial_model(const SavedModel& initial, TrainFlags& bound, Notes& no
       !names.empty() && flags.offer("freeze", names, cli::Source::kInit))
     notes.push_back(
         fmt::format("{} stay frozen, as in Keras. --freeze none trains them.", printable(names)));
+  const bool keeps_adapter =
+      !flags.given("lora") || bound.settings.lora.rank == initial.adapters().rank;
+  for (const char* name : {"lora", "lora-alpha", "lora-layers"}) {
+    if (keeps_adapter && !initial.setting(name).empty())
+      flags.offer(name, initial.setting(name), cli::Source::kInit);
+  }
   if (flags.given("model")) return;
   std::vector<LayerSpec> layers = parse_model(initial.settings.at("model"));
   if (bound.settings.replace_last) {
@@ -135,14 +141,19 @@ void offer_initial_model(const SavedModel& initial, TrainFlags& bound, Notes& no
 }
 
 // The defaults for a new model would wreck a pretrained one in a few steps.
-void offer_fine_tuning_defaults(TrainFlags& bound, Notes& notes) {
+void offer_fine_tuning_defaults(TrainFlags& bound, const SavedRun* saved, Notes& notes) {
   std::vector<std::string> taken;
   const auto offer = [&](const std::string& name, const std::string& value) {
+    if (saved != nullptr && saved->setting(name).empty()) return;  // It went without.
     if (bound.flags.offer(name, value, cli::Source::kFineTuning))
       taken.push_back(fmt::format("--{} {}", name, value));
   };
   if (!bound.flags.given("momentum")) offer("optimizer", "adamw");
-  if (bound.settings.optimizer.is_adam()) offer("lr", "5e-5");
+  if (bound.settings.optimizer.is_adam())
+    offer("lr", bound.settings.lora.rank > 0 ? "2e-4" : "5e-5");
+  offer("schedule", "linear");
+  offer("clip-norm", "1");
+  offer("documents", "apart");
   offer("batch", "8");
   if (bound.settings.steps == 0) offer("epochs", "3");
   if (!taken.empty())
@@ -207,6 +218,10 @@ void complete(cli::Flags& flags, TrainSettings& settings, Notes& notes) {
   // Adam.
   if (flags.given("lr") || flags.given("momentum") || !settings.schedule.from_epoch.empty())
     flags.offer("optimizer", "sgd", cli::Source::kImplied);
+  for (const char* flag : {"lora-alpha", "lora-layers"}) {
+    if (flags.given(flag) && settings.lora.rank == 0) refuse("--{} needs --lora.", flag);
+  }
+  if (settings.lora.alpha == 0) settings.lora.alpha = 2 * static_cast<double>(settings.lora.rank);
   if (flags.given("steps")) settings.epochs = 0;
   if (flags.given("epochs")) settings.steps = 0;
   if (settings.exchange.algorithm == Algorithm::kNative && flags.given("allreduce") &&
@@ -261,6 +276,9 @@ void resolve_local_flags(const Job& job, TrainFlags& bound) {
 
 TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const SavedModel* initial,
                                Notes& notes) {
+  if (saved == nullptr && initial == nullptr && bound.settings.lora.rank > 0 &&
+      !bound.settings.dry_run)
+    refuse("--lora needs --init.");
   if (saved != nullptr) {
     offer_checkpoint(*saved, bound, notes);
   } else if (initial != nullptr) {
@@ -268,7 +286,7 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
   }
   if (const SavedModel* start = saved != nullptr ? saved : initial;
       start != nullptr && start->task.pretrained)
-    offer_fine_tuning_defaults(bound, notes);
+    offer_fine_tuning_defaults(bound, saved, notes);
   bound.settings.data = bound.data.resolve(bound.flags);
   complete(bound.flags, bound.settings, notes);
   TrainSettings settings = bound.settings;
@@ -288,7 +306,7 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
 }
 
 // Small data needs small batches and many epochs to get enough steps. Neither depends on the ranks.
-TrainSettings resolve_length(TrainSettings settings, Index samples, Notes& notes) {
+TrainSettings resolve_length(TrainSettings settings, const TrainData& data, Notes& notes) {
   constexpr Index kEnoughSteps = 5000;
   constexpr Index kLargestBatch = 256;
   constexpr Index kFewestEpochs = 10;
@@ -298,7 +316,7 @@ TrainSettings resolve_length(TrainSettings settings, Index samples, Notes& notes
     chosen.push_back(fmt::format("--{} {}", flag, value));
   };
   const bool is_text = settings.data.is_text();
-  if (settings.epoch_size > 0) samples = settings.epoch_size;
+  const Index samples = settings.epoch_size > 0 ? settings.epoch_size : data.train->size();
   if (settings.batch == 0) {
     const Index suited = std::clamp<Index>(
         static_cast<Index>(std::bit_floor(static_cast<size_t>(samples / 32))), 32, kLargestBatch);
@@ -312,6 +330,21 @@ TrainSettings resolve_length(TrainSettings settings, Index samples, Notes& notes
            is_text ? kFewestEpochs
                    : std::clamp<Index>(kEnoughSteps / ceil_div(samples, settings.batch),
                                        kFewestEpochs, 200));
+  if (settings.sources.at("schedule") == cli::Source::kFineTuning &&
+      settings.sources.at("warmup") == cli::Source::kDefault) {
+    const Index steps =
+        settings.steps > 0 ? settings.steps : settings.epochs * ceil_div(samples, settings.batch);
+    choose("warmup", settings.schedule.warmup, ceil_div(3 * steps, 100));
+  }
+  if (data.train->is_packed()) {
+    constexpr Index kTokensAtOnce = 2048;
+    auto& text = std::get<CorpusSettings>(settings.data.kind);
+    if (text.fits_context) choose("context", text.text.context, data.task.input.front());
+    if (settings.micro_batch == 0)
+      choose("micro-batch", settings.micro_batch,
+             std::max<Index>(1, kTokensAtOnce / text.text.context));
+    if (!data.example.empty() && text.loss_on.empty()) settings.defining["loss-on"] = "answers";
+  }
   if (!chosen.empty())
     notes.push_back(fmt::format("for this data, it takes {}.", join(chosen, " and ")));
   return settings;

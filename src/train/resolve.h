@@ -1,6 +1,7 @@
 #pragma once
 
 #include "src/checkpoint/saved_run.h"
+#include "src/data/training/train_data.h"
 #include "src/train/flags.h"
 
 // The one place where a run's settings are merged. From the weakest to the strongest, they come
@@ -19,6 +20,6 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
                                Notes& notes);
 
 // Once the data is read: a batch and a number of epochs that suit it, where none are given.
-TrainSettings resolve_length(TrainSettings settings, Index samples, Notes& notes);
+TrainSettings resolve_length(TrainSettings settings, const TrainData& data, Notes& notes);
 
 }  // namespace lockstep

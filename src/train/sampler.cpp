@@ -9,7 +9,8 @@ Sampler::Sampler(const Dataset& data, const Task& task, const TrainSettings& set
       batch_(settings.batch),
       epoch_size_(settings.epoch_size > 0 ? settings.epoch_size : data.size()),
       streams_(task.streams ? batch_ : 0),
-      micro_batch_(ceil_div(task.streams ? batch_ : std::min(batch_, epoch_size_), shards)) {
+      micro_batch_(ceil_div(task.streams ? batch_ : std::min(batch_, epoch_size_), shards)),
+      context_(task.input.front()) {
   if (settings.micro_batch > 0) micro_batch_ = std::min(micro_batch_, settings.micro_batch);
 }
 
@@ -22,6 +23,7 @@ std::set<PassShape> Sampler::passes() const {
       });
     }
   }
+  for (const Index length : data_->planned_lengths()) shapes.insert({1, true, false, length});
   return shapes;
 }
 
@@ -51,7 +53,15 @@ Selection Sampler::select(const TrainState& state, Range indices) const {
 }
 
 Selection Sampler::first_micro_batch(const TrainState& state, Range indices) const {
-  return select(state, {indices.begin, std::min(indices.begin + micro_batch_, indices.end)});
+  Selection some =
+      select(state, {indices.begin, std::min(indices.begin + micro_batch_, indices.end)});
+  Index rows = some.rows(some.indices);
+  for (Range& taken = some.indices; data_->is_packed() && taken.size() < indices.size();
+       ++taken.end) {
+    rows += some.rows({taken.end, taken.end + 1});
+    if (rows > micro_batch_ * context_) break;
+  }
+  return some;
 }
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ class Sampler {
   int shards() const { return shards_; }
   Index largest_shard() const { return ceil_div(batch_, shards_); }
   Index streams() const { return streams_; }  // 0 unless a text is read in order.
-  // The most samples that go through the model at once.
+  // The most samples that go through the model at once. Examples fill the room of so many contexts.
   Index micro_batch() const { return micro_batch_; }
   // The shapes of all passes that any rank makes in an epoch.
   std::set<PassShape> passes() const;
@@ -35,6 +35,7 @@ class Sampler {
   Index epoch_size_;
   Index streams_;
   Index micro_batch_;
+  Index context_;
 };
 
 }  // namespace lockstep

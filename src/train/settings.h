@@ -41,6 +41,7 @@ struct TrainSettings {
   io::Path from;
   bool replace_last = false;
   std::vector<std::string> freeze;
+  AdapterSettings lora;
   LossKind loss = LossKind::kSoftmax;
   double label_smoothing = 0;
   std::string class_weights;

@@ -96,7 +96,8 @@ void resume(const Job& job, const StartingPoint& start, const TrainSettings& set
 Remaining remaining_of(const TrainSettings& settings, const SavedRun& run) {
   const Index steps =
       total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state);
-  return {std::min(settings.batch, run.train_samples), std::max<Index>(0, steps - run.state.step)};
+  return {run.task.filled_share * static_cast<double>(std::min(settings.batch, run.train_samples)),
+          std::max<Index>(0, steps - run.state.step)};
 }
 
 void check_memory(const Job& job, const TrainSettings& settings, const RunDefinition& defined,
@@ -105,9 +106,11 @@ void check_memory(const Job& job, const TrainSettings& settings, const RunDefini
     notes.emplace_back(
         "--recompute all has no effect on a model with no residual or repeat block.");
   if (settings.partition == PartitionChoice::kNode && memory.why_partition.empty())
-    notes.emplace_back(
-        "--partition node has no effect: no node has several ranks that update the same large "
-        "matrices.");
+    notes.emplace_back(settings.exchange.local.are_taken()
+                           ? "--partition node has no effect: under local steps it needs "
+                             "--allreduce hierarchical, and several ranks on a node."
+                           : "--partition node has no effect: it needs several ranks on a node, "
+                             "and matrices to train that are large enough for a codec.");
   if (memory.refusal.empty()) return;
   if (settings.json && job.is_leader())
     print_out("{}\n", figures_of_run(settings, defined.model, memory, nullptr,
@@ -148,6 +151,11 @@ RunDefinition read_settings_and_data(const Job& job, TrainFlags& flags, Starting
   });
   for (DataFiles* files : {&given.data.train, &given.data.valid, &given.data.test})
     check_pictures(job, *files, true, hardware.threads);
+  const SavedModel* first = start.saved           ? &*start.saved
+                            : start.initial_model ? &*start.initial_model
+                                                  : nullptr;
+  prepare_examples(job, given.data, first != nullptr ? &first->task : nullptr,
+                   start.saved && start.saved->setting("loss-on").empty());
   return get_and_share_errors(job, [&] { return define_run(start, given, hardware, notes); });
 }
 

@@ -192,9 +192,13 @@ void Trainer::find_touched_rows(const Worker& worker, const TrainState& state) {
   const TraceSpan span(replica_.stream->trace, Activity::kData, "touched rows");
   for (int turn = 0; turn < worker.ranks.plan.turns(); ++turn) {
     const Range shard = shard_in(worker, state, turn);
-    ids_.resize(shard.size() * size_of(replica_.task.input));
-    labels_.resize(shard.size() * replica_.task.labels_in_sample());
-    job_.while_busy([&] { sampler_.select(state, shard).read({.ids = ids_, .labels = labels_}); });
+    const Selection selection = sampler_.select(state, shard);
+    const auto count = [&](Index of_a_sample) {
+      return selection.rows(selection.indices) * (selection.data->is_packed() ? 1 : of_a_sample);
+    };
+    ids_.resize(count(size_of(replica_.task.input)));
+    labels_.resize(count(replica_.task.labels_in_sample()));
+    job_.while_busy([&] { selection.read({.ids = ids_, .labels = labels_}); });
     for (const Parameter* table : replica_.model.parameters().tables())
       table->want_rows({ids_, labels_});
   }

@@ -97,7 +97,18 @@ def lockstep_tuning(scratch: Path, precision: str) -> tuple[float, float]:
     np.save(scratch / "ids.npy", np.random.default_rng(1).integers(0, 49152, STEPS * 1024))
     mib = timed(
         *[PROGRAM, "train", "--init", f"{scratch}/base.h5", "--train", f"{scratch}/ids.npy"],
-        *["--context", "256", "--batch", "4", "--epochs", "1", "--precision", precision],
+        *[
+            "--documents",
+            "joined",
+            "--context",
+            "256",
+            "--batch",
+            "4",
+            "--epochs",
+            "1",
+            "--precision",
+            precision,
+        ],
         *["--device", "cpu", "--out", f"{scratch}/run"],
     )[2]
     times = [json.loads(line)["step_ms"] for line in (scratch / "run/metrics.jsonl").open()]

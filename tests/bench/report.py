@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import chats
 import distance
 import hook_tables
 import large
@@ -185,6 +186,10 @@ def partitioned() -> str:
     return table(header, partition.rows())
 
 
+def lora_on_chats() -> str:
+    return table(["", "Counted tokens a second", "Peak, MiB"], chats.rows())
+
+
 def long_llama() -> str:
     times = ["transformers, ms", "Lockstep, ms", "Speed-up", "Share of the peak"]
     memory = ["transformers, MiB", "Lockstep, MiB", "With a save", "As printed"]
@@ -339,6 +344,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "compiled": compiled_models,
     "llama": long_llama,
     "partition": partitioned,
+    "chats": lora_on_chats,
     "precision": precision,
     "steps": steps,
     "hook": hook_speed,

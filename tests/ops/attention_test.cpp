@@ -30,6 +30,7 @@ struct PlainAttention {
       Exact grad_weights(weights.size());
       for (Index at = 0; at < std::ssize(weights); ++at) {
         weights[at] = std::exp(scale * dot(&qkv[query], &qkv[in_qkv(at, key_head)]));
+        if (op.window > 0 && at <= position - op.window) weights[at] = 0;
         grad_weights[at] = dot(&grad_output[own], &qkv[in_qkv(at, key_head + op.kv_heads)]);
       }
       const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
@@ -62,6 +63,7 @@ TEST_P(AttentionOps, MatchTheirDefinitionWithSharedKeysAndOverSeveralTiles) {
   for (ops::Attention op : {ops::Attention{.seq_len = 1, .heads = 1, .kv_heads = 1},
                             {.seq_len = 19, .heads = 6, .kv_heads = 2},
                             {.seq_len = 70, .heads = 2, .kv_heads = 2, .causal = false},
+                            {.seq_len = 110, .heads = 2, .kv_heads = 1, .window = 13},
                             {.seq_len = 261, .heads = 2, .kv_heads = 1}}) {
     const Index rows = kSequences * op.seq_len;
     const Index width = (op.heads + 2 * op.kv_heads) * kHeadSize;

@@ -163,7 +163,7 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(project):
 @pytest.mark.parametrize("command", ["train", "eval", "generate", "inspect", "selftest", "bench"])
 def test_help_has_an_example(project, command):
     assert command in project.call("--help").stdout
-    assert f"lockstep {command} " in project.call(command, "--help").stdout.split("Example")[1]
+    assert f"lockstep {command} " in project.call(command, "--help").stdout.split("\nExample")[-1]
 
 
 @pytest.mark.parametrize("nodes", ["aabb", "abbab", "abc"])

@@ -1,5 +1,7 @@
 """Tiny Hugging Face models and tokenizers, made on the spot."""
 
+import json
+
 import numpy as np
 import torch
 import transformers
@@ -86,7 +88,41 @@ def mixed_text(pieces, seed=0):
     return "".join(PIECES[word] + SPACES[gap] for word, gap in zip(words, gaps, strict=True))
 
 
+def sentencepiece_like(kind, size):
+    """It learns from another text, so that some characters fall back to their bytes."""
+    own = Tokenizer(models.BPE())
+    own.pre_tokenizer = pre.Metaspace()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[END, "<s>", "<unk>"], show_progress=False
+    )
+    own.train_from_iterator([mixed_text(60, seed=1)], trainer)
+    learnt = json.loads(own.to_str())["model"]
+    vocabulary = learnt["vocab"]
+    if kind != "unknown":
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    merges = [tuple(pair) for pair in learnt["merges"]]
+    own = Tokenizer(
+        models.BPE(
+            vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=kind != "unknown"
+        )
+    )
+    own.add_special_tokens([END, "<s>", "<unk>"])
+    spaces = normalizers.Replace(" ", "\u2581")
+    if kind == "llama2":
+        own.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), spaces])
+    elif kind == "gemma":
+        own.normalizer, own.pre_tokenizer = spaces, pre.Split(" ", "merged_with_previous")
+    else:
+        own.pre_tokenizer = pre.Metaspace(
+            prepend_scheme="first" if kind == "metaspace" else "always", split=kind == "unknown"
+        )
+    own.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return own
+
+
 def make_tokenizer(kind, size=420):
+    if kind in ("llama2", "metaspace", "gemma", "unknown"):
+        return sentencepiece_like(kind, size)
     own = Tokenizer(models.BPE(ignore_merges=kind == "llama"))
     bare = pre.ByteLevel(add_prefix_space=False, use_regex=False)
     words = LLAMA_3_WORDS.replace("{1,3}", "") if kind == "qwen2" else LLAMA_3_WORDS
@@ -125,6 +161,7 @@ LLAMA_3_SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1}
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 CONFIGS = {
     "gpt2": (
@@ -152,6 +189,27 @@ CONFIGS = {
         },
     ),
     "qwen2": ("qwen2", LLAMA | {"num_attention_heads": 5, "num_key_value_heads": 1}),
+    "qwen3": (
+        "qwen3",
+        LLAMA
+        | HEADS
+        | {"head_dim": 16, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "mistral": ("mistral", LLAMA | HEADS | {"sliding_window": 7}),
+    "smollm3": ("smollm3", LLAMA | HEADS | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "gemma3": (
+        "gemma3_text",
+        LLAMA
+        | HEADS
+        | {
+            "head_dim": 8,
+            "query_pre_attn_scalar": 11,
+            "sliding_window": 6,
+            "sliding_window_pattern": 2,
+            "pad_token_id": None,
+            "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        },
+    ),
 }
 
 
@@ -168,7 +226,7 @@ def save_model(name, folder, dtype=torch.float32, **saving):
             parameter += 0.25 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, **saving)
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=make_tokenizer(family), eos_token=END
+        tokenizer_object=make_tokenizer("qwen2" if family == "qwen3" else family), eos_token=END
     )
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     tokenizer.save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import struct
 
 import h5py
@@ -60,6 +61,8 @@ def check_greedy(project, checkpoint, folder, *flags, prompt=PROMPT, length=50):
     np.testing.assert_allclose(logits, torch.cat(theirs.logits).numpy(), rtol=0, atol=1e-3)
     new = [i for i in theirs.sequences[0, ids.shape[1] :].tolist() if i != tokenizer.eos_token_id]
     text = prompt + tokenizer.decode(new, clean_up_tokenization_spaces=False)
+    # Decoders differ in how many U+FFFD stand for a run of bad bytes.
+    ours, text = (re.sub("\ufffd+", "\ufffd", each) for each in (ours, text))
     assert ours.removesuffix("\n") == text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(
         "\n"
     )
@@ -70,6 +73,7 @@ def check_ten_steps(project, folder, rate, frozen=(), **flags):
     model, tokenizer = load(folder)
     ids = torch.tensor([tokenizer.eos_token_id, *tokenizer(mixed_text(99)).input_ids[:58]])
     np.save(project.folder / "ids.npy", ids[1:].numpy())
+    flags |= {"documents": "joined", "schedule": "constant", "clip_norm": 0}
     run = project.train(
         train="ids.npy", context=29, batch=2, steps=10, lr=rate, epsilon=1e-5, **flags
     )
@@ -119,7 +123,7 @@ def test_a_model_comes_in_is_tuned_and_goes_out(project, name, warnings):
 
 
 @pytest.mark.skipif(not SIMULATED.exists(), reason="the build has no simulated GPU")
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma3"])
 def test_the_simulated_gpu_agrees(project, name):
     folder = imported(project, name)
     project.program = SIMULATED
@@ -133,6 +137,7 @@ def test_the_simulated_gpu_agrees(project, name):
         ("gpt2", torch.float32, "1GB"),
         ("llama", torch.bfloat16, "20KB"),
         ("qwen2", torch.float16, "1GB"),
+        ("gemma3", torch.bfloat16, "1GB"),
     ],
 )
 def test_import_then_export_keeps_every_bit(project, name, dtype, largest):
@@ -186,7 +191,13 @@ GPT = "positions residual{layernorm(bias=false) attention(2)} residual{layernorm
 
 @pytest.mark.parametrize(
     ("body", "tokens"),
-    [(LLAMA, {"tokenizer": "t.json"}), (GPT, {"tokens": "bytes"}), (LLAMA, {"tokens": "words"})],
+    [
+        (LLAMA, {"tokenizer": "t.json"}),
+        (GPT, {"tokens": "bytes"}),
+        (LLAMA, {"tokens": "words"}),
+        (LLAMA.replace("rope=1000", "qkv_bias=true, rope=1000"), {"tokens": "words"}),
+        (LLAMA.replace("rope=1000", "rope=1000, window=3, qk_norm=1e-5"), {"tokens": "words"}),
+    ],
 )
 def test_a_model_trained_from_nothing_goes_out(project, body, tokens, warnings):
     make_tokenizer("gpt2").save(str(project.folder / "t.json"))
@@ -264,6 +275,35 @@ def test_generation_stops_at_the_end_of_the_text_and_goes_on_past_the_context(pr
     assert len(np.load(project.folder / "l.npy")) == drawn.index(drawn[9]) + 1
 
 
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "model."])
+def test_a_model_saved_under_a_wrapper_or_by_its_head_is_the_same(project, prefix):
+    folder = imported(project, "biased")
+    digest = project.json("inspect", "base.h5")["weights_digest"]
+    renamed = {
+        prefix + name.replace("model.embed_tokens", "lm_head"): t
+        for name, t in tensors_in(folder).items()
+    }
+    save_file(renamed, folder / "model.safetensors")
+    done(project, "import", folder, "--out", "base.h5")
+    assert project.json("inspect", "base.h5")["weights_digest"] == digest
+
+
+def test_generate_follows_the_models_settings(project):
+    folder = save_model("llama", project.folder / "model")
+    settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.7, "eos_token_id": 0}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    done(project, "import", folder, "--out", "base.h5")
+    model, tokenizer = load(folder)
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    theirs = model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :].tolist()
+    words = ["generate", "base.h5", "--prompt", PROMPT, "--length", 40, "--logits", "l.npy"]
+    ours = done(project, *words)
+    with torch.no_grad():
+        logits = model(torch.tensor([ids[0].tolist() + theirs[:-1]])).logits[0, ids.shape[1] - 1 :]
+    np.testing.assert_allclose(np.load(project.folder / "l.npy"), logits, atol=1e-3)
+    assert done(project, *words, "--top-k", 0) != ours
+
+
 def test_what_is_not_built_is_named(project):
     folder = save_model("llama", project.folder / "model")
     config, tensors = json.loads((folder / "config.json").read_text()), tensors_in(folder)
@@ -274,7 +314,8 @@ def test_what_is_not_built_is_named(project):
         return message
 
     for change, named in [
-        ({"model_type": "mistral"}, 'model_type is "mistral"'),
+        ({"model_type": "mixtral"}, 'model_type is "mixtral"'),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 'rope_scaling is "yarn"'),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act"),

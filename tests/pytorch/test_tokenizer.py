@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import transformers
 from hub import END, done, make_tokenizer, mixed_text, refusal
 from launch import Project
 
@@ -20,7 +21,10 @@ def ids_of(project, *words):
     return np.load(project.folder / "ids.npy").tolist()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "smollm", "llama", "qwen2", "spaced"])
+@pytest.mark.parametrize(
+    "kind",
+    ["gpt2", "smollm", "llama", "qwen2", "spaced", "llama2", "metaspace", "gemma", "unknown"],
+)
 def test_ids_are_the_librarys(project, kind):
     tokenizer = make_tokenizer(kind)
     tokenizer.save(str(project.folder / "tokenizer.json"))
@@ -29,12 +33,33 @@ def test_ids_are_the_librarys(project, kind):
     lines = [json.dumps({"text": text}) + "\n" for text in documents]
     (project.folder / "a.jsonl").write_text("".join(lines))
     documents.append(
-        mixed_text(170_000 if kind in ("llama", "spaced") else 1000)
+        mixed_text(170_000 if kind in ("llama", "spaced", "llama2") else 1000)
     )  # The long one is cut.
     (project.folder / "b.txt").write_text(documents[-1])
-    expected = [i for encoded in tokenizer.encode_batch(documents) for i in (*encoded.ids, 0)]
+    encoded = [each.ids for each in tokenizer.encode_batch(documents)]
+    expected = [i for ids in encoded for i in (ids if ids[-1:] == [0] else [*ids, 0])]
     for threads in (1, 3):
         assert ids_of(project, "a.jsonl", "b.txt", "--threads", threads) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+        ("gpt2", {"split_special_tokens": True}),
+        ("gpt2", {"added_tokens_decoder": {"420": {"content": "[A]", "special": True}}}),
+        ("llama2", {"tokenizer_class": "LlamaTokenizer"}),
+        ("llama2", {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
+    ],
+)
+def test_settings_beside_the_tokenizer_are_obeyed_as_in_transformers(project, kind, settings):
+    make_tokenizer(kind).save(str(project.folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END} | settings
+    (project.folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = mixed_text(500) + "end"
+    (project.folder / "a.jsonl").write_text(json.dumps({"text": text}))
+    theirs = transformers.AutoTokenizer.from_pretrained(project.folder)(text).input_ids
+    assert ids_of(project, "a.jsonl") == [*theirs, 0]
 
 
 def test_files_as_people_save_them(project):
@@ -55,10 +80,10 @@ def test_files_as_people_save_them(project):
     ("change", "named"),
     [
         ({"normalizer": {"type": "Lowercase"}}, "normalizer Lowercase"),
-        ({"pre_tokenizer": {"type": "Metaspace"}}, "pre_tokenizer Metaspace"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, "pre_tokenizer Whitespace"),
         (
             {"pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "("}}},
-            "PCRE2",
+            "Oniguruma",
         ),
         ({"model": {"type": "WordPiece"}}, "WordPiece"),
         ({"model": {"byte_fallback": True}}, "byte_fallback"),
@@ -95,3 +120,5 @@ def test_training_on_text_or_its_ids_is_the_same_and_resumes_without_the_tokeniz
         project.json("eval", "run/latest.h5", "--data", name) for name in ("a.txt", "ids.npy")
     ]
     assert scores[0] == scores[1]
+    make_tokenizer("qwen2").save(str(project.folder / "tokenizer.json"))
+    assert "another tokenizer" in project.attempt(train="ids.npy", tokenizer=".").error()

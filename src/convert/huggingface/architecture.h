@@ -1,11 +1,10 @@
 #pragma once
 
+#include "src/convert/huggingface/family.h"
 #include "src/model/layers/attention.h"
 #include "src/model/model.h"
 
 namespace lockstep::huggingface {
-
-enum class Family { kGpt2, kLlama, kQwen2 };
 
 // One of their tensors, which is some columns of one of our parameters.
 struct TensorPlace {
@@ -14,6 +13,7 @@ struct TensorPlace {
   Index rows = 0;  // Of the parameter. 0 for a vector.
   Range columns;
   bool is_transposed = false;
+  float offset = 0;  // Our values are theirs plus this.
 
   Shape shape() const;
   // Calls visit(their index, our index) for each value, given how wide the parameter is.
@@ -23,25 +23,26 @@ struct TensorPlace {
 
 // A decoder that both Lockstep and transformers can express.
 struct Architecture {
-  Family family = Family::kGpt2;
+  Family family;
   Index vocabulary = 0;
   Index context = 0;
   Index width = 0;
-  Index layers = 0;
   Index mlp_width = 0;
-  AttentionArguments attention;
+  std::vector<AttentionArguments> blocks;
   double epsilon = 0;
   std::string activation;  // GPT-2's, in our words.
   bool mlp_bias = false;
   bool is_tied = false;
 
-  // Refuses a model that is of none of the families, and says where it departs from them.
-  static Architecture of(const Model& model, Index context);
+  // Takes the sizes from a model's first layers, and the family that is nearest.
+  static Architecture guess(const Model& model, Index context);
+  // Refuses another model, and says where it departs from this one.
+  void check_describes(const Model& model) const;
 
   std::string canonical_spec() const;  // In the model language.
   // `prefix` goes before all names but the head's, as in "transformer.".
   std::vector<TensorPlace> tensors(const std::string& prefix) const;
-  std::string usual_prefix() const { return family == Family::kGpt2 ? "transformer." : "model."; }
+  std::string usual_prefix() const { return family.is_gpt2 ? "transformer." : "model."; }
 };
 
 constexpr const char* kHeadName = "lm_head.weight";

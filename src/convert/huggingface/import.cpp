@@ -4,6 +4,7 @@
 #include "io/text_file.h"
 #include "src/checkpoint/saved_model.h"
 #include "src/convert/huggingface/config.h"
+#include "src/convert/huggingface/peft.h"
 #include "src/convert/huggingface/weight_files.h"
 #include "src/data/tokenizer/tokenizer.h"
 #include "src/job/shared_errors.h"
@@ -12,7 +13,6 @@ namespace lockstep::huggingface {
 namespace {
 
 constexpr Index kLargestConfig = Index{1} << 20;
-constexpr Index kMostBlocks = 256;
 // What eval and fine-tuning take unless they are told otherwise. Memory grows with it.
 constexpr Index kUsualContext = 512;
 
@@ -37,11 +37,13 @@ bool are_equal(const WeightFiles& weights, const std::string& first, const std::
   return equal;
 }
 
-std::vector<TensorPlace> match_tensors(const Architecture& own, const WeightFiles& weights) {
-  if (own.layers > kMostBlocks) refuse("it has more than the limit of {} layers.", kMostBlocks);
+std::vector<TensorPlace> match_tensors(const Architecture& own, WeightFiles& weights) {
   const bool is_bare = weights.tensors().contains(own.tensors("").front().name);
   std::vector<TensorPlace> places = own.tensors(is_bare ? "" : own.usual_prefix());
-  std::map<std::string, const io::Safetensors*> left = weights.tensors();
+  // Of two tied tensors, either may be the one that was saved.
+  if (own.is_tied && weights.tensors().contains(kHeadName))
+    weights.add_alias(places.front().name, kHeadName);
+  std::map<std::string, WeightFiles::Stored> left = weights.tensors();
   for (const TensorPlace& place : places) {
     if (left.erase(place.name) == 0)
       refuse("it lacks the tensor {}, which {} calls for.", place.name, kConfigName);
@@ -69,7 +71,9 @@ void assemble(const std::vector<TensorPlace>& places, Index width, Range rows,
     place.is_transposed ? weights.read(place.name, place.rows, all, rows, theirs)
                         : weights.read(place.name, all.size(), rows, all, theirs);
     place.rows = rows.size();
-    place.for_each_value(width, [&](Index from, Index to) { out[to] = theirs[from]; });
+    place.for_each_value(width, [&](Index from, Index to) {
+      out[to] = place.offset == 0 ? theirs[from] : theirs[from] + place.offset;
+    });
   }
 }
 
@@ -80,7 +84,7 @@ io::NamedArray array_for(const Parameter& parameter, std::vector<TensorPlace> pl
                 [&](const TensorPlace& place) { return place.parameter != parameter.name; });
   const auto all_are = [&](std::string_view type) {
     return !places.empty() && std::ranges::all_of(places, [&](const TensorPlace& place) {
-      return weights.entry(place.name).type == type;
+      return weights.entry(place.name).type == type && place.offset == 0;
     });
   };
   const Index width = parameter.shape.back();
@@ -116,7 +120,7 @@ std::vector<Index> stop_tokens_in(const TextFiles& files, const io::Path& folder
 std::shared_ptr<const Vocabulary> vocabulary_for(const io::Path& folder, Index size) {
   try {
     return std::make_shared<Vocabulary>(
-        exists(folder / kTokenizerFiles.front()) ? Tokenizer::read(folder) : nullptr,
+        exists(folder / kTokenizerFiles.front()) ? Tokenizer::read(folder, size) : nullptr,
         std::vector<Index>(size));
   } catch (const Error& error) {
     refuse("{} Without its tokenizer.json, the folder imports as a model of token ids.",
@@ -126,10 +130,15 @@ std::shared_ptr<const Vocabulary> vocabulary_for(const io::Path& folder, Index s
 
 }  // namespace
 
-void import_folder(const Job& job, const io::Path& folder, const io::Path& out) {
+void import_folder(const Job& job, const io::Path& given, const io::Path& base,
+                   const io::Path& out) {
+  const bool has_adapter = exists(given / kAdapterConfigName);
+  if (!base.empty() && !has_adapter)
+    refuse("--base is for an adapter, and {} has no {}.", given.string(), kAdapterConfigName);
+  const io::Path folder = base.empty() ? given : base;
   const io::Path config_path = folder / kConfigName;
-  if (exists(folder / "adapter_config.json") && !exists(config_path))
-    refuse("{} holds an adapter. Merge it into its model first.", folder.string());
+  if (has_adapter && base.empty() && !exists(config_path))
+    refuse("{} holds an adapter alone. Give the folder of its model as --base.", folder.string());
   if (!exists(config_path))
     refuse("{} is not the folder of a Hugging Face model: it has no {}.", folder.string(),
            kConfigName);
@@ -140,29 +149,38 @@ void import_folder(const Job& job, const io::Path& folder, const io::Path& out) 
   }
   const nlohmann::json config = io::parse_json_object(pretrained.files[kConfigName], config_path);
   const Architecture own = io::blaming(config_path, [&] { return architecture_in(config); });
-  const WeightFiles weights(folder);
+  WeightFiles weights(folder);
   const std::vector<TensorPlace> places =
       io::blaming(folder, [&] { return match_tensors(own, weights); });
   for (const TensorPlace& place : places)
-    pretrained.types[place.name] = weights.entry(place.name).type;
+    pretrained.types[place.name] = has_adapter ? "F32" : weights.entry(place.name).type;
   pretrained.longest_context = own.context;
+  pretrained.is_changed = has_adapter;
   pretrained.stop_tokens = stop_tokens_in(pretrained.files, folder, own.vocabulary);
 
-  SavedModel saved{.task = {.input = {std::min(own.context, kUsualContext)},
-                            .outputs = own.vocabulary,
-                            .vocabulary = vocabulary_for(folder, own.vocabulary),
-                            .pretrained = std::make_shared<Pretrained>(std::move(pretrained))},
-                   .evaluation_block = 2};
+  SavedModel saved{
+      .task = {.input = {std::min(own.context, kUsualContext)},
+               .outputs = own.vocabulary,
+               .vocabulary = vocabulary_for(
+                   exists(given / kTokenizerFiles.front()) ? given : folder, own.vocabulary),
+               .pretrained = std::make_shared<Pretrained>(std::move(pretrained))},
+      .evaluation_block = 2};
   const Model model =
       io::blaming(config_path, [&] { return saved.task.build_model(own.canonical_spec()); });
-  saved.settings = {{"model", model.canonical_spec()}, {"loss", "softmax"}, {"precision", "fp32"}};
+  saved.settings = {{"model", model.canonical_spec()},
+                    {"loss", "softmax"},
+                    {"precision", "fp32"},
+                    {"documents", "apart"}};
   io::Checkpoint checkpoint{.kind = "weights"};
   for (const Parameter* parameter : model.parameters().all())
     checkpoint.arrays.push_back(array_for(*parameter, places, weights));
+  if (has_adapter) merge_peft(given, own, checkpoint);
   saved.write_to(checkpoint);
   io::write_checkpoint(out, checkpoint);
 
   say(job, "model: " + model.canonical_spec());
+  if (has_adapter)
+    note(job, fmt::format("the adapter in {} is merged into the weights.", given.string()));
   if (!saved.task.vocabulary->tokenizer())
     note(job, "the folder has no tokenizer.json, so the model takes and gives token ids.");
   for (const char* name : {"resid_pdrop", "embd_pdrop", "attn_pdrop", "attention_dropout"}) {

@@ -5,7 +5,9 @@
 
 namespace lockstep::huggingface {
 
-// Turns a model's folder into a checkpoint, with one tensor in memory at a time.
-void import_folder(const Job& job, const io::Path& folder, const io::Path& out);
+// Turns a model's folder into a checkpoint, with one tensor in memory at a time. An adapter is
+// merged into its model, which lies beside it, or in `base`.
+void import_folder(const Job& job, const io::Path& given, const io::Path& base,
+                   const io::Path& out);
 
 }  // namespace lockstep::huggingface

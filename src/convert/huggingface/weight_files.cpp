@@ -1,5 +1,6 @@
 #include "src/convert/huggingface/weight_files.h"
 
+#include <boost/algorithm/string/erase.hpp>
 #include <set>
 
 #include "io/json.h"
@@ -34,13 +35,37 @@ std::set<std::string> weight_file_names(const io::Path& folder) {
   });
 }
 
+std::string unwrapped(std::string name) {
+  for (const char* wrapper : {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."})
+    boost::erase_all(name, wrapper);
+  return name;
+}
+
+// What stands before the model's own names, if it was saved as a part of another module.
+std::string outer_prefix(const std::list<io::Safetensors>& files) {
+  for (const io::Safetensors& file : files) {
+    for (const auto& entry : file.entries()) {
+      const std::string name = unwrapped(entry.first);
+      for (const char* first : {"model.layers.0.", "transformer.h.0."}) {
+        if (const size_t at = name.find(first); at != std::string::npos) return name.substr(0, at);
+      }
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 WeightFiles::WeightFiles(const io::Path& folder) {
-  for (const std::string& name : weight_file_names(folder)) {
-    const io::Safetensors& file = files_.emplace_back(folder / name);
+  for (const std::string& name : weight_file_names(folder)) files_.emplace_back(folder / name);
+  const std::string prefix = outer_prefix(files_);
+  for (const io::Safetensors& file : files_) {
     for (const auto& entry : file.entries()) {
-      if (!tensors_.emplace(entry.first, &file).second)
+      const std::string name = unwrapped(entry.first);
+      if (!tensors_
+               .emplace(name.substr(name.starts_with(prefix) ? prefix.size() : 0),
+                        Stored{&file, entry.first})
+               .second)
         refuse("{} has the tensor {} in two files.", folder.string(), printable(entry.first));
     }
   }

@@ -14,18 +14,28 @@ class WeightFiles {
  public:
   explicit WeightFiles(const io::Path& folder);
 
-  // The file that holds each tensor, by the tensor's name.
-  const std::map<std::string, const io::Safetensors*>& tensors() const { return tensors_; }
+  struct Stored {
+    const io::Safetensors* file;
+    std::string name;
+  };
+
+  // By their names without what wrappers such as torch.compile and DDP add.
+  const std::map<std::string, Stored>& tensors() const { return tensors_; }
   const io::Safetensors::Entry& entry(const std::string& name) const {
-    return tensors_.at(name)->entries().at(name);
+    const Stored& stored = tensors_.at(name);
+    return stored.file->entries().at(stored.name);
   }
   void read(const std::string& name, Index width, Range rows, Range columns, Floats out) const {
-    tensors_.at(name)->read(name, width, rows, columns, out);
+    const Stored& stored = tensors_.at(name);
+    stored.file->read(stored.name, width, rows, columns, out);
+  }
+  void add_alias(const std::string& name, const std::string& of) {
+    tensors_.emplace(name, tensors_.at(of));
   }
 
  private:
   std::list<io::Safetensors> files_;
-  std::map<std::string, const io::Safetensors*> tensors_;
+  std::map<std::string, Stored> tensors_;
 };
 
 }  // namespace lockstep::huggingface

@@ -26,14 +26,12 @@ std::uint64_t pair_key(TokenId left, TokenId right) { return std::uint64_t{left}
 
 void check_plain_bpe(const nlohmann::json& model) {
   if (const nlohmann::json& type = io::member(model, "type"); !type.is_null() && type != "BPE")
-    refuse("model.type is {}, and only byte-level BPE is built.", printable(type.dump()));
+    refuse("model.type is {}, and only BPE is built.", printable(type.dump()));
   const std::array<nlohmann::json, 4> unset{nullptr, false, 0, ""};
-  for (const char* name :
-       {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+  for (const char* name : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const nlohmann::json& value = io::member(model, name);
     if (std::ranges::find(unset, value) == unset.end())
-      refuse("model.{} is {}, and only plain byte-level BPE is built.", name,
-             printable(value.dump()));
+      refuse("model.{} is {}, and only plain BPE is built.", name, printable(value.dump()));
   }
 }
 
@@ -60,28 +58,67 @@ TokenId token_id_in(const nlohmann::json& value) {
   return value.get<TokenId>();
 }
 
-Bpe::Bpe(const nlohmann::json& model) {
+Bpe::Bpe(const nlohmann::json& model, bool is_of_bytes) : is_of_bytes_(is_of_bytes) {
   check_plain_bpe(model);
   takes_whole_words_ = io::member(model, "ignore_merges") == true;
+  fuses_unknown_ = io::member(model, "fuse_unk") == true;
+  const bool falls_back = io::member(model, "byte_fallback") == true;
+  if (is_of_bytes && falls_back) refuse("model.byte_fallback after ByteLevel is not built.");
   const auto& vocabulary = model.at("vocab").get_ref<const nlohmann::json::object_t&>();
   ids_.reserve(vocabulary.size());
   for (const auto& [spelling, id] : vocabulary) {
     // No text can become a token with another spelling, unless it is an added token too.
-    if (auto bytes = bytes_spelled(spelling)) ids_.emplace(std::move(*bytes), token_id_in(id));
+    if (auto text = text_of(spelling)) ids_.emplace(std::move(*text), token_id_in(id));
   }
-  const nlohmann::json& unknown = io::member(model, "unk_token");
-  for (int byte = 0; byte < 256; ++byte) {
-    if (const auto found = ids_.find(std::string(1, static_cast<char>(byte)));
-        found != ids_.end()) {
-      ids_of_bytes_[byte] = found->second;
-    } else if (unknown.is_string()) {
-      if (io::member(model, "fuse_unk") == true) refuse("model.fuse_unk is not built.");
-      const auto named = ids_.find(unknown.get<std::string>());
-      if (named == ids_.end()) refuse("model.unk_token is not in its vocabulary.");
-      ids_of_bytes_[byte] = named->second;
+  for (int byte = 0; byte < 256 && (is_of_bytes || falls_back); ++byte) {
+    const auto found = ids_.find(is_of_bytes ? std::string(1, static_cast<char>(byte))
+                                             : fmt::format("<0x{:02X}>", byte));
+    if (found != ids_.end()) ids_of_bytes_[byte] = found->second;
+  }
+  if (const nlohmann::json& unknown = io::member(model, "unk_token"); unknown.is_string()) {
+    const auto named = ids_.find(unknown.get<std::string>());
+    if (named != ids_.end()) {
+      unknown_ = named->second;
+    } else if (std::ranges::count(ids_of_bytes_, std::optional<TokenId>()) > 0) {
+      refuse("model.unk_token is not in its vocabulary.");
     }
   }
   read_merges(model.at("merges"));
+}
+
+std::optional<std::string> Bpe::text_of(const std::string& spelling) const {
+  return is_of_bytes_ ? bytes_spelled(spelling) : spelling;
+}
+
+std::optional<char> Bpe::fallback_byte(TokenId id) const {
+  const auto* found = std::ranges::find(ids_of_bytes_, std::optional(id));
+  if (is_of_bytes_ || found == ids_of_bytes_.end()) return {};
+  return static_cast<char>(found - ids_of_bytes_.begin());
+}
+
+TokenIds Bpe::first_symbols(std::string_view word) const {
+  TokenIds ids;
+  ids.reserve(word.size());
+  const auto of_byte = [&](unsigned char byte) { return ids_of_bytes_[byte]; };
+  for (bool was_unknown = false; !word.empty();) {
+    std::string_view rest = word;
+    is_of_bytes_ ? rest.remove_prefix(1) : void(io::take_character(rest));
+    const std::string_view unit = word.substr(0, word.size() - rest.size());
+    word = rest;
+    const auto found = is_of_bytes_ ? ids_.end() : ids_.find(unit);
+    const bool is_known = found != ids_.end() || std::ranges::all_of(unit, [&](char byte) {
+                            return of_byte(byte).has_value();
+                          });
+    if (found != ids_.end()) {
+      ids.push_back(found->second);
+    } else if (is_known) {
+      for (const char byte : unit) ids.push_back(of_byte(byte).value_or(0));
+    } else if (unknown_ && !(fuses_unknown_ && was_unknown)) {
+      ids.push_back(*unknown_);
+    }
+    was_unknown = !is_known;
+  }
+  return ids;
 }
 
 void Bpe::read_merges(const nlohmann::json& merges) {
@@ -92,7 +129,7 @@ void Bpe::read_merges(const nlohmann::json& merges) {
                                                 ? split(merge.get<std::string>(), ' ')
                                                 : merge.get<std::vector<std::string>>();
     const auto id_of = [&](const std::string& spelling) {
-      const auto found = ids_.find(bytes_spelled(spelling).value_or(""));
+      const auto found = ids_.find(text_of(spelling).value_or(""));
       if (found == ids_.end())
         refuse("the merge {} is not of tokens in its vocabulary.", printable(merge.dump()));
       return found->second;
@@ -117,9 +154,9 @@ void Bpe::encode(std::string_view word, TokenIds& out) const {
   };
   std::vector<Symbol> symbols;
   symbols.reserve(word.size());
-  for (const unsigned char byte : word) {
+  for (const TokenId id : first_symbols(word)) {
     const int place = static_cast<int>(symbols.size());
-    if (const auto& id = ids_of_bytes_[byte]) symbols.push_back({*id, place - 1, place + 1});
+    symbols.push_back({id, place - 1, place + 1});
   }
   const int end = static_cast<int>(symbols.size());
   const auto merge_at = [&](int left) {

@@ -35,9 +35,12 @@ TokenId token_id_in(const nlohmann::json& value);
 // Byte-pair encoding: the "model" of a tokenizer.json.
 class Bpe {
  public:
-  explicit Bpe(const nlohmann::json& model);
+  // Unless it `is_of_bytes`, it starts from characters, as SentencePiece does.
+  Bpe(const nlohmann::json& model, bool is_of_bytes);
 
-  const TextMap<TokenId>& ids() const { return ids_; }  // By the bytes of the token.
+  const TextMap<TokenId>& ids() const { return ids_; }  // By the text that the token matches.
+  // The byte that a token such as <0x0A> stands for.
+  std::optional<char> fallback_byte(TokenId id) const;
 
   // Appends the tokens of a word. That takes n log n steps for n bytes.
   void encode(std::string_view word, TokenIds& out) const;
@@ -48,11 +51,16 @@ class Bpe {
     TokenId result;
   };
 
+  std::optional<std::string> text_of(const std::string& spelling) const;
+  TokenIds first_symbols(std::string_view word) const;
   void read_merges(const nlohmann::json& merges);
   const Merge* merge_of(TokenId left, TokenId right) const;
 
   TextMap<TokenId> ids_;
-  std::array<std::optional<TokenId>, 256> ids_of_bytes_;  // A byte with none is left out.
+  bool is_of_bytes_;
+  std::array<std::optional<TokenId>, 256> ids_of_bytes_;
+  std::optional<TokenId> unknown_;  // Without it, what has no token is left out.
+  bool fuses_unknown_ = false;
   std::unordered_map<std::uint64_t, Merge> merges_;
   bool takes_whole_words_ = false;  // A word that is a token is not merged.
 };

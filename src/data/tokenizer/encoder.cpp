@@ -1,6 +1,7 @@
 #include "src/data/tokenizer/encoder.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "io/encoding.h"
 
@@ -30,31 +31,52 @@ io::CharacterKind kind_at(std::string_view text, Index start) {
 
 }  // namespace
 
-void Encoder::encode(std::string_view text, TokenIds& out) {
-  around_added(tokenizer_.added_, text, out,
-               [&](std::string_view rest) { encode_plain(rest, out); });
+void Encoder::encode(std::string_view text, TokenIds& out, bool continues) {
+  const Place start = continues ? Place::kContinued : Place::kStart;
+  around_added(tokenizer_.added_, text, out, [&](std::string_view plain) {
+    const Place place = plain.data() == text.data() ? start : Place::kInside;
+    const std::string normal = tokenizer_.normalized(plain, place == Place::kContinued);
+    around_added(tokenizer_.added_once_normalized_, normal, out, [&](std::string_view rest) {
+      split(rest, 0, rest.data() == normal.data() ? place : Place::kInside, out);
+    });
+  });
 }
 
-void Encoder::encode_plain(std::string_view text, TokenIds& out) {
-  std::string normal;
-  for (const std::string& form : tokenizer_.normal_forms_) {
-    if (!std::ranges::all_of(text, isascii)) text = normal = io::normalized(text, form);
-  }
-  around_added(tokenizer_.added_once_normalized_, text, out,
-               [&](std::string_view rest) { split(rest, 0, out); });
+void Encoder::encode_opened(std::string_view text, TokenIds& out) {
+  const TokenIds& opening = tokenizer_.opening();
+  const Index first = std::ssize(out);
+  encode(text, out);
+  if (std::mismatch(opening.begin(), opening.end(), out.begin() + first, out.end()).first !=
+      opening.end())
+    out.insert(out.begin() + first, opening.begin(), opening.end());
 }
 
-void Encoder::split(std::string_view text, size_t step, TokenIds& out) {
-  if (step == splits_.size()) return encode_word(text, out);
-  Tokenizer::Split& own = splits_[step];
-  if (own.adds_prefix_space && !text.starts_with(' '))
-    return split(" " + std::string(text), step, out);
-  if (!own.pattern) return split(text, step + 1, out);
+void Encoder::close(TokenIds& ids, size_t first) const {
+  const std::optional<TokenId> end = tokenizer_.end_of_text();
+  if (end && ids.size() > first && ids.back() == end) return;
+  std::ranges::copy(tokenizer_.closing(), std::back_inserter(ids));
+  if (end && (tokenizer_.closing().empty() || ids.back() != end)) ids.push_back(*end);
+}
+
+void Encoder::split(std::string_view text, size_t step, Place place, TokenIds& out) {
+  using enum Tokenizer::Prefix;
+  if (step == tokenizer_.splits_.size()) return encode_word(text, out);
+  const Tokenizer::Split& own = tokenizer_.splits_[step];
+  std::string changed;
+  if (own.space != " ") text = changed = boost::replace_all_copy(std::string(text), " ", own.space);
+  const bool gets_space = own.prefix == kAlways ? place != Place::kContinued
+                                                : own.prefix == kFirst && place == Place::kStart;
+  if (gets_space && !text.starts_with(own.space)) text = changed = own.space + std::string(text);
+  if (!own.pattern) return split(text, step + 1, place, out);
+  const auto go_on = [&](Range piece) {
+    if (!piece.empty())
+      split(text.substr(piece.begin, piece.size()), step + 1,
+            piece.begin == 0 ? place : Place::kInside, out);
+  };
   for (Index done = 0, end = std::ssize(text); done < end;) {
     const Range match = own.pattern->find(text, done).value_or(Range{end, end});
-    if (match.begin > done && !own.drops_the_rest)
-      split(text.substr(done, match.begin - done), step + 1, out);
-    if (!match.empty()) split(text.substr(match.begin, match.size()), step + 1, out);
+    if (!own.drops_the_rest) go_on({done, match.begin});
+    go_on(match);
     done = match.end;
   }
 }
@@ -85,7 +107,7 @@ std::optional<Index> Encoder::find_cut(std::string_view text, Index least) {
     TokenIds halves;
     encode(text.substr(begin, end - begin), whole);
     encode(text.substr(begin, cut - begin), halves);
-    encode(text.substr(cut, end - cut), halves);
+    encode(text.substr(cut, end - cut), halves, true);
     if (whole == halves) return cut;
     if (--tries_left == 0) break;
   }

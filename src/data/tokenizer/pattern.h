@@ -2,38 +2,25 @@
 
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
 
 #include "ops/base/types.h"
 
-struct pcre2_real_code_8;
-struct pcre2_real_match_data_8;
+struct re_pattern_buffer;
 
 namespace lockstep {
 
-// A regular expression over UTF-8, as tokenizer.json spells it. Copies share the compiled code, and
-// each thread needs a copy of its own.
+// A regular expression over UTF-8, run by Oniguruma as in the tokenizers library. Threads may share
+// it.
 class Pattern {
  public:
   explicit Pattern(std::string_view expression, bool is_literal = false);
 
-  // The first match that is not empty, from byte `from` on. The text must be valid UTF-8.
-  std::optional<Range> find(std::string_view text, Index from);
+  // The first match from byte `from` on that ends after it. The text must be valid UTF-8.
+  std::optional<Range> find(std::string_view text, Index from) const;
 
  private:
-  // Room for a match, which copies do not share.
-  struct Match {
-    Match();
-    Match(const Match& /*other*/) : Match() {}
-    Match& operator=(const Match&) = delete;
-    ~Match();
-
-    pcre2_real_match_data_8* data;
-  };
-
-  std::shared_ptr<pcre2_real_code_8> code_;
-  Match match_;
+  std::shared_ptr<re_pattern_buffer> code_;
 };
 
 }  // namespace lockstep

@@ -23,8 +23,8 @@ struct Passage {
 // Encodes passages on other threads, and hands over their ids in order.
 class EncoderRing {
  public:
-  EncoderRing(const Tokenizer& tokenizer, int threads, std::function<void(const TokenIds&)> take)
-      : tokenizer_(tokenizer), encoders_(threads + 1, Encoder(tokenizer)), take_(std::move(take)) {}
+  EncoderRing(const Tokenizer& tokenizer, int threads, std::function<void(const Encoded&)> take)
+      : encoders_(threads + 1, Encoder(tokenizer)), take_(std::move(take)) {}
 
   void add(Passage passage) {
     bytes_ += std::ssize(passage.text);
@@ -40,7 +40,7 @@ class EncoderRing {
  private:
   void start_task() {
     if (running_.size() == encoders_.size()) take_oldest();
-    running_.push_back(std::async(std::launch::async, &EncoderRing::encode, this,
+    running_.push_back(std::async(std::launch::async, &EncoderRing::encode,
                                   std::ref(encoders_[started_++ % encoders_.size()]),
                                   std::exchange(task_, {})));
     bytes_ = 0;
@@ -51,27 +51,25 @@ class EncoderRing {
     running_.pop_front();
   }
 
-  TokenIds encode(Encoder& encoder, const std::vector<Passage>& passages) const {
-    const TokenIds& closing = tokenizer_.closing();
-    const std::optional<TokenId> end = tokenizer_.end_of_text();
-    TokenIds ids;
+  static Encoded encode(Encoder& encoder, const std::vector<Passage>& passages) {
+    Encoded all;
     for (const Passage& passage : passages) {
-      if (passage.opens) std::ranges::copy(tokenizer_.opening(), std::back_inserter(ids));
-      encoder.encode(passage.text, ids);
+      const size_t first = all.ids.size();
+      passage.opens ? encoder.encode_opened(passage.text, all.ids)
+                    : encoder.encode(passage.text, all.ids, true);
       if (!passage.closes) continue;
-      std::ranges::copy(closing, std::back_inserter(ids));
-      if (end && (closing.empty() || closing.back() != end)) ids.push_back(*end);
+      encoder.close(all.ids, first);
+      all.ends.push_back(std::ssize(all.ids));
     }
-    return ids;
+    return all;
   }
 
-  const Tokenizer& tokenizer_;
   std::vector<Encoder> encoders_;
-  std::function<void(const TokenIds&)> take_;
+  std::function<void(const Encoded&)> take_;
   std::vector<Passage> task_;
   Index bytes_ = 0;
   size_t started_ = 0;
-  std::deque<std::future<TokenIds>> running_;  // It comes last, so that it ends first.
+  std::deque<std::future<Encoded>> running_;  // It comes last, so that it ends first.
 };
 
 // Returns whether the file had any text.
@@ -106,7 +104,7 @@ std::string Tokenized::describe(const Tokenizer& tokenizer) const {
 
 Tokenized tokenize(const Tokenizer& tokenizer, const std::vector<io::Path>& files,
                    const TextFormat& format, int threads,
-                   const std::function<void(const TokenIds&)>& take) {
+                   const std::function<void(const Encoded&)>& take) {
   Tokenized found;
   Encoder cutter(tokenizer);
   EncoderRing ring(tokenizer, threads, take);

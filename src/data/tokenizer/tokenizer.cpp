@@ -1,15 +1,19 @@
 #include "src/data/tokenizer/tokenizer.h"
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "io/digest.h"
 #include "io/encoding.h"
 #include "io/json.h"
 #include "io/text_file.h"
+#include "src/data/tokenizer/settings.h"
 
 namespace lockstep {
 namespace {
 
 constexpr Index kLargestTokenizerFile = Index{64} << 20;
 constexpr size_t kMostTokenizerSteps = 32;
+constexpr const char* kMetaspace = "\u2581";
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -28,63 +32,121 @@ void check_step_count(size_t so_far) {
 }
 
 [[noreturn]] void refuse_step(std::string_view part, const std::string& type) {
-  refuse("the {} {} is not built. Lockstep reads byte-level BPE, as GPT-2, Llama 3 and Qwen2 have.",
+  refuse("the {} {} is not built. Lockstep reads BPE, as GPT-2, Llama, Qwen and Gemma have it.",
          part, printable(type));
 }
 
-std::string eos_token_in(const TextFiles& files) {
-  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    if (!files.contains(name)) continue;
-    const nlohmann::json token =
-        io::member(io::parse_json_object(files.at(name), name), "eos_token");
-    if (!token.is_null()) return token.is_object() ? token.at("content") : token;
-  }
-  return "";
+bool has_byte_level(const nlohmann::json& pre_tokenizer) {
+  bool found = false;
+  for_each_step(pre_tokenizer, "pretokenizers",
+                [&](const nlohmann::json& /*step*/, const std::string& type) {
+                  if (found)
+                    refuse("the pre_tokenizer {} after ByteLevel is not built.", printable(type));
+                  found = type == "ByteLevel";
+                });
+  return found;
 }
 
 }  // namespace
 
-Tokenizer::Tokenizer(TextFiles files, const std::string& name)
+Tokenizer::Tokenizer(TextFiles files, const std::string& name, Index most_ids)
     : Tokenizer([&] {
         const nlohmann::json json = io::parse_json_object(files["tokenizer.json"], name);
         if (!json.contains("model")) refuse("{} is not a tokenizer.json: it has no model.", name);
-        return io::blaming(name, [&] { return Tokenizer(json, files); });
+        return io::blaming(name,
+                           [&] { return Tokenizer(json, tokenizer_settings(files), most_ids); });
       }()) {
   files_ = std::move(files);
 }
 
-Tokenizer::Tokenizer(const nlohmann::json& json, const TextFiles& files) : bpe_(json.at("model")) {
-  for (const auto& [bytes, id] : bpe_.ids()) {
+Tokenizer::Tokenizer(const nlohmann::json& json, const nlohmann::json& settings, Index most_ids)
+    : is_byte_level_(has_byte_level(io::member(json, "pre_tokenizer"))),
+      bpe_(json.at("model"), is_byte_level_) {
+  for (const auto& [text, id] : bpe_.ids()) {
     bytes_.resize(std::max<size_t>(bytes_.size(), id + 1));
-    bytes_[id] = bytes;
+    const std::optional<char> byte =
+        text.starts_with("<0x") ? bpe_.fallback_byte(id) : std::nullopt;
+    bytes_[id] = byte             ? std::string(1, *byte)
+                 : is_byte_level_ ? text
+                                  : boost::replace_all_copy(text, kMetaspace, " ");
   }
+  mark_ = digest().substr(0, 8);
   read_normalizer(io::member(json, "normalizer"));
   read_pre_tokenizer(io::member(json, "pre_tokenizer"));
-  read_added_tokens(io::member(json, "added_tokens"));
+  follow_class(settings);
+  nlohmann::json added = json.value("added_tokens", nlohmann::json::array());
+  std::set<std::string> known;
+  for (const nlohmann::json& token : added) known.insert(token.at("id").dump());
+  for (const auto& [id, token] : io::member(settings, "added_tokens_decoder").items()) {
+    if (known.contains(id)) continue;
+    added.push_back(token);
+    added.back()["id"] = nlohmann::json::parse(id);
+  }
+  read_added_tokens(added, io::member(settings, "split_special_tokens") == true, most_ids);
   read_post_processor(io::member(json, "post_processor"));
-  find_end_of_text(io::member(json, "added_tokens"), files);
+  find_end_of_text(io::member(json, "added_tokens"), settings);
   if (bytes_.empty()) refuse("its vocabulary is empty.");
 }
 
 void Tokenizer::read_normalizer(const nlohmann::json& json) {
-  for_each_step(json, "normalizers", [&](const nlohmann::json& /*step*/, const std::string& type) {
-    if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD")
+  for_each_step(json, "normalizers", [&](const nlohmann::json& step, const std::string& type) {
+    check_step_count(normalizers_.size());
+    Normalizer& own = normalizers_.emplace_back(Normalizer{type});
+    if (type == "Prepend") {
+      own.to = step.at("prepend");
+    } else if (type == "Replace" && io::member(step.at("pattern"), "String") == " " &&
+               step.at("content") == kMetaspace) {
+      own = {type, " ", kMetaspace};
+    } else if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {
       refuse_step("normalizer", type);
-    check_step_count(normal_forms_.size());
-    normal_forms_.push_back(type);
+    }
   });
+}
+
+std::string Tokenizer::normalized(std::string_view text, bool continues) const {
+  std::string result(text);
+  for (const Normalizer& step : normalizers_) {
+    if (step.type == "Prepend") {
+      if (!continues) result.insert(0, step.to);
+    } else if (step.type == "Replace") {
+      result = boost::replace_all_copy(result, step.from, step.to);
+    } else if (!std::ranges::all_of(result, isascii)) {
+      result = io::normalized(result, step.type);
+    }
+  }
+  return result;
+}
+
+// For these classes transformers takes the space before a text from the settings.
+void Tokenizer::follow_class(const nlohmann::json& settings) {
+  const nlohmann::json& named = io::member(settings, "tokenizer_class");
+  const std::string name = named.is_string() ? named.get<std::string>() : "";
+  const nlohmann::json& adds = io::member(settings, "add_prefix_space");
+  if (is_byte_level_ && name.starts_with("GPT2Tokenizer") && adds.is_boolean())
+    splits_.back().prefix = adds == true ? Prefix::kAlways : Prefix::kNever;
+  if (is_byte_level_ || !name.starts_with("LlamaTokenizer")) return;
+  normalizers_.clear();
+  const Prefix prefix = io::member(settings, "legacy") == true ? Prefix::kAlways : Prefix::kFirst;
+  splits_ = {{.prefix = adds == false ? Prefix::kNever : prefix, .space = kMetaspace}};
 }
 
 void Tokenizer::read_pre_tokenizer(const nlohmann::json& json) {
   for_each_step(json, "pretokenizers", [&](const nlohmann::json& step, const std::string& type) {
-    if (is_byte_level_)
-      refuse("the pre_tokenizer {} after ByteLevel is not built.", printable(type));
-    check_step_count(normal_forms_.size() + splits_.size());
+    check_step_count(normalizers_.size() + splits_.size());
     Split& split = splits_.emplace_back();
     if (type == "ByteLevel") {
-      is_byte_level_ = true;
-      split.adds_prefix_space = step.value("add_prefix_space", true);
+      if (step.value("add_prefix_space", true)) split.prefix = Prefix::kAlways;
       if (step.value("use_regex", true)) split.pattern.emplace(kGpt2Words);
+    } else if (type == "Metaspace" && io::member(step, "replacement") == kMetaspace) {
+      constexpr std::array<Named<Prefix>, 3> kSchemes{
+          {{"never", Prefix::kNever}, {"first", Prefix::kFirst}, {"always", Prefix::kAlways}}};
+      split.space = kMetaspace;
+      if (step.value("add_prefix_space", true))
+        split.prefix = value_in(kSchemes, step.value("prepend_scheme", "always"));
+      if (step.value("split", true)) split.pattern.emplace(fmt::format("{0}[^{0}]*", kMetaspace));
+    } else if (type == "Split" && step.at("behavior") == "MergedWithPrevious" &&
+               !step.value("invert", false) && io::member(step.at("pattern"), "String") == " ") {
+      split.pattern.emplace("[^ ]++ ?| ");
     } else if (type == "Digits") {
       split.pattern.emplace(step.value("individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)");
     } else if (type == "Split") {
@@ -98,13 +160,12 @@ void Tokenizer::read_pre_tokenizer(const nlohmann::json& json) {
       refuse_step("pre_tokenizer", type);
     }
   });
-  if (!is_byte_level_)
-    refuse("its pre_tokenizer lacks ByteLevel, and only byte-level BPE is built.");
 }
 
-void Tokenizer::read_added_tokens(const nlohmann::json& tokens) {
+void Tokenizer::read_added_tokens(const nlohmann::json& tokens, bool splits_special,
+                                  Index most_ids) {
   for (const nlohmann::json& json : tokens) {
-    std::string text = json.at("content");
+    const std::string text = json.at("content");
     if (json.value("single_word", false))
       refuse("the added token {} is a single_word, which is not built.", printable(text));
     if (std::ssize(text) > kLongestAddedToken)
@@ -112,14 +173,14 @@ void Tokenizer::read_added_tokens(const nlohmann::json& tokens) {
              kLongestAddedToken);
     const AddedTokens::Token token{token_id_in(json.at("id")), json.value("lstrip", false),
                                    json.value("rstrip", false)};
+    if (token.id >= most_ids) continue;
     bytes_.resize(std::max<size_t>(bytes_.size(), token.id + 1));
     bytes_[token.id] = text;
-    if (!json.value("normalized", false)) {
-      added_.add(text, token);
-      continue;
-    }
-    for (const std::string& form : normal_forms_) text = io::normalized(text, form);
-    added_once_normalized_.add(text, token);
+    const bool is_special = json.value("special", false);
+    if (is_special) special_ids_.insert(token.id);
+    if (is_special && splits_special) continue;
+    json.value("normalized", false) ? added_once_normalized_.add(normalized(text, false), token)
+                                    : added_.add(text, token);
   }
 }
 
@@ -143,9 +204,10 @@ void Tokenizer::read_post_processor(const nlohmann::json& json) {
   });
 }
 
-void Tokenizer::find_end_of_text(const nlohmann::json& added, const TextFiles& files) {
-  for (const std::string& name : std::vector<std::string>{eos_token_in(files), "<|endoftext|>",
-                                                          "<|end_of_text|>", "</s>", "<eos>"}) {
+void Tokenizer::find_end_of_text(const nlohmann::json& added, const nlohmann::json& settings) {
+  for (const std::string& name :
+       std::vector<std::string>{special_token(settings, "eos_token"), "<|endoftext|>",
+                                "<|end_of_text|>", "</s>", "<eos>"}) {
     const auto found = name.empty() ? bytes_.end() : std::ranges::find(bytes_, name);
     if (found != bytes_.end()) return void(end_of_text_ = found - bytes_.begin());
   }
@@ -153,7 +215,7 @@ void Tokenizer::find_end_of_text(const nlohmann::json& added, const TextFiles& f
     end_of_text_ = token_id_in(added.front().at("id"));
 }
 
-std::shared_ptr<const Tokenizer> Tokenizer::read(const io::Path& path) {
+std::shared_ptr<const Tokenizer> Tokenizer::read(const io::Path& path, Index most_ids) {
   const io::Path main = is_directory(path) ? path / kTokenizerFiles.front() : path;
   if (is_directory(path) && !exists(main))
     refuse(
@@ -165,7 +227,7 @@ std::shared_ptr<const Tokenizer> Tokenizer::read(const io::Path& path) {
     if (main.filename() == kTokenizerFiles.front() && exists(other) && !is_empty(other))
       files[name] = io::read_whole_text(other, kLargestTokenizerFile);
   }
-  return std::make_shared<Tokenizer>(std::move(files), main.string());
+  return std::make_shared<Tokenizer>(std::move(files), main.string(), most_ids);
 }
 
 std::string Tokenizer::digest() const {

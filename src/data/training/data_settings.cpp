@@ -34,13 +34,19 @@ void add_text_flags(cli::Flags& flags, CorpusSettings& corpus) {
       "tokenizer", cli::file_or_model_folder(corpus.tokenizer), "",
       "Cut text with this tokenizer.json, or that of a Hugging Face folder. Checkpoints keep it.");
   flags.topic("Text", cli::Role::kDefines);
-  flags.add(
-      "text-field", cli::text(corpus.text.format.field, "NAME"), "text",
-      "The field of JSON Lines that holds the text. With *, such a file counts as plain text.");
+  flags.add("text-field", cli::once(cli::text(corpus.text.format.field, "NAME")), "text",
+            "The field of JSON Lines or of a table that holds the text. With *, such a file counts "
+            "as plain text.");
+  flags.add("documents", cli::one_of(corpus.documents, {"apart", "joined"}), "",
+            "Whether a sample is one document, or a window of all of them. Default: apart for a "
+            "pretrained model, and else joined.");
+  flags.add("loss-on", cli::one_of(corpus.loss_on, {"answers", "all"}), "",
+            "The tokens of a chat or of a prompt with its completion that the loss covers. "
+            "Default: answers.");
   flags.add("tokens", cli::choice(corpus.text.tokens, kTokenKinds), "words",
             "What a text is made of. A .npy file always holds ids. Give ids for nanoGPT's .bin.");
   flags.add("context", cli::whole(corpus.text.context, 1, Index{1} << 20), "5",
-            "The tokens in a sample.");
+            "The tokens in a sample. Examples and documents that are kept apart choose their own.");
   flags.add("min-count", cli::whole(corpus.text.min_count, 1), "1", "Rarer words become <unk>.");
   flags.add("vocab-size", cli::whole(corpus.text.largest_vocabulary, 3, Index{1} << 27), "",
             "Keep at most N words. For ids: how many there are.");
@@ -53,11 +59,12 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
   DataSettings& data = common_;
   ImageSettings& images = arrays_.images;
   flags.topic("Data");
-  flags.add("train", cli::samples(data.train.inputs), "",
+  flags.add("train", cli::once(cli::samples(data.train.inputs)), "",
             "Training samples: IDX, .npy, FILE.npz:NAME or FILE.h5:/NAME, or a folder with a "
             "subfolder of pictures for each class. With --target: a CSV or "
             "TSV file. With neither that nor labels: token ids in a .npy or .bin file, or text or "
-            "JSON Lines in a file, a folder or files that match a pattern.");
+            "JSON Lines in a file, a folder or files that match a pattern. With a tokenizer also "
+            "chats and other examples, as JSON, CSV or Parquet.");
   flags.add("train-labels", cli::path(data.train.labels), "", "Their classes or targets.");
   flags.add("valid", cli::samples(data.valid.inputs), "", "Validation samples.");
   flags.add("valid-labels", cli::path(data.valid.labels), "", "Their classes or targets.");
@@ -141,6 +148,8 @@ DataSettings DataFlags::resolve(const cli::Flags& flags) const {
     CorpusSettings& corpus = data.kind.emplace<CorpusSettings>(corpus_);
     corpus.text.format.encoding = tables_.encoding;
     corpus.flags = flags.stated();
+    corpus.fits_context = std::ranges::find(flags.all(), "context", &cli::Flag::name)->source <
+                          cli::Source::kCheckpoint;
   }
   if (flags.given("tokenizer") && flags.given("tokens") && corpus_.text.tokens != TokenKind::kIds)
     refuse("give --tokens or --tokenizer, not both.");

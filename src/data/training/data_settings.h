@@ -27,6 +27,9 @@ struct PictureSettings {
 struct CorpusSettings {
   TextSettings text;
   io::Path tokenizer;
+  std::string documents;  // These two are their flags' words, or empty.
+  std::string loss_on;
+  bool fits_context = false;    // Neither the user nor an earlier start has set the context.
   std::set<std::string> flags;  // Those that the user gave. Only the files show which apply.
 };
 

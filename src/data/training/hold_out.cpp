@@ -15,7 +15,6 @@ constexpr size_t kWitnesses = 1024;
 constexpr Index kLeastEvidence =
     3;  // Fewer may be chance, such as a blank picture in two collections.
 constexpr Index kMostKeptTogether = 8;
-constexpr Index kLongDocument = 8192;  // In tokens.
 
 double score_of(std::uint64_t fingerprint) {
   return static_cast<double>(Key(fingerprint).bits(0) >> 11) * 0x1p-53;

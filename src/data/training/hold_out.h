@@ -11,6 +11,8 @@
 // These functions add to `data` what was held out and what is trained on.
 namespace lockstep {
 
+constexpr Index kLongDocument = 8192;  // In tokens.
+
 // Takes samples out of `train`, if the settings ask for that, and returns those to validate on.
 std::optional<Subset> hold_out(const DataRequest& request, SampleFile& train, TrainData& data);
 // The same for a text. Returns the parts to train on, and those to validate on.

@@ -41,10 +41,8 @@ Model read_data(const DataRequest& request, TrainData& data) {
     refuse("the model of --init was trained on a text, and takes no other data.");
   Model model =
       std::visit([&](const auto& own) { return read_data(request, own, data); }, files.kind);
-  if (!files.test.inputs.empty()) {
-    const ReadSettings settings{tables != nullptr ? *tables : TableSettings(),
-                                corpus != nullptr ? corpus->text.format : TextFormat(),
-                                request.threads};
+  if (!files.test.inputs.empty() && corpus == nullptr) {
+    const ReadSettings settings{tables != nullptr ? *tables : TableSettings(), {}, request.threads};
     data.test = read_new_data(files.test, settings, data.task, true);
     std::ranges::copy(data.test->findings, std::back_inserter(data.findings));
     if (const auto* samples = dynamic_cast<const SampleFile*>(data.test.get()))

@@ -16,6 +16,7 @@ struct TrainData {
   std::map<std::string, std::string> digests;  // By flag, of the files that shape the run.
   std::vector<float> class_weights;            // May be empty.
   std::vector<std::string> findings;
+  std::string example;                // One with its mask, if the samples are examples.
   std::string held_out;               // A list for the user, if any training samples are.
   std::vector<TrainedOn> trained_on;  // The earlier stages, and this one.
 
@@ -39,7 +40,12 @@ struct DataRequest {
   std::vector<TrainedOn> trained_on;  // What the weights have seen before.
   bool has_default_loss = false;
   bool refuses_seen_samples = false;  // Where no others can be held out.
+  bool is_for_gpu = false;
 };
+
+// Every rank calls it first. `start` is the task of the model that the run starts from, if any.
+// `prefers_text` is as in ExampleSettings.
+void prepare_examples(const Job& job, DataSettings& files, const Task* start, bool prefers_text);
 
 // Reads the data, and builds the model for it. Refuses the two if they do not fit each other.
 Model read_data(const DataRequest& request, TrainData& data);

@@ -83,10 +83,14 @@ Trial convolution(Workbench& on, ops::Convolve::Kind kind) {
   return {op, {op.out}};
 }
 
-Trial attention(Workbench& on, bool backward, Index workspace_limit = 0) {
+Trial attention(Workbench& on, bool backward, Index workspace_limit = 0, Index window = 0) {
   constexpr Index kSamples = 2;
   constexpr Index kHeadSize = 64;
-  ops::Attention op{.seq_len = 72, .heads = 4, .kv_heads = 2, .workspace_limit = workspace_limit};
+  ops::Attention op{.seq_len = 72,
+                    .heads = 4,
+                    .kv_heads = 2,
+                    .workspace_limit = workspace_limit,
+                    .window = window};
   const Index rows = kSamples * op.seq_len;
   op.qkv = on.random(rows, (op.heads + 2 * op.kv_heads) * kHeadSize, -1, 1);
   op.log_sum_exp = on.floats(kSamples, op.heads * op.seq_len);
@@ -135,6 +139,9 @@ Checks library_checks() {
                       [=](Workbench& on) { return attention(on, true, limit.value); }, Types::kFp16,
                       DType::kBf16});
   }
+  checks.push_back({"attention back, window", 1e-4,
+                    [](Workbench& on) { return attention(on, true, 0, 20); }, Types::kFp16,
+                    DType::kBf16});
   return checks;
 }
 

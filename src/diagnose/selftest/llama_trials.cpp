@@ -26,13 +26,14 @@ void add_rms_norm_checks(Checks& checks) {
 void add_swiglu_checks(Checks& checks) {
   const auto doubled = [](Workbench& on) { return on.random(on.rows, 2 * on.columns); };
   checks.push_back({"swiglu", 1e-5, [=](Workbench& on) {
-                      const ops::SwiGlu op{doubled(on), on.matrix()};
+                      const ops::SwiGlu op{doubled(on), on.matrix(), on.columns % 2 == 1};
                       return Trial{op, {op.out}, 12};
                     }});
-  checks.push_back({"swiglu backward", 1e-5, [=](Workbench& on) {
-                      const ops::SwiGluBackward op{doubled(on), on.matrix(), doubled(on)};
-                      return Trial{op, {op.grad_input}, 20};
-                    }});
+  checks.push_back(
+      {"swiglu backward", 1e-5, [=](Workbench& on) {
+         const ops::SwiGluBackward op{doubled(on), on.matrix(), doubled(on), on.columns % 2 == 1};
+         return Trial{op, {op.grad_input}, 20};
+       }});
 }
 
 // The last head stands for the values, which must stay as they are.
@@ -54,7 +55,10 @@ Trial cached_attention(Workbench& on) {
   const ops::CachedAttention op{
       on.random(queries, heads * head_size),
       on.random(2 * kv_heads * head_size, length + 5).column_range({0, length}),
-      on.floats(queries * heads, length), on.random(queries, heads * head_size), head_size};
+      on.floats(queries * heads, length),
+      on.random(queries, heads * head_size),
+      head_size,
+      on.rows % 2 * 9};
   return {op, {op.out}};
 }
 

@@ -26,6 +26,11 @@ void show_samples(const Scoring& scoring, Index samples, Calibrations& layers,
 
 void quantize(const Scoring& scoring, Index samples, bool by_entropy, const io::Path& out) {
   if (scoring.checkpoint.kind == "int8") refuse("{} is int8 already.", scoring.checkpoint.name);
+  if (scoring.saved.adapters().rank > 0)
+    refuse(
+        "{} has an adapter. Export it as a Hugging Face folder, which merges that, and import the "
+        "folder.",
+        scoring.checkpoint.name);
   Calibrations layers;
   for (const Node& node : scoring.replica->model.nodes()) {
     if (is_quantizable(node)) layers[node.name] = {};

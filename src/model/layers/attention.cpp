@@ -14,7 +14,8 @@ class AttentionLayer : public Layer {
                .reach = arguments.causal ? Reach::kRow : Reach::kSample,
                .keeps_input = true,
                .keeps_output = true,
-               .scratch = {{1, arguments.heads * shape[0], true}}}),
+               // So that the statistics of an example that starts at any row are aligned.
+               .scratch = {{shape[0], round_up(arguments.heads, 4), true}}}),
         arguments_(arguments) {
     traits_.wants_16_bits = true;
     const auto seq_len = static_cast<double>(shape[0]);
@@ -54,20 +55,26 @@ class AttentionLayer : public Layer {
         Tensor(scores_.first(qkv.rows * arguments_.heads * padded)).with_columns(padded);
     context.run(ops::CachedAttention{qkv.column_range({0, width}), cache_.column_range({0, length}),
                                      scores.column_range({0, length}), context.output,
-                                     arguments_.head_size});
+                                     arguments_.head_size, arguments_.window});
   }
 
   void attend(const LayerContext& context, ConstTensor grad_output, Tensor out) const {
-    context.run(ops::Attention{.qkv = context.input,
-                               .log_sum_exp = context.scratch[0],
-                               .grad_output = grad_output,
-                               .out = out,
-                               .seq_len = output_shape()[0],
-                               .heads = arguments_.heads,
-                               .kv_heads = arguments_.kv_heads,
-                               .causal = arguments_.causal,
-                               .tf32 = context.tf32,
-                               .output = context.output});
+    context.pass.for_each_run(output_shape()[0], [&](Range rows, Index length) {
+      const Index heads = arguments_.heads;
+      const Tensor statistics =
+          context.scratch[0].row_range(rows).flat().column_range({0, rows.size() * heads});
+      context.run(ops::Attention{.qkv = context.input.row_range(rows),
+                                 .log_sum_exp = statistics.with_columns(heads * length),
+                                 .grad_output = grad_output.row_range(rows),
+                                 .out = out.row_range(rows),
+                                 .seq_len = length,
+                                 .heads = heads,
+                                 .kv_heads = arguments_.kv_heads,
+                                 .causal = arguments_.causal,
+                                 .tf32 = context.tf32,
+                                 .output = context.output.row_range(rows),
+                                 .window = arguments_.window < length ? arguments_.window : 0});
+    });
   }
 
   AttentionArguments arguments_;
@@ -90,7 +97,12 @@ AttentionArguments AttentionArguments::from(LayerArguments& arguments, Index wid
                          arguments.optional_size("kv_heads"),
                          arguments.optional_size("head_size"),
                          arguments.option("qkv_bias"),
-                         Rope::from(arguments)};
+                         Rope::from(arguments),
+                         arguments.optional_size("window"),
+                         arguments.optional_number("qk_norm", cli::kPositive),
+                         arguments.optional_number("query_scalar", cli::kPositive)};
+  if (own.window > 0 && !own.causal) refuse("window needs causal=true.");
+  if (own.query_scalar > 0 && own.qk_norm == 0) refuse("query_scalar needs qk_norm.");
   own.qkv_bias |= own.bias;
   if (own.kv_heads == 0) own.kv_heads = own.heads;
   if (own.heads % own.kv_heads != 0)
@@ -102,6 +114,14 @@ AttentionArguments AttentionArguments::from(LayerArguments& arguments, Index wid
   return own;
 }
 
+std::string AttentionArguments::later_arguments() const {
+  const auto if_set = [](const char* name, auto value) {
+    return value > 0 ? fmt::format(", {}={}", name, value) : "";
+  };
+  return rope.canonical_spec() + if_set("window", window) + if_set("qk_norm", qk_norm) +
+         if_set("query_scalar", query_scalar);
+}
+
 // The projections are nodes of the graph like any dense layer, so graph passes apply to them.
 Layers make_attention(const LayerSetup& setup) {
   check_sequence(setup.input);
@@ -110,7 +130,14 @@ Layers make_attention(const LayerSetup& setup) {
   const Shape qkv = with_last_axis(setup.input, (own.heads + 2 * own.kv_heads) * own.head_size);
   const Shape attended = with_last_axis(setup.input, own.heads * own.head_size);
   Layers layers;
-  layers.push_back(make_projection(setup.name + "/qkv", setup.input, qkv.back(), own.qkv_bias));
+  const Index keys = attended.back();  // Where they start.
+  const Index values = keys + own.kv_heads * own.head_size;
+  layers.push_back(
+      make_projection(setup.name + "/qkv", setup.input, qkv.back(), own.qkv_bias,
+                      {{"q", {0, keys}}, {"k", {keys, values}}, {"v", {values, qkv.back()}}}));
+  if (own.qk_norm > 0)
+    layers.push_back({make_head_norm(setup.name, qkv, own), setup.name + "/qk_norm",
+                      fmt::format("rmsnorm(eps={})", own.qk_norm)});
   if (own.rope.theta > 0)
     layers.push_back({make_rotary(qkv, own.heads + own.kv_heads, own.head_size, own.rope),
                       setup.name + "/rotary"});

@@ -24,6 +24,11 @@ class DropoutLayer : public Layer {
 
  private:
   void drop(const Pass& pass, ConstTensor in, Tensor out) const {
+    for (Index sample = pass.first_sample; const Range rows : pass.segments) {
+      pass.stream.run(ops::Dropout{in.row_range(rows).flat(), out.row_range(rows).flat(), rate_,
+                                   pass.key.with(number_), sample++});
+    }
+    if (!pass.segments.empty()) return;
     const Index size = size_of(output_shape());
     pass.stream.run(ops::Dropout{in.with_columns(size), out.with_columns(size), rate_,
                                  pass.key.with(number_), pass.first_sample});

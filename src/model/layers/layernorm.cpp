@@ -30,9 +30,10 @@ class LayerNormLayer : public Layer {
   }
 
   void backward(const LayerContext& context) override {
-    context.run(ops::LayerNormParameterGradients{context.input, moments(context),
-                                                 context.grad_output, gain_.gradient,
-                                                 bias_.gradient, context.pass.accumulate});
+    if (std::ranges::any_of(parameters_, &Parameter::is_trained))
+      context.run(ops::LayerNormParameterGradients{context.input, moments(context),
+                                                   context.grad_output, gain_.gradient,
+                                                   bias_.gradient, context.pass.accumulate});
     if (context.grad_input.empty()) return;
     context.run(ops::LayerNormBackward{context.input, gain_.values, moments(context),
                                        context.grad_output, context.grad_input,

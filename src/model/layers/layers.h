@@ -43,6 +43,7 @@ Layers make_dense(const LayerSetup& setup);
 Layers make_dropout(const LayerSetup& setup);
 Layers make_embedding(const LayerSetup& setup);
 Layers make_flatten(const LayerSetup& setup);
+Layers make_geglu(const LayerSetup& setup);
 Layers make_gelu(const LayerSetup& setup);
 Layers make_leaky_relu(const LayerSetup& setup);
 Layers make_rescale(const LayerSetup& setup);
@@ -62,7 +63,8 @@ Layers make_tanh(const LayerSetup& setup);
 Layers make_zeropad(const LayerSetup& setup);
 
 // Makes a dense layer that is part of another, such as attention's qkv projection.
-NamedLayer make_projection(const std::string& name, const Shape& input, Index units, bool bias);
+NamedLayer make_projection(const std::string& name, const Shape& input, Index units, bool bias,
+                           std::vector<Named<Range>> parts = {});
 
 // Passes values through unchanged, under the given shape.
 std::unique_ptr<Layer> make_view(Shape shape);

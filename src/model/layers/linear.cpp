@@ -40,6 +40,8 @@ class Linear : public Layer {
     }
   }
 
+  void name_parts(std::vector<Named<Range>> parts) { traits_.parts = std::move(parts); }
+
   void forward(const LayerContext& context) override {
     if (!is_one_pixel(traits_.window)) return context.run(convolution(context, Kind::kForward));
     context.multiply({.left = {input(context)},
@@ -120,8 +122,8 @@ class Linear : public Layer {
   Parameter bias_;
 };
 
-std::unique_ptr<Layer> dense_layer(const std::string& name, const Shape& input, Index units,
-                                   bool bias, const Parameter* tied = nullptr) {
+std::unique_ptr<Linear> dense_layer(const std::string& name, const Shape& input, Index units,
+                                    bool bias, const Parameter* tied = nullptr) {
   return std::make_unique<Linear>(name, with_last_axis(input, units),
                                   ops::Window{.channels = input.back()}, Shape{input.back(), units},
                                   bias, tied);
@@ -144,9 +146,11 @@ const Parameter* share_embedding(const LayerSetup& setup, Index units) {
 
 }  // namespace
 
-NamedLayer make_projection(const std::string& name, const Shape& input, Index units, bool bias) {
-  return {dense_layer(name, input, units, bias), name,
-          fmt::format("dense({}, bias={})", units, bias)};
+NamedLayer make_projection(const std::string& name, const Shape& input, Index units, bool bias,
+                           std::vector<Named<Range>> parts) {
+  std::unique_ptr<Linear> layer = dense_layer(name, input, units, bias);
+  layer->name_parts(std::move(parts));
+  return {std::move(layer), name, fmt::format("dense({}, bias={})", units, bias)};
 }
 
 Layers make_dense(const LayerSetup& setup) {

@@ -33,7 +33,7 @@ class LossLayer : public Layer {
       if (!values.empty()) context.run(ops::ReduceSum{ops::Summand::kValue, values, &total});
     };
     if (is_tree(settings_.kind)) return reduce_sum(context.input, pass.totals->loss);
-    const Index count = pass.samples * predictions_;
+    const Index count = pass.rows(predictions_, predictions_);
     const Range rows = pass.chunk.value_or(Range{0, count});
     score(context, rows);
     if (rows.end < count) return;

@@ -24,7 +24,8 @@ class PiecewiseLinearLayer : public Layer {
 
  private:
   void apply(const LayerContext& context, ConstTensor in, Tensor out, float offset) const {
-    const Index size = size_of(output_shape());
+    const Index size =
+        context.pass.segments.empty() ? size_of(output_shape()) : output_shape().back();
     const ConstTensor sign = traits_.keeps_input ? context.input.with_columns(size) : ConstTensor();
     context.run(ops::PiecewiseLinear{in.with_columns(size), out.with_columns(size), slope_, offset,
                                      sign, negative_slope_});

@@ -15,7 +15,8 @@ class PointwiseLayer : public Layer {
 
   // Each sample is one row, so that the kernel vectorises even if the last axis is short.
   void forward(const LayerContext& context) override {
-    const Index size = size_of(output_shape());
+    const Index size =
+        context.pass.segments.empty() ? size_of(output_shape()) : output_shape().back();
     const ops::Epilogue& epilogue = context.epilogue;
     context.run(
         ops::Pointwise{context.input.with_columns(size),
@@ -47,6 +48,15 @@ class Positions : public PointwiseLayer {
   }
 
   void forward(const LayerContext& context) override {
+    for (const Range rows : context.pass.segments) {
+      context.run(ops::Pointwise{context.input.row_range(rows),
+                                 context.output.row_range(rows),
+                                 {{},
+                                  context.epilogue.activation,
+                                  table_.values.row_range({0, rows.size()}),
+                                  context.epilogue.pre_activation.row_range(rows)}});
+    }
+    if (!context.pass.segments.empty()) return;
     LayerContext own = context;
     const std::optional<Index> position = context.pass.position;
     own.epilogue.bias = position ? Tensor() : used_part(table_.values);
@@ -57,6 +67,7 @@ class Positions : public PointwiseLayer {
   }
 
   void backward(const LayerContext& context) override {
+    if (!context.pass.segments.empty()) return backward_of_examples(context);
     LayerContext own = context;
     own.grad_bias = used_part(table_.gradient);
     const Tensor unused = table_.gradient.row_range({output_shape().front(), table_.shape.front()});
@@ -65,6 +76,17 @@ class Positions : public PointwiseLayer {
   }
 
  private:
+  void backward_of_examples(LayerContext context) const {
+    context.grad_bias = {};
+    context.epilogue_backward();
+    if (!context.pass.accumulate) context.run(ops::Zero{table_.gradient.bytes()});
+    for (const Range rows : context.pass.segments) {
+      const Tensor sums = table_.gradient.row_range({0, rows.size()});
+      context.run(ops::add(context.grad_output.row_range(rows), sums, sums));
+    }
+    announce_gradients(context.pass.gradient_ready);
+  }
+
   Tensor used_part(const Tensor& table) const {
     return table.row_range({0, output_shape().front()}).flat();
   }

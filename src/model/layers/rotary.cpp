@@ -50,6 +50,7 @@ class RotaryLayer : public Layer {
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(head_size_);
     const float plain = 1 / static_cast<float>(std::pow(rope_.theta, double{exponent}));
     if (rope_.factor == 0) return plain;
+    if (rope_.context == 0) return plain / static_cast<float>(rope_.factor);
     const double waves = static_cast<double>(rope_.context) * plain / (2 * std::numbers::pi);
     const double kept = std::clamp((waves - rope_.low) / (rope_.high - rope_.low), 0.0, 1.0);
     return static_cast<float>(plain * (kept + (1 - kept) / rope_.factor));
@@ -57,11 +58,16 @@ class RotaryLayer : public Layer {
 
   void turn(const LayerContext& context, const Tensor& qkv, bool backward) const {
     const Pass& pass = context.pass;
-    const Range positions = pass.position ? Range{*pass.position, *pass.position + pass.samples}
-                                          : Range{0, output_shape().front()};
-    context.run(ops::Rotary{qkv.column_range({0, heads_ * head_size_}),
-                            Tensor(angles_.span()).with_columns(head_size_).row_range(positions),
-                            backward});
+    const auto turn_rows = [&](Range rows, Range positions) {
+      context.run(ops::Rotary{qkv.block(rows, {0, heads_ * head_size_}),
+                              Tensor(angles_.span()).with_columns(head_size_).row_range(positions),
+                              backward});
+    };
+    if (pass.position)
+      return turn_rows({0, pass.samples}, {*pass.position, *pass.position + pass.samples});
+    pass.for_each_run(output_shape().front(), [&](Range rows, Index length) {
+      turn_rows(rows, {0, length});
+    });
   }
 
   Index heads_;
@@ -78,7 +84,8 @@ Rope Rope::from(LayerArguments& arguments) {
                   arguments.optional_number("rope_low", cli::kPositive),
                   arguments.optional_number("rope_high", cli::kPositive),
                   arguments.optional_size("rope_context")};
-  const bool scales = rope.factor > 0 || rope.low > 0 || rope.high > 0 || rope.context > 0;
+  if (rope.factor > 0 && rope.theta == 0) refuse("rope_factor needs rope.");
+  const bool scales = rope.low > 0 || rope.high > 0 || rope.context > 0;
   if (scales && (rope.theta == 0 || rope.factor == 0 || rope.low == 0 || rope.context == 0 ||
                  rope.high <= rope.low))
     refuse(
@@ -89,6 +96,7 @@ Rope Rope::from(LayerArguments& arguments) {
 
 std::string Rope::canonical_spec() const {
   if (factor == 0) return theta == 0 ? "" : fmt::format(", rope={}", theta);
+  if (context == 0) return fmt::format(", rope={}, rope_factor={}", theta, factor);
   return fmt::format(", rope={}, rope_factor={}, rope_low={}, rope_high={}, rope_context={}", theta,
                      factor, low, high, context);
 }

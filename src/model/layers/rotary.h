@@ -8,8 +8,9 @@ namespace lockstep {
 // The arguments of `attention` for rotary positions.
 struct Rope {
   double theta = 0;  // 0: there are none.
-  // Llama 3's scaling, if there is a factor. Waves that fit fewer than `low` times into `context`
-  // are slowed by it, those that fit more than `high` times are kept, and the rest are blended.
+  // A factor alone slows all waves. With the rest it is Llama 3's scaling: waves that fit fewer
+  // than `low` times into `context` are slowed by it, those that fit more than `high` times are
+  // kept, and the rest are blended.
   double factor = 0;
   double low = 0;
   double high = 0;

@@ -13,10 +13,11 @@ std::vector<bool> find_gradients(const Graph& graph, bool of_input) {
   return needed;
 }
 
-// A product reads its input only for the gradient of its weight.
+// A product reads its input only for the gradient of its weight or its adapter.
 SavedTensors::SavedTensors(const Node& node)
     : input(node.traits().keeps_input &&
-            (node.traits().weight == nullptr || node.traits().weight->is_trained())),
+            (node.traits().weight == nullptr || node.traits().has_adapter ||
+             node.traits().weight->is_trained())),
       output(node.traits().keeps_output ||
              (node.epilogue.activates() && is_monotonic(node.epilogue.activation))),
       pre_activation(!is_monotonic(node.epilogue.activation)) {}

@@ -95,6 +95,8 @@ void attend(const GraphSpec& spec, Tensors& all) {
         std::vector<double> scores(spec.causal ? query + 1 : all[GraphSpec::kKeys].sizes[2]);
         for (Index key = 0; key < std::ssize(scores); ++key)
           scores[key] = spec.scale * dot(own(GraphSpec::kQueries), of_key(GraphSpec::kKeys, key));
+        for (Index key = 0; spec.window > 0 && key <= query - spec.window; ++key)
+          scores[key] = -std::numeric_limits<double>::infinity();
         float& log_sum_exp = *own(GraphSpec::kLogSumExp);
         if (spec.kind == Kind::kAttention) {
           double total = 0;

@@ -1,4 +1,4 @@
-#include "src/supervise/process.h"
+#include "src/job/process.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -15,7 +15,7 @@
 
 #include "src/job/shared_errors.h"
 
-namespace lockstep::supervise {
+namespace lockstep {
 
 void sleep_seconds(double seconds) {
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
@@ -129,4 +129,4 @@ std::vector<Answer> ask_all(const std::vector<Words>& commands, double seconds) 
   return answers;
 }
 
-}  // namespace lockstep::supervise
+}  // namespace lockstep

@@ -9,7 +9,7 @@
 
 #include "io/file.h"
 
-namespace lockstep::supervise {
+namespace lockstep {
 
 using Words = std::vector<std::string>;
 
@@ -63,4 +63,4 @@ inline Answer ask(const Words& command, double seconds) {
 void sleep_seconds(double seconds);
 std::string environment(const char* name, const std::string& fallback = "");
 
-}  // namespace lockstep::supervise
+}  // namespace lockstep
