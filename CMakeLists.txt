@@ -29,6 +29,7 @@ if(LOCKSTEP_LIBRARY_ONLY)
 else()
   include(cmake/Dependencies.cmake)
   add_library(Highway::Highway ALIAS PkgConfig::Highway)
+  add_library(XxHash::XxHash ALIAS PkgConfig::XxHash)
 endif()
 include(cmake/Cuda.cmake)
 

@@ -22,6 +22,7 @@ dependencies:
   - xxhash
   - libunistring
   - oniguruma
+  - libcurl
   - jinja2
   - libjpeg-turbo
   - libpng

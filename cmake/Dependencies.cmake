@@ -16,6 +16,7 @@ pkg_check_modules(Zip REQUIRED IMPORTED_TARGET libzip>=1.5)
 pkg_check_modules(Pictures REQUIRED IMPORTED_TARGET libturbojpeg>=2.1 libpng>=1.6.32 libexif
                   libtiff-4>=4.1 libwebp libwebpdemux)
 pkg_check_modules(Magick REQUIRED GraphicsMagick>=1.3.35)
+find_path(CURL_INCLUDE_DIR curl/curl.h REQUIRED)  # The library is loaded when a store needs it.
 
 # Looks for the header beside the library first, so that two installations are never mixed.
 function(find_library_and_header prefix library header)

@@ -1,5 +1,5 @@
 add_library(lockstep_io STATIC
-  array.cpp checkpoint.cpp csv_dialect.cpp csv_records.cpp dates.cpp digest.cpp encoding.cpp file.cpp
+  array.cpp checkpoint.cpp csv_dialect.cpp csv_records.cpp dates.cpp encoding.cpp file.cpp
   file_watch.cpp folders.cpp formats.cpp hdf5.cpp hdf5_array.cpp hdf5_conventions.cpp id_columns.cpp
   idx.cpp json.cpp keras_file.cpp lease.cpp misplaced.cpp npy.cpp output_guard.cpp predictions.cpp
   safetensors.cpp scratch.cpp source.cpp table.cpp text_file.cpp token_file.cpp token_writer.cpp
@@ -8,7 +8,7 @@ add_library(lockstep_io STATIC
   pictures/tiff.cpp pictures/webp.cpp)
 target_link_libraries(lockstep_io
   PUBLIC lockstep_ops nlohmann_json::nlohmann_json
-  PRIVATE HDF5::HDF5 PkgConfig::XxHash PkgConfig::Zip PkgConfig::Pictures ZLIB::ZLIB Iconv::Iconv
+  PRIVATE HDF5::HDF5 PkgConfig::Zip PkgConfig::Pictures ZLIB::ZLIB Iconv::Iconv
   Boost::headers "${UNISTRING_LIBRARY}")
 target_include_directories(lockstep_io SYSTEM PRIVATE "${UNISTRING_INCLUDE_DIR}" ${Magick_INCLUDE_DIRS})
 

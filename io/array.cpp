@@ -7,8 +7,8 @@
 #include <limits>
 #include <utility>
 
-#include "io/digest.h"
 #include "io/file_watch.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 #include "ops/half.h"

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "io/digest.h"
 #include "io/source.h"
+#include "ops/base/digest.h"
 
 namespace lockstep::io {
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "io/digest.h"
 #include "io/hdf5.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "io/digest.h"
 #include "io/hdf5.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/tensor.h"
 

@@ -7,7 +7,7 @@
 
 #include <cerrno>
 
-#include "io/digest.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/base/machine.h"
 #include "ops/base/text.h"

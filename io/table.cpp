@@ -9,7 +9,7 @@
 
 #include "io/array.h"
 #include "io/csv_records.h"
-#include "io/digest.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/base/machine.h"
 #include "ops/base/text.h"

@@ -3,7 +3,7 @@ set(vector_sources
   cpu/packed_kernels.cpp cpu/reductions.cpp)
 add_library(lockstep_ops STATIC
   lowering.cpp meta_device.cpp op.cpp tensor.cpp
-  base/deadline.cpp base/machine.cpp base/shared_library.cpp base/text.cpp base/trace.cpp
+  base/deadline.cpp base/digest.cpp base/machine.cpp base/shared_library.cpp base/text.cpp base/trace.cpp
   base/watchdog.cpp
   cpu/attention.cpp cpu/bf16_matmul.cpp cpu/convolution.cpp cpu/convolution_plan.cpp
   cpu/device.cpp cpu/matmul.cpp cpu/node_products.cpp cpu/onednn.cpp cpu/packed_attention.cpp
@@ -15,7 +15,8 @@ if(LOCKSTEP_FUZZ)  # No parser calls them, and instrumenting them takes many min
 endif()
 target_link_libraries(lockstep_ops
   PUBLIC lockstep_options fmt::fmt
-  PRIVATE Boost::headers PkgConfig::Highway Dnnl::Dnnl OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers PkgConfig::Highway XxHash::XxHash Dnnl::Dnnl OpenMP::OpenMP_CXX
+  Threads::Threads ${CMAKE_DL_LIBS})
 
 # Programs link this, or the simulated GPU of the tests, which compiles the same kernels with g++.
 add_library(lockstep_gpu INTERFACE)

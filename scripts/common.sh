@@ -6,7 +6,7 @@ build=${LOCKSTEP_BUILD:-$root/build}
 
 build_packages=(g++ cmake ninja-build ccache pkg-config libopenmpi-dev openmpi-bin libhdf5-dev
   libdnnl-dev libhwy-dev libboost-program-options-dev libfmt-dev nlohmann-json3-dev zlib1g-dev
-  libxxhash-dev libzip-dev liblzf-dev libunistring-dev libonig-dev python3-jinja2
+  libxxhash-dev libzip-dev liblzf-dev libunistring-dev libonig-dev libcurl4-openssl-dev python3-jinja2
   libturbojpeg0-dev libpng-dev libexif-dev libtiff-dev libwebp-dev libgraphicsmagick1-dev)
 
 # Open MPI refuses root unless told twice, and in a container everyone is root.

@@ -5,7 +5,7 @@ add_library(lockstep_src STATIC
   checkpoint/saved_run.cpp checkpoint/saver.cpp checkpoint/slice_exchange.cpp
   commands/bench.cpp commands/chat.cpp commands/command.cpp commands/eval.cpp commands/export.cpp
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
-  commands/quantize.cpp commands/report.cpp commands/selftest.cpp commands/supervise.cpp
+  commands/quantize.cpp commands/replay.cpp commands/report.cpp commands/selftest.cpp commands/supervise.cpp
   commands/tokenize.cpp commands/train.cpp
   convert/export.cpp
   convert/huggingface/architecture.cpp convert/huggingface/config.cpp convert/huggingface/export.cpp
@@ -57,11 +57,11 @@ add_library(lockstep_src STATIC
   optim/muon.cpp optim/optimizer.cpp optim/rate_schedule.cpp
   supervise/host_file.cpp supervise/launch.cpp supervise/slurm.cpp
   supervise/supervisor.cpp
-  sync/average.cpp sync/exchange_plan.cpp sync/gather.cpp sync/outer_loop.cpp sync/partition_plan.cpp
-  sync/reducer.cpp sync/round_reports.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
+  sync/exchange_plan.cpp sync/gather.cpp sync/host_weights.cpp sync/outer_loop.cpp sync/partition_plan.cpp
+  sync/reducer.cpp sync/round_reports.cpp sync/rounds.cpp sync/touched_rows.cpp sync/vote.cpp sync/worker.cpp
   train/definition.cpp train/flags.cpp train/initial_model.cpp train/loop.cpp
-  train/memory.cpp train/overview.cpp train/resolve.cpp train/resume.cpp train/sampler.cpp train/starting_point.cpp train/trainer.cpp
-  train/train.cpp)
+  train/memory.cpp train/overview.cpp train/replay.cpp train/resolve.cpp train/resume.cpp
+  train/sampler.cpp train/site.cpp train/starting_point.cpp train/trainer.cpp train/train.cpp)
 # The helper that renders chats is part of the program, so that no installation can lack it.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS data/examples/render.py)
 file(READ data/examples/render.py script)

@@ -4,7 +4,8 @@ add_library(lockstep_test_support OBJECT support/backends.cpp)
 target_link_libraries(lockstep_test_support PUBLIC lockstep_ops GTest::gmock_main PkgConfig::Highway)
 
 add_library(lockstep_collective_tests OBJECT
-  collectives/communicator_test.cpp collectives/executor_test.cpp collectives/schedule_test.cpp)
+  collectives/communicator_test.cpp collectives/executor_test.cpp collectives/outer_test.cpp
+  collectives/schedule_test.cpp)
 target_link_libraries(lockstep_collective_tests PUBLIC lockstep_collectives lockstep_test_support)
 
 add_library(lockstep_unit_tests OBJECT
@@ -71,7 +72,7 @@ foreach(file IN LISTS program_tests)
 endforeach()
 
 # The longest start first, so that no core is left idle at the end.
-set_tests_properties(gpu cluster faults networks same_bits language interruptions kernel_resources
+set_tests_properties(gpu cluster faults networks same_bits language interruptions sites kernel_resources
                      PROPERTIES COST 100)
 
 set(LOCKSTEP_PYTORCH "" CACHE FILEPATH "A Python with torch, as install_pytorch in scripts/common.sh makes it")

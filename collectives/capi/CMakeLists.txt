@@ -1,9 +1,14 @@
-# liblockstep compiles the trainer's own schedules and codecs again, without the rest of it.
+# liblockstep compiles the trainer's own schedules, codecs and outer loop again, without the rest of it.
 set(sources
-  collectives/capi/lockstep.cpp collectives/capi/self_check.cpp
+  collectives/capi/lockstep.cpp collectives/capi/outer.cpp collectives/capi/self_check.cpp
   collectives/all_to_all.cpp collectives/communicator.cpp collectives/executor.cpp
   collectives/method.cpp collectives/process_group.cpp collectives/schedule.cpp
   collectives/shared_allreduce.cpp
+  collectives/outer/exchange.cpp collectives/outer/folder_store.cpp collectives/outer/group_exchange.cpp
+  collectives/outer/layout.cpp collectives/outer/loop.cpp collectives/outer/objects.cpp
+  collectives/outer/s3_store.cpp collectives/outer/sparse.cpp collectives/outer/store.cpp
+  collectives/outer/store_exchange.cpp collectives/outer/stored_run.cpp
+  ops/base/digest.cpp ops/base/shared_library.cpp
   collectives/schedules/builder.cpp collectives/schedules/butterfly.cpp
   collectives/schedules/direct.cpp collectives/schedules/hierarchical.cpp
   collectives/schedules/ring.cpp collectives/schedules/tree.cpp
@@ -19,7 +24,9 @@ add_library(lockstep_c_objects OBJECT ${sources})
 set_source_files_properties("${PROJECT_SOURCE_DIR}/ops/cpu/codecs.cpp" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(lockstep_c_objects PUBLIC .)
 target_link_libraries(lockstep_c_objects
-  PRIVATE lockstep_options fmt::fmt-header-only Highway::Highway Threads::Threads)
+  PRIVATE lockstep_options fmt::fmt-header-only Highway::Highway nlohmann_json::nlohmann_json
+  XxHash::XxHash Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(lockstep_c_objects SYSTEM PRIVATE "${CURL_INCLUDE_DIR}")
 
 add_library(lockstep_c SHARED)
 target_link_libraries(lockstep_c PRIVATE lockstep_c_objects)

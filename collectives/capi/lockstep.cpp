@@ -1,6 +1,7 @@
 #include "collectives/capi/lockstep.h"
 
 #include "collectives/capi/self_check.h"
+#include "collectives/capi/status.h"
 #include "collectives/communicator.h"
 #include "collectives/tensor_codec.h"
 #include "ops/codec_device.h"
@@ -20,30 +21,16 @@ constexpr std::array kApiCodecs{Codec::kFp32,    Codec::kFp16,   Codec::kBf16,
 
 thread_local std::string last_api_error;
 
-template <class Work>
-lockstep_status status_of(const Work& work) {
-  try {
-    work();
-    return LOCKSTEP_OK;
-  } catch (const std::exception& error) {
-    last_api_error = error.what();
-    const auto* own = dynamic_cast<const Error*>(&error);
-    return own != nullptr && own->status() == ExitStatus::kBadInput ? LOCKSTEP_INVALID
-                                                                    : LOCKSTEP_FAILED;
-  }
-}
-
 bool is_known(lockstep_codec codec) { return static_cast<size_t>(codec) < kApiCodecs.size(); }
 
 Reduction reduction_of(const lockstep_tensor* tensor) {
   constexpr size_t kMostValues = size_t{1} << 40;
   if (tensor == nullptr || (tensor->values == nullptr && tensor->count > 0))
     refuse("a tensor or its values are null.");
-  if (!is_known(tensor->codec)) refuse("there is no codec {}.", static_cast<int>(tensor->codec));
   if (tensor->count > kMostValues) refuse("a tensor cannot have {} values.", tensor->count);
   const Floats values(tensor->values, tensor->count);
   // `direct` adds in the order of the ranks, wherever a value lies in its tensor or its call.
-  return {{Algorithm::kDirect, kApiCodecs[tensor->codec]}, values, values, Key(tensor->key)};
+  return {{Algorithm::kDirect, codec_of(tensor->codec)}, values, values, Key(tensor->key)};
 }
 
 std::unique_ptr<Stream> enter(lockstep_comm* comm, void* stream) {
@@ -61,17 +48,47 @@ AllToAll exchange_of(const lockstep_group& group, const CodecDevice& device) {
   return {[group, &device](ConstBytes send, std::span<const size_t> send_bytes, Bytes receive,
                            std::span<const size_t> receive_bytes, Stream& stream) {
             if (group.size == 1) return;
-            const int code =
-                group.all_to_all(group.context, send.data(), send_bytes.data(), receive.data(),
-                                 receive_bytes.data(), device.handle_of(stream));
-            if (code != 0)
-              fail("on rank {} of {}, the exchange failed with code {}.", group.rank, group.size,
-                   code);
+            call_all_to_all(group, send, send_bytes.data(), receive, receive_bytes.data(),
+                            device.handle_of(stream));
           },
           group.takes_device_memory != 0 ? Memory::kDevice : Memory::kHost};
 }
 
 }  // namespace
+
+lockstep_status status_of(const std::function<void()>& work) {
+  try {
+    work();
+    return LOCKSTEP_OK;
+  } catch (const std::exception& error) {
+    last_api_error = error.what();
+    const auto* own = dynamic_cast<const Error*>(&error);
+    const ExitStatus status = own != nullptr ? own->status() : ExitStatus::kFailed;
+    return status == ExitStatus::kBadInput  ? LOCKSTEP_INVALID
+           : status == ExitStatus::kStopped ? LOCKSTEP_ABSENT
+                                            : LOCKSTEP_FAILED;
+  }
+}
+
+Codec codec_of(lockstep_codec codec) {
+  if (!is_known(codec)) refuse("there is no codec {}.", static_cast<int>(codec));
+  return kApiCodecs[codec];
+}
+
+void check_group(const lockstep_group& group) {
+  if (group.rank < 0 || group.rank >= group.size)
+    refuse("a group of {} has no rank {}.", group.size, group.rank);
+  if (group.size > 1 && group.all_to_all == nullptr) refuse("the group has no all_to_all.");
+}
+
+void call_all_to_all(const lockstep_group& group, ConstBytes send, const size_t* send_bytes,
+                     Bytes receive, const size_t* receive_bytes, void* stream) {
+  const int code = group.all_to_all(group.context, send.data(), send_bytes, receive.data(),
+                                    receive_bytes, stream);
+  if (code != 0)
+    fail("on rank {} of {}, the exchange failed with code {}.", group.rank, group.size, code);
+}
+
 }  // namespace lockstep
 
 int lockstep_api_version() { return LOCKSTEP_API_VERSION; }
@@ -84,9 +101,7 @@ lockstep_status lockstep_create(const lockstep_group* group, int device, lockste
     if (group == nullptr || comm == nullptr)
       refuse("the group or the place for the communicator is null.");
     *comm = nullptr;
-    if (group->rank < 0 || group->rank >= group->size)
-      refuse("a group of {} has no rank {}.", group->size, group->rank);
-    if (group->size > 1 && group->all_to_all == nullptr) refuse("the group has no all_to_all.");
+    check_group(*group);
     auto made = std::make_unique<lockstep_comm>();
     made->device =
         device == LOCKSTEP_HOST ? make_cpu_codec_device() : make_cuda_codec_device(device);

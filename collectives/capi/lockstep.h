@@ -1,6 +1,6 @@
-/* Lockstep's allreduce, for any program. docs/library.md describes it.
+/* Lockstep's allreduce and its outer loop, for any program. docs/library.md describes them.
  *
- * No function prints or ends the process. A communicator may be used by one thread at a time. */
+ * No function prints or ends the process. A handle may be used by one thread at a time. */
 #ifndef LOCKSTEP_H
 #define LOCKSTEP_H
 
@@ -13,13 +13,14 @@ extern "C" {
 #endif
 
 /* Later versions only add to this API. */
-#define LOCKSTEP_API_VERSION 2
+#define LOCKSTEP_API_VERSION 3
 int lockstep_api_version(void);
 
 typedef enum {
   LOCKSTEP_OK = 0,
-  LOCKSTEP_FAILED = 1, /* The exchange or the device failed. Destroy the communicator. */
-  LOCKSTEP_INVALID = 2 /* An argument is wrong, and nothing was done. */
+  LOCKSTEP_FAILED = 1,  /* The exchange or the device failed. Destroy the communicator. */
+  LOCKSTEP_INVALID = 2, /* An argument is wrong, and nothing was done. */
+  LOCKSTEP_ABSENT = 3   /* A site or a store has not answered in time. Trying again may succeed. */
 } lockstep_status;
 
 /* Why this thread's last call that failed did so. */
@@ -93,6 +94,103 @@ lockstep_status lockstep_encode(lockstep_comm* comm, const lockstep_tensor* tens
                                 void* stream);
 lockstep_status lockstep_decode(lockstep_comm* comm, const void* wire,
                                 const lockstep_tensor* tensor, void* stream);
+
+/* The outer loop of local steps, for one worker. It works in host memory.
+ *
+ * Write the first weights to LOCKSTEP_SHARED, join, and wait. Then for each round: write the
+ * worker's weights to LOCKSTEP_SENT, start, train on, wait, and merge. */
+typedef struct lockstep_outer lockstep_outer;
+
+typedef enum {
+  LOCKSTEP_WEIGHT = 0,
+  LOCKSTEP_EMBEDDING = 1, /* It takes at least 4 bits of a dense codec. */
+  LOCKSTEP_TABLE = 2,     /* At least 16. */
+  LOCKSTEP_STATISTICS = 3 /* Not trained. They travel exactly, and take the plain mean. */
+} lockstep_role;
+
+typedef struct {
+  const char* name;
+  const int64_t* shape;
+  size_t axes;
+  lockstep_role role;
+} lockstep_parameter;
+
+typedef struct {
+  const char* name;
+  const char* value;
+} lockstep_setting;
+
+typedef struct {
+  /* All workers must have these alike. */
+  const lockstep_parameter* parameters;
+  size_t parameter_count;
+  const lockstep_setting* settings; /* Whatever else of the caller's must agree. */
+  size_t setting_count;
+  lockstep_codec codec;
+  double sparse_share; /* If it is not 0, the sparse codec takes the place of `codec`. */
+  double rate;         /* These two are of the outer Nesterov step. */
+  double momentum;
+  uint64_t seed;
+
+  /* The workers are the ranks of this group, whose all_to_all is called on another thread, with
+   * host memory. If it is null, they are sites. */
+  const lockstep_group* group;
+  const char* store; /* A folder, or s3://BUCKET/PREFIX. */
+  int sites;
+  int site;
+  int min_sites; /* With so many, a round closes after `wait`. 0 stands for all. */
+  double wait;   /* In seconds, for the store and for other sites. */
+
+  int threads;
+} lockstep_outer_options;
+
+lockstep_status lockstep_outer_create(const lockstep_outer_options* options,
+                                      lockstep_outer** outer);
+void lockstep_outer_destroy(lockstep_outer* outer);
+
+/* With the round's number, these arrays are all of the state. In each, the parameters follow each
+ * other with no gaps. Leave them alone from a call that starts work until it has been waited for.
+ */
+typedef enum {
+  LOCKSTEP_SHARED = 0,
+  LOCKSTEP_MOMENTUM = 1,
+  LOCKSTEP_SENT = 2,
+  LOCKSTEP_REMAINDER = 3 /* Null unless the codec is sparse. */
+} lockstep_array;
+float* lockstep_outer_array(lockstep_outer* outer, lockstep_array array);
+
+typedef struct {
+  int is_busy;   /* If so, the next three are those of an earlier call. */
+  int64_t round; /* The last that has moved the shared weights. It may jump under min_sites. */
+  int has_ended; /* That round was the last of every worker. */
+  char run[33];  /* A digest that stands for the run, once the worker has joined. */
+  uint64_t bytes_sent;
+  uint64_t bytes_received;
+  const char* note; /* For the user, or empty. It lasts until the next call. */
+} lockstep_outer_state;
+
+/* These two return at once, and leave their outcome to lockstep_outer_wait.
+ *
+ * Joining refuses a worker that differs from the others, and names the difference. `run` is null
+ * for a new run, and otherwise it and `round` are those of the state that was loaded. If a site
+ * computes a round again with another result, that is refused, unless `repeats` is set: then what
+ * it had put stands. */
+lockstep_status lockstep_outer_join(lockstep_outer* outer, const char* run, int64_t round,
+                                    int repeats);
+/* `samples` weights the update. A worker that has set `is_last` goes on with rounds of 0 samples
+ * until the run has ended. */
+lockstep_status lockstep_outer_start(lockstep_outer* outer, int64_t samples, int is_last);
+
+/* Waits for up to so many seconds. If a round has failed, the state is as it was before it, and a
+ * site may start it again. `state` is filled in either way. */
+lockstep_status lockstep_outer_wait(lockstep_outer* outer, double seconds,
+                                    lockstep_outer_state* state);
+/* Gives up what waits for a store. A group's round is waited for. */
+void lockstep_outer_cancel(lockstep_outer* outer);
+
+/* values = values - sent + shared, for `count` of the worker's weights from index `first` on. */
+lockstep_status lockstep_outer_merge(lockstep_outer* outer, size_t first, float* values,
+                                     size_t count);
 
 #ifdef __cplusplus
 }

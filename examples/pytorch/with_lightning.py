@@ -9,12 +9,6 @@ import torch
 from torch import nn
 
 
-class Lockstep(lightning.Callback):
-    def on_train_start(self, trainer: lightning.Trainer, module: nn.Module) -> None:
-        self.state = lockstep.torch.register(trainer.strategy.model)
-        self.state.step = trainer.global_step
-
-
 class Mirror(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
@@ -28,10 +22,10 @@ class Mirror(lightning.LightningModule):
 
 
 lightning.seed_everything(0)
-callback = Lockstep()
+callback = lockstep.lightning.HookCallback()
 trainer = lightning.Trainer(
     strategy="ddp",
-    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    devices=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
     max_steps=int(sys.argv[1]),
     callbacks=[callback],
     logger=False,
@@ -39,4 +33,5 @@ trainer = lightning.Trainer(
 data = torch.utils.data.DataLoader(torch.randn(256, 64), batch_size=32)
 trainer.fit(Mirror(), data, ckpt_path="last.ckpt" if os.path.exists("last.ckpt") else None)
 trainer.save_checkpoint("last.ckpt")
-trainer.print(f"step {callback.state.step}, {callback.state.bytes_sent} bytes sent")
+if callback.state:
+    trainer.print(f"step {callback.state.step}, {callback.state.bytes_sent} bytes sent")

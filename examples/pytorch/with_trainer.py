@@ -2,20 +2,10 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import lockstep
 import torch
 import transformers
-
-
-class Lockstep(transformers.TrainerCallback):
-    def __init__(self, trainer: transformers.Trainer) -> None:
-        self.trainer = trainer
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        self.state = lockstep.torch.register(self.trainer.model_wrapped)
-        self.state.step = state.global_step
 
 
 transformers.set_seed(0)
@@ -25,8 +15,8 @@ arguments = transformers.TrainingArguments(
     "out", max_steps=int(sys.argv[1]), use_cpu=not torch.cuda.is_available(), report_to="none"
 )
 trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=texts)
-callback = Lockstep(trainer)
+callback = lockstep.transformers.HookCallback(trainer)
 trainer.add_callback(callback)
 trainer.train(resume_from_checkpoint=any(Path("out").glob("checkpoint-*")))
-if trainer.is_world_process_zero():
+if callback.state and trainer.is_world_process_zero():
     print(f"step {callback.state.step}, {callback.state.bytes_sent} bytes sent")

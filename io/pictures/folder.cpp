@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "io/digest.h"
 #include "io/encoding.h"
 #include "io/folders.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/base/text.h"
 

@@ -166,26 +166,34 @@ class Exchange:
                     buffers = self.on_gpu(receive, sum(back)), self.on_gpu(send, sum(out))
                     dist.all_to_all_single(*buffers, back, out, self.group)
             else:
-                requests = self.post(self.group.recv, receive, back)
-                for request in requests + self.post(self.group.send, send, out):
+                group = self.group
+                requests = [
+                    group.recv([part], peer, TAG) for peer, part in parts_by_peer(receive, back)
+                ]
+                requests += [
+                    group.send([part], peer, TAG) for peer, part in parts_by_peer(send, out)
+                ]
+                for request in requests:
                     request.wait()
         except BaseException as error:  # noqa: BLE001  (It cannot pass through C.)
             self.failure = error
             return 1
         return 0
 
-    def post(self, call: Any, address: int, sizes: list[int]) -> list[Any]:
-        return [
-            call([on_host(address + end - size, size)], peer, TAG)
-            for peer, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
-            if size > 0
-        ]
-
     def on_gpu(self, address: int, size: int) -> torch.Tensor:
         if size == 0:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
         array = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=self.device)
+
+
+def parts_by_peer(address: int, sizes: list[int]) -> list[tuple[int, torch.Tensor]]:
+    """The host memory of an all_to_all, for each peer that has any."""
+    return [
+        (peer, on_host(address + end - size, size))
+        for peer, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
+        if size > 0
+    ]
 
 
 def on_host(address: int, size: int) -> torch.Tensor:

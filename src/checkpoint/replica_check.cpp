@@ -14,7 +14,7 @@ io::NamedArray array_on_device(const StateTensor& tensor, Stream& stream) {
 }
 
 std::string replica_digest(const StateDict& state, Stream& stream) {
-  io::Digest digest;
+  Digest digest;
   for (const StateTensor& tensor : state) {
     const Tensor common = tensor.slices.empty() ? Tensor(tensor.values) : tensor.narrow;
     if (!tensor.path.starts_with("model/") || common.empty()) continue;

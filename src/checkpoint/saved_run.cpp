@@ -42,6 +42,18 @@ Method method_in(const Json& json) {
           static_cast<int>(count_in(json.at("fixed_shards"), 0, Index{1} << 24))};
 }
 
+SiteState site_in(const Json& json) {
+  SiteState site{json.at("run"), count_in(json.at("round"), 0), json.at("is_open")};
+  for (const Json& one : json.at("sites")) {
+    Attendance& own = site.sites.emplace_back(Attendance{count_in(one.at("rounds"), 0),
+                                                         count_in(one.at("samples"), 0),
+                                                         count_in(one.at("samples_left_out"), 0)});
+    for (const Json& rounds : one.at("absent_in"))
+      own.absences.push_back({count_in(rounds.at(0), 1), count_in(rounds.at(1), 1) + 1});
+  }
+  return site;
+}
+
 SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
   const Json data = json_in(checkpoint, "data");
   data.at("digests").get_to(run.digests);
@@ -54,6 +66,8 @@ SavedRun parse_run(const io::Checkpoint& checkpoint, SavedRun run) {
   position.at("best_loss").get_to(run.state.best_loss);
   run.state.has_final_average = position.value("has_final_average", false);
   run.state.owes_validation = position.value("owes_validation", false);
+
+  if (position.contains("site")) run.site = site_in(position["site"]);
 
   const Json origin = json_in(checkpoint, "origin");
   run.origin = {origin.at("version"), origin.at("build"), origin.at("device"),
@@ -84,14 +98,32 @@ std::vector<WorkerPart> worker_parts_of(const io::Checkpoint& checkpoint) {
 void put_position(io::Checkpoint& part, const WorkerPosition& position) {
   Json json = counters_json(position);
   json["merges_at"] = position.merges_at;
+  json["samples"] = position.samples;
+  json["sent_samples"] = position.sent_samples;
   put_json(part, "position", json);
 }
 
 WorkerPosition position_in(const io::Checkpoint& part) {
   return unless_damaged(part, [&] {
     const Json json = json_in(part, "position");
-    return WorkerPosition{counters_in(json), count_in(json.at("merges_at"), 0), true};
+    return WorkerPosition{counters_in(json), count_in(json.at("merges_at"), 0), true,
+                          count_in(json.value("samples", Json(0)), 0),
+                          count_in(json.value("sent_samples", Json(0)), 0)};
   });
+}
+
+Json attendance_json(const SiteState& site) {
+  Json sites = Json::array();
+  for (const Attendance& own : site.sites) {
+    Json absences = Json::array();
+    for (const Range rounds : own.absences) absences.push_back({rounds.begin, rounds.end - 1});
+    sites.push_back({{"site", sites.size()},
+                     {"rounds", own.rounds},
+                     {"samples", own.samples},
+                     {"samples_left_out", own.samples_left_out},
+                     {"absent_in", absences}});
+  }
+  return sites;
 }
 
 void SavedRun::write_to(io::Checkpoint& checkpoint) const {
@@ -104,6 +136,11 @@ void SavedRun::write_to(io::Checkpoint& checkpoint) const {
   for (const auto& [name, counter] : kCounters) counters[std::string(name)] = state.*counter;
   if (state.has_final_average) counters["has_final_average"] = true;
   if (state.owes_validation) counters["owes_validation"] = true;
+  if (!site.run.empty())
+    counters["site"] = {{"run", site.run},
+                        {"round", site.round},
+                        {"is_open", site.is_open},
+                        {"sites", attendance_json(site)}};
   put_json(checkpoint, "position", counters);
   put_json(checkpoint, "origin",
            {{"version", origin.version},

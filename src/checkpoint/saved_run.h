@@ -3,7 +3,9 @@
 #include <map>
 #include <set>
 
+#include "src/checkpoint/saved_json.h"
 #include "src/checkpoint/saved_model.h"
+#include "src/sync/site_state.h"
 #include "src/sync/worker.h"
 
 namespace lockstep {
@@ -26,12 +28,15 @@ std::vector<WorkerPart> worker_parts_of(const io::Checkpoint& checkpoint);
 void put_position(io::Checkpoint& part, const WorkerPosition& position);
 WorkerPosition position_in(const io::Checkpoint& part);
 
+Json attendance_json(const SiteState& site);  // A list, by site.
+
 // All of a checkpoint but its arrays. docs/checkpoints.md describes how it is stored.
 struct SavedRun : SavedModel {
   std::map<std::string, std::string> digests;  // Of the data files, by the flag that names them.
   Index train_samples = 0;                     // In an epoch.
   ExchangePlan plan;
   TrainState state;
+  SiteState site;
   Origin origin;
   std::vector<WorkerPart> worker_parts;
   std::set<std::string> config_keys;  // The flags that its config file gave.

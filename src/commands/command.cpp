@@ -19,6 +19,7 @@ struct Entry {
 constexpr std::array kCommands{
     Entry{"train", run_train, "Train a model, or resume a run."},
     Entry{"supervise", run_supervise, "Launch a run on a cluster, and restart it after a loss."},
+    Entry{"replay", run_replay, "Rebuild the model of a run across sites from its store."},
     Entry{"eval", run_eval, "Score a checkpoint on labelled samples."},
     Entry{"predict", run_predict, "Give classes or values for new samples."},
     Entry{"generate", run_generate, "Write text with a language model."},
@@ -55,6 +56,7 @@ bool asks_for_help(const std::string& argument) {
 }
 
 void check_not_misplaced(std::string_view flag, const cli::Value& value) {
+  if (value.is_store || (value.takes_safetensors && value.show().ends_with(".safetensors"))) return;
   if (value.takes_model_folder && io::is_huggingface_folder(value.show())) return;
   if (value.takes_pictures && io::holds_pictures(value.show())) return;
   if (const std::string what = io::describe_misplaced(value.show()); !what.empty())

@@ -24,7 +24,8 @@ class CommandLine : public cli::Flags {
 // Every rank calls the same subcommand.
 using Command = ExitStatus(Job& job, CommandLine& flags);
 Command run_bench, run_chat, run_eval, run_export, run_generate, run_import, run_inspect,
-    run_predict, run_quantize, run_report, run_selftest, run_supervise, run_tokenize, run_train;
+    run_predict, run_quantize, run_replay, run_report, run_selftest, run_supervise, run_tokenize,
+    run_train;
 
 // Runs the subcommand that the first argument names.
 ExitStatus run_command(Job& job, cli::Arguments arguments);

@@ -106,7 +106,7 @@ std::uint64_t ArrayDataset::fingerprint(Index in_file) const {
   thread_local std::vector<float> values;
   values.resize(inputs().sample_size());
   inputs().read(in_file, values);
-  return io::hash_of(std::as_bytes(std::span(values)));
+  return hash_of(std::as_bytes(std::span(values)));
 }
 
 Index ArrayDataset::samples_in_block() const {

@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "io/digest.h"
 #include "io/encoding.h"
 #include "io/folders.h"
 #include "io/token_writer.h"
+#include "ops/base/digest.h"
 #include "ops/base/error.h"
 #include "ops/random.h"
 #include "src/data/data_kind.h"
@@ -224,7 +224,7 @@ void Corpus::read_words(const std::vector<io::Path>& files, const TextSettings& 
       counts.push_back(0);
     }
     ++counts[tokens_.emplace_back(entry->second)];
-    add_to_document(io::hash_of(word));
+    add_to_document(hash_of(word));
   };
   kinds_ = kWordData;
   for (const io::Path& file : files) {
@@ -249,7 +249,7 @@ void Corpus::read_words(const std::vector<io::Path>& files, const TextSettings& 
 
 std::string Corpus::digest() const {
   if (mapped_) return mapped_->digest();
-  io::Digest digest;
+  Digest digest;
   for (const std::string& word : vocabulary_->words()) digest.add(word).add("\n");
   if (has_examples()) digest.add(std::as_bytes(std::span(is_counted_)));
   return digest.add(std::as_bytes(std::span(tokens_))).hex();

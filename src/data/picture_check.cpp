@@ -65,7 +65,7 @@ void refuse_damaged(const io::PictureFolder& folder) {
 void check_pictures(const Job& job, DataFiles& files, bool labelled, int threads) {
   if (files.inputs.empty()) return;
   std::shared_ptr<io::PictureFolder> folder;
-  io::Digest names;
+  Digest names;
   run_and_share_errors(job, [&] {
     if (!io::holds_pictures(files.inputs)) return;
     folder = std::make_shared<io::PictureFolder>(files.inputs, labelled);

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "io/digest.h"
 #include "io/encoding.h"
+#include "ops/base/digest.h"
 #include "src/data/resize.h"
 
 namespace lockstep {
@@ -134,7 +134,7 @@ std::optional<io::Path> PictureDataset::first_transparent() const {
 }
 
 std::string PictureDataset::digest() const {
-  io::Digest digest;
+  Digest digest;
   for (const std::string& name : classes()) digest.add(name).add("/");
   for (size_t file = 0; file < folder_->files.size(); ++file)
     digest.add(

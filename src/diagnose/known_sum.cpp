@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "io/digest.h"
+#include "ops/base/digest.h"
 
 namespace lockstep {
 namespace {
@@ -44,7 +44,7 @@ double KnownSum::error_of(Communicator& communicator, const Method& method, Floa
   const bool votes = method.codec == Codec::kVote;
   double errors = 0;
   double power = 0;
-  io::Digest digest;
+  Digest digest;
   for (Index begin = 0; begin < length; begin += kPiece) {
     const std::vector<float> piece =
         read_back(stream_, values.subspan(begin, std::min(kPiece, length - begin)));

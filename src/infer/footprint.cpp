@@ -13,6 +13,7 @@ using Parts = std::vector<std::pair<double, std::string>>;
 Parts host_parts(const Footprint& footprint) {
   return {{footprint.program, "the program and its data"},
           {footprint.staging, "staging"},
+          {footprint.outer_loop, "local steps"},
           {footprint.save, "a save on rank 0"}};
 }
 

@@ -14,18 +14,19 @@ struct Footprint {
   // On its device.
   double weights = 0;
   double gradients = 0;
-  double optimizer = 0;    // With the state of local steps.
+  double optimizer = 0;
   double activations = 0;  // With the batches, and what layers hold.
   double workspace = 0;    // With the padded copies of matrices.
   double exchange = 0;
   // On the host.
   double program = 0;  // What the process already holds: its code, and the data that it has read.
   double staging = 0;  // The buffers through which batches and messages reach the device.
-  double save = 0;     // Only on the leader.
+  double outer_loop = 0;
+  double save = 0;  // Only on the leader.
 
   double state() const { return weights + gradients + optimizer; }
   double on_device() const { return state() + activations + workspace + exchange; }
-  double on_host() const { return program + staging + save; }
+  double on_host() const { return program + staging + outer_loop + save; }
 };
 
 // Takes a model through passes on a meta device, to learn its memory and its ops at no cost.

@@ -42,6 +42,12 @@ struct Value {
   bool takes_model_folder = false;  // That of a Hugging Face model.
   bool takes_pictures = false;
   bool is_single = false;  // Giving it twice is refused, since people would mean both.
+  bool is_store = false;   // A folder, or a URL.
+  bool takes_safetensors = false;
+
+  bool is_local_path(std::string_view text) const {
+    return is_path && !(is_store && text.find("://") != std::string_view::npos);
+  }
 };
 
 Value whole(Index& target, Index least, Index most = kLargestCount, std::string placeholder = "N");

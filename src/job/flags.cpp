@@ -194,7 +194,7 @@ void Flags::read_config(const io::Path& path, const std::set<std::string>& overr
       refuse("{}: {} is set twice.", path.string(), key);
     if (overridden.contains(key)) continue;
     std::string text = unquoted(option.value.front());
-    if (flag.value.is_path && !text.empty()) text = path.parent_path() / text;
+    if (flag.value.is_local_path(text) && !text.empty()) text = path.parent_path() / text;
     flag.set(text, fmt::format("{}: {}", path.string(), key));
     flag.source = Source::kConfig;
   }

@@ -2,7 +2,7 @@
 
 #include <link.h>
 
-#include "io/digest.h"
+#include "ops/base/digest.h"
 
 namespace lockstep {
 
@@ -10,13 +10,13 @@ std::string version() { return LOCKSTEP_VERSION; }
 
 // The linker leaves a digest of the whole program in its notes, which stripping does not change.
 std::string build_digest() {
-  io::Digest digest;
+  Digest digest;
   const auto add_notes = [](dl_phdr_info* program, size_t /*size*/, void* erased) {
     for (const auto& segment : std::span(program->dlpi_phdr, program->dlpi_phnum)) {
       if (segment.p_type != PT_NOTE) continue;
       // NOLINTNEXTLINE(performance-no-int-to-ptr): the loader gives addresses as numbers.
       const auto* notes = reinterpret_cast<const std::byte*>(program->dlpi_addr + segment.p_vaddr);
-      static_cast<io::Digest*>(erased)->add(ConstBytes(notes, segment.p_memsz));
+      static_cast<Digest*>(erased)->add(ConstBytes(notes, segment.p_memsz));
     }
     return 1;  // The program comes first; skip the libraries.
   };

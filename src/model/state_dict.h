@@ -21,7 +21,7 @@ struct StateTensor {
   std::string path;  // Its name in a checkpoint, such as optimizer/mean/dense_1/weight.
   std::vector<Index> shape;
   Range range;    // The values of the flattened tensor that this entry stands for.
-  Floats values;  // On the device. Empty if they belong to the shard of another rank.
+  Floats values;  // On the device or the host. Empty if they belong to the shard of another rank.
   int shard = kAll;
   IfAbsent if_absent = IfAbsent::kRefuse;
   int worker = kAll;  // Only that worker's ranks list the entry, and each worker has its own paths.

@@ -72,11 +72,13 @@ void RunLog::conclude(Outcome outcome) {
     return earlier.contains(key) && earlier[key] == summary[key];
   };
   if (agrees("weights_digest") && agrees("steps") && agrees("status")) summary.update(earlier);
+  summary.erase("waiting");
+  if (!outcome.stall.empty()) summary["waiting"] = outcome.stall;
   if (outcome.test)
     summary.update(
         {{"test", outcome.test->to_detailed_json()}, {"test_step", outcome.step_of_best}});
   write(summary, true);
-  print_outcome(outcome, run_.state, folder_ / kBest);
+  print_outcome(outcome, run_, folder_ / kBest);
 }
 
 void RunLog::record(const Failure& failure) {

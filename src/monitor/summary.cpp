@@ -15,7 +15,7 @@ Json summary_of(const Outcome& outcome, const SavedRun& run, const MetricsLog& m
                {"stopped_early", outcome.stopped_early},
                {"ranks", run.plan.ranks()},
                {"shards", run.plan.shards()},
-               {"codec", name_in(kCodecs, run.plan.compressed.codec)},
+               {"codec", run.setting("codec")},
                {"allreduce", name_in(kAlgorithms, run.plan.compressed.algorithm)},
                {"device", run.origin.device},
                {"weights_digest", outcome.weights_digest ? Json(*outcome.weights_digest) : Json()},
@@ -25,6 +25,10 @@ Json summary_of(const Outcome& outcome, const SavedRun& run, const MetricsLog& m
                {"seconds", metrics.seconds()},
                {"valid", outcome.valid ? outcome.valid->to_detailed_json() : Json()}};
   if (state.best_step > 0) summary["best"] = {{"step", state.best_step}, {"loss", state.best_loss}};
+  if (!run.site.run.empty())
+    summary.update({{"site", cli::parse_whole(run.setting("site"), 0)},
+                    {"rounds", run.site.round},
+                    {"sites", attendance_json(run.site)}});
   return summary;
 }
 
@@ -52,9 +56,20 @@ void write_summary(const io::Path& folder, const Json& summary, const io::Check&
                    summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n", last_check);
 }
 
-void print_outcome(const Outcome& outcome, const TrainState& state, const io::Path& best) {
+void print_outcome(const Outcome& outcome, const SavedRun& run, const io::Path& best) {
+  const TrainState& state = run.state;
   print_out("{} at step {}{}\n", outcome.status, state.step,
-            outcome.stopped_early ? ": out of patience" : "");
+            outcome.stopped_early ? ": out of patience"
+            : outcome.stall.empty()
+                ? ""
+                : ": " + outcome.stall + " The same command goes on from here.");
+  for (size_t number = 0; number < run.site.sites.size() && run.site.round > 0; ++number) {
+    const Attendance& site = run.site.sites[number];
+    print_out(
+        "site {} took part in {} of {}, with {}{}\n", number, with_commas(site.rounds),
+        count_of(run.site.round, "round"), count_of(site.samples, "sample"),
+        site.absences.empty() ? "" : "; " + with_commas(site.samples_left_out) + " were left out");
+  }
   if (outcome.valid) print_out("valid  {}\n", outcome.valid->describe());
   if (outcome.step_of_best > 0)
     print_out("best   {} has {}\n", best.string(),

@@ -18,6 +18,7 @@ struct Outcome {
   std::optional<Scores> valid;
   std::optional<Scores> test;  // Of best.h5.
   Index step_of_best = 0;
+  std::string stall;  // Why a site has stopped.
 };
 
 Json summary_of(const Outcome& outcome, const SavedRun& run, const MetricsLog& metrics);
@@ -28,6 +29,6 @@ Json read_summary(const io::Path& folder);  // An empty object if it is missing 
 void write_summary(const io::Path& folder, const Json& summary, const io::Check& last_check);
 
 // On standard output.
-void print_outcome(const Outcome& outcome, const TrainState& state, const io::Path& best);
+void print_outcome(const Outcome& outcome, const SavedRun& run, const io::Path& best);
 
 }  // namespace lockstep

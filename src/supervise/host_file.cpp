@@ -67,8 +67,12 @@ class HostFile : public Cluster {
     words.insert(words.end(),
                  {"--host", join(list, ","), "-np", std::to_string(std::min(slots, most_ranks)),
                   "-x", "LOCKSTEP_JOB_ID"});
-    if (!environment("LOCKSTEP_RESTARTS").empty())
-      words.insert(words.end(), {"-x", "LOCKSTEP_RESTARTS"});
+    // Only their names stand on the command line.
+    for (const char* name : {"LOCKSTEP_RESTARTS", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY",
+                             "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION",
+                             "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_CA_BUNDLE"}) {
+      if (!environment(name).empty()) words.insert(words.end(), {"-x", name});
+    }
     return words;
   }
 

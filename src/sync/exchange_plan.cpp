@@ -1,5 +1,6 @@
 #include "src/sync/exchange_plan.h"
 
+#include "collectives/outer/layout.h"
 #include "collectives/tensor_codec.h"
 
 namespace lockstep {
@@ -19,12 +20,32 @@ void check_method(const Method& method, NativeSum native) {
 
 }  // namespace
 
+// With equal shares, a site takes what a shard of its number would.
+Range SiteSettings::share_of(Range batch, Index of_site) const {
+  if (!is_on()) return batch;
+  const Index first = std::reduce(shares.begin(), shares.begin() + of_site);
+  const Index all = std::reduce(shares.begin(), shares.end());
+  return {piece_of(batch, first, all).begin, piece_of(batch, first + shares[of_site] - 1, all).end};
+}
+
+// Between nodes it takes the default codec, unless the bits are to be the same on any ranks.
+ExchangeSettings ExchangeSettings::within_job(const Topology& topology) const {
+  ExchangeSettings inside = *this;
+  if (local.sites.is_on())
+    inside.codec = topology.nodes() > 1 && shards == 0 && algorithm != Algorithm::kNative
+                       ? Codec::kFp16
+                       : Codec::kFp32;
+  return inside;
+}
+
 void LocalStepSettings::resolve() {
-  if (every == 1) {
-    *this = {};
+  if (!are_taken()) {
+    *this = {.sites = sites};
     return;
   }
-  if (delay < 0) delay = every / 4;
+  if (delay < 0) delay = every / (sites.is_on() ? 2 : 4);
+  sparse_share =
+      is_sparse ? std::optional(sparse_share.value_or(outer::kDefaultSparseShare)) : std::nullopt;
   outer_rate = outer_rate.value_or(1);
   outer_momentum = outer_momentum.value_or(0.5);
   if (delay >= every) refuse("--sync-delay {} must be less than --sync-every {}.", delay, every);
@@ -49,10 +70,10 @@ Communicator ExchangePlan::connect(const ProcessGroup& group, Device& device,
   return {group, device, backend, compressed.algorithm == Algorithm::kNative};
 }
 
-std::string ExchangePlan::describe(const std::string& senders,
-                                   const Communicator& communicator) const {
-  return fmt::format("{} in {}, by {} ({}) over {}", name_in(kCodecs, compressed.codec), senders,
-                     name_in(kAlgorithms, compressed.algorithm), reason, communicator.transport());
+std::string ExchangePlan::describe(const Communicator& communicator) const {
+  return fmt::format("{} in {}, by {} ({}) over {}", name_in(kCodecs, compressed.codec),
+                     count_of(shards(), "shard"), name_in(kAlgorithms, compressed.algorithm),
+                     reason, communicator.transport());
 }
 
 Method ExchangePlan::for_tables() const {

@@ -5,13 +5,30 @@
 
 namespace lockstep {
 
+// A site is a job that meets the others only in a store.
+struct SiteSettings {
+  std::string store;
+  std::vector<Index> shares;  // Of a batch, for each site. Empty if this job is the whole run.
+  Index site = -1;
+  Index min_sites = 0;
+  double wait = 0;
+
+  bool is_on() const { return !shares.empty(); }
+  int count() const { return static_cast<int>(shares.size()); }
+  Range share_of(Range batch, Index of_site) const;
+};
+
 struct LocalStepSettings {
-  Index every = 1;   // With 1 there are none.
+  Index every = 1;   // With 1 there are none, except between sites.
   Index delay = -1;  // Workers apply each average this many steps after they sent it.
   std::optional<double> outer_rate;
   std::optional<double> outer_momentum;
+  bool is_sparse = false;  // That codec takes the place of the exchange's.
+  std::optional<double> sparse_share;
+  SiteSettings sites;
 
-  bool are_taken() const { return every > 1; }
+  bool are_taken() const { return every > 1 || sites.is_on(); }
+  bool divides_job() const { return every > 1 && !sites.is_on(); }  // Into several workers.
   // Fills in the defaults, or drops what is not used.
   void resolve();
 };
@@ -21,6 +38,9 @@ struct ExchangeSettings {
   Algorithm algorithm = Algorithm::kAuto;
   Index shards = 0;
   LocalStepSettings local;
+
+  // Those for the ranks of this job. A site's codec is for its updates, and not for its gradients.
+  ExchangeSettings within_job(const Topology& topology) const;
 };
 
 // The resolved values of --shards, --allreduce and --codec. Checkpoints keep it.
@@ -47,7 +67,7 @@ struct ExchangePlan {
   double scratch_bytes(const Device& device, const Parameters& parameters) const;
   // All ranks call it together.
   Communicator connect(const ProcessGroup& group, Device& device, Backend backend) const;
-  std::string describe(const std::string& senders, const Communicator& communicator) const;
+  std::string describe(const Communicator& communicator) const;
 
   bool gives_same_bits_as(const ExchangePlan& other) const;
 };

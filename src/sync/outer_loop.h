@@ -1,83 +1,93 @@
 #pragma once
 
-#include "src/sync/average.h"
+#include "src/sync/host_weights.h"
 #include "src/sync/round_reports.h"
+#include "src/sync/rounds.h"
 
 namespace lockstep {
 
-// Local steps (DiLoCo, arXiv 2311.08105). Each worker trains its own copy of the weights. Every H
-// steps the workers average how far they have moved, and a Nesterov step along that average moves
-// the global weights. The average travels while the next steps run, and then each worker goes on
-// from the new global weights, plus how far it has moved meanwhile.
+// Local steps, as the trainer takes them: it says at which steps the rounds of
+// collectives/outer/loop.h start and are merged. What that calls shared weights are the global
+// weights here.
 //
-// The outer loop knows nothing of gradients and optimizers. The model has room for one copy of the
-// weights, and the loop swaps in the one that is needed. Without local steps it does nothing.
+// It knows nothing of gradients and optimizers. The model has room for one copy of the weights, and
+// the loop swaps in the one that is needed from host memory. Without local steps it does nothing.
 class OuterLoop {
  public:
-  OuterLoop(SyncContext context, const LocalStepSettings& settings, Key key,
-            std::span<const WorkerRanks> workers);
+  OuterLoop(SyncContext context, const ExchangeSettings& settings, Index seed, int threads,
+            std::span<const WorkerRanks> workers, bool is_dry);
+
+  // Once the model has its first weights, or those of a checkpoint. A site then joins its run.
+  void begin(const TrainState& state, Index last_step, SiteEntry entry, SiteState saved);
+  // Before the first step: does what a site could not before it stopped.
+  void resume(TrainState& state);
 
   // Puts the weights of one of this rank's workers into the model, and returns its counters.
   StepCounters& swap_in(size_t worker, TrainState& state);
-  // Takes the notices of this rank's workers, and returns those that all ranks have by now.
-  Notices after_step(TrainState& state, Notices own);
-  // Ends a run: the model gets the average of an unfinished round. No other state changes, so that
-  // the run can be made longer with the same bits.
-  Notices take_final_average(TrainState& state);
+  // Takes the samples and the notices of this rank's workers, and returns the notices that all
+  // ranks have by now. The last step ends with an average.
+  Notices after_step(TrainState& state, std::span<const Index> samples, Notices own);
   // Returns the notices that are still under way or held back, which a save would lose.
   Notices flush_notices(TrainState& state);
-  // Every rank calls it before it reads the model's weights or the state.
-  void load_global_weights();
-  bool progress() { return average_ && average_->progress(); }
+  // Every rank calls it before it reads the model's weights or the state. Returns false if a round
+  // that should have moved them has stalled.
+  bool load_global_weights();
+
+  // Why a site cannot go on, if that is so. Its state can still be saved.
+  std::optional<Error> stall() const { return rounds_ ? rounds_->stall() : std::nullopt; }
+  SiteState site_state() const { return rounds_ ? rounds_->site_state() : SiteState(); }
+  // If other sites have gone on without this one, it starts afresh from the global weights. Returns
+  // the step from which it does, or else the present one.
+  Index rejoin(const TrainState& state);
 
   // Adds its own tensors, and marks the workers' optimizer state as theirs.
   void add_state(StateDict& state, const TrainState& position,
-                 const std::vector<StateDict>& of_optimizers) const;
+                 const std::vector<StateDict>& of_optimizers);
   std::vector<WorkerState> worker_states();
 
-  Index max_request_delay() const { return average_ ? settings_.every + settings_.delay : 0; }
-  Index bytes_sent() const { return averages_ * bytes_per_round(context_.plan.compressed.codec); }
-  Index bytes_per_round(Codec codec) const { return average_ ? average_->bytes(codec) : 0; }
+  Index max_request_delay() const { return reports_ ? settings_.every + settings_.delay : 0; }
+  Index bytes_sent() const { return started_rounds_ * bytes_per_round_; }
+  Index bytes_per_round() const { return bytes_per_round_; }
+  Index fp32_bytes_per_round() const { return fp32_bytes_per_round_; }
   // Empty without local steps. `bytes` is what this rank sends in a mean step.
   std::string describe(double bytes) const;
 
  private:
   struct LocalWorker {
     const WorkerRanks& ranks;
-    Buffer<float> weights;  // While they are not in the model.
-    Buffer<float> sent;     // Its weights as they went into the last average.
+    outer::Loop::Worker* sender;  // Null except on its first rank, which alone has `parked` too.
+    std::vector<float> parked;    // Its weights while they are not in the model.
     WorkerPosition position;
   };
 
-  Buffer<float> zeros() const;
-  Floats home_of(const LocalWorker* worker) const;
-  Floats weights_of(const LocalWorker* worker) const;
-  void move_into_model(const LocalWorker* worker);
-  void send_reports(bool checks_weights);
-  void receive_reports(Index step);
-  void start_average(Index step);
-  void finish_average();
+  bool is_site() const { return settings_.sites.is_on(); }
+  Floats global() const {
+    return rounds_->loop() != nullptr ? rounds_->loop()->weights() : Floats();
+  }
+  Floats place_to_park(LocalWorker& worker);
+  void move_into_model(LocalWorker* worker);
+  void copy_weights(const LocalWorker& worker, Floats out);
+  void send_reports();
   void deliver_reports(Notices& notices, TrainState& state);
-  void apply_outer_updates(Index due_by);
-  void apply_outer_update(Floats weights, const LocalWorker& worker) const;
-  void outer_step(ConstFloats sum, Range range, Floats momentum, Floats partial,
-                  Floats weights) const;
-  std::array<Range, 3> outer_regions() const;
+  void start_round(Index step, Index merges_at);
+  void send_updates(Index round);
+  void merge_due(Index step);
+  void end_site(const TrainState& state);
+  void take_final_average(Notices& notices, TrainState& state);
 
   SyncContext context_;
   LocalStepSettings settings_;
-  Key key_;
-  std::optional<Average> average_;
-  std::optional<RoundReports> reports_;
-  Buffer<float> global_;
-  Buffer<float> momentum_;
-  Buffer<float> piece_;  // Scratch for the final average.
-  Buffer<double> squares_;
+  std::unique_ptr<HostWeights> model_;
+  std::unique_ptr<Rounds> rounds_;
+  std::unique_ptr<RoundReports> reports_;  // The ranks of a site tell each other in every step.
   std::vector<LocalWorker> workers_;
-  const LocalWorker* in_model_ = nullptr;  // Null stands for the global weights.
-  Index sent_at_ = 0;                      // The step of the average that is under way, or 0.
-  Index delivers_at_ = 0;                  // The step at which its reports are due, or 0.
-  Index averages_ = 0;
+  LocalWorker* in_model_ = nullptr;
+  bool model_is_stale_ = false;  // It has no worker's weights, and not the global ones either.
+  Index last_step_ = 0;
+  Index delivers_at_ = 0;  // The step at which the last round's reports are due, or 0.
+  Index started_rounds_ = 0;
+  Index bytes_per_round_ = 0;
+  Index fp32_bytes_per_round_ = 0;
 };
 
 }  // namespace lockstep

@@ -86,21 +86,19 @@ Partition plan_partition(const Model& model, const Device& device, const Exchang
     return one->range.begin < parameters.fp32().begin;
   });
   if (large.empty() || topology.nodes() == topology.ranks() ||
-      (local.are_taken() && !workers_are_nodes(plan)))
+      (local.divides_job() && !workers_are_nodes(plan)))
     return {};
   std::ranges::sort(large, {}, [](const Parameter* matrix) { return matrix->range.begin; });
 
-  // The outer loop of local steps works on all of the fp32 weights.
-  Partition partition{.member = topology.local_rank(rank),
-                      .unit = kBlock,
-                      .divides_master = !device.is_host() &&
-                                        working_type(model.precision()) != DType::kFp32 &&
-                                        !local.are_taken()};
+  Partition partition{
+      .member = topology.local_rank(rank),
+      .unit = kBlock,
+      .divides_master = !device.is_host() && working_type(model.precision()) != DType::kFp32};
   for (int other = 0; other < topology.ranks(); ++other) {
     if (topology.node_of[other] == topology.node_of[rank]) partition.ranks.push_back(other);
   }
   const ExchangePlan steps =
-      local.are_taken() ? plan_within_worker(Topology::one_node(partition.members())) : plan;
+      local.divides_job() ? plan_within_worker(Topology::one_node(partition.members())) : plan;
   const Owners owners = whole_matrices(parameters, large, device, optimizer, partition.members());
   partition.scatters = owners.empty() && can_scatter(steps.compressed, steps.topology);
   if (partition.scatters) {

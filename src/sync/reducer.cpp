@@ -284,8 +284,7 @@ std::string Reducer::describe() const {
     return format_bytes(static_cast<double>(bytes_per_step(codec)));
   };
   std::string text = fmt::format("gradients: {}\n  rank 0 sends {} a step",
-                                 plan_.describe(count_of(plan_.shards(), "shard"), communicator_),
-                                 bytes(plan_.compressed.codec));
+                                 plan_.describe(communicator_), bytes(plan_.compressed.codec));
   if (plan_.compressed.codec != Codec::kFp32)
     text += fmt::format(", against {} in fp32", bytes(Codec::kFp32));
   if (!parameters_.tables().empty())

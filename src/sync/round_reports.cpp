@@ -14,22 +14,16 @@ void RoundReports::add(const Notices& notices) {
   }
 }
 
-void RoundReports::send(const StepCounters& counters, bool has_finite_weights) {
+void RoundReports::send(const StepCounters& counters) {
   mine_.skipped = counters.skipped;
   mine_.skipped_in_a_row = counters.skipped_in_a_row;
-  mine_.has_finite_weights = has_finite_weights ? 1 : 0;
   group_.start_all_gather(std::as_bytes(std::span(&mine_, 1)),
                           std::as_writable_bytes(std::span(all_)));
   mine_ = {};
 }
 
-std::optional<int> RoundReports::receive() {
-  group_.finish_all_gather();
-  const auto bad = std::ranges::find(all_, 0, &Report::has_finite_weights);
-  return bad == all_.end() ? std::nullopt : std::optional<int>(bad - all_.begin());
-}
-
 void RoundReports::deliver(Notices& notices, StepCounters& of_run) {
+  group_.finish_all_gather();
   of_run.skipped = of_run.skipped_in_a_row = 0;
   for (const Report& report : all_) {
     of_run.skipped += report.skipped;
@@ -40,7 +34,7 @@ void RoundReports::deliver(Notices& notices, StepCounters& of_run) {
                                 report.rank, report.tensor.data()});
   }
   // What was asked for again since the reports left is now being done.
-  mine_.requests &= static_cast<std::uint16_t>(~notices.requests);
+  mine_.requests &= ~notices.requests;
 }
 
 }  // namespace lockstep

@@ -11,10 +11,9 @@ class RoundReports {
 
   void add(const Notices& notices);
   // `counters` sums those of the workers that this rank speaks for.
-  void send(const StepCounters& counters, bool has_finite_weights);
-  // Returns the first rank whose weights are not finite, if any.
-  std::optional<int> receive();
-  // Adds what was received to `notices`, and sets the run's counts of skipped steps.
+  void send(const StepCounters& counters);
+  // Waits for all ranks' reports, adds them to `notices`, and sets the run's counts of skipped
+  // steps.
   void deliver(Notices& notices, StepCounters& of_run);
 
  private:
@@ -27,8 +26,7 @@ class RoundReports {
     Index count = 0;
     Index in_a_row = 0;
     std::int32_t rank = 0;
-    std::uint16_t requests = kNoRequest;
-    std::uint16_t has_finite_weights = 1;
+    std::uint32_t requests = kNoRequest;
     std::array<char, 96> tensor{};
   };
 

@@ -15,7 +15,7 @@ std::vector<WorkerRanks> workers_of_rank(const ProcessGroup& job, const Exchange
                                          const LocalStepSettings& local) {
   std::vector<int> shards(plan.shards());
   std::iota(shards.begin(), shards.end(), 0);
-  if (!local.are_taken()) return {{0, job, plan, shards}};
+  if (!local.divides_job()) return {{0, job, plan, shards}};
   const auto worker = [](int number, const ProcessGroup& group, std::vector<int> own) {
     return WorkerRanks{number, group, plan_within_worker(group.topology()), std::move(own)};
   };
@@ -32,7 +32,7 @@ std::vector<WorkerRanks> workers_of_rank(const ProcessGroup& job, const Exchange
 }
 
 int count_workers(const ExchangePlan& plan, const LocalStepSettings& local) {
-  return !local.are_taken() ? 1 : workers_are_nodes(plan) ? plan.topology.nodes() : plan.shards();
+  return !local.divides_job() ? 1 : workers_are_nodes(plan) ? plan.topology.nodes() : plan.shards();
 }
 
 // Under a vote the shards clip and keep the momentum, so the optimizer only follows the majority.
@@ -47,20 +47,32 @@ OptimizerSettings optimizer_after(Codec codec, OptimizerSettings asked) {
   return asked;
 }
 
-SyncMemory sync_memory(const ExchangePlan& plan, const LocalStepSettings& local,
-                       const Parameters& parameters, double optimizer, double optimizer_state) {
+SyncMemory sync_memory(const Device& device, const ExchangePlan& plan,
+                       const LocalStepSettings& local, const Parameters& parameters,
+                       double optimizer, double optimizer_state) {
   const auto weights = static_cast<double>(sizeof(float) * parameters.flat_size());
-  const int turns = plan.turns();
-  if (local.are_taken()) {
-    // The global weights, their momentum, the average and perhaps its sum; and each worker's
-    // weights as it sent them and, if the rank has several workers, as they are.
-    const int copies = turns > 1 ? 4 + 2 * turns : 4;
-    return {copies * weights + turns * optimizer, 2 * weights,
-            turns * (2 * weights + optimizer_state)};
-  }
-  const double sum = turns > 1 ? static_cast<double>(parameters.gradient().size_bytes()) : 0;
+  const bool is_whole_node = !local.divides_job() || workers_are_nodes(plan);
+  const int in_node =
+      is_whole_node ? static_cast<int>(std::ranges::count(plan.topology.node_of, 0)) : 1;
+  const ExchangePlan steps =
+      local.divides_job() ? plan_within_worker(Topology::one_node(in_node)) : plan;
+  const int workers = local.divides_job() ? plan.turns() : 1;
+  const double sum =
+      steps.turns() > 1 ? static_cast<double>(parameters.gradient().size_bytes()) : 0;
   const double momentum = plan.compressed.codec == Codec::kVote ? weights : 0;
-  return {optimizer + sum + 2 * turns * momentum, optimizer_state + plan.shards() * momentum};
+  SyncMemory memory{workers * optimizer + sum + 2 * steps.turns() * momentum,
+                    steps.scratch_bytes(device, parameters)};
+  if (!local.are_taken()) {
+    memory.saved_by_leader = optimizer_state + plan.shards() * momentum;
+    return memory;
+  }
+  // The global weights and their momentum. Each worker's weights as it sent them and as they are
+  // during a save, and perhaps its remainder.
+  const int own_copies = local.is_sparse ? 3 : 2;
+  memory.on_host = (2 + own_copies * workers) * weights / in_node;
+  memory.saved_by_leader = 2 * weights;
+  memory.saved_by_workers = workers * (own_copies * weights + optimizer_state);
+  return memory;
 }
 
 }  // namespace lockstep

@@ -5,7 +5,8 @@
 #include "src/sync/exchange_plan.h"
 
 // A worker is a set of shards that share their weights and sum their gradients in every step.
-// Without local steps, all shards are one worker. With them, each shard is one, or each node.
+// Without local steps, all shards are one worker. With them, each shard is one, or each node,
+// or the whole job if it is a site.
 namespace lockstep {
 
 // The codecs square a rotated block's values in fp32, which would overflow not far above this.
@@ -62,6 +63,8 @@ struct WorkerRanks {
 struct WorkerPosition : StepCounters {
   Index merges_at = 0;       // The step after which it applies the last average, or 0.
   bool has_weights = false;  // Otherwise it starts from the global ones.
+  Index samples = 0;         // Since it sent its last update.
+  Index sent_samples = 0;    // In that update.
 };
 
 struct WorkerState {
@@ -83,11 +86,14 @@ OptimizerSettings optimizer_after(Codec codec, OptimizerSettings asked);
 
 // In bytes, beside the weights and their gradient.
 struct SyncMemory {
-  double held = 0;  // On a rank's device, the optimizers included.
+  double held = 0;      // On a rank's device, the optimizers included.
+  double exchange = 0;  // There too.
+  double on_host = 0;   // Of the outer loop, as a rank's share of its node's.
   double saved_by_leader = 0;
   double saved_by_workers = 0;  // By each rank.
 };
-SyncMemory sync_memory(const ExchangePlan& plan, const LocalStepSettings& local,
-                       const Parameters& parameters, double optimizer, double optimizer_state);
+SyncMemory sync_memory(const Device& device, const ExchangePlan& plan,
+                       const LocalStepSettings& local, const Parameters& parameters,
+                       double optimizer, double optimizer_state);
 
 }  // namespace lockstep

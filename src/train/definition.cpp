@@ -71,9 +71,14 @@ DataRequest request_data(const StartingPoint& start, const TrainSettings& settin
 
 void check_local_steps(const TrainSettings& settings, const SavedRun& run) {
   const Index every = settings.exchange.local.every;
-  if (every > 1 && settings.batch < run.plan.shards())
+  const SiteSettings& sites = settings.exchange.local.sites;
+  const Range batch{0, std::min(settings.batch, run.train_samples)};
+  if (settings.exchange.local.divides_job() && settings.batch < run.plan.shards())
     refuse("--batch {} leaves some of the {} no samples for their local steps.", settings.batch,
            count_of(run.plan.shards(), "shard"));
+  if (sites.is_on() && sites.share_of(batch, sites.count() - 1).empty())
+    refuse("a batch of {} leaves site {} no samples. Raise --batch.", batch.size(),
+           sites.count() - 1);
   const Index validates_every =
       settings.valid_every > 0 ? settings.valid_every : ceil_div(run.train_samples, settings.batch);
   if (settings.patience > 0 && validates_every < every)
@@ -85,6 +90,15 @@ void check_local_steps(const TrainSettings& settings, const SavedRun& run) {
 
 void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRun& run,
                    Notes& notes) {
+  if (settings.exchange.local.sites.is_on() && saved.site.run.empty())
+    refuse(
+        "{} holds a run that did not begin in a store. Choose another --out, and give every site "
+        "its latest.h5 as --init.",
+        settings.output.folder.string());
+  if (saved.setting("site") != run.setting("site"))
+    refuse("{} holds site {}, and cannot go on as site {}. Give each site an --out of its own.",
+           settings.output.folder.string(), saved.setting("site"), run.setting("site"));
+  run.site = saved.site;
   TrainState& state = run.state = saved.state;
   if (state.offset >= run.train_samples) {  // The user has swapped in fewer samples.
     state.offset = 0;
@@ -150,9 +164,10 @@ RunDefinition define_run(StartingPoint& start, const TrainSettings& given, const
   RunDefinition defined{std::move(model), std::move(data), std::move(run), start, settings};
   defined.prepare(defined.model, precision);
   const Parameters& parameters = defined.model.parameters();
+  const ExchangeSettings exchange = settings.exchange.within_job(hardware.topology);
   defined.run.plan = saved && unchanged(*saved, defined.run, {"shards", "allreduce", "codec"})
-                         ? continue_exchange(saved->plan, settings.exchange, hardware, parameters)
-                         : plan_exchange(settings.exchange, hardware, parameters);
+                         ? continue_exchange(saved->plan, exchange, hardware, parameters)
+                         : plan_exchange(exchange, hardware, parameters);
   check_local_steps(settings, defined.run);
   if (saved) continue_from(*saved, settings, defined.run, notes);
   return defined;

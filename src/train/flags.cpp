@@ -1,5 +1,9 @@
 #include "src/train/flags.h"
 
+#include <fmt/ranges.h>
+
+#include "collectives/outer/objects.h"
+
 namespace lockstep {
 namespace {
 
@@ -140,9 +144,63 @@ void add_length_flags(cli::Flags& flags, TrainSettings& settings) {
             "Save and exit with status 75 before this much time has passed.");
 }
 
+cli::Value codec_choice(ExchangeSettings& exchange) {
+  std::vector<std::string> names = names_in(kCodecs);
+  names.emplace_back("sparse");
+  return {
+      join(names, "|"),
+      [&exchange, names](const std::string& name) {
+        if (std::ranges::count(names, name) == 0) refuse_name(name, names);
+        exchange.local.is_sparse = name == "sparse";
+        // The choice of workers goes by whether the codec is coarse.
+        exchange.codec = exchange.local.is_sparse ? Codec::kTwoBit : value_in(kCodecs, name);
+      },
+      [&exchange] {
+        return std::string(exchange.local.is_sparse ? "sparse" : name_in(kCodecs, exchange.codec));
+      }};
+}
+
+cli::Value shares_of_sites(std::vector<Index>& shares) {
+  return {"N|SHARE,SHARE,...",
+          [&shares](const std::string& text) {
+            const std::vector<std::string> words = split(text, ',');
+            const Index count =
+                words.size() > 1 ? std::ssize(words) : cli::parse_whole(text, 1, outer::kMostSites);
+            shares.assign(count, 1);
+            for (size_t i = 0; words.size() > 1 && i < words.size(); ++i)
+              shares[i] = cli::parse_whole(trim(words[i]), 1, Index{1} << 20);
+            const Index common =
+                std::reduce(shares.begin(), shares.end(), Index{0}, std::gcd<Index, Index>);
+            for (Index& share : shares) share /= common;
+          },
+          [&shares] {
+            if (std::ranges::count(shares, 1) < std::ssize(shares))
+              return fmt::to_string(fmt::join(shares, ","));
+            return shares.empty() ? "" : std::to_string(shares.size());
+          }};
+}
+
+void add_site_flags(cli::Flags& flags, SiteSettings& sites) {
+  flags.topic("Sites");
+  flags.add("store", store_name(sites.store), "",
+            "Be one of several jobs that train one model, and meet only here. It brings the "
+            "defaults --sync-every 40 --codec 2bit, and for a new model --optimizer muon.");
+  flags.add("site-wait", cli::duration(sites.wait), "30m",
+            "How long to wait for other sites or for the store, before saving and exiting with "
+            "status 75.");
+  flags.topic("Sites", Role::kDefines);
+  flags.add("sites", shares_of_sites(sites.shares), "",
+            "How many sites there are, or each one's share of a batch, as in 1,3.");
+  flags.add("site", cli::whole(sites.site, 0, outer::kMostSites, "K"), "",
+            "Which of them this job is, from 0.");
+  flags.add("min-sites", cli::whole(sites.min_sites, 1, outer::kMostSites), "",
+            "After --site-wait, let a round close with so many sites. Default: all.");
+}
+
 void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
   flags.topic("Ranks", Role::kDefines);
-  flags.add("codec", cli::choice(exchange.codec, kCodecs), "fp16", "How gradients travel.");
+  flags.add("codec", codec_choice(exchange), "fp16",
+            "How gradients travel, or the updates of local steps. sparse is only for those.");
   flags.add("allreduce", cli::choice(exchange.algorithm, kAlgorithms), "auto",
             "How they are summed.");
   flags.add("shards", cli::whole(exchange.shards, 1, Index{1} << 16), "",
@@ -153,14 +211,17 @@ void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
   flags.add(
       "sync-every", cli::whole(local.every, 1, Index{1} << 20, "H"), "1",
       "Let each shard, or with hierarchical each node, take H steps by itself between averages.");
-  flags.add(
-      "sync-delay", cli::whole(local.delay, 0, Index{1} << 20, "STEPS"), "",
-      "Workers apply each average this many steps after they sent it. Default: a quarter of H.");
+  flags.add("sync-delay", cli::whole(local.delay, 0, Index{1} << 20, "STEPS"), "",
+            "Workers apply each average this many steps after they sent it. Default: a quarter of "
+            "H, or half between sites.");
   flags.add(
       "outer-lr", cli::number(local.outer_rate, cli::kPositive), "",
       "The rate of the Nesterov step that the global weights take along an average. Default: 1.");
   flags.add("outer-momentum", cli::number(local.outer_momentum, cli::kBelowOne), "",
             "Its momentum. Default: 0.5.");
+  flags.add("sparse-share", cli::number(local.sparse_share, {.high = 1, .takes_low = false}), "",
+            "The share of an update's values that --codec sparse sends. Default: 0.0625.");
+  add_site_flags(flags, local.sites);
 }
 
 void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
@@ -190,6 +251,18 @@ void add_output_flags(cli::Flags& flags, TrainSettings& settings) {
 }
 
 }  // namespace
+
+cli::Value store_name(std::string& target) {
+  return {.placeholder = "FOLDER|s3://BUCKET/PREFIX",
+          .parse =
+              [&target](const std::string& text) {
+                outer::check_store_name(text);
+                target = text;
+              },
+          .show = [&target] { return target; },
+          .is_path = true,
+          .is_store = true};
+}
 
 TrainFlags::TrainFlags(cli::Flags& all) : flags(all) {
   data.add_to(flags, settings.valid_every);

@@ -15,4 +15,6 @@ struct TrainFlags {
   TrainSettings settings;  // As far as they are given. resolve.h completes them.
 };
 
+cli::Value store_name(std::string& target);
+
 }  // namespace lockstep

@@ -85,20 +85,22 @@ std::string load_initial_weights(const Job& job, const io::Checkpoint& initial, 
                      fresh.empty() ? "" : ", except for " + printable(join(fresh, ", ")));
 }
 
+io::NamedArray first_values_of(const Parameter& parameter, const io::Checkpoint& source, Key key) {
+  const std::string path = "model/" + parameter.name;
+  if (const io::NamedArray* stored = source.find(path)) return *stored;
+  return {
+      .path = path, .shape = parameter.shape, .source = [&parameter, key](Index first, Floats out) {
+        parameter.draw(key, first, out);
+      }};
+}
+
 io::Checkpoint originals_of_frozen(const Parameters& parameters, const io::Checkpoint& source,
                                    Key key) {
   io::Checkpoint frozen;
   for (Index number = 0; number < std::ssize(parameters.all()); ++number) {
     const Parameter* parameter = parameters.all()[number];
     if (!parameter->is_frozen) continue;
-    const io::NamedArray drawn{
-        .path = "model/" + parameter->name,
-        .shape = parameter->shape,
-        .source = [parameter, own = key.with(number)](Index first, Floats out) {
-          parameter->draw(own, first, out);
-        }};
-    const io::NamedArray* stored = source.find(drawn.path);
-    frozen.arrays.push_back(stored != nullptr ? *stored : drawn);
+    frozen.arrays.push_back(first_values_of(*parameter, source, key.with(number)));
   }
   return frozen;
 }

@@ -21,4 +21,7 @@ std::string load_initial_weights(const Job& job, const io::Checkpoint& initial, 
 io::Checkpoint originals_of_frozen(const Parameters& parameters, const io::Checkpoint& source,
                                    Key key);
 
+// Those of the checkpoint if it has them, and otherwise those that the parameter's key draws.
+io::NamedArray first_values_of(const Parameter& parameter, const io::Checkpoint& source, Key key);
+
 }  // namespace lockstep

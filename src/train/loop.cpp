@@ -42,18 +42,23 @@ TrainLoop::TrainLoop(const Job& job, const TrainSettings& settings, const TrainD
   });
 }
 
-ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
+ExitStatus TrainLoop::run(StopConditions& stop, bool resumes) {
   try {
     begin(resumes);
-    while (!finished() && !paused() && !stop_requested_) {
+    while (goes_on()) {
       const Index step = state_.step + 1;
       try {
         take_step(requests(stop));
         save_if_due();
+        rejoin();
       } catch (const TimedOut& error) {
         throw TimedOut(fmt::format("at step {} {}", step, error.what()));
       }
     }
+    if (const std::optional<Error> stall = trainer_.outer_loop().stall();
+        stall && stall->status() != ExitStatus::kStopped)
+      throw SharedError(stall->status(),
+                        fmt::format("{} Step {} is saved.", stall->what(), state_.step));
     saver_.wait();
     conclude();
   } catch (const std::exception& error) {
@@ -69,10 +74,13 @@ ExitStatus TrainLoop::run(StopConditions stop, bool resumes) {
 
 void TrainLoop::begin(bool resumes) {
   const std::string folder = settings_.output.folder.string();
-  if (state_.owes_validation && data_.valid) {
-    current_valid_ = validate();
-    save();
-  }
+  const bool was_open = run_.site.is_open;
+  trainer_.outer_loop().resume(state_);
+  const bool owed_validation = state_.owes_validation && data_.valid;
+  validate_if_owed();
+  if (owed_validation || is_stalled() || (was_open && !goes_on())) save();
+  rejoin();
+  if (is_stalled()) return;
   if (finished()) return say(job_, fmt::format("the run in {} is already finished.", folder));
   if (resumes && paused())
     return say(job_, fmt::format(
@@ -111,8 +119,7 @@ void TrainLoop::take_step(unsigned requests) {
   report.rate = settings_.schedule.rate(settings_.optimizer.rate.value_or(0), state_.step,
                                         total_steps_, report.epoch);
   const double started = now();
-  const StepResult result =
-      trainer_.step(state_, report.rate, requests, state_.step + 1 == total_steps_);
+  const StepResult result = trainer_.step(state_, report.rate, requests);
   try {
     if ((result.notices.requests & kDropRequest) != 0)
       run_and_share_errors(job_, [&] {
@@ -129,9 +136,9 @@ void TrainLoop::take_step(unsigned requests) {
   report.train = Scores::of(data_.task, result.totals, result.predictions);
   act_on(result.notices, &report);
   current_valid_.reset();
-  state_.owes_validation = data_.valid && (is_due(settings_.valid_every) || finished());
+  state_.owes_validation = data_.valid && (is_due(settings_.valid_every) || is_at_end());
   try {
-    if (state_.owes_validation) current_valid_ = validate();
+    validate_if_owed();
   } catch (const SharedError& error) {
     if (error.status() != ExitStatus::kBadInput) throw;
     if (log_) log_->add(report, trainer_.measured_bytes_per_step());
@@ -166,11 +173,27 @@ void TrainLoop::act_on(const Notices& notices, const StepReport* unlogged) {
   }
 }
 
+void TrainLoop::validate_if_owed() {
+  if (state_.owes_validation && data_.valid && trainer_.outer_loop().load_global_weights())
+    current_valid_ = validate();
+}
+
+// A site that the others have gone on without takes up the run where they are.
+void TrainLoop::rejoin() {
+  const Index from = state_.step;
+  if (!trainer_.skip_missed_steps(state_)) return;
+  if (log_) log_->erase_bar();
+  note(job_, fmt::format("this site was left behind at step {}, and has caught up with step {}.",
+                         from, state_.step));
+  current_valid_.reset();
+  state_.owes_validation = data_.valid && is_at_end();
+  validate_if_owed();
+  if (!goes_on()) save();
+}
+
 void TrainLoop::save_if_due() {
   if (is_due(settings_.output.checkpoint_every) && !save_due_since_) save_due_since_ = state_.step;
-  const auto cannot_wait = [&] {
-    return state_.is_best() || finished() || paused() || stop_requested_;
-  };
+  const auto cannot_wait = [&] { return state_.is_best() || !goes_on(); };
   if (!save_due_since_ && !cannot_wait()) return;
   act_on(trainer_.outer_loop().flush_notices(state_), nullptr);
   // A skipped step may follow one that went astray, so a save waits a little for a sound one.
@@ -182,6 +205,7 @@ void TrainLoop::save_if_due() {
 void TrainLoop::save() {
   save_due_since_.reset();
   const StateDict state = trainer_.state_dict(state_);
+  run_.site = trainer_.outer_loop().site_state();
   check_data();
   std::vector<StepTimes> times = job_.all_gather(trainer_.times());
   std::pair<io::Check, io::Check> around;
@@ -231,6 +255,8 @@ void TrainLoop::conclude() {
                                        : "stopped",
                   .stopped_early = out_of_patience(),
                   .valid = current_valid_};
+  if (const std::optional<Error> stall = trainer_.outer_loop().stall())
+    outcome.stall = stall->what();
   if (data_.valid && !outcome.valid && (finished() || paused()))
     outcome.valid = score(*data_.valid);
   trainer_.outer_loop().load_global_weights();
@@ -263,10 +289,10 @@ bool TrainLoop::out_of_patience() const {
   return settings_.patience > 0 && state_.validations_since_best >= settings_.patience;
 }
 
-bool TrainLoop::finished() const { return state_.step >= total_steps_ || out_of_patience(); }
+bool TrainLoop::is_at_end() const { return state_.step >= total_steps_ || out_of_patience(); }
 
 bool TrainLoop::paused() const {
-  return settings_.stop_after >= 0 && state_.step >= settings_.stop_after;
+  return settings_.stop_after >= 0 && state_.step >= settings_.stop_after && !is_stalled();
 }
 
 double TrainLoop::flops_of_step(Index offset) const {

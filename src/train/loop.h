@@ -16,12 +16,16 @@ class TrainLoop {
   TrainLoop(const Job& job, const TrainSettings& settings, const TrainData& data, SavedRun& run,
             Replica& replica, Trainer& trainer, const StartingPoint& start, SaveOptions saving);
 
-  ExitStatus run(StopConditions stop, bool resumes);
+  ExitStatus run(StopConditions& stop, bool resumes);
+  double longest_save() const { return saver_.longest_save(); }
 
  private:
   bool out_of_patience() const;
-  bool finished() const;
+  bool is_at_end() const;
+  bool finished() const { return is_at_end() && !is_stalled(); }
   bool paused() const;
+  bool is_stalled() const { return trainer_.outer_loop().stall().has_value(); }
+  bool goes_on() const { return !finished() && !paused() && !stop_requested_ && !is_stalled(); }
   bool is_due(Index every) const;
   double flops_of_step(Index offset) const;  // For a batch that starts at this offset in its epoch.
 
@@ -29,6 +33,8 @@ class TrainLoop {
   unsigned requests(StopConditions& stop);
   void take_step(unsigned requests);
   void act_on(const Notices& notices, const StepReport* unlogged);
+  void rejoin();
+  void validate_if_owed();
   void save_if_due();
   void save();
   [[noreturn]] void save_and_throw(const SharedError& error);

@@ -134,12 +134,13 @@ class Estimate {
     const Optimizer optimizer(optimizer_after(plan.compressed.codec, settings.optimizer),
                               parameters, meta, *meta_run->stream);
     const SyncMemory memory =
-        sync_memory(plan, settings.exchange.local, parameters,
+        sync_memory(*hardware_.device, plan, settings.exchange.local, parameters,
                     static_cast<double>(meta.allocated(Memory::kDevice) - before),
                     bytes_in(optimizer.state_dict()));
     Footprint& footprint = meta_run->footprint;
     footprint.optimizer = memory.held;
-    footprint.exchange = plan.scratch_bytes(*hardware_.device, parameters);
+    footprint.exchange = memory.exchange;
+    footprint.outer_loop = memory.on_host;
     if (!meta.is_host() && hardware_.backend != Backend::kNccl)
       footprint.staging += footprint.exchange;
     const Index piece = std::min(parameters.count(), io::kArrayPiece);

@@ -100,6 +100,7 @@ std::string figures_of_run(const TrainSettings& settings, const Model& model,
                    {"available", whole(memory.budget.host_supply(bytes))},
                    {"program", whole(bytes.program)},
                    {"staging", whole(bytes.staging)},
+                   {"local_steps", whole(bytes.outer_loop)},
                    {"save", whole(bytes.save)}}}}},
                {"steps_left", remaining.steps},
                {"flops_per_step", model.flops_per_sample() * remaining.batch}};

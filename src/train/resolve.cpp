@@ -26,10 +26,18 @@ constexpr std::array kRecalledFlags{"train",
                                     "part-size",
                                     "recompute",
                                     "partition",
+                                    "store",
+                                    "site-wait",
                                     "device"};
 
 bool is_length(const std::string& flag) { return flag == "epochs" || flag == "steps"; }
 bool has_length(const cli::Flags& flags) { return flags.given("epochs") || flags.given("steps"); }
+
+// People who give a rate and name no optimizer have SGD's in mind, which would be too high for
+// Adam.
+bool implies_sgd(const cli::Flags& flags, const TrainSettings& settings) {
+  return flags.given("lr") || flags.given("momentum") || !settings.schedule.from_epoch.empty();
+}
 
 void offer_last_start(const Job& job, cli::Flags& flags, const TrainSettings& settings) {
   if (!flags.given("out")) return;
@@ -160,6 +168,43 @@ void offer_fine_tuning_defaults(TrainFlags& bound, const SavedRun* saved, Notes&
     notes.push_back(fmt::format("fine-tuning takes the defaults {}.", join(taken, ", ")));
 }
 
+// A store is far away, so its rounds are long and small. Muon is what keeps their loss low.
+void offer_site_defaults(TrainFlags& bound, bool is_pretrained, Notes* notes) {
+  std::vector<std::string> taken;
+  const auto offer = [&](const std::string& name, const std::string& value) {
+    if (bound.flags.offer(name, value, cli::Source::kImplied))
+      taken.push_back(fmt::format("--{} {}", name, value));
+  };
+  offer("sync-every", "40");
+  offer("codec", "2bit");
+  if (!is_pretrained && !implies_sgd(bound.flags, bound.settings)) offer("optimizer", "muon");
+  if (notes != nullptr && !taken.empty())
+    notes->push_back(fmt::format("--store takes the defaults {}.", join(taken, ", ")));
+}
+
+void check_sites(const cli::Flags& flags, const TrainSettings& settings) {
+  const SiteSettings& sites = settings.exchange.local.sites;
+  if (sites.store.empty()) {
+    if (sites.is_on()) refuse("a run with --sites needs --store.");
+    for (const char* flag : {"site", "min-sites", "site-wait"}) {
+      if (flags.given(flag)) refuse("--{} needs --store.", flag);
+    }
+    return;
+  }
+  if (!sites.is_on() || sites.site < 0)
+    refuse(
+        "--store needs --sites, which is their number, and --site, which is this one's, from 0.");
+  if (sites.site >= sites.count())
+    refuse("there is no --site {} among {}: they count from 0.", sites.site,
+           count_of(sites.count(), "site"));
+  if (sites.min_sites > sites.count())
+    refuse("--min-sites {} is more than the {}.", sites.min_sites, count_of(sites.count(), "site"));
+  if (settings.patience > 0)
+    refuse(
+        "--patience cannot be used with --store: sites on different hardware could stop at "
+        "different steps. Each site's best.h5 has the best step anyway.");
+}
+
 void check_given(const cli::Flags& flags, const TrainSettings& settings) {
   if (!flags.given("train") && flags.given("out") && exists(settings.output.folder / "latest.h5"))
     refuse("--train is needed: the run in {} does not say where its data lies.",
@@ -214,18 +259,16 @@ void resolve_tree(const cli::Flags& flags, TrainSettings& settings) {
 void complete(cli::Flags& flags, TrainSettings& settings, Notes& notes) {
   if (settings.model.empty()) refuse("--model is needed. See lockstep train --help.");
   resolve_tree(flags, settings);
-  // People who give a rate and name no optimizer have SGD's in mind, which would be too high for
-  // Adam.
-  if (flags.given("lr") || flags.given("momentum") || !settings.schedule.from_epoch.empty())
-    flags.offer("optimizer", "sgd", cli::Source::kImplied);
+  if (implies_sgd(flags, settings)) flags.offer("optimizer", "sgd", cli::Source::kImplied);
   for (const char* flag : {"lora-alpha", "lora-layers"}) {
     if (flags.given(flag) && settings.lora.rank == 0) refuse("--{} needs --lora.", flag);
   }
   if (settings.lora.alpha == 0) settings.lora.alpha = 2 * static_cast<double>(settings.lora.rank);
   if (flags.given("steps")) settings.epochs = 0;
   if (flags.given("epochs")) settings.steps = 0;
+  check_sites(flags, settings);
   if (settings.exchange.algorithm == Algorithm::kNative && flags.given("allreduce") &&
-      !flags.given("codec")) {
+      !flags.given("codec") && !flags.given("store")) {
     settings.exchange.codec = Codec::kFp32;
   }
   if (!settings.data.validates() && (settings.patience > 0 || flags.given("valid-every"))) {
@@ -242,6 +285,10 @@ void complete(cli::Flags& flags, TrainSettings& settings, Notes& notes) {
     refuse(
         "--sync-every cannot be used with --codec vote: an average needs sizes, and a vote gives "
         "signs. Use 1bit or 2bit.");
+  if (settings.exchange.local.is_sparse && !settings.exchange.local.are_taken())
+    refuse("--codec sparse is for the updates of local steps. Add --sync-every 20.");
+  if (flags.given("sparse-share") && !settings.exchange.local.is_sparse)
+    refuse("--sparse-share needs --codec sparse.");
   optimizer_after(settings.exchange.codec,
                   settings.optimizer);  // It may refuse, before data is read.
   settings.exchange.local.resolve();
@@ -279,14 +326,16 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
   if (saved == nullptr && initial == nullptr && bound.settings.lora.rank > 0 &&
       !bound.settings.dry_run)
     refuse("--lora needs --init.");
+  const SavedModel* start = saved != nullptr ? saved : initial;
+  const bool is_pretrained = start != nullptr && start->task.pretrained;
+  if (bound.flags.given("store"))
+    offer_site_defaults(bound, is_pretrained, saved == nullptr ? &notes : nullptr);
   if (saved != nullptr) {
     offer_checkpoint(*saved, bound, notes);
   } else if (initial != nullptr) {
     offer_initial_model(*initial, bound, notes);
   }
-  if (const SavedModel* start = saved != nullptr ? saved : initial;
-      start != nullptr && start->task.pretrained)
-    offer_fine_tuning_defaults(bound, saved, notes);
+  if (is_pretrained) offer_fine_tuning_defaults(bound, saved, notes);
   bound.settings.data = bound.data.resolve(bound.flags);
   complete(bound.flags, bound.settings, notes);
   TrainSettings settings = bound.settings;
@@ -296,7 +345,7 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
     if (flag.role == cli::Role::kDefines) settings.defining[flag.name] = value;
     if (flag.given() && std::ranges::count(kRecalledFlags, flag.name) > 0)
       settings.recalled.local[flag.name] =
-          flag.value.is_path ? std::filesystem::absolute(value).string() : value;
+          flag.value.is_local_path(value) ? std::filesystem::absolute(value).string() : value;
     if (flag.given() && (flag.role == cli::Role::kDefines || flag.name == "allow-change"))
       settings.recalled.pending[flag.name] = value;
     if (flag.source == cli::Source::kConfig) settings.config_keys.insert(flag.name);

@@ -19,9 +19,10 @@ bool is_harmless(const SavedRun& saved, const SavedRun& now, const std::string& 
   if (flag == "encoding") return true;                   // The digests decide.
   if (flag == "allreduce" || flag == "shards") return now.plan.gives_same_bits_as(saved.plan);
   if (flag == "valid-every") return value_of(now, "patience").empty();
-  // These come and go with the optimizer or with --sync-every, whose change has to be allowed.
-  const std::set<std::string> dependent{"momentum",   "beta1",    "beta2",         "epsilon",
-                                        "sync-delay", "outer-lr", "outer-momentum"};
+  // These come and go with the optimizer, the codec or --sync-every, whose change has to be
+  // allowed.
+  const std::set<std::string> dependent{"momentum",   "beta1",    "beta2",          "epsilon",
+                                        "sync-delay", "outer-lr", "outer-momentum", "sparse-share"};
   return dependent.contains(flag) && (value_of(saved, flag).empty() || value_of(now, flag).empty());
 }
 

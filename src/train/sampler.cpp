@@ -3,13 +3,15 @@
 namespace lockstep {
 
 Sampler::Sampler(const Dataset& data, const Task& task, const TrainSettings& settings, int shards)
-    : data_(&data),
+    : sites_(settings.exchange.local.sites),
+      data_(&data),
       order_(settings.key(Purpose::kOrder)),
       shards_(shards),
       batch_(settings.batch),
       epoch_size_(settings.epoch_size > 0 ? settings.epoch_size : data.size()),
       streams_(task.streams ? batch_ : 0),
-      micro_batch_(ceil_div(task.streams ? batch_ : std::min(batch_, epoch_size_), shards)),
+      micro_batch_(ceil_div(
+          own_part({0, task.streams ? batch_ : std::min(batch_, epoch_size_)}).size(), shards)),
       context_(task.input.front()) {
   if (settings.micro_batch > 0) micro_batch_ = std::min(micro_batch_, settings.micro_batch);
 }
@@ -41,10 +43,21 @@ TrainState Sampler::after_batch(TrainState state) const {
 Range Sampler::shard_at(const TrainState& state, int shard) const {
   const Range batch = batch_at(state);
   if (shard >= shards_) return {};
-  if (streams_ == 0) return piece_of(batch, shard, shards_);
+  if (streams_ == 0) return part_of(batch, shard);
   // A stream stays with its shard in a short batch too.
-  const Range own = piece_of({batch.begin, batch.begin + batch_}, shard, shards_);
+  const Range own = part_of({batch.begin, batch.begin + batch_}, shard);
   return {std::min(own.begin, batch.end), std::min(own.end, batch.end)};
+}
+
+Index Sampler::samples_of_site(int site, Range steps) const {
+  Index samples = 0;
+  for (Index step = steps.begin; step < steps.end; ++step) {
+    const Range batch = batch_at({.offset = step % ceil_div(epoch_size_, batch_) * batch_});
+    const Range own =
+        sites_.share_of(streams_ > 0 ? Range{batch.begin, batch.begin + batch_} : batch, site);
+    samples += std::min(own.end, batch.end) - std::min(own.begin, batch.end);
+  }
+  return samples;
 }
 
 Selection Sampler::select(const TrainState& state, Range indices) const {

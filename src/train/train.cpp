@@ -14,6 +14,7 @@
 #include "src/train/overview.h"
 #include "src/train/resolve.h"
 #include "src/train/resume.h"
+#include "src/train/site.h"
 
 namespace lockstep {
 namespace {
@@ -106,7 +107,7 @@ void check_memory(const Job& job, const TrainSettings& settings, const RunDefini
     notes.emplace_back(
         "--recompute all has no effect on a model with no residual or repeat block.");
   if (settings.partition == PartitionChoice::kNode && memory.why_partition.empty())
-    notes.emplace_back(settings.exchange.local.are_taken()
+    notes.emplace_back(settings.exchange.local.divides_job()
                            ? "--partition node has no effect: under local steps it needs "
                              "--allreduce hierarchical, and several ranks on a node."
                            : "--partition node has no effect: it needs several ranks on a node, "
@@ -164,7 +165,7 @@ RunDefinition read_settings_and_data(const Job& job, TrainFlags& flags, Starting
 ExitStatus train(Job& job, TrainFlags& flags) {
   resolve_local_flags(job, flags);
   const TrainSettings& local = flags.settings;
-  const StopConditions stop(local.time_limit);
+  StopConditions stop(local.time_limit);
   const Hardware hardware = open_hardware(job, local.hardware);
   Device& device = *hardware.device;
   std::optional<Trace> trace;
@@ -192,7 +193,7 @@ ExitStatus train(Job& job, TrainFlags& flags) {
   });
   replica->loader.threads = hardware.threads;
   Parameters& parameters = replica->model.parameters();
-  Trainer trainer(job, hardware.backend, run.plan, settings, sampler, *replica);
+  Trainer trainer(job, hardware.backend, run.plan, settings, sampler, *replica, hardware.threads);
 
   const std::string overview = overview_of_run(settings, data, replica->model, memory, trainer);
   if (settings.dry_run) {
@@ -217,6 +218,12 @@ ExitStatus train(Job& job, TrainFlags& flags) {
     } else {
       notes.add(set_first_weights(job, start, key, *replica));
     }
+    const Index last_step =
+        total_steps(settings.epochs, settings.steps, settings.batch, run.train_samples, run.state);
+    SiteEntry entry = entry_of_site(job, settings, run, sampler, last_step);
+    entry.must_stop = [&] { return stop.must_stop(loop ? loop->longest_save() : 0, 0); };
+    trainer.outer_loop().begin(run.state, last_step, std::move(entry), run.site);
+    run.site = trainer.outer_loop().site_state();
     start.parts->remove_all_but(start.folder ? start.folder->parts_in_use() : std::nullopt,
                                 !workers.empty());
     loop.emplace(job, settings, data, run, *replica, trainer, start,

@@ -8,8 +8,7 @@
 namespace lockstep {
 
 Trainer::Worker::Worker(const WorkerRanks& own, const SyncContext& context,
-                        const OptimizerSettings& settings, OuterLoop& outer_loop,
-                        bool overlaps_gather)
+                        const OptimizerSettings& settings, bool overlaps_gather)
     : ranks(own),
       optimizer(optimizer_after(own.plan.compressed.codec, settings), context.parameters,
                 context.device, context.stream, own.group, context.backend),
@@ -17,51 +16,58 @@ Trainer::Worker::Worker(const WorkerRanks& own, const SyncContext& context,
                  ? std::make_unique<WeightGather>(context, overlaps_gather)
                  : nullptr),
       reducer(
-          context, settings,
-          [this, &outer_loop] { return (gather && gather->progress()) || outer_loop.progress(); },
+          context, settings, [this] { return gather && gather->progress(); },
           gather ? &gather->node() : nullptr) {}
 
 Trainer::Trainer(const Job& job, Backend backend, const ExchangePlan& plan,
-                 const TrainSettings& settings, const Sampler& sampler, Replica& replica)
+                 const TrainSettings& settings, const Sampler& sampler, Replica& replica,
+                 int threads)
     : job_(job),
       sampler_(sampler),
       seed_(settings.seed),
-      codec_(plan.compressed.codec),
       round_steps_(settings.exchange.local.every),
       replica_(replica),
       ranks_(workers_of_rank(job, plan, settings.exchange.local)),
       outer_loop_({job, backend, plan, replica.model.parameters(), replica.device, *replica.stream},
-                  settings.exchange.local, settings.key(Purpose::kCodec), ranks_) {
-  // A CPU would gather with the cores that compute, and the outer loop needs the weights at once.
-  const bool overlaps_gather = !replica.device.is_host() && round_steps_ == 1;
+                  settings.exchange, settings.seed, threads, ranks_, settings.dry_run) {
+  // A CPU would gather with the cores that compute.
+  const bool overlaps_gather = !replica.device.is_host();
   for (const WorkerRanks& own : ranks_) {
     workers_.emplace_back(own,
                           SyncContext{own.group, backend, own.plan, replica.model.parameters(),
                                       replica.device, *replica.stream},
-                          settings.optimizer, outer_loop_, overlaps_gather);
+                          settings.optimizer, overlaps_gather);
   }
 }
 
-StepResult Trainer::step(TrainState& state, double rate, unsigned requests, bool is_last) {
+StepResult Trainer::step(TrainState& state, double rate, unsigned requests) {
   const TraceSpan whole(replica_.stream->trace, Activity::kOther, "step");
   charged_until_ = now();
   const Index outer_bytes = outer_loop_.bytes_sent();
   StepResult result;
   Notices own;
+  std::vector<Index> samples;
   for (size_t i = 0; i < workers_.size(); ++i) {
     const StepResult of_worker =
         step_worker({workers_[i], outer_loop_.swap_in(i, state), state}, rate, requests);
     own.add(of_worker.notices);
+    samples.push_back(of_worker.samples);
     if (i == 0) result = of_worker;
   }
   if ((own.requests & kDropRequest) != 0) return result;
   state = sampler_.after_batch(state);
-  result.notices = outer_loop_.after_step(state, std::move(own));
-  if (is_last) result.notices.add(outer_loop_.take_final_average(state));
+  result.notices = outer_loop_.after_step(state, samples, std::move(own));
   charge(times_.waiting);
   workers_.front().last_bytes = result.bytes_sent;
   result.bytes_sent += outer_loop_.bytes_sent() - outer_bytes;
   return result;
+}
+
+bool Trainer::skip_missed_steps(TrainState& state) {
+  const Index before = state.step;
+  for (const Index step = outer_loop_.rejoin(state); state.step < step;)
+    state = sampler_.after_batch(state);
+  return state.step > before;
 }
 
 StepResult Trainer::step_worker(Work work, double rate, unsigned requests) {
@@ -111,6 +117,7 @@ StepResult Trainer::step_worker(Work work, double rate, unsigned requests) {
 
   StepResult result{.totals = reduced.totals,
                     .predictions = work.predictions,
+                    .samples = samples,
                     .is_skipped = !reduced.sum,
                     .notices = {reduced.requests},
                     .bytes_sent = reducer.bytes_sent() - bytes_before};
@@ -156,13 +163,13 @@ void Trainer::forward_backward(const Work& work, Range shard, Pass pass,
 }
 
 // If a file has become unreadable, the ranks drop the step together and can save the weights before
-// it. Under local steps they would not hear of it in time.
+// it. Workers that take local steps would not hear of it in time.
 std::optional<Batch> Trainer::fetch(const Selection& selection) {
   std::optional<Batch> batch;
   try {
     job_.while_busy([&] { batch = replica_.loader.fetch(selection); });
   } catch (const Error& error) {
-    if (error.status() != ExitStatus::kBadInput || round_steps_ > 1) throw;
+    if (error.status() != ExitStatus::kBadInput || outer_loop_.max_request_delay() > 0) throw;
     read_error_ = error;
   }
   return batch;
@@ -269,7 +276,10 @@ std::string Trainer::find_bad_tensor(const Work& work, int turn) {
 std::array<Range, 2> Trainer::carried_by(int shard, ConstFloats carried) const {
   const Index half = std::ssize(carried) / 2;
   const Index width = half / sampler_.streams();
-  const Range own = piece_of({0, sampler_.streams()}, shard, sampler_.shards());
+  Range own = sampler_.part_of({0, sampler_.streams()}, shard);
+  // Other sites' streams go with the nearest shard, so that a checkpoint has the whole tensor.
+  if (shard == 0) own.begin = 0;
+  if (shard + 1 == sampler_.shards()) own.end = sampler_.streams();
   return {Range{own.begin * width, own.end * width},
           Range{half + own.begin * width, half + own.end * width}};
 }
@@ -301,8 +311,7 @@ StateDict Trainer::state_dict(const TrainState& state) {
 }
 
 double Trainer::outer_bytes_per_step() const {
-  return static_cast<double>(outer_loop_.bytes_per_round(codec_)) /
-         static_cast<double>(round_steps_);
+  return static_cast<double>(outer_loop_.bytes_per_round()) / static_cast<double>(round_steps_);
 }
 
 double Trainer::bytes_per_step() const {
@@ -316,14 +325,18 @@ double Trainer::measured_bytes_per_step() const {
 }
 
 double Trainer::fp32_bytes_per_step() const {
-  const Index of_round = outer_loop_.bytes_per_round(Codec::kFp32);
+  const Index of_round = outer_loop_.fp32_bytes_per_round();
   return static_cast<double>(of_round > 0 ? of_round
                                           : workers_.front().reducer.bytes_per_step(Codec::kFp32));
 }
 
 std::string Trainer::describe_exchange() const {
   const std::string outer = outer_loop_.describe(bytes_per_step());
-  return outer.empty() ? workers_.front().reducer.describe() : outer;
+  const Worker& first = workers_.front();
+  if (outer.empty()) return first.reducer.describe();
+  const bool is_site_of_ranks =
+      outer_loop_.max_request_delay() == 0 && first.ranks.plan.exchanges();
+  return is_site_of_ranks ? first.reducer.describe() + "\n" + outer : outer;
 }
 
 }  // namespace lockstep

@@ -12,9 +12,10 @@
 namespace lockstep {
 
 struct StepResult {
-  // These four are of this rank's first worker.
+  // These five are of this rank's first worker.
   LossTotals totals;
   Index predictions = 0;  // Each token of a text counts as one.
+  Index samples = 0;
   bool is_skipped = false;
   std::optional<double> gradient_norm;  // Before clipping. Only a worker's first rank knows it.
 
@@ -27,10 +28,12 @@ struct StepResult {
 class Trainer {
  public:
   Trainer(const Job& job, Backend backend, const ExchangePlan& plan, const TrainSettings& settings,
-          const Sampler& sampler, Replica& replica);
+          const Sampler& sampler, Replica& replica, int threads = 1);
 
   // Moves `state` past the step, unless the notices have kDropRequest.
-  StepResult step(TrainState& state, double rate, unsigned requests, bool is_last = false);
+  StepResult step(TrainState& state, double rate, unsigned requests);
+  // For a site: moves `state` past the steps that the others have taken without it, if any.
+  bool skip_missed_steps(TrainState& state);
 
   // Every tensor that outlasts a step. Every rank calls it, and the model then has the global
   // weights.
@@ -52,7 +55,7 @@ class Trainer {
  private:
   struct Worker {
     Worker(const WorkerRanks& own, const SyncContext& context, const OptimizerSettings& settings,
-           OuterLoop& outer_loop, bool overlaps_gather);
+           bool overlaps_gather);
 
     const WorkerRanks& ranks;
     Optimizer optimizer;
@@ -86,7 +89,6 @@ class Trainer {
   const Job& job_;
   Sampler sampler_;
   Index seed_;
-  Codec codec_;
   Index round_steps_;
   Replica& replica_;
   std::vector<WorkerRanks> ranks_;

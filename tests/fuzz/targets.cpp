@@ -4,9 +4,11 @@
 
 #include <cmath>
 
+#include "collectives/outer/objects.h"
 #include "io/json.h"
 #include "io/pictures/picture.h"
 #include "io/safetensors.h"
+#include "ops/base/digest.h"
 #include "src/convert/huggingface/config.h"
 #include "src/convert/keras/description.h"
 #include "src/data/corpus.h"
@@ -53,6 +55,63 @@ void read_table(std::string_view input) {
     hold(Range{0, rows.task().outputs}.contains(label), "a label is no class");
     for (const float value : values) hold(std::isfinite(value), "a feature is not finite");
   }
+}
+
+const outer::Layout& sparse_layout() {
+  static const outer::Layout layout(
+      {{"matrix", {70, 60}}, {"bias", {9}}, {"mean", {3}, outer::Role::kStatistics}},
+      {2, Codec::kFp32, 0.01});
+  return layout;
+}
+
+// The digests are made to fit, or no mutation would get past them. "@" stands for that of the
+// bytes.
+bool read_stored_object(std::string_view input) {
+  const size_t end = std::min(input.find('\n'), input.size());
+  const std::string_view bytes = input.substr(std::min(end + 1, input.size()));
+  std::string line(input.substr(0, end));
+  if (const size_t at = line.find('@'); at != std::string::npos)
+    line.replace(at, 1, Digest().add(bytes).hex());
+  const bool is_flat = std::ranges::count(line, '[') + std::ranges::count(line, '{') < 50;
+  const outer::Record record = outer::Record::parse(is_flat ? line : "", nullptr, false);
+  const std::string object =
+      record.is_object() ? outer::seal(record).append(bytes) : std::string(input);
+  try {
+    if (record.contains("tensors")) {
+      const outer::RunDescription run = outer::RunDescription::from(outer::unseal(object));
+      hold(run.differences_from(run).empty(), "a run differs from itself");
+      return true;
+    }
+    const outer::Layout& layout = sparse_layout();
+    const outer::Update update =
+        outer::UpdateObjects(layout)
+            .read({"r", 1, 0, "b"}, [&](const std::string& /*name*/,
+                                        Index most) { return object.substr(0, most + 1); })
+            .value();
+    if (update.samples == 0) return true;
+    layout.for_each([&](const outer::Piece& piece, Floats values) {
+      layout.sum(piece, 1,
+                 std::array{outer::Term{0, 1, slice(ConstBytes(update.bytes), piece.bytes)}},
+                 values);
+      for (const float value : values) hold(std::isfinite(value), "an update is not finite");
+    });
+    return true;
+  } catch (const outer::Unusable&) {
+    return false;
+  }
+}
+
+std::string update_seed() {
+  const outer::Layout& layout = sparse_layout();
+  std::string bytes(layout.bytes(), 0);
+  layout.for_each([&](const outer::Piece& piece, Floats values) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = Key(0).uniform(i) - 0.5F;
+    layout.encode(piece, 1, 0, values,
+                  slice(std::as_writable_bytes(std::span(bytes)), piece.bytes));
+  });
+  return R"({"run":"r","round":1,"site":0,"base":"b","samples":7,"last":false,"parts":["@"]})"
+         "\n" +
+         bytes;
 }
 
 void read_numbers(std::string_view input) {
@@ -179,6 +238,12 @@ std::vector<FuzzTarget> fuzz_targets() {
         "embedding(8) residual{rmsnorm attention(4,kv_heads=2,head_size=6,rope=100)} swiglu(5)",
         "embedding(3) reshape(2x9) flatten gelu(approx=true) "
         "softmax_forest(branching=2,gate=3x2)"}},
+      {"store",
+       read_stored_object,
+       {update_seed(),
+        R"({"format":1,"sites":3,"min_sites":2,"codec":"2bit","sparse_share":0,"outer_rate":1,)"
+        R"("outer_momentum":0.5,"seed":4,"settings":{"a":"b"},"tensors":[{"name":"w",)"
+        R"("shape":[2,30],"role":"table","first":"0"}]})"}},
       {"safetensors",
        unless_refused<read_tensors>,
        {tensors_seed(R"({"a":{"dtype":"BF16","shape":[2,1],"data_offsets":[0,4]},)"

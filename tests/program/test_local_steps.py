@@ -23,6 +23,7 @@ CASES = {
     "fp16": {"precision": "fp16", "optimizer": "adamw", "codec": "1bit", "batch": 100},
     "lstm": TEXT
     | {"model": "embedding(20) lstm(40) dense(outputs)", "optimizer": "sgd", "batch": 5},
+    "sparse": {"codec": "sparse"},
     "frozen": {"freeze": "dense_2", "precision": "bf16", "codec": "fp32", "sync_delay": 0},
 }
 
@@ -82,7 +83,7 @@ def test_a_node_is_one_worker(project):
     project.defaults |= {"sync_every": 2, "sync_delay": 1, "codec": "fp32"}
     project.train("aabb", out="run", stop_after=2)
     nodes = project.train("aabb", out="run")
-    assert "in 2 workers, by hierarchical" in nodes.log and "must start from" not in nodes.log
+    assert "in 2 workers, which are nodes" in nodes.log and "must start from" not in nodes.log
     expected = project.train(shards=2).weights()
     for name, values in nodes.weights().items():
         assert values == pytest.approx(expected[name], abs=1e-6)
@@ -129,7 +130,7 @@ def test_a_bad_step_is_skipped_by_its_worker_alone(project):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_that_is_made_longer_has_the_bits_of_one_that_was_that_long(project, ranks):
-    project.defaults |= {"shards": 2, "optimizer": "adam"}
+    project.defaults |= {"shards": 2, "optimizer": "adam", "codec": ["2bit", "sparse"][ranks - 1]}
     # It ends with an average, while one is under way, and after one was applied.
     for steps in (6, 8, 10, 17):
         run = project.train(ranks, out="run", steps=steps)
@@ -174,6 +175,14 @@ def test_a_run_may_take_up_local_steps_and_leave_them(project):
         ]
         > 0.9
     )
+
+
+def test_a_sparse_update_is_a_fiftieth_of_the_weights(project):
+    model = "flatten dense(512) layernorm relu dense(512) layernorm relu dense(outputs)"
+    run = project.train(2, model=model, codec="sparse", steps=60, lr=0.003)
+    weights = sum(values.nbytes for values in run.weights().values())
+    assert 50 < weights / run.metrics[5]["bytes_sent"] < 64
+    assert run.summary["valid"]["accuracy"] > 0.9
 
 
 def test_what_cannot_work_is_refused(project):

@@ -2,10 +2,10 @@
 
 #include <boost/algorithm/string/replace.hpp>
 
-#include "io/digest.h"
 #include "io/encoding.h"
 #include "io/json.h"
 #include "io/text_file.h"
+#include "ops/base/digest.h"
 #include "src/data/tokenizer/settings.h"
 
 namespace lockstep {
@@ -231,7 +231,7 @@ std::shared_ptr<const Tokenizer> Tokenizer::read(const io::Path& path, Index mos
 }
 
 std::string Tokenizer::digest() const {
-  io::Digest digest;
+  Digest digest;
   for (const std::string& bytes : bytes_) digest.add(bytes).add("\n");
   return digest.hex();
 }

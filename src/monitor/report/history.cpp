@@ -77,7 +77,13 @@ History read_history(const io::Path& folder) {
   blaming("starts.json", [&] { read_starts(starts, run); });
   const Json summary = read_run_file(folder / "summary.json");
   blaming("summary.json", [&] {
-    if (summary.is_null() || summary.at("steps") != run.steps) return;
+    if (summary.is_null()) return;
+    for (const Json& site : summary.value("sites", Json::array()))
+      run.sites.push_back({site.at("rounds"), site.at("samples"), site.at("samples_left_out"),
+                           site.at("absent_in")});
+    // A site has no metrics for the steps that it was away for.
+    if (!run.sites.empty()) run.steps = std::max(run.steps, count_in(summary.at("steps"), 0));
+    if (summary.at("steps") != run.steps) return;
     run.status = summary.at("status");
     read_confusion(summary.value("valid", Json()), "validation", run);
     read_confusion(summary.value("test", Json()), "test", run);

@@ -30,6 +30,13 @@ struct History {
     std::vector<std::vector<Index>> counts;  // By true class, and then by prediction.
   };
 
+  struct Site {
+    Index rounds = 0;
+    Index samples = 0;
+    Index samples_left_out = 0;
+    std::vector<std::pair<Index, Index>> absences;  // Each from its first round to its last.
+  };
+
   std::string name;
   std::string status;
   Index steps = 0;
@@ -42,6 +49,7 @@ struct History {
   std::map<std::string, std::vector<Sample>> validation;  // By the name of the score.
   std::vector<Start> starts;
   std::vector<Confusion> confusions;
+  std::vector<Site> sites;
   std::map<std::string, std::string> settings;
 };
 

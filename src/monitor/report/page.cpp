@@ -212,6 +212,27 @@ std::string restarts(const Runs& runs) {
          table({"Run", "", "From step", "Steps saved", "Ranks", "Device", "ms a step"}, rows);
 }
 
+std::string sites(const Runs& runs) {
+  std::vector<Cells> rows;
+  for (size_t number = 0; number < runs.size(); ++number) {
+    for (int count = 0; const History::Site& site : runs[number].sites) {
+      Cells absences;
+      for (const auto& [first, last] : site.absences)
+        absences.push_back(first == last ? std::to_string(first)
+                                         : fmt::format("{} to {}", first, last));
+      rows.push_back({count == 0 ? swatch(number, runs[number].name) : "", std::to_string(count),
+                      with_commas(site.rounds), with_commas(site.samples),
+                      with_commas(site.samples_left_out),
+                      absences.empty() ? "none" : join(absences, ", ")});
+      ++count;
+    }
+  }
+  return rows.empty() ? ""
+                      : "<h2>Sites</h2>" + table({"As seen by", "Site", "Rounds", "Samples",
+                                                  "Samples left out", "Rounds missed"},
+                                                 rows);
+}
+
 std::string settings(const Runs& runs) {
   std::set<std::string> flags;
   Cells header{"Differing"};
@@ -238,8 +259,8 @@ std::string settings(const Runs& runs) {
 
 std::string page_of(const Runs& runs) {
   return std::string(kPageStart).append(kHead) + overview(runs) + all_curves(runs) +
-         confusion_matrices(runs) + step_split(runs) + restarts(runs) + settings(runs) +
-         "</body></html>\n";
+         confusion_matrices(runs) + sites(runs) + step_split(runs) + restarts(runs) +
+         settings(runs) + "</body></html>\n";
 }
 
 }  // namespace lockstep::report

@@ -8,7 +8,7 @@
 
 struct XXH3_state_s;
 
-namespace lockstep::io {
+namespace lockstep {
 
 // XXH3-128 of everything added, as the 32 hexadecimal digits that xxh128sum prints.
 class Digest {
@@ -28,4 +28,4 @@ inline std::uint64_t hash_of(std::string_view text, std::uint64_t seed = 0) {
   return hash_of(std::as_bytes(std::span(text)), seed);
 }
 
-}  // namespace lockstep::io
+}  // namespace lockstep

@@ -1,10 +1,10 @@
-#include "io/digest.h"
+#include "ops/base/digest.h"
 
 #include <xxhash.h>
 
 #include "ops/base/error.h"
 
-namespace lockstep::io {
+namespace lockstep {
 
 Digest::Digest() : state_(XXH3_createState(), XXH3_freeState) {
   if (!state_) throw std::bad_alloc();
@@ -25,4 +25,4 @@ std::uint64_t hash_of(ConstBytes bytes, std::uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-}  // namespace lockstep::io
+}  // namespace lockstep
