@@ -23,6 +23,8 @@ dependencies:
   - libunistring
   - oniguruma
   - libcurl
+  - libonnx
+  - libprotobuf
   - jinja2
   - libjpeg-turbo
   - libpng

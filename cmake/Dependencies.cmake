@@ -30,6 +30,16 @@ find_library_and_header(UNISTRING unistring unicase.h REQUIRED)
 # Optional: it reads HDF5 files that h5py wrote with compression="lzf".
 find_library_and_header(LZF lzf lzf.h)
 
+# Optional: it writes ONNX files. Its package file expects that of Protobuf to have been read.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE QUIET)
+endif()
+if(TARGET protobuf::libprotobuf)
+  find_package(ONNX QUIET)
+  set(onnx_library $<IF:$<TARGET_EXISTS:ONNX::onnx_proto>,ONNX::onnx_proto,onnx_proto>)
+endif()
+
 # oneDNN's own package file asks for OpenCL's headers, which nothing here needs.
 find_library_and_header(DNNL dnnl oneapi/dnnl/dnnl.h REQUIRED)
 add_library(Dnnl::Dnnl UNKNOWN IMPORTED)

@@ -7,6 +7,7 @@ function(write_manual_page reference version page)
   string(REPLACE "-" "\\-" text "${text}")
   string(REGEX REPLACE "\n([.'])" "\n\\\\&\\1" text "${text}")
   string(REGEX REPLACE "```\n\n## ([a-z]+)\n\n```\n" ".SH lockstep \\1\n" text "${text}")
+  string(REPLACE "```\n\n## Shared flags\n\n```\n" ".SH SHARED FLAGS\n" text "${text}")
   string(REPLACE "```\n" "" text "${text}")
   file(WRITE "${page}" ".TH LOCKSTEP 1 \"\" \"Lockstep ${version}\"
 .SH NAME

@@ -7,7 +7,8 @@ build=${LOCKSTEP_BUILD:-$root/build}
 build_packages=(g++ cmake ninja-build ccache pkg-config libopenmpi-dev openmpi-bin libhdf5-dev
   libdnnl-dev libhwy-dev libboost-program-options-dev libfmt-dev nlohmann-json3-dev zlib1g-dev
   libxxhash-dev libzip-dev liblzf-dev libunistring-dev libonig-dev libcurl4-openssl-dev python3-jinja2
-  libturbojpeg0-dev libpng-dev libexif-dev libtiff-dev libwebp-dev libgraphicsmagick1-dev)
+  libturbojpeg0-dev libpng-dev libexif-dev libtiff-dev libwebp-dev libgraphicsmagick1-dev
+  libonnx-dev libprotobuf-dev)
 
 # Open MPI refuses root unless told twice, and in a container everyone is root.
 if ((EUID == 0)); then
@@ -18,18 +19,22 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
+is_installed() {
+  [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+}
+
 # Installs the build's packages and the given ones, if any is missing. Where that cannot be done it
 # says what is needed and goes on, since the libraries may come from modules or from conda.
 install_packages() {
   local package missing=()
+  [[ -z ${LOCKSTEP_IN_CONDA:-} ]] || return 0
   if ! command -v apt-get >/dev/null; then
     echo "This system has no apt. Install what these Debian packages hold, if you have not:" >&2
     echo "  ${build_packages[*]} $*" >&2
     return
   fi
   for package in "${build_packages[@]}" "$@"; do
-    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-      missing+=("$package")
+    is_installed "$package" || missing+=("$package")
   done
   ((${#missing[@]} > 0)) || return 0
   if ! as_root true 2>/dev/null; then
@@ -43,10 +48,28 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Without the right to install what is missing, it runs this script again in a conda environment, if
+# there is a tool for one. Its arguments are those of the script.
+enter_conda_if_needed() {
+  local package tool lacks=false
+  [[ -z ${LOCKSTEP_IN_CONDA:-} ]] || return 0
+  for package in "${build_packages[@]}"; do
+    is_installed "$package" || lacks=true
+  done
+  if ! $lacks || { command -v apt-get >/dev/null && as_root true 2>/dev/null; }; then return 0; fi
+  tool=$(command -v micromamba || command -v mamba || command -v conda) || return 0
+  local prefix=$build/conda
+  if [[ ! -x $prefix/bin/mpirun ]]; then
+    echo "Without root, the libraries come from conda-forge, and go to $prefix" >&2
+    "$tool" env create --yes --quiet --prefix "$prefix" --file "$root/environment.yml"
+  fi
+  exec "$tool" run --prefix "$prefix" env LOCKSTEP_IN_CONDA=1 CMAKE_PREFIX_PATH="$prefix" "$0" "$@"
+}
+
 # Makes an environment with PyTorch, unless there is one, and sets $peer to its folder.
 install_pytorch() {
   peer=${LOCKSTEP_PEER:-$root/build/pytorch}
-  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard, lightning, transformers, accelerate, sklearn, pandas, netCDF4, peft, trl, pyarrow' \
+  "$peer/bin/python" -c 'import torch, matplotlib, h5py, pytest, tensorboard, lightning, transformers, accelerate, sklearn, pandas, netCDF4, peft, trl, pyarrow, onnx, onnxruntime' \
     2>/dev/null && return
   if command -v micromamba >/dev/null; then  # A tenth of the download: it has no CUDA.
     micromamba create --yes --quiet --prefix "$peer" -c conda-forge \
@@ -59,7 +82,7 @@ install_pytorch() {
     "$peer/bin/pip" install --quiet --no-compile torch matplotlib h5py pytest tensorboard
   fi
   "$peer/bin/pip" install --quiet --no-compile lightning transformers accelerate keras scikit-learn pillow \
-    pandas netCDF4 peft trl pyarrow
+    pandas netCDF4 peft trl pyarrow onnx onnxruntime
 }
 
 # Succeeds if CMake has found the path of this name.

@@ -7,9 +7,9 @@ add_library(lockstep_src STATIC
   commands/generate.cpp commands/import.cpp commands/inspect.cpp commands/predict.cpp
   commands/quantize.cpp commands/replay.cpp commands/report.cpp commands/selftest.cpp commands/supervise.cpp
   commands/tokenize.cpp commands/train.cpp
-  convert/export.cpp
+  convert/export.cpp convert/model_card.cpp
   convert/huggingface/architecture.cpp convert/huggingface/config.cpp convert/huggingface/export.cpp
-  convert/huggingface/peft.cpp
+  convert/huggingface/peft.cpp convert/huggingface/resnet.cpp
   convert/huggingface/import.cpp convert/huggingface/tokenizer_files.cpp
   convert/huggingface/weight_files.cpp
   convert/keras/description.cpp convert/keras/import.cpp convert/keras/weights.cpp
@@ -73,6 +73,17 @@ target_compile_definitions(lockstep_src PRIVATE LOCKSTEP_VERSION="${PROJECT_VERS
 target_link_libraries(lockstep_src
   PUBLIC lockstep_collectives lockstep_io nlohmann_json::nlohmann_json
   PRIVATE Boost::program_options -Wl,-lc PkgConfig::Oniguruma)
+
+if(ONNX_FOUND)
+  add_library(lockstep_onnx STATIC
+    convert/onnx/builder.cpp convert/onnx/ends.cpp convert/onnx/export.cpp convert/onnx/layers.cpp)
+  target_link_libraries(lockstep_onnx PRIVATE lockstep_io ${onnx_library} protobuf::libprotobuf)
+  target_link_libraries(lockstep_src PRIVATE lockstep_onnx)
+  target_link_libraries(lockstep_onnx PRIVATE lockstep_src)
+  target_compile_options(lockstep_onnx PRIVATE -O1)  # It only fills in messages.
+else()
+  target_sources(lockstep_src PRIVATE convert/onnx/no_onnx.cpp)
+endif()
 
 add_library(lockstep_main OBJECT main.cpp)
 target_link_libraries(lockstep_main PRIVATE lockstep_src)

@@ -128,7 +128,7 @@ typedef struct {
   size_t setting_count;
   lockstep_codec codec;
   double sparse_share; /* If it is not 0, the sparse codec takes the place of `codec`. */
-  double rate;         /* These two are of the outer Nesterov step. */
+  double rate;         /* These two are of the outer Nesterov step. A rate of 0 is the default. */
   double momentum;
   uint64_t seed;
 

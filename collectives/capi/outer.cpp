@@ -31,9 +31,10 @@ std::string text_at(const char* text) {
 RunDescription description_of(const lockstep_outer_options& options) {
   const int workers = options.group != nullptr ? options.group->size : options.sites;
   const Codec codec = options.sparse_share > 0 ? Codec::kFp32 : codec_of(options.codec);
-  RunDescription run{
-      {workers, codec, options.sparse_share, options.rate, options.momentum, options.seed},
-      options.min_sites != 0 ? options.min_sites : workers};
+  const double rate =
+      options.rate != 0 ? options.rate : default_outer_rate(options.sparse_share > 0);
+  RunDescription run{{workers, codec, options.sparse_share, rate, options.momentum, options.seed},
+                     options.min_sites != 0 ? options.min_sites : workers};
   if (options.parameters == nullptr || (options.settings == nullptr && options.setting_count > 0))
     refuse("the parameters or the settings are null.");
   for (const lockstep_parameter& one : std::span(options.parameters, options.parameter_count)) {

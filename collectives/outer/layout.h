@@ -25,6 +25,8 @@ struct TensorInfo {
 };
 
 constexpr double kDefaultSparseShare = 1.0 / 16;
+// A sparse update arrives shorter than it was, since its remainder fades.
+constexpr double default_outer_rate(bool is_sparse) { return is_sparse ? 1.4 : 1; }
 
 // What all workers of a run must have alike, beside their tensors.
 struct Rule {

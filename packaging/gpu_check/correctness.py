@@ -135,21 +135,30 @@ def local_steps(stage: Stage) -> None:
     stage.findings.append("two workers that pause in a round give the bits of one rank")
 
 
-def hook(stage: Stage) -> None:
+def run_with_package(stage: Stage, script: str, *words: str) -> None:
     if importlib.util.find_spec("torch") is None:
         raise StageSkipped("it needs PyTorch")
-    require_loopback()
-    script = [sys.executable, "-B", BUNDLE / "gpu_check/two_ranks.py"]
+    command = [sys.executable, "-B", BUNDLE / "gpu_check" / script, stage.device, *words]
     environment = stage.environment | {"PYTHONPATH": ":".join([str(BUNDLE / "python"), *sys.path])}
+    try:
+        stage.run(*command, environment=environment)
+    except StageFailed:
+        # A process has one libstdc++. If PyTorch's is too old for liblockstep, the bundle's is the
+        # newer, and serves both.
+        too_old = rf"(GLIBCXX|CXXABI)_\S+ not found \(required by {re.escape(str(BUNDLE))}"
+        if not re.search(too_old, stage.last_output()):
+            raise
+        environment["LD_PRELOAD"] = str(BUNDLE / "lib/libstdc++.so.6")
+        stage.run(*command, environment=environment)
+
+
+def hook(stage: Stage) -> None:
+    require_loopback()
     for backend in ("gloo", "nccl") if stage.device == "cuda" else ("gloo",):
-        try:
-            stage.run(*script, stage.device, backend, environment=environment)
-        except StageFailed:
-            # A process has one libstdc++. If PyTorch's is too old for liblockstep, the bundle's is
-            # the newer, and serves both.
-            too_old = rf"(GLIBCXX|CXXABI)_\S+ not found \(required by {re.escape(str(BUNDLE))}"
-            if not re.search(too_old, stage.last_output()):
-                raise
-            environment["LD_PRELOAD"] = str(BUNDLE / "lib/libstdc++.so.6")
-            stage.run(*script, stage.device, backend, environment=environment)
+        run_with_package(stage, "two_ranks.py", backend)
         stage.findings.append(f"over {backend}, lockstep.torch gives the CPU's bits, and learns")
+
+
+def sites(stage: Stage) -> None:
+    run_with_package(stage, "two_sites.py")
+    stage.findings.append("two sites of lockstep.torch learn, and end with the same weights")

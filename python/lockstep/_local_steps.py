@@ -53,7 +53,7 @@ class LocalSteps:
         site: int | None = None,
         *,
         delay: int | None = None,
-        outer_lr: float = 1.0,
+        outer_lr: float | None = None,
         outer_momentum: float = 0.5,
         sparse_share: float = _SPARSE_SHARE,
         min_sites: int | None = None,
@@ -66,6 +66,8 @@ class LocalSteps:
         self._delay = delay if delay is not None else every // (4 if store is None else 2)
         shares = [1] * sites if isinstance(sites, int) else list(sites or ())
         _check_arguments(every, self._delay, codec, sparse_share, wait)
+        if outer_lr is not None and not outer_lr > 0:
+            raise ValueError(f"outer_lr must be above 0, not {outer_lr}")
         _check_sites(store, shares, site, min_sites)
         self._site = site
         self._take_over = take_over
@@ -82,7 +84,7 @@ class LocalSteps:
         options = _library.OuterOptions(
             codec=0 if codec == "sparse" else _library.codec_number(codec),
             sparse_share=sparse_share if codec == "sparse" else 0,
-            rate=outer_lr,
+            rate=outer_lr or 0,
             momentum=outer_momentum,
             seed=seed,
             store=None if store is None else os.fsencode(store),

@@ -116,7 +116,8 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
     task.transparency = value_in(kTransparencies, saved.setting("transparency"));
   for (const Json& stage : data.value("trained_on", Json::array()))
     saved.trained_on.push_back(
-        {{stage.at("share"), stage.at("takes_ends")}, stage.at("witnesses")});
+        {{stage.at("share"), stage.at("takes_ends"), stage.value("by", std::uint64_t{0})},
+         stage.at("witnesses")});
   if (data.contains("mean")) task.normalization = {data.at("mean"), data.at("deviation")};
   if (task.normalization.mean.size() != task.normalization.deviation.size())
     refuse("its normalisation does not fit its data.");
@@ -196,8 +197,10 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
     data.update({{"mean", task.normalization.mean}, {"deviation", task.normalization.deviation}});
   if (task.largest_input > 0) data["largest_input"] = task.largest_input;
   for (const auto& [rule, witnesses] : trained_on)
-    data["trained_on"].push_back(
-        {{"share", rule.share}, {"takes_ends", rule.takes_ends}, {"witnesses", witnesses}});
+    data["trained_on"].push_back({{"share", rule.share},
+                                  {"takes_ends", rule.takes_ends},
+                                  {"by", rule.by},
+                                  {"witnesses", witnesses}});
   put_json(checkpoint, "data", data);
   if (const auto& vocabulary = task.vocabulary) {
     put_json(checkpoint, "vocabulary",

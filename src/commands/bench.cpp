@@ -109,7 +109,8 @@ ExitStatus run_bench(Job& job, CommandLine& flags) {
   });
   const bench::Advice advice = bench::advise(results);
   if (prints) print_out("\nRecommended: {}\n{}\n", advice.flags, advice.reason);
-  const bench::Advice local = bench::advise_local_steps(results, step_seconds);
+  const bench::Advice local =
+      bench::advise_local_steps(results, step_seconds, job.size(), round_trip);
   if (prints) print_out("\nLocal steps: {}\n{}\n", local.flags, local.reason);
   if (job.is_leader() && json)
     print_out("{}\n", json_of(job, results, round_trip, advice, local).dump(2));

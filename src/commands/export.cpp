@@ -8,16 +8,18 @@
 #include "src/convert/huggingface/export.h"
 #include "src/convert/huggingface/peft.h"
 #include "src/convert/huggingface/weight_files.h"
+#include "src/convert/onnx/export.h"
 #include "src/infer/int8/weights.h"
 
 namespace lockstep {
 namespace {
 
-enum class ExportFormat { kHuggingFace, kPeft, kSafetensors, kCheckpoint };
+enum class ExportFormat { kHuggingFace, kPeft, kOnnx, kSafetensors, kCheckpoint };
 
-constexpr std::array<Named<ExportFormat>, 4> kExportFormats{
+constexpr std::array<Named<ExportFormat>, 5> kExportFormats{
     {{"huggingface", ExportFormat::kHuggingFace},
      {"peft", ExportFormat::kPeft},
+     {"onnx", ExportFormat::kOnnx},
      {"safetensors", ExportFormat::kSafetensors},
      {"checkpoint", ExportFormat::kCheckpoint}}};
 constexpr std::array<Named<std::string_view>, 4> kExportTypes{
@@ -46,10 +48,10 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
   std::string base;
   flags.operand(cli::path(path, "CHECKPOINT"));
   flags.add("format", cli::choice(format, kExportFormats), "huggingface",
-            "A folder for from_pretrained, with the tokenizer; a folder with only the adapter; one "
-            "file with any model's weights; "
-            "or a checkpoint of the model alone, which needs no parts beside it. The first and "
-            "third merge an adapter.");
+            "A folder for from_pretrained, with the tokenizer; a folder with only the adapter; a "
+            "graph that does all that predict does; one file with any model's weights; or a "
+            "checkpoint of the model alone, which needs no parts beside it. All but the second and "
+            "the last merge an adapter.");
   flags.add("base", cli::text(base, "NAME"), "",
             "For peft: the name on the Hub or the folder by which AutoPeftModel finds the "
             "adapter's model.");
@@ -62,13 +64,15 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
       "folder can hold a model of any family that import takes.",
       "  lockstep export runs/tuned/best.h5 --format peft --out adapter/\n"
       "  lockstep export runs/tuned/best.h5 --format huggingface --out tuned/\n"
+      "  lockstep export runs/cnn/best.h5 --format onnx --out cnn.onnx\n"
       "  lockstep export runs/mlp/best.h5 --format safetensors --out mlp.safetensors\n");
 
   run_on_leader(job, [&] {
     if (!base.empty() && format != ExportFormat::kPeft) refuse("--base is for --format peft.");
     if (format == ExportFormat::kHuggingFace) {
-      if (out.extension() == ".safetensors")
-        refuse("--format huggingface writes a folder. For one file, give --format safetensors.");
+      if (out.extension() == ".safetensors" || out.extension() == ".onnx")
+        refuse("--format huggingface writes a folder. For one file, give --format {}.",
+               out.extension().string().substr(1));
       huggingface::check_export_folder(out, huggingface::kWeightsName);
       for (const std::string& text : huggingface::export_folder(open_merged(path), type, out))
         note(job, text);
@@ -80,6 +84,14 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
           base.empty()
               ? "load it with PeftModel.from_pretrained. AutoPeftModel needs an export with --base."
               : "--base must hold the weights that the adapter's run started from.");
+    } else if (format == ExportFormat::kOnnx) {
+      if (!type.empty() && type != "F32")
+        refuse("--format onnx computes in fp32. Leave --dtype out.");
+      if (io::checkpoint_kind(path) == "int8")
+        refuse("{} is quantized. Export the checkpoint that it was made from.", path.string());
+      io::check_output("--out", out, io::OutputKind::starting_with("an ONNX export", kOnnxStart),
+                       {path});
+      export_onnx(open_merged(path), out);
     } else if (format == ExportFormat::kCheckpoint) {
       if (!type.empty())
         refuse("--dtype is not for --format checkpoint, which keeps each array's type.");

@@ -40,9 +40,11 @@ ExitStatus run_import(Job& job, CommandLine& flags) {
       "For a Keras model whose script divided pixels by 255 before the model got them: do so too.");
   flags.parse(
       "lockstep import FILE_OR_FOLDER --out CHECKPOINT [FLAGS]\n\nTurns a model into a checkpoint: "
-      "the Hugging Face folder of a GPT-2, Llama, Mistral, Qwen2,\nQwen3, SmolLM3 or Gemma 3, or a "
+      "the Hugging Face folder of a GPT-2, Llama, Mistral, Qwen2,\nQwen3, SmolLM3, Gemma 3 or "
+      "ResNet, or a "
       ".keras, .h5, .weights.h5 or .json file of Keras 2 or 3.",
       "  lockstep import SmolLM2-135M-Instruct/ --out base.h5\n"
+      "  lockstep import resnet18.a1_in1k/ --out resnet.h5\n"
       "  lockstep import model.keras --out model.h5\n"
       "  lockstep import mlp.weights.h5 --model \"dense(64) relu dense(10)\" --out mlp.h5\n");
 

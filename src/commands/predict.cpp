@@ -5,7 +5,8 @@
 namespace lockstep {
 
 ExitStatus run_predict(Job& job, CommandLine& flags) {
-  ScoringSettings settings;
+  // In bf16 a probability would have two digits, and depend on the hardware.
+  ScoringSettings settings{.computes_in_fp32 = true};
   io::Path out;
   flags.add(
       "out", cli::path(out), "",

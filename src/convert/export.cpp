@@ -1,6 +1,7 @@
 #include "src/convert/export.h"
 
 #include "io/safetensors.h"
+#include "src/convert/model_card.h"
 
 namespace lockstep {
 
@@ -23,8 +24,7 @@ void export_safetensors(const io::Checkpoint& checkpoint, std::string_view type,
     tensors.push_back({name, std::string(type.empty() ? "F32" : type), array.shape,
                        [&, name] { return checked_for(type, array.read_all(), name); }});
   }
-  io::write_safetensors(out, tensors,
-                        {{"model", SavedModel::read_from(checkpoint).settings.at("model")}});
+  io::write_safetensors(out, tensors, model_card(SavedModel::read_from(checkpoint), false));
 }
 
 void export_checkpoint(const io::Checkpoint& checkpoint, const io::Path& out) {

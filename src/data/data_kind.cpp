@@ -22,7 +22,8 @@ constexpr std::array kFlagGroups{
               "arrays, with --train-labels"},
     FlagGroup{"random-resized-crop transparency", kPictureData, "a folder of pictures"},
     FlagGroup{
-        "target ignore categorical numeric missing delimiter decimal header dates keep-columns",
+        "target ignore categorical numeric missing delimiter decimal header dates keep-columns "
+        "valid-by",
         kTableData, "a table"},
     FlagGroup{"encoding", kTableData | kTextData, "a table or a text"},
     FlagGroup{"tokenizer tokens context documents", kCorpusData, "a text, with no labels"},

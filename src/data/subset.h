@@ -29,6 +29,8 @@ class SampleFile : public Dataset {
   // How the user finds a sample, and what such names are.
   virtual std::string name_of(Index in_file) const = 0;
   virtual std::string_view kind_of_names() const = 0;
+  // A hash of what it shares with the samples that must stay on its side of a split, if any do.
+  virtual std::optional<std::uint64_t> group_of(Index /*in_file*/) const { return {}; }
   virtual Index samples_in_block() const { return 0; }  // Of a large chunked array.
 
   Subset subset{0};

@@ -5,6 +5,7 @@
 
 #include "io/csv_records.h"
 #include "io/encoding.h"
+#include "ops/base/digest.h"
 
 namespace lockstep {
 namespace {
@@ -98,11 +99,39 @@ TableDataset::TableDataset(io::CsvFile& file, Schema schema, const TableSettings
       unused.empty() ? found : fmt::format("{}; columns left out: {}", found, list_of(unused)));
 }
 
-std::string TableDataset::name_of(Index in_file) const {
+Index TableDataset::row_in_file(Index in_file) const {
   const std::vector<Index>& dropped = table_->dropped_rows;
   const auto end = std::ranges::partition_point(
       dropped, [&](const Index& row) { return row - (&row - dropped.data()) <= in_file; });
-  return std::to_string(in_file + 1 + (end - dropped.begin()));
+  return in_file + (end - dropped.begin());
+}
+
+std::string TableDataset::name_of(Index in_file) const {
+  return std::to_string(row_in_file(in_file) + 1);
+}
+
+void TableDataset::group_by(const std::string& column, const std::vector<std::string>& cells) {
+  if (std::ssize(cells) != table_->rows() + std::ssize(table_->dropped_rows))
+    fail("{} changed while it was read.", name_);
+  std::vector<std::uint64_t> groups(table_->rows());
+  for (Index row = 0; row < table_->rows(); ++row) {
+    const std::string name(trim(cells[row_in_file(row)]));
+    if (name.empty() || io::is_missing_class(name))
+      refuse(R"({}: row {} has no "{}", so --valid-by cannot place it.)", name_, name_of(row),
+             printable(column));
+    // Joining two groups by mistake leaks nothing, and parting one would.
+    groups[row] = hash_of(looks_of(name));
+  }
+  groups_ = std::make_shared<std::vector<std::uint64_t>>(std::move(groups));
+}
+
+std::optional<std::uint64_t> TableDataset::group_of(Index in_file) const {
+  return groups_ ? std::optional((*groups_)[in_file]) : std::nullopt;
+}
+
+std::string TableDataset::digest() const {
+  return groups_ ? Digest().add(table_->digest()).add(std::as_bytes(std::span(*groups_))).hex()
+                 : table_->digest();
 }
 
 void TableDataset::learn(std::vector<Column>& columns, Index first, bool scales) {

@@ -58,7 +58,7 @@ inline constexpr std::array<Named<Transparency>, 4> kTransparencies{
 
 // What is known of a model from Hugging Face beside its layers. Fine-tuned models inherit it.
 struct Pretrained {
-  Index longest_context = 0;
+  Index longest_context = 0;  // A model of pictures has no such limit, and none of the rest.
   std::vector<Index> stop_tokens;
   std::map<std::string, std::string>
       files;  // config.json and generation_config.json, as they were.
@@ -108,6 +108,11 @@ struct Task {
   bool classifies() const {
     return !vocabulary &&
            (loss == LossKind::kSoftmax || (loss == LossKind::kLogistic && outputs == 1));
+  }
+  // Whether that one output stands for two classes that have names.
+  bool has_two_classes() const {
+    return loss == LossKind::kLogistic && outputs == 1 &&
+           (schema ? schema->targets[0].width() == 2 : !classes.empty());
   }
   std::vector<std::string> class_names() const;  // Their numbers, where they have no names.
 

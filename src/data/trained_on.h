@@ -12,6 +12,7 @@ constexpr std::string_view kHeldOutStart = "# Held out of ";  // Of the list for
 struct HoldOutRule {
   double share = 0;
   bool takes_ends = false;  // Even a short document gives only its end.
+  std::uint64_t by = 0;     // A hash of the name of the column whose groups are held out, if any.
 
   bool operator==(const HoldOutRule&) const = default;
 };

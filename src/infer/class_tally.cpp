@@ -64,7 +64,7 @@ void ClassTally::add_sample(ConstFloats outputs, Index label) {
   std::array<double, 2> chances{};
   interpret(task_, outputs, chances);
   chances_[label].push_back(
-      static_cast<float>(chances[is_two_classes(task_) ? 1 : task_.outputs - 1]));
+      static_cast<float>(chances[task_.has_two_classes() ? 1 : task_.outputs - 1]));
 }
 
 ClassScores ClassTally::total(const ProcessGroup& group) const {

@@ -4,11 +4,6 @@
 
 namespace lockstep {
 
-bool is_two_classes(const Task& task) {
-  return task.loss == LossKind::kLogistic && task.outputs == 1 &&
-         (task.schema ? task.schema->targets[0].width() == 2 : !task.classes.empty());
-}
-
 void interpret(const Task& task, ConstFloats outputs, std::span<double> out) {
   if (task.loss == LossKind::kSoftmax) {
     const double largest = std::ranges::max(outputs);
@@ -20,7 +15,7 @@ void interpret(const Task& task, ConstFloats outputs, std::span<double> out) {
     return;
   }
   const auto sigmoid = [](double logit) { return static_cast<float>(1 / (1 + std::exp(-logit))); };
-  if (is_two_classes(task))
+  if (task.has_two_classes())
     return void(
         std::ranges::copy(std::array{sigmoid(-outputs[0]), sigmoid(outputs[0])}, out.begin()));
   for (size_t i = 0; i < outputs.size(); ++i) {

@@ -10,7 +10,7 @@ namespace lockstep {
 namespace {
 
 io::PredictionLayout layout_for(const Task& task, Index rows) {
-  const bool has_classes = task.loss == LossKind::kSoftmax || is_two_classes(task);
+  const bool has_classes = task.loss == LossKind::kSoftmax || task.has_two_classes();
   if (has_classes)
     return {rows, task.class_names(), task.schema ? task.schema->targets[0].name : "class"};
   io::PredictionLayout layout{rows};

@@ -62,6 +62,7 @@ Scoring::Scoring(Job& job, const cli::Flags& flags, ScoringSettings& settings, b
   bool fits_context = false;
   run_and_share_errors(job, [&] {
     saved = SavedModel::read_from(checkpoint);
+    if (settings.computes_in_fp32) saved.settings["precision"] = "fp32";
     if (!flags.given("missing") && saved.settings["missing"] == "fill")
       reading.tables.missing = Missing::kFill;
     if (!flags.given("text-field") && saved.settings.contains("text-field"))

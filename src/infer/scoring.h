@@ -11,6 +11,7 @@
 namespace lockstep {
 
 struct ScoringSettings {
+  bool computes_in_fp32 = false;  // Otherwise in the precision of training.
   io::Path checkpoint;
   DataFiles files;
   ReadSettings reading;

@@ -42,27 +42,47 @@ std::string format_flop_rate(double rate) {
   return fmt::format("{:.3g} {}FLOP/s", rate / 1e6 / std::pow(1000, steps), "MGTP"[steps]);
 }
 
+// Breaks a line between its figures, which two spaces part.
+std::string wrapped(std::string_view line) {
+  constexpr size_t kColumns = 80;
+  std::string text;
+  for (std::string_view indent; indent.size() + line.size() > kColumns; indent = "  ") {
+    size_t end = line.rfind("  ", kColumns - indent.size());
+    if (end == std::string_view::npos) end = line.find("  ");
+    if (end == std::string_view::npos) break;
+    text.append(line.substr(0, end)).append("\n  ");
+    line.remove_prefix(end + 2);
+  }
+  return text.append(line);
+}
+
 }  // namespace
 
-Progress::Progress(Index steps_done, Index total_steps)
+Progress::Progress(Index total_steps)
     : on_terminal_(on_terminal()),
-      first_step_(steps_done),
       total_steps_(total_steps),
       started_(now()),
       line_printed_(started_) {}
 
-std::string Progress::status(const StepReport& report) const {
-  const double per_step = (now() - started_) / static_cast<double>(report.step - first_step_);
+std::string Progress::loss_text(const StepReport& report) const {
   const double loss = samples_ > 0 ? loss_ / samples_ : NAN;
-  const bool text = report.train.metric == Metric::kPerplexity;
-  return fmt::format("loss {}{}  {} {}/s  {}  {} left", format_score(loss),
-                     text ? fmt::format("  perplexity {}", format_score(std::exp(loss))) : "",
-                     with_commas(std::llround(samples_ / seconds_)), text ? "tokens" : "samples",
-                     format_flop_rate(flops_ / seconds_),
-                     format_duration(per_step * static_cast<double>(total_steps_ - report.step)));
+  return fmt::format("loss {}{}", format_score(loss),
+                     report.train.metric == Metric::kPerplexity
+                         ? "  perplexity " + format_score(std::exp(loss))
+                         : "");
+}
+
+std::string Progress::rates_text(const StepReport& report) const {
+  const double per_step = (now() - started_) / static_cast<double>(steps_taken_);
+  return fmt::format("{} left  {} {}/s  {}",
+                     format_duration(per_step * static_cast<double>(total_steps_ - report.step)),
+                     with_commas(std::llround(samples_ / seconds_)),
+                     report.train.metric == Metric::kPerplexity ? "tokens" : "samples",
+                     format_flop_rate(flops_ / seconds_));
 }
 
 void Progress::add(const StepReport& report, bool ends_epoch) {
+  ++steps_taken_;
   seconds_ += report.seconds;
   flops_ += report.flops;
   if (!report.skipped) {
@@ -73,8 +93,11 @@ void Progress::add(const StepReport& report, bool ends_epoch) {
   if (report.valid || report.step == total_steps_ || (ends_epoch && silence > kLeastEpochGap) ||
       (!on_terminal_ && silence > kMostLogSilence)) {
     erase_bar();
-    print_err("epoch {}  step {}/{}  {}{}\n", report.epoch, report.step, total_steps_,
-              status(report), report.valid ? "  | valid " + report.valid->describe() : "");
+    print_err("{}\n",
+              wrapped(fmt::format("epoch {}  step {}/{}  {}{}  {}", report.epoch, report.step,
+                                  total_steps_, loss_text(report),
+                                  report.valid ? "  | valid " + report.valid->describe() : "",
+                                  rates_text(report))));
     line_printed_ = now();
     loss_ = samples_ = seconds_ = flops_ = 0;
   } else if (on_terminal_ && now() - bar_drawn_ > kBarSeconds) {
@@ -83,10 +106,10 @@ void Progress::add(const StepReport& report, bool ends_epoch) {
 }
 
 void Progress::draw_bar(const StepReport& report) {
-  constexpr Index kCells = 20;
+  constexpr Index kCells = 10;
   const std::string bar =
-      fmt::format("[{:<{}}] {:3}%  {}", std::string(kCells * report.step / total_steps_, '#'),
-                  kCells, 100 * report.step / total_steps_, status(report));
+      fmt::format("[{:<{}}] {:3}%  {}  {}", std::string(kCells * report.step / total_steps_, '#'),
+                  kCells, 100 * report.step / total_steps_, loss_text(report), rates_text(report));
   std::fputs(fmt::format("\r{}\x1b[K", bar.substr(0, terminal_width() - 1)).c_str(), stderr);
   bar_shown_ = true;
   bar_drawn_ = now();

@@ -7,7 +7,7 @@ namespace lockstep {
 // Shows how a run goes, on standard error: with a bar on a terminal, and in plain lines elsewhere.
 class Progress {
  public:
-  Progress(Index steps_done, Index total_steps);
+  explicit Progress(Index total_steps);
   ~Progress() { erase_bar(); }
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
@@ -16,12 +16,13 @@ class Progress {
   void erase_bar();
 
  private:
-  std::string status(const StepReport& report) const;
+  std::string loss_text(const StepReport& report) const;
+  std::string rates_text(const StepReport& report) const;
   void draw_bar(const StepReport& report);
 
   bool on_terminal_;
   bool bar_shown_ = false;
-  Index first_step_;
+  Index steps_taken_ = 0;
   Index total_steps_;
   double started_;
   double line_printed_;

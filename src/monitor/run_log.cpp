@@ -13,7 +13,7 @@ RunLog::RunLog(const Job& job, const RunFolder& folder, const SavedRun& run, con
       changes_settings_(start.changes_settings),
       running_{"running", start.flops_per_step, start.bytes_per_step},
       metrics_(folder / "metrics.jsonl", first_step_, folder.holds_lease()),
-      progress_(first_step_, start.total_steps),
+      progress_(start.total_steps),
       starts_(folder / "starts.json", run, job.hosts(), start.bytes_saved, start.flags,
               folder.holds_lease()) {
   take_figures();

@@ -105,8 +105,9 @@ void continue_from(const SavedRun& saved, const TrainSettings& settings, SavedRu
     ++state.epochs_done;
   }
   notes.add(check_changes(saved, run, settings));
-  if (!unchanged(saved, run,
-                 {"valid", "valid-labels", "valid-split", "valid-size", "split-seed", "loss"}))
+  if (!unchanged(
+          saved, run,
+          {"valid", "valid-labels", "valid-split", "valid-size", "valid-by", "split-seed", "loss"}))
     state.best_step = state.validations_since_best = 0;
 }
 

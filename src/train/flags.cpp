@@ -184,7 +184,8 @@ void add_site_flags(cli::Flags& flags, SiteSettings& sites) {
   flags.topic("Sites");
   flags.add("store", store_name(sites.store), "",
             "Be one of several jobs that train one model, and meet only here. It brings the "
-            "defaults --sync-every 40 --codec 2bit, and for a new model --optimizer muon.");
+            "defaults --codec 2bit, --sync-every 40 or under sparse 20, and for a new model "
+            "--optimizer muon.");
   flags.add("site-wait", cli::duration(sites.wait), "30m",
             "How long to wait for other sites or for the store, before saving and exiting with "
             "status 75.");
@@ -214,9 +215,9 @@ void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
   flags.add("sync-delay", cli::whole(local.delay, 0, Index{1} << 20, "STEPS"), "",
             "Workers apply each average this many steps after they sent it. Default: a quarter of "
             "H, or half between sites.");
-  flags.add(
-      "outer-lr", cli::number(local.outer_rate, cli::kPositive), "",
-      "The rate of the Nesterov step that the global weights take along an average. Default: 1.");
+  flags.add("outer-lr", cli::number(local.outer_rate, cli::kPositive), "",
+            "The rate of the Nesterov step that the global weights take along an average. Default: "
+            "1, or 1.4 under sparse.");
   flags.add("outer-momentum", cli::number(local.outer_momentum, cli::kBelowOne), "",
             "Its momentum. Default: 0.5.");
   flags.add("sparse-share", cli::number(local.sparse_share, {.high = 1, .takes_low = false}), "",

@@ -89,7 +89,7 @@ void TrainLoop::begin(bool resumes) {
   run_on_leader(job_, [&] { log_->mark_running(data_.held_out); });
   if (resumes)
     return say(job_, fmt::format("resuming the run in {} from step {}.", folder, state_.step));
-  if (data_.task.pretrained && data_.valid)
+  if (data_.task.pretrained && data_.valid && !settings_.replace_last)
     say(job_, "before the first step: valid " + score(*data_.valid).describe());
   // A run that depends on the file of --init saves at once, before that can change.
   bool depends_on_init = saver_.copies_from_file();

@@ -149,7 +149,8 @@ void offer_initial_model(const SavedModel& initial, TrainFlags& bound, Notes& no
 }
 
 // The defaults for a new model would wreck a pretrained one in a few steps.
-void offer_fine_tuning_defaults(TrainFlags& bound, const SavedRun* saved, Notes& notes) {
+void offer_fine_tuning_defaults(TrainFlags& bound, bool is_text, const SavedRun* saved,
+                                Notes& notes) {
   std::vector<std::string> taken;
   const auto offer = [&](const std::string& name, const std::string& value) {
     if (saved != nullptr && saved->setting(name).empty()) return;  // It went without.
@@ -158,12 +159,12 @@ void offer_fine_tuning_defaults(TrainFlags& bound, const SavedRun* saved, Notes&
   };
   if (!bound.flags.given("momentum")) offer("optimizer", "adamw");
   if (bound.settings.optimizer.is_adam())
-    offer("lr", bound.settings.lora.rank > 0 ? "2e-4" : "5e-5");
+    offer("lr", !is_text ? "5e-4" : bound.settings.lora.rank > 0 ? "2e-4" : "5e-5");
   offer("schedule", "linear");
   offer("clip-norm", "1");
-  offer("documents", "apart");
-  offer("batch", "8");
-  if (bound.settings.steps == 0) offer("epochs", "3");
+  if (is_text) offer("documents", "apart");
+  offer("batch", is_text ? "8" : "16");
+  if (bound.settings.steps == 0) offer("epochs", is_text ? "3" : "10");
   if (!taken.empty())
     notes.push_back(fmt::format("fine-tuning takes the defaults {}.", join(taken, ", ")));
 }
@@ -175,7 +176,7 @@ void offer_site_defaults(TrainFlags& bound, bool is_pretrained, Notes* notes) {
     if (bound.flags.offer(name, value, cli::Source::kImplied))
       taken.push_back(fmt::format("--{} {}", name, value));
   };
-  offer("sync-every", "40");
+  offer("sync-every", bound.settings.exchange.local.is_sparse ? "20" : "40");
   offer("codec", "2bit");
   if (!is_pretrained && !implies_sgd(bound.flags, bound.settings)) offer("optimizer", "muon");
   if (notes != nullptr && !taken.empty())
@@ -335,7 +336,8 @@ TrainSettings resolve_settings(TrainFlags& bound, const SavedRun* saved, const S
   } else if (initial != nullptr) {
     offer_initial_model(*initial, bound, notes);
   }
-  if (is_pretrained) offer_fine_tuning_defaults(bound, saved, notes);
+  if (is_pretrained)
+    offer_fine_tuning_defaults(bound, start->task.vocabulary != nullptr, saved, notes);
   bound.settings.data = bound.data.resolve(bound.flags);
   complete(bound.flags, bound.settings, notes);
   TrainSettings settings = bound.settings;

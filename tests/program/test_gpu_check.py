@@ -49,7 +49,7 @@ def test_on_the_cpu(real, tmp_path):
     assert status == 0 and list(verdicts) == list(main.STAGES), report
     assert list(verdicts)[:5] == ["node", "selftest", "llama", "gpt2", "resnet50"]
     # tests/pytorch runs the stages that need PyTorch.
-    need_pytorch = set() if importlib.util.find_spec("torch") else {"hook", "compiled"}
+    need_pytorch = set() if importlib.util.find_spec("torch") else {"hook", "sites", "compiled"}
     skipped = {name for name in verdicts if verdicts[name] != "ok"}
     assert skipped == {"memcheck", "racecheck"} | need_pytorch
     for name, unit in (("llama", "tokens"), ("gpt2", "tokens"), ("resnet50", "images")):

@@ -180,3 +180,29 @@ def test_another_validation_keeps_the_old_best_and_a_length_may_not_just_vanish(
     assert "--allow-change steps" in noise.attempt(out="run").error()
     noise.train(out="run", steps=101, valid_split=0.1, allow_change="valid-split")
     assert (noise.folder / "run/best-until-100.h5").read_bytes() == best
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_rows_of_a_group_stay_on_one_side_of_the_split(project, seed):
+    random = np.random.default_rng(seed)
+    patients = random.integers(0, 40, 600)
+    marks, kinds = random.normal(size=(40, 4)), random.integers(0, 2, 40)
+    rows = [
+        [*(marks[p] + random.normal(size=4) / 100).round(4), p if i % 2 else f"{p}.0", kinds[p]]
+        for i, p in enumerate(patients)
+    ]
+    rows[5][0] = ""
+    text = "\n".join(",".join(map(str, row)) for row in [["a,b,c,d,patient,kind"], *rows])
+    (project.folder / "t.csv").write_text(text)
+    project.defaults = {"train": "t.csv", "target": "kind", "missing": "drop", "valid_split": 0.3}
+    project.defaults |= {"model": "dense(64) relu dense(outputs)", "steps": 400, "lr": 0.3}
+    run = project.train(valid_by="patient")
+    held = [int(line) - 1 for line in (run.folder / "held-out.txt").read_text().splitlines()[1:]]
+    assert held == [i for i, p in enumerate(patients) if p in patients[held] and i != 5]
+    assert f"{len(set(patients[held]))} of 40 groups by patient" in run.log
+    assert "numbers: a, b, c, d\n" in run.log
+    mixed = project.train()  # It knows each patient's marks by heart.
+    assert run.summary["valid"]["accuracy"] < 0.85 < mixed.summary["valid"]["accuracy"]
+    later = project.attempt(valid_by="patient", init=mixed.folder / "best.h5")
+    assert "was trained on" in later.error()
+    assert "both name" in project.attempt(valid_by="kind").error()

@@ -263,6 +263,20 @@ def test_a_gpu_with_the_printed_memory_is_enough_and_one_with_less_is_not(text, 
 
 
 @needs_simulator
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(1, {}), (2, {"partition": "node", "allreduce": "hierarchical"})]
+)
+def test_local_steps_take_no_memory_of_a_gpu(text, ranks, settings):
+    text.program = SIMULATED
+    text.defaults |= {"device": "cuda", "precision": "bf16", "codec": "2bit"} | settings
+    plain = figures(text, ranks, codec="fp32")["memory"]
+    for local in ({"sync_every": 5}, {"store": "store", "sites": 1, "site": 0}):
+        memory = figures(text, ranks, **local)["memory"]
+        assert memory["device"]["total"] == plain["device"]["total"]
+        assert memory["host"]["local_steps"] > 0
+
+
+@needs_simulator
 def test_a_gpus_save_waits_where_the_host_has_no_room_for_a_copy(text):
     text.program = SIMULATED
     text.defaults |= {"device": "cuda", "model": "embedding(8) dense(outputs)", "batch": 1}

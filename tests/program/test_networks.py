@@ -107,7 +107,7 @@ def test_the_operations_of_a_step_are_counted(text):
     weights = 2 * (4 * 48 * 48 + 2 * 48 * 96) + 48 * 256
     attention = 2 * 2 * 48 * (52 + 1) / 2
     assert run.summary["flops_per_step"] == 6 * (weights + attention) * 52 * 7
-    assert re.search(r"tokens/s  [\d.]+ [MG]FLOP/s", run.log)
+    assert re.search(r"tokens/s\s+[\d.]+ [MG]FLOP/s", run.log)
 
 
 def test_the_first_layer_counts_no_gradient_for_its_input(project):

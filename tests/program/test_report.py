@@ -3,6 +3,7 @@ import re
 import struct
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
 
@@ -72,3 +73,20 @@ def test_a_logarithmic_axis_has_powers_of_ten(project):
     assert project.call("report", "run").returncode == 0
     ticks = re.findall(r'text-anchor="end">(.*?)<', (project.folder / "report.html").read_text())
     assert ticks == ["1", "10", "100", "1000"] * 2
+
+
+def test_the_report_has_best_and_test_scores_and_a_flat_rate_has_short_ticks(project):
+    run = project.train(test="valid.npy", test_labels="valid-labels.npy", lr=0.001, epochs=30)
+    assert project.call("report", run.folder, "--out", "r.html").returncode == 0
+    page = (project.folder / "r.html").read_text()
+    best, test = re.findall(r"<td>(.*?)</td>", page)[5:7]
+    for cell, scores in ((best, run.summary["best"]), (test, run.summary["test"])):
+        shown = float(re.search(r"loss&nbsp;([\d.]+)", cell)[1])
+        assert shown == pytest.approx(scores["loss"], rel=1e-3)
+    assert not re.search(
+        r">0\.00\d{3,}<", page.split("Learning rate</figcaption>")[1].split("</svg>")[0]
+    )
+    # Each point of the training loss is a mean over as many steps.
+    across = [float(x) for x in re.findall(r"([\d.]+),", re.search('points="(.*?)"', page)[1])]
+    assert np.ptp(np.diff(across)[:-1]) < 0.3
+    assert max(map(len, re.findall(r"^(?:epoch|  .*(?:left|/s)).*", run.log, re.MULTILINE))) <= 80

@@ -48,7 +48,7 @@ def real(tmp_path_factory):
 @needs_bundle
 def test_the_packed_check_runs_the_stages_that_need_pytorch(real, tmp_path):
     """Dynamo is off, since compiling would take minutes."""
-    stages = ["llama", "hook", "compiled"]
+    stages = ["llama", "hook", "sites", "compiled"]
     _, verdicts, report = check(real, tmp_path, "--device", "cpu", *stages, TORCHDYNAMO_DISABLE="1")
     assert verdicts == dict.fromkeys(["node", *stages], "ok"), report
     for mode in ("eager", "compiled"):

@@ -22,15 +22,17 @@ TEST(Advice, TakesACoarserCodecOnlyWhereItPays) {
 }
 
 TEST(Advice, TakesARoundLongEnoughToHideTheAverage) {
-  const auto flags_for = [](double step_seconds) {
+  const auto flags_for = [](double step_seconds, int workers = 16, double round_trip = 0) {
     return bench::advise_local_steps({{100, "auto", Algorithm::kAuto, Codec::kFp16, 0.3},
                                       {100, "auto", Algorithm::kAuto, Codec::kTwoBit, 0.1}},
-                                     step_seconds)
+                                     step_seconds, workers, round_trip)
         .flags;
   };
   EXPECT_EQ(flags_for(2), "--sync-every 1");
   EXPECT_EQ(flags_for(0.025), "--sync-every 20 --optimizer muon --codec 2bit");
   EXPECT_EQ(flags_for(0.009), "--sync-every 50 --optimizer muon --codec 2bit");
+  EXPECT_EQ(flags_for(0.009, 2), "--sync-every 20 --optimizer muon --codec sparse");
+  EXPECT_EQ(flags_for(0.009, 2, 0.09), "--sync-every 50 --optimizer muon --codec 2bit");
 }
 
 }  // namespace

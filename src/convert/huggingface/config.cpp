@@ -23,12 +23,6 @@ constexpr std::array<Named<std::string_view>, 5> kActivations{
          value.is_null() ? "missing" : printable(value.dump()), wanted);
 }
 
-// For a setting that may be left out.
-void require(const Config& config, const char* name, const Config& only) {
-  const Config& value = io::member(config, name);
-  if (!value.is_null() && value != only) refuse_setting(name, value, only.dump());
-}
-
 // With a fallback of 0 the setting is needed.
 Index size_in(const Config& config, const char* name, Index fallback = 0) {
   constexpr Index kLargest = Index{1} << 24;
@@ -221,6 +215,11 @@ void describe_blocks(const Architecture& own, Config& config) {
 }
 
 }  // namespace
+
+void require(const Config& config, const char* name, const Config& only) {
+  const Config& value = io::member(config, name);
+  if (!value.is_null() && value != only) refuse_setting(name, value, only.dump());
+}
 
 Architecture architecture_in(const Config& config) {
   const Config& type = io::member(config, "model_type");

@@ -14,4 +14,7 @@ constexpr const char* kGenerationConfigName = "generation_config.json";
 Architecture architecture_in(const nlohmann::json& config);
 nlohmann::json config_of(const Architecture& own);
 
+// Refuses a setting that is given, and has another value.
+void require(const nlohmann::json& config, const char* key, const nlohmann::json& expected);
+
 }  // namespace lockstep::huggingface

@@ -5,6 +5,7 @@
 #include "src/checkpoint/saved_model.h"
 #include "src/convert/huggingface/config.h"
 #include "src/convert/huggingface/peft.h"
+#include "src/convert/huggingface/resnet.h"
 #include "src/convert/huggingface/weight_files.h"
 #include "src/data/tokenizer/tokenizer.h"
 #include "src/job/shared_errors.h"
@@ -148,6 +149,10 @@ void import_folder(const Job& job, const io::Path& given, const io::Path& base,
       pretrained.files[name] = io::read_whole_text(folder / name, kLargestConfig);
   }
   const nlohmann::json config = io::parse_json_object(pretrained.files[kConfigName], config_path);
+  if (describes_image_model(config)) {
+    if (has_adapter) refuse("{}: merge a ResNet's adapter in PEFT first.", given.string());
+    return import_resnet(job, folder, config, out);
+  }
   const Architecture own = io::blaming(config_path, [&] { return architecture_in(config); });
   WeightFiles weights(folder);
   const std::vector<TensorPlace> places =

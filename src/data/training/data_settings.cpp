@@ -76,6 +76,9 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
             "contents.");
   flags.add("valid-size", cli::whole(data.valid_size, 1), "",
             "Validate on at most N samples. Alone, it holds out N training samples.");
+  flags.add("valid-by", cli::once(cli::text(data.valid_by, "COLUMN")), "",
+            "Keep the rows that share this column's value, such as a patient's, on one side of "
+            "the split. --valid-split is then a share of such groups.");
   flags.add("split-seed",
             {"N",
              [&](const std::string& text) {
@@ -157,6 +160,10 @@ DataSettings DataFlags::resolve(const cli::Flags& flags) const {
   check_pair(data.test, "test", has_labels);
   if (flags.given("valid") && data.valid_split > 0)
     refuse("give --valid or --valid-split, not both.");
+  if (!data.valid_by.empty() && data.split_seed)
+    refuse("give --valid-by or --split-seed, not both.");
+  if (!data.valid_by.empty() && !data.holds_out())
+    refuse("--valid-by needs --valid-split or --valid-size, and no --valid.");
   return data;
 }
 

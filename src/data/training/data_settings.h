@@ -41,6 +41,7 @@ struct DataSettings {
   double valid_split = 0;
   Index valid_size = 0;
   std::optional<Index> split_seed;
+  std::string valid_by;
   std::variant<ArraySettings, PictureSettings, TableSettings, CorpusSettings> kind;
 
   bool is_text() const { return std::holds_alternative<CorpusSettings>(kind); }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "io/encoding.h"
+#include "ops/base/digest.h"
 #include "src/data/parallel.h"
 
 namespace lockstep {
@@ -36,7 +37,7 @@ std::vector<Scored> score_samples(const SampleFile& file, Index count, int threa
   for_each_in_parallel({0, count}, threads, [&](Index i) {
     const Index sample = piece_of({0, file.size()}, i, count).begin;
     const std::uint64_t fingerprint = file.fingerprint(sample);
-    all[i] = {score_of(fingerprint), sample, fingerprint};
+    all[i] = {score_of(file.group_of(sample).value_or(fingerprint)), sample, fingerprint};
   });
   std::ranges::sort(all);
   std::vector<Range> groups;  // Of the copies of one sample.
@@ -46,7 +47,7 @@ std::vector<Scored> score_samples(const SampleFile& file, Index count, int threa
   }
   // Where most samples have many copies they are a few categories, none of which should be held out
   // whole.
-  const bool are_categories = std::ssize(groups) * kMostKeptTogether < count;
+  const bool are_categories = std::ssize(groups) * kMostKeptTogether < count && !file.group_of(0);
   for (const Range group : groups) {
     for (Index copy = 0; copy < group.size(); ++copy) {
       Scored& own = all[group.begin + copy];
@@ -70,6 +71,13 @@ Fingerprints fingerprints_of(std::span<const Scored> some) {
   Fingerprints fingerprints(some.size());
   std::ranges::transform(some, fingerprints.begin(), &Scored::fingerprint);
   return fingerprints;
+}
+
+Index groups_among(std::span<const Scored> sorted) {
+  Index count = 0;
+  for (size_t i = 0; i < sorted.size(); ++i)
+    count += i == 0 || sorted[i].score != sorted[i - 1].score ? 1 : 0;
+  return count;
 }
 
 // Where many samples are alike, meeting one again does not show that the data is the same.
@@ -106,15 +114,17 @@ template <class HeldBy>
 HoldOutRule avoid_earlier_stages(const DataRequest& request, HoldOutRule rule,
                                  const HeldBy& held_by, TrainData& data) {
   for (const TrainedOn& stage : request.trained_on) {
-    if (rule.takes_ends == stage.rule.takes_ends && rule.share <= stage.rule.share) continue;
+    const bool is_like = rule.by == stage.rule.by;
+    if (is_like && rule.takes_ends == stage.rule.takes_ends && rule.share <= stage.rule.share)
+      continue;
     const std::set<std::uint64_t> witnesses(stage.witnesses.begin(), stage.witnesses.end());
     const Fingerprints held = held_by(rule);
     const size_t seen =
         std::ranges::count_if(held, [&](std::uint64_t one) { return witnesses.contains(one); });
     if (seen == 0 || seen < std::min({size_t{kLeastEvidence}, witnesses.size(), held.size()}))
       continue;
-    const HoldOutRule safe{std::min(rule.share, stage.rule.share), stage.rule.takes_ends};
-    if (!request.files.split_seed && !held_by(safe).empty()) {
+    const HoldOutRule safe{std::min(rule.share, stage.rule.share), stage.rule.takes_ends, rule.by};
+    if (is_like && !request.files.split_seed && !held_by(safe).empty()) {
       rule = safe;
       data.findings.push_back(fmt::format(
           "  a share of {:.3g} is held out, as in earlier training: the weights have seen the rest",
@@ -255,14 +265,19 @@ std::optional<Subset> hold_out(const DataRequest& request, SampleFile& train, Tr
   };
   const auto just_above = [](const Scored& one) { return std::nextafter(one.score, 1.0); };
   if (all.front().score == all.back().score)
-    refuse("--{} cannot split {}: all its samples have the same inputs.", files.hold_out_flag(),
-           files.train.inputs.string());
+    refuse("--{} cannot split {}: all its samples have the same {}.", files.hold_out_flag(),
+           files.train.inputs.string(), files.valid_by.empty() ? "inputs" : files.valid_by);
   const double share = files.valid_split > 0 ? files.valid_split : just_above(all[count - 1]);
+  const std::uint64_t grouping = files.valid_by.empty() ? 0 : hash_of(files.valid_by);
   const HoldOutRule rule = avoid_earlier_stages(
-      request, {std::clamp(share, just_above(all.front()), all.back().score)},
+      request, {std::clamp(share, just_above(all.front()), all.back().score), false, grouping},
       [&](HoldOutRule some) { return fingerprints_of(below(some)); }, data);
   const std::span<const Scored> held = below(rule);
   const std::span<const Scored> trained = std::span(all).subspan(held.size());
+  if (!files.valid_by.empty())
+    data.findings.push_back(fmt::format("  held out whole: {} of {} by {}", groups_among(held),
+                                        count_of(groups_among(all), "group"),
+                                        printable(files.valid_by)));
   record(request, {rule, witnesses_among(trained)}, data);
   list_held_out(request, train, in_file_order(held), data);
   train.subset = Subset(in_file_order(trained));

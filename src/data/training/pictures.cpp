@@ -18,7 +18,7 @@ Task task_for_pictures(const DataRequest& request, const PictureSettings& own,
   if (task.input.size() > 1 && (!inherited || !images.crop.empty()))
     std::ranges::copy(images.crop.empty() ? train.common_size() : parse_sides(images.crop, 1),
                       task.input.begin());
-  task.centre_share = images.augmentation.resizes ? 224.0 / 256 : 1;
+  if (!task.pretrained) task.centre_share = images.augmentation.resizes ? 224.0 / 256 : 1;
   const std::vector<std::string>& classes = train.classes();
   const auto is_known = [&](const std::string& name) {
     return std::ranges::count(task.classes, name, io::composed) > 0;

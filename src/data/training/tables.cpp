@@ -28,6 +28,21 @@ Schema schema_for(const io::CsvFile& file, const DataRequest& request, const Tab
   return schema;
 }
 
+// That column is no feature of a new model, since validation would meet only values that training
+// has not.
+std::vector<std::string> read_groups(io::CsvFile& file, const DataRequest& request,
+                                     Schema& schema) {
+  const Index column = indices_of(file, {request.files.valid_by}, "valid-by").front();
+  const std::string& name = file.dialect().names[column];
+  if (std::ranges::count(schema.targets, name, &Column::name) > 0)
+    refuse(R"(--target and --valid-by both name "{}".)", printable(name));
+  if (!request.inherited)
+    std::erase_if(schema.features, [&](const Column& feature) { return feature.name == name; });
+  if (schema.features.empty())
+    refuse("--valid-by leaves {} no column to predict from.", file.name());
+  return std::move(file.read_as_text({column}).front());
+}
+
 // Ages or counts may leave no gaps, but classes are numbered from 0 or 1.
 bool has_amounts(const Column& target) {
   if (!target.goes_by_value) return false;
@@ -43,7 +58,11 @@ Model read_data(const DataRequest& request, const TableSettings& own, TrainData&
   const DataSettings& files = request.files;
   io::CsvFile file =
       open_table(files.train.inputs, own, inherited ? inherited->task.schema.get() : nullptr);
-  TableDataset train(file, schema_for(file, request, own), own, request.loss);
+  Schema schema = schema_for(file, request, own);
+  const std::vector<std::string> groups =
+      files.valid_by.empty() ? std::vector<std::string>() : read_groups(file, request, schema);
+  TableDataset train(file, std::move(schema), own, request.loss);
+  if (!files.valid_by.empty()) train.group_by(files.valid_by, groups);
   data.digests = {{"train", train.digest()}};
   if (train.lacks_features() && files.holds_out() && request.refuses_seen_samples &&
       !request.trained_on.empty())

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "collectives/outer/exchange.h"
+#include "collectives/outer/sparse.h"
 #include "src/sync/exchange_plan.h"
 
 namespace lockstep::bench {
@@ -24,6 +26,16 @@ const Result* fastest(const std::vector<Result>& results, Index bytes, Codec cod
     if (best == nullptr || cost(result) < cost(*best)) best = &result;
   }
   return best;
+}
+
+LocalStepSettings round_that_hides(double seconds, double step_seconds) {
+  constexpr Index kLongestRound = 200;
+  LocalStepSettings local{.every = 10};
+  for (local.resolve();
+       static_cast<double>(local.delay) * step_seconds < seconds && local.every < kLongestRound;
+       local.resolve())
+    local = {.every = local.every + 10};
+  return local;
 }
 
 }  // namespace
@@ -57,9 +69,10 @@ Advice advise(const std::vector<Result>& results) {
                              name_in(kCodecs, finest->codec))};
 }
 
-Advice advise_local_steps(const std::vector<Result>& results, double step_seconds) {
+Advice advise_local_steps(const std::vector<Result>& results, double step_seconds, int workers,
+                          double round_trip) {
   constexpr double kBearableWait = 0.25;  // Of a step. The backward pass hides about as much.
-  constexpr Index kLongestRound = 200;
+  constexpr Index kShortRound = 20;
   const Index bytes = std::ranges::max(results, {}, &Result::bytes).bytes;
   // Per-step exchanges below 4 bits cost Adam and Muon more than local steps do.
   double every_step = INFINITY;
@@ -74,16 +87,31 @@ Advice advise_local_steps(const std::vector<Result>& results, double step_second
   const std::string step = fmt::format("a step of {:.3g} ms", 1e3 * step_seconds);
   if (average == nullptr || every_step < kBearableWait * step_seconds)
     return {"--sync-every 1", fmt::format("With {}, local steps would save little.", step)};
-  LocalStepSettings local{.every = 10};
-  for (local.resolve(); static_cast<double>(local.delay) * step_seconds < average->seconds &&
-                        local.every < kLongestRound;
-       local.resolve())
-    local = {.every = local.every + 10};
-  return {
-      fmt::format("--sync-every {} --optimizer muon --codec {}", local.every,
-                  name_in(kCodecs, average->codec)),
-      fmt::format("With {}, that leaves {:.3g} ms for an average that takes {:.3g} ms.", step,
-                  1e3 * static_cast<double>(local.delay) * step_seconds, 1e3 * average->seconds)};
+  const LocalStepSettings dense = round_that_hides(average->seconds, step_seconds);
+  const auto advice = [&](const LocalStepSettings& local, std::string_view codec, double seconds,
+                          const std::string& more) {
+    return Advice{
+        fmt::format("--sync-every {} --optimizer muon --codec {}", local.every, codec),
+        fmt::format("With {}, that leaves {:.3g} ms for an average that takes {:.3g} ms.{}", step,
+                    1e3 * static_cast<double>(local.delay) * step_seconds, 1e3 * seconds, more)};
+  };
+  // Sparse updates are gathered and not reduced, so their bytes grow with the workers.
+  const auto bytes_of = [&](const outer::Rule& rule) {
+    const outer::Layout layout({{"", {outer::kSparseChunk, 64}}}, rule);
+    return static_cast<double>(outer::group_bytes_per_round(layout, workers));
+  };
+  const double share = bytes_of({workers, Codec::kFp32, outer::kDefaultSparseShare}) /
+                       bytes_of({workers, average->codec});
+  const double latency = std::min(round_trip, average->seconds);
+  const double seconds = latency + share * (average->seconds - latency);
+  const LocalStepSettings sparse = round_that_hides(seconds, step_seconds);
+  const std::string comparison = fmt::format(
+      " With {}, sparse sends {:.2g} times the bytes of {}, which needs --sync-every {}.",
+      count_of(workers, "worker"), share, name_in(kCodecs, average->codec), dense.every);
+  // At the same H it ends a little higher, and at half of it lower.
+  return dense.every > kShortRound && 2 * sparse.every <= dense.every
+             ? advice(sparse, "sparse", seconds, comparison)
+             : advice(dense, name_in(kCodecs, average->codec), average->seconds, comparison);
 }
 
 }  // namespace lockstep::bench

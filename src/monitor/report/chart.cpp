@@ -12,19 +12,23 @@
 namespace lockstep::report {
 namespace {
 
-constexpr double kLeft = 52;
+constexpr double kLeft = 66;
 constexpr double kRight = 500;
 constexpr double kTop = 10;
 constexpr double kBottom = 240;
 
+// Every mean is over as many points, or a curve would look noisier in one part than in another.
 void average_down(std::vector<std::pair<double, double>>& points) {
   constexpr Index kMostPoints = 200;
-  std::vector<std::pair<double, double>> means(std::min(kMostPoints, std::ssize(points)));
+  const Index count = std::ssize(points);
+  if (count <= kMostPoints) return;
+  const Index width = ceil_div(count, kMostPoints);
+  std::vector<std::pair<double, double>> means(ceil_div(count, width));
   for (Index i = 0; i < std::ssize(means); ++i) {
-    const Range own = piece_of({0, std::ssize(points)}, i, std::ssize(means));
-    for (const auto& [x, y] : slice(std::span(points), own)) {
-      means[i].first += x / static_cast<double>(own.size());
-      means[i].second += y / static_cast<double>(own.size());
+    for (const auto& [x, y] :
+         std::span(points).subspan(std::min(i * width, count - width), width)) {
+      means[i].first += x / static_cast<double>(width);
+      means[i].second += y / static_cast<double>(width);
     }
   }
   points = std::move(means);
@@ -38,8 +42,12 @@ class Axis {
       : from_(from), to_(to), is_logarithmic_(is_logarithmic) {
     low = scaled(low);
     high = scaled(high);
-    const double rough =
-        std::max({high - low, 1e-3 * std::abs(high), is_logarithmic ? 5 : 1e-30}) / 5;
+    // A line that is all but flat is drawn against 0, with ticks of few digits.
+    if (!is_logarithmic && high - low <= 0.01 * std::abs(high)) {
+      low = std::min(0.0, 1.1 * low);
+      high = low == 0 && high == 0 ? 1 : std::max(0.0, 1.1 * high);
+    }
+    const double rough = std::max(high - low, is_logarithmic ? 5 : 1e-30) / 5;
     const double power = std::pow(10, std::floor(std::log10(rough)));
     step_ = power * (rough > 5 * power ? 10 : rough > 2 * power ? 5 : rough > power ? 2 : 1);
     first_ = std::floor(low / step_);

@@ -85,6 +85,10 @@ History read_history(const io::Path& folder) {
     if (!run.sites.empty()) run.steps = std::max(run.steps, count_in(summary.at("steps"), 0));
     if (summary.at("steps") != run.steps) return;
     run.status = summary.at("status");
+    const Json test = summary.value("test", Json::object());
+    for (const auto& [name, score] : test.items()) {
+      if (score.is_number() && name != "samples") run.test[name] = score;
+    }
     read_confusion(summary.value("valid", Json()), "validation", run);
     read_confusion(summary.value("test", Json()), "test", run);
   });

@@ -47,6 +47,7 @@ struct History {
   std::vector<Sample> rate;
   std::vector<Sample> gradient_norm;
   std::map<std::string, std::vector<Sample>> validation;  // By the name of the score.
+  std::map<std::string, double> test;                     // Those of best.h5.
   std::vector<Start> starts;
   std::vector<Confusion> confusions;
   std::vector<Site> sites;

@@ -48,22 +48,43 @@ std::string table(const Cells& header, const std::vector<Cells>& rows) {
   return html + "</table></div>\n";
 }
 
+std::string score_line(const std::string& name, double score) {
+  return fmt::format("{}&nbsp;{}", escaped(name), format_score(score));
+}
+
+std::string validation_at(const History& run, double step) {
+  Cells lines;
+  for (const auto& [name, samples] : run.validation) {
+    const auto found = std::ranges::find(samples, step, &Sample::step);
+    if (found != samples.end()) lines.push_back(score_line(name, found->value));
+  }
+  lines.push_back("at step " + with_commas(std::llround(step)));
+  return join(lines, "<br>");
+}
+
 std::string overview(const Runs& runs) {
   std::vector<Cells> rows;
   for (const History& run : runs) {
-    Cells scores;
-    for (const auto& [name, samples] : run.validation)
-      scores.push_back(fmt::format("{} {}", escaped(name), format_score(samples.back().value)));
+    Cells test;
+    for (const auto& [name, score] : run.test) test.push_back(score_line(name, score));
+    const auto losses = run.validation.find("loss");
+    const bool is_validated = losses != run.validation.end();
     const double in_fp32 = run.bytes_sent + run.bytes_saved;
-    rows.push_back({swatch(rows.size(), run.name), escaped(run.status), with_commas(run.steps),
-                    format_duration(run.seconds), join(scores, ", "), format_bytes(run.bytes_sent),
-                    run.bytes_saved > 0 ? fmt::format("{} ({:.0f}%)", format_bytes(run.bytes_saved),
-                                                      100 * run.bytes_saved / in_fp32)
-                                        : "none"});
+    rows.push_back(
+        {swatch(rows.size(), run.name), escaped(run.status), with_commas(run.steps),
+         format_duration(run.seconds),
+         is_validated ? validation_at(run, losses->second.back().step) : "",
+         is_validated
+             ? validation_at(run, std::ranges::min(losses->second, {}, &Sample::value).step)
+             : "",
+         join(test, "<br>"), format_bytes(run.bytes_sent),
+         run.bytes_saved > 0 ? fmt::format("{} ({:.0f}%)", format_bytes(run.bytes_saved),
+                                           100 * run.bytes_saved / in_fp32)
+                             : "none"});
   }
-  return table(
-      {"Run", "Status", "Steps", "Time", "Last validation", "Sent by rank 0", "Saved against fp32"},
-      rows);
+  return table({"Run", "Status", "Steps", "Time", "Last validation", "Best validation",
+                "Test of best.h5", "Sent by rank 0", "Saved against fp32"},
+               rows);
 }
 
 // Charts a score by step and by time. An empty `score` stands for the training loss.
@@ -136,7 +157,8 @@ std::string confusion_matrices(const Runs& runs) {
   }
   return html.empty() ? ""
                       : "<h2>Confusion matrix</h2><p>A row for each true class, and a column for "
-                        "each prediction, with the last weights.</p>" +
+                        "each prediction. Validation is with the last weights, and the test with "
+                        "best.h5.</p>" +
                             html;
 }
 

@@ -1,0 +1,104 @@
+"""Sites that are far from their store, for the trainer and for PyTorch beside torchft."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import distance
+from measure import PROGRAM, ROOT, TESTNET, Hosts, Json, hosts, output_of
+
+TESTSTORE = str(ROOT / "tests/cluster/teststore")
+
+
+@contextmanager
+def far_from_a_store(rate: str) -> Iterator[Hosts]:
+    """Two hosts, and an S3 server on a third. It needs SeaweedFS on the PATH."""
+    with tempfile.TemporaryDirectory() as state, hosts(rate, 3, distance.ROUND_TRIP_MS):
+        output_of(TESTNET, "exec", "2", TESTSTORE, "up", state, "10.77.0.3")
+        variables = Path(state, "env").read_text().split()[1::2]
+        paths = [f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}:{Path(PROGRAM).parent / 'python'}"]
+        yield Hosts(rate, 2, ("env", "no_proxy=*", *paths, *variables))
+
+
+def mean_step_of_two(far: Hosts, flags: list[str], has_store: bool) -> float:
+    """Without a store, each trains alone on its share of the batch."""
+    store = f"s3://runs/{uuid.uuid4()}"
+
+    def train(site: int) -> float:
+        own = (
+            ["--store", store, "--sites", "2", "--site", str(site)]
+            if has_store
+            else ["--batch", "16"]
+        )
+        with tempfile.TemporaryDirectory() as out:
+            output_of(
+                *[TESTNET, "exec", str(site), *far.wrapper, PROGRAM, "train", "--out", out],
+                *[
+                    "--config",
+                    str(ROOT / "examples/gpt.ini"),
+                    "--optimizer",
+                    "muon",
+                    "--batch",
+                    "32",
+                ],
+                *[
+                    "--device",
+                    "cpu",
+                    "--threads",
+                    "1",
+                    "--stop-after",
+                    "310",
+                    "--valid-size",
+                    "256",
+                ],
+                *flags,
+                *own,
+            )
+            lines = Path(out, "metrics.jsonl").read_text().splitlines()[70:]
+        return statistics.mean(json.loads(line)["step_ms"] for line in lines)
+
+    with ThreadPoolExecutor(2) as pool:
+        return max(pool.map(train, range(2)))
+
+
+def step_rows(turns: int = 3) -> Iterator[list[str]]:
+    with far_from_a_store("100mbit") as far:
+        for name, flags in (("`gpt.ini`", []), ("Wide", ["--model", distance.WIDER])):
+            times = [
+                [mean_step_of_two(far, flags, way) for way in (False, True)] for _ in range(turns)
+            ]
+            alone, site = (statistics.median(each) for each in zip(*times, strict=True))
+            yield [name, f"{alone:.1f}", f"{site:.1f}", f"{site / alone - 1:+.0%}"]
+
+
+def peer_run(far: Hosts, *words: object) -> Json:
+    script = str(ROOT / "tests/bench/sites_peer.py")
+    return json.loads(far.run(sys.executable, script, *map(str, words)).splitlines()[-1])
+
+
+# For each model: its steps, the loss to reach, and each contender's way, H, delay and codec.
+RACES: dict[str, tuple[int, float, dict[str, tuple[str, int, int, str]]]] = {}
+
+
+def race_rows(name: str, seeds: int = 3) -> Iterator[list[str]]:
+    steps, goal, contenders = RACES[name]
+    with far_from_a_store("10mbit") as far:
+        for title, (way, every, delay, codec) in contenders.items():
+            runs = [
+                peer_run(far, name, way, every, delay, seed + 1, steps, codec)
+                for seed in range(seeds)
+            ]
+            yield [
+                title,
+                f"{statistics.mean(run['step_ms'] for run in runs):.0f}",
+                ", ".join(f"{distance.seconds_to(run['curve'], goal):.0f}" for run in runs),
+                ", ".join(f"{run['curve'][-1][1]:.3f}" for run in runs),
+                f"{runs[0]['bytes'] / 1e6:.1f}",
+            ]
