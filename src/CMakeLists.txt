@@ -76,7 +76,8 @@ target_link_libraries(lockstep_src
 
 if(ONNX_FOUND)
   add_library(lockstep_onnx STATIC
-    convert/onnx/builder.cpp convert/onnx/ends.cpp convert/onnx/export.cpp convert/onnx/layers.cpp)
+    convert/onnx/builder.cpp convert/onnx/ends.cpp convert/onnx/export.cpp convert/onnx/layers.cpp
+    convert/onnx/pictures.cpp)
   target_link_libraries(lockstep_onnx PRIVATE lockstep_io ${onnx_library} protobuf::libprotobuf)
   target_link_libraries(lockstep_src PRIVATE lockstep_onnx)
   target_link_libraries(lockstep_onnx PRIVATE lockstep_src)

@@ -39,4 +39,14 @@ std::vector<std::string> Signals::take_notes() {
   return std::exchange(notes_, {});
 }
 
+void Signals::set_pending(std::string text) {
+  const std::lock_guard lock(mutex_);
+  pending_ = std::move(text);
+}
+
+std::string Signals::pending() {
+  const std::lock_guard lock(mutex_);
+  return pending_;
+}
+
 }  // namespace lockstep::outer

@@ -56,6 +56,8 @@ class Signals {
 
   void note(std::string text);  // For the user.
   std::vector<std::string> take_notes();
+  void set_pending(std::string text);  // What a round waits for, as a clause.
+  std::string pending();
 
   std::atomic<bool> is_awaited = false;  // Until it is, there is no reason to give a round up.
   std::atomic<Index> progress = 0;       // It grows while messages arrive.
@@ -67,6 +69,7 @@ class Signals {
   std::condition_variable changed_;
   std::atomic<bool> is_cancelled_ = false;
   std::vector<std::string> notes_;
+  std::string pending_;
 };
 
 class Exchange {

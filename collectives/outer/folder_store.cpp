@@ -32,7 +32,10 @@ class FolderStore : public Store {
   std::optional<std::string> get(const std::string& name, Index most) override {
     const std::filesystem::path path = folder_ / name;
     const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0 && errno == ENOENT) return {};
+    if (descriptor < 0 && errno == ENOENT) {
+      check_is_there();
+      return {};
+    }
     const StoredFile file(descriptor < 0 ? nullptr : fdopen(descriptor, "rb"), std::fclose);
     struct stat status {};
     if (!file || fstat(descriptor, &status) != 0) throw_for_file("read", path, errno);
@@ -70,19 +73,26 @@ class FolderStore : public Store {
     return failure == 0;
   }
 
+  void expect_objects() override { has_been_seen_ = true; }
+
  private:
   // Once the store has been seen, it is not made again: its file system may only be unmounted.
+  void check_is_there() const {
+    std::error_code ignored;
+    if (has_been_seen_ && !exists(folder_, ignored))
+      throw Unreachable(fmt::format("there is no folder {}", folder_.string()));
+  }
+
   void make_parents(const std::filesystem::path& path) {
+    check_is_there();
     std::error_code error;
-    if (has_put_ && !exists(folder_, error))
-      throw Unreachable(fmt::format("{} is gone", folder_.string()));
     create_directories(path.parent_path(), error);
     if (error) throw_for_file("make", path.parent_path(), error.value());
-    has_put_ = true;
+    has_been_seen_ = true;
   }
 
   std::filesystem::path folder_;
-  std::atomic<bool> has_put_ = false;
+  std::atomic<bool> has_been_seen_ = false;
 };
 
 }  // namespace

@@ -25,7 +25,8 @@ struct TensorInfo {
 };
 
 constexpr double kDefaultSparseShare = 1.0 / 16;
-// A sparse update arrives shorter than it was, since its remainder fades.
+// A sparse update arrives shorter than it was, since its remainder fades. With a momentum of
+// 0.5, a rate above 1.5 would make weights oscillate that a round takes all the way to their best.
 constexpr double default_outer_rate(bool is_sparse) { return is_sparse ? 1.4 : 1; }
 
 // What all workers of a run must have alike, beside their tensors.

@@ -10,7 +10,8 @@ namespace lockstep::outer {
 void check_store_name(const std::string& place) {
   if (place.empty()) refuse("the store has no name.");
   if (!is_s3(place)) {
-    if (place.find("://") == std::string::npos) return;
+    const size_t slash = place.find('/');
+    if (slash == std::string::npos || slash == 0 || place[slash - 1] != ':') return;
     refuse(
         "a store is a folder or s3://BUCKET/PREFIX. For a server other than Amazon's, set "
         "AWS_ENDPOINT_URL.");

@@ -22,6 +22,8 @@ class Store {
   virtual std::optional<std::string> get(const std::string& name, Index most) = 0;
   // Returns false if there is such an object already.
   virtual bool put(const std::string& name, std::string_view bytes) = 0;
+  // It is known to have had objects, so a folder that is not there counts as unreachable.
+  virtual void expect_objects() {}
 };
 
 std::unique_ptr<Store> open_folder_store(const std::string& folder);
@@ -40,6 +42,8 @@ class PatientStore {
   std::optional<std::string> get(const std::string& name, Index most);
   // After a lost reply it may return false for an object that is its own.
   bool put(const std::string& name, std::string_view bytes);
+
+  void expect_objects() { store_->expect_objects(); }
 
   const std::string& place() const { return place_; }
   std::string path_of(const std::string& name) const { return place_ + "/" + name; }

@@ -10,8 +10,6 @@
 namespace lockstep::outer {
 namespace {
 
-constexpr const char* kResultName = "result.json";
-
 std::string members_name(Index round) { return fmt::format("rounds/{}/members", round); }
 std::string return_name(Index round, int site) {
   return fmt::format("rounds/{}/returns-{}", round, site);
@@ -49,13 +47,12 @@ Gathered StoreExchange::gather(Index round, const std::string& base, std::vector
     if (missing.empty() && (members || !may_leave_out())) break;
     const bool is_judging =
         std::ranges::any_of(missing, [&](int site) { return slots_[site].fault_since > 0; });
-    if (is_late && signals_.is_awaited && !is_judging)
-      throw SitesAbsent(site_ == kOnlooker ? describe(missing) + "."
-                                           : fmt::format("after {}, {}.", format_duration(waited),
-                                                         describe(missing)));
+    if (is_late && signals_.is_awaited && !is_judging) give_up(missing, waited);
+    signals_.set_pending(describe(missing));
     if (waited > kWorthANote && signals_.is_awaited && !std::exchange(has_noted, true))
       signals_.note(describe(missing) + ".");
   }
+  signals_.set_pending("");
   Gathered all;
   for (Slot& slot : std::exchange(slots_, {})) {
     if (slot.update && (!members || members->contains(slot.update->worker)))
@@ -66,7 +63,10 @@ Gathered StoreExchange::gather(Index round, const std::string& base, std::vector
 
 // Returns the update that the store then has from this site.
 std::optional<Update> StoreExchange::put_unless_standing(Update own) {
-  if (own.has_diverged) throw Diverged(fmt::format("site {}", site_));
+  if (own.has_diverged) {
+    run_.tell_of_divergence(site_, round_);
+    throw Diverged(fmt::format("site {}", site_));
+  }
   const UpdateAddress address = address_of(site_);
   Slot& standing = slots_[site_];
   if (!has_put_anew_) fetch(site_);
@@ -108,12 +108,7 @@ void StoreExchange::fetch(int site) {
     if (!may_grow) run_.check_agrees_with(site);
     slot.fault = fmt::format("{} {}", address.name(), fault.what());
     slot.fault_since = may_grow ? 0 : slot.fault_since > 0 ? slot.fault_since : now();
-    run_.check_not_lasting(
-        address.name(), fault, slot.fault_since,
-        fmt::format(
-            "Restore it from a copy of the store, or delete it and start site {} again from "
-            "a checkpoint before round {}.",
-            site, round_));
+    run_.check_not_lasting(address.name(), fault, slot.fault_since, advice_on_update_of(site));
   }
 }
 
@@ -176,6 +171,31 @@ Index StoreExchange::round_to_reach(Index done) {
   if (last == done && members && !members->contains(site_))
     run_.store().put(return_name(done + 1, site_), "\n");
   return done;
+}
+
+// Where waiting longer would not help, it says so, and the job is not requeued.
+void StoreExchange::give_up(const Sites& missing, double waited) {
+  if (site_ == kOnlooker) throw SitesAbsent(describe(missing) + ".");
+  for (const int site : missing) {
+    const UpdateAddress next{"", round_ + 1, site};
+    if (!may_leave_out() && run_.store().get(next.name(), 0) &&
+        !run_.store().get(address_of(site).name(), 0))
+      throw RoundError(
+          ExitStatus::kFailed,
+          fmt::format("{} is missing, although that site has gone on. {}",
+                      run_.store().path_of(address_of(site).name()), advice_on_update_of(site)));
+    if (run_.has_diverged(site, round_))
+      throw RoundError(ExitStatus::kFailed,
+                       fmt::format("{}, whose training has diverged.", describe({site})));
+  }
+  throw SitesAbsent(fmt::format("after {}, {}.", format_duration(waited), describe(missing)));
+}
+
+std::string StoreExchange::advice_on_update_of(int site) const {
+  return fmt::format(
+      "Restore it from a copy of the store, or let site {} put it anew: delete what is left of it, "
+      "and take that site back to a checkpoint before round {}.",
+      site, round_);
 }
 
 std::string StoreExchange::describe(const Sites& missing) const {

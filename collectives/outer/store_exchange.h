@@ -59,6 +59,8 @@ class StoreExchange : public Exchange {
   std::optional<Sites> members_of(Index round);
   Sites members_in(Index round, const Record& record);
   bool is_expected(int site);
+  [[noreturn]] void give_up(const Sites& missing, double waited);
+  std::string advice_on_update_of(int site) const;
   std::string describe(const Sites& missing) const;
 
   UpdateObjects objects_;

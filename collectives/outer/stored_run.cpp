@@ -10,6 +10,10 @@ constexpr const char* kRunName = "run.json";
 
 std::string claim_name(int site) { return fmt::format("sites/{}", site); }
 
+std::string divergence_name(int site, Index round) {
+  return fmt::format("rounds/{}/diverged-{}", round, site);
+}
+
 }  // namespace
 
 void StoredRun::check_not_lasting(const std::string& name, const Unusable& fault, double since,
@@ -65,8 +69,10 @@ void StoredRun::check_agrees(const RunDescription& own, const RunDescription& ot
                              const std::string& whose) const {
   const std::vector<std::string> differences = own.differences_from(other);
   if (differences.empty()) return;
-  refuse("this site does not agree with {} in {}: {}. Make them alike, or choose another store.",
-         whose, store_.place(), lockstep::join(differences, "; "));
+  refuse("this site does not agree with {} in {}: {}. {}", whose, store_.place(),
+         lockstep::join(differences, "; "),
+         whose == "the run" ? "Make them alike, or choose another store."
+                            : "Make them alike, and start again with another store.");
 }
 
 void StoredRun::join(const RunDescription& own, const Entry& entry) {
@@ -75,10 +81,11 @@ void StoredRun::join(const RunDescription& own, const Entry& entry) {
            entry.site, own.rule.workers, with_commas(kMostSites));
   if (own.min_sites < 1 || own.min_sites > own.rule.workers)
     refuse("a round cannot need {} of {}.", own.min_sites, count_of(own.rule.workers, "site"));
+  if (!entry.resumes.empty()) store_.expect_objects();
   std::optional<Record> record = read(kRunName);
   if (!entry.resumes.empty() && (!record || (*record)["digest"] != entry.resumes))
-    refuse("the checkpoint belongs to a run that is not in {}. Name the store that it began with.",
-           store_.place());
+    refuse("the checkpoint belongs to a run that is not in {}, whose {} is {}.", store_.place(),
+           kRunName, record ? "another run's" : "missing");
   if (!record) record = write(kRunName, own.to_record());
   description_ = parse(kRunName, *record);
   check_agrees(own, description_, "the run");
@@ -87,7 +94,11 @@ void StoredRun::join(const RunDescription& own, const Entry& entry) {
   const std::string name = claim_name(entry.site);
   std::optional<Record> claim = read(name);
   if (!claim) claim = write(name, {{"identity", entry.identity}, {"run", *record}});
-  if (!entry.identity.empty() && (*claim)["identity"] != entry.identity)
+  const bool is_taken = !entry.identity.empty() && (*claim)["identity"] != entry.identity;
+  if (is_taken && store_.get(kResultName, 0))
+    refuse("the run in {} is finished. Replay it for its model, or choose another store.",
+           store_.place());
+  if (is_taken)
     throw NumberInUse(ExitStatus::kBadInput, fmt::format("site {} of {} is in use by another job.",
                                                          entry.site, store_.place()));
   if (own.min_sites < own.rule.workers && store_.put(name, seal(*claim)))
@@ -95,6 +106,16 @@ void StoredRun::join(const RunDescription& own, const Entry& entry) {
         "the server of {} ignores If-None-Match, so sites could not agree on who is left out of a "
         "round. Let every round wait for all sites.",
         store_.place());
+}
+
+void StoredRun::tell_of_divergence(int site, Index round) {
+  store_.put(divergence_name(site, round), "\n");
+}
+
+// A site may have put its update before it found out.
+bool StoredRun::has_diverged(int site, Index round) {
+  return store_.get(divergence_name(site, round), 0) ||
+         store_.get(divergence_name(site, round - 1), 0);
 }
 
 void StoredRun::check_agrees_with(int site) {

@@ -12,6 +12,8 @@ struct Entry {
   std::string resumes;  // The digest of the run, if the site goes on from a checkpoint.
 };
 
+constexpr const char* kResultName = "result.json";
+
 class NumberInUse : public Error {
  public:
   using Error::Error;
@@ -37,6 +39,10 @@ class StoredRun {
   std::optional<Record> read(const std::string& name);
   // Returns the record that stands, which may be another site's.
   Record write(const std::string& name, const Record& record);
+
+  // Tells the other sites that this one's update for a round will not come, and asks for that.
+  void tell_of_divergence(int site, Index round);
+  bool has_diverged(int site, Index round);
 
   // Throws for an object once it is clear that a copy in progress is not to blame. It was first
   // found so at the time `since`.

@@ -78,6 +78,7 @@ class LocalSteps:
         if together is None:
             together = ranks_of(group) if store is not None and group is not None else [own_rank()]
         self._ranks = Ranks(together, max(wait, _LEAST_PATIENCE))
+        self._worker = site if site is not None else together[0]
         self._weights = Weights(model, self._ranks, buffers)
         self._share = len(together) if site is None else shares[site]
         workers = None if store is not None else _first_ranks(group, self._ranks.rank == 0, wait)
@@ -141,6 +142,7 @@ class LocalSteps:
         """Takes the last average, and leaves the shared weights in the model. Every rank calls it.
 
         It waits until all workers have called it, so they may take different numbers of steps.
+        After that, the optimizer's steps are no longer followed.
         """
         if self._is_finished:
             return
@@ -151,7 +153,7 @@ class LocalSteps:
         while not self._at.has_ended:
             self._send(self._at.step + 1, is_last=True)
             self._merge()
-        self._weights.write(self._array("shared"))
+        self._write_shared()
         self._is_finished = True
         for hook in self._hooks:
             hook.remove()
@@ -169,7 +171,7 @@ class LocalSteps:
         own = [tensor.to("cpu", copy=True) for tensor in self._weights.local_tensors()]
         self._shows_shared = True
         try:
-            self._weights.write(self._array("shared"))
+            self._write_shared()
             yield
         finally:
             self._shows_shared = False
@@ -182,8 +184,8 @@ class LocalSteps:
         As with a module's, its tensors are no copies. It never waits for another site.
         """
         self._check_not_shown()
-        position = asdict(self._at)
-        state: dict[str, Any] = {"settings": self._settings | {"site": str(self._site)}}
+        # torch.distributed.checkpoint keeps one rank's copy of what all have, so those must agree.
+        state: dict[str, Any] = {"settings": self._identity(), "position": asdict(self._at)}
         if self._outer is not None:
             # What goes wrong here is met again when the round is next needed.
             with contextlib.suppress(LockstepError):
@@ -192,16 +194,22 @@ class LocalSteps:
                         pass
                 elif not self._outer.wait(0.5):
                     self._outer.cancel()
-            if self._has_joined:
-                position |= self._outcome()
-            state |= self._outer.arrays()
-        return state | {"position": position}
+            outcome = self._outcome()
+            known = {name: state["position"][name] for name in outcome}
+            state |= self._outer.arrays() | {"outcome": outcome if self._has_joined else known}
+        return state
+
+    def _identity(self) -> dict[str, str]:
+        return self._settings | {"worker": str(self._worker)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Every rank calls it, after the model has got its own state."""
-        for name, value in (self._settings | {"site": str(self._site)}).items():
+        for name, value in self._identity().items():
             if state["settings"][name] != value:
-                raise ValueError(f"the state has {name}={state['settings'][name]}, not {value}")
+                raise ValueError(
+                    f"the state has {name}={state['settings'][name]}, not {value}. Each worker "
+                    "saves and loads a checkpoint of its own, with the same settings."
+                )
 
         def load() -> Any:
             assert self._outer is not None
@@ -213,7 +221,7 @@ class LocalSteps:
                         "what the worker's first rank has saved."
                     )
                 array.copy_(state[name])
-            return dict(state["position"])
+            return {**state["position"], **state["outcome"]}
 
         self._at = _Position(**self._on_first_rank(load))
         self._has_joined = False
@@ -224,7 +232,10 @@ class LocalSteps:
     def _before_step(self, *_: Any) -> None:
         self._check_not_shown()
         if self._at.has_ended or self._at.sent_last:
-            raise LockstepError("the run has ended, and takes no more steps. Call finish().")
+            raise LockstepError(
+                "the run has ended, and cannot be made longer. Take its weights with finish(), and "
+                "begin another run from them, with a new store."
+            )
         self._join()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -252,6 +263,7 @@ class LocalSteps:
         if self._has_joined:
             return
         at = self._at
+        self._weights.check_unchanged()
         if not at.run:  # The first forward pass has already changed batchnorm's statistics.
             self._weights.read(self._array("shared"), with_statistics=False)
         if self._outer is not None:
@@ -282,7 +294,7 @@ class LocalSteps:
         at, outer = self._at, self._outer
         self._wait()
         if at.round > at.sent_round:  # The other sites have gone on without this one.
-            self._weights.write(self._array("shared"))
+            self._write_shared()
             at.step, at.steps_in_round = max(at.step, at.round * self._every), 0
         else:
             self._weights.change(lambda first, values: outer and outer.merge(first, values))
@@ -317,6 +329,9 @@ class LocalSteps:
         if error is not None:
             raise (AbsentError if error[0] else LockstepError)(error[1])
         return result
+
+    def _write_shared(self) -> None:
+        self._weights.write(self._array("shared"))
 
     def _array(self, name: str) -> torch.Tensor | None:
         return None if self._outer is None else self._outer.arrays()[name]

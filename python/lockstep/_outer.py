@@ -123,4 +123,8 @@ def _stop_threads() -> None:
     for outer in _alive:
         library.lockstep_outer_wait(outer.handle, 2, outer.state)
         if outer.workers is None:
+            if outer.state.run and not outer.state.has_ended:
+                _LOG.warning(
+                    "lockstep: this site ends without finish(), so the others wait for it."
+                )
             library.lockstep_outer_cancel(outer.handle)

@@ -148,6 +148,14 @@ class Weights:
 
     def check_unchanged(self) -> None:
         """What is not averaged must stay as it is, or the workers would drift apart in silence."""
+        reshard(self.model)
+        known = {id(entry.get()) for entry in self.entries} | set(map(id, self._frozen.values()))
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and id(parameter) not in known:
+                raise _library.LockstepError(
+                    f"{name} was added or replaced after LocalSteps was made, so it is not "
+                    "averaged. Make LocalSteps once the model has its final parameters."
+                )
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
                 raise _library.LockstepError(

@@ -46,6 +46,10 @@ class LocalStepsCallback(transformers.TrainerCallback):
     ) -> None:
         if args.world_size > 1 and self._options.get("store") is None:
             raise ValueError("the Trainer's ranks sum in every step, so local steps need a store")
+        if args.load_best_model_at_end:
+            raise ValueError(
+                "load_best_model_at_end would give each site its own weights from before the end"
+            )
         group = torch.distributed.group.WORLD if args.world_size > 1 else None
         self.local = LocalSteps(others["model"], others["optimizer"], group=group, **self._options)
         if state.global_step == 0:
@@ -57,12 +61,15 @@ class LocalStepsCallback(transformers.TrainerCallback):
                 "this callback, or start a new run from that model."
             )
         self.local.load_state_dict(torch.load(found[0], weights_only=True, mmap=True))
+        if state.global_step >= state.max_steps:
+            self.local.finish()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **others: Any
     ) -> None:
         if self.local is not None and state.global_step >= state.max_steps:
             self.local.finish()
+            self.local._write_shared()  # The Trainer takes a step even if it resumes a finished run.
         if control.should_save:  # A kill just after the Trainer's own files must find ours too.
             self._save(args, state)
 

@@ -104,7 +104,9 @@ SavedModel parse_saved_model(const io::Checkpoint& checkpoint) {
   task.crops = data.value("crops", false);
   task.classes = data.value("classes", std::vector<std::string>());
   task.centre_share = data.value("centre_share", 1.0);
-  if (std::ssize(task.classes) > std::max<Index>(2, task.outputs) ||
+  task.scaling = {value_in(kScalings, data.value("scaling", "own")), data.value("bicubic", false)};
+  if ((task.scaling.is_published() && task.input.size() < 2) ||
+      std::ssize(task.classes) > std::max<Index>(2, task.outputs) ||
       !(task.centre_share >= 0.5 && task.centre_share <= 1))
     refuse("what it says of its pictures does not fit its data.");
   task.byte_scale = value_in(kByteScales, data.value("bytes", "none"));
@@ -191,6 +193,9 @@ void SavedModel::write_to(io::Checkpoint& checkpoint) const {
   if (task.crops) data["crops"] = true;
   if (!task.classes.empty())
     data.update({{"classes", task.classes}, {"centre_share", task.centre_share}});
+  if (task.scaling.is_published())
+    data.update(
+        {{"scaling", name_in(kScalings, task.scaling.way)}, {"bicubic", task.scaling.is_bicubic}});
   if (task.channels_first) data["channels_first"] = true;
   data["bytes"] = name_in(kByteScales, task.byte_scale);
   if (!task.normalization.mean.empty())

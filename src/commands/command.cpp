@@ -57,7 +57,7 @@ bool asks_for_help(const std::string& argument) {
 }
 
 void check_not_misplaced(std::string_view flag, const cli::Value& value) {
-  if (value.is_store || (value.takes_safetensors && value.show().ends_with(".safetensors"))) return;
+  if (value.is_store || value.takes_safetensors) return;
   if (value.takes_model_folder && io::is_huggingface_folder(value.show())) return;
   if (value.takes_pictures && io::holds_pictures(value.show())) return;
   if (const std::string what = io::describe_misplaced(value.show()); !what.empty())

@@ -61,7 +61,7 @@ ExitStatus run_export(Job& job, CommandLine& flags) {
             "their type.");
   flags.parse(
       "lockstep export CHECKPOINT --out PATH [FLAGS]\n\nWrites a model for other programs. A "
-      "folder can hold a model of any family that import takes.",
+      "folder can hold any language model that import takes.",
       "  lockstep export runs/tuned/best.h5 --format peft --out adapter/\n"
       "  lockstep export runs/tuned/best.h5 --format huggingface --out tuned/\n"
       "  lockstep export runs/cnn/best.h5 --format onnx --out cnn.onnx\n"

@@ -11,7 +11,7 @@ std::string on_table(const Schema& schema, bool is_whole) {
   if (!is_whole)
     return "The features in \"columns\", in their order. A number is (value - mean) / deviation, "
            "and 0 if it is missing. A date counts in seconds since 1970. A column with categories "
-           "gives a value for each, of which at most one is 1.";
+           "gives a value for each, of which at most one is 1. Its other keys are for Lockstep.";
   std::vector<std::string> names;
   for (const Column& column : schema.features) names.push_back(column.name);
   return fmt::format(
@@ -19,8 +19,27 @@ std::string on_table(const Schema& schema, bool is_whole) {
       "1970.",
       join(names, ", "),
       std::ranges::any_of(schema.features, &Column::is_text)
-          ? "All cells are strings, with a decimal point, and may be empty."
+          ? "All cells are strings: plain numbers with a decimal point, categories exactly as in "
+            "\"columns\", or empty."
           : "NaN stands for an empty cell.");
+}
+
+std::string on_scaling(const Task& task) {
+  const std::string filter = task.scaling.is_bicubic ? "BICUBIC" : "BILINEAR";
+  if (task.scaling.way == Scaling::Way::kStretched)
+    return " Resize an RGB picture to that height and width, with Pillow's " + filter + ".";
+  if (const std::optional<Index> edge = task.scaled_edge())
+    return fmt::format(
+        " With Pillow's {}, resize an RGB picture's shorter side to {} and the other in "
+        "proportion, "
+        "rounded down. Take the centre, with an odd margin rounded {}.",
+        filter, *edge, task.scaling.way == Scaling::Way::kTimm ? "to even" : "down");
+  return fmt::format(
+      " Of an RGB picture, take the largest central box that has those proportions{}. Resize that "
+      "box with Pillow's {}, which gives the bytes to within 1.",
+      task.centre_share < 1 ? fmt::format(", and shrink its sides to {} of that", task.centre_share)
+                            : "",
+      filter);
 }
 
 std::string on_inputs(const Task& task, bool is_whole) {
@@ -32,15 +51,13 @@ std::string on_inputs(const Task& task, bool is_whole) {
     return are_pictures
                ? "Upright pictures of any size, as bytes [batch, height, width, channels], "
                  "in RGB order."
-               : "Samples as they were in the training file, unscaled.";
+               : fmt::format("Samples as they were in the training file, unscaled{}.",
+                             task.crops ? ", and no smaller than " + shape : "");
   std::string text = fmt::format("Samples of shape {}, with any channels last.", shape);
   if (are_pictures) {
-    text += fmt::format(
-        " Scale an RGB picture bilinearly until the sample covers {} of its shorter side, and take "
-        "the centre.",
-        task.centre_share);
+    text += on_scaling(task);
   } else if (task.crops) {
-    text += " Take the centre of a larger one.";
+    text += " Take the centre of a larger one, with an odd margin rounded down.";
   }
   if (task.byte_scale == ByteScale::kDivided) text += " Divide bytes by 255.";
   if (!task.normalization.mean.empty())

@@ -27,6 +27,25 @@ Cutout covering_cutout(const io::Picture& picture, Sides size, double share,
   return cutout;
 }
 
+Cutout central_cutout(const io::Picture& picture, const Task& task) {
+  const std::array whole = sides_of(picture);
+  if (task.scaling.way == Scaling::Way::kStretched) return {{}, whole};
+  const std::optional<Index> edge = task.scaled_edge();
+  if (!edge) return covering_cutout(picture, {task.input[0], task.input[1]}, task.centre_share, {});
+  const auto size = static_cast<double>(task.input[0]);
+  Cutout cutout{};
+  for (size_t axis = 0; axis < 2; ++axis) {
+    const double scaled =
+        std::floor(static_cast<double>(*edge) * whole[axis] / std::ranges::min(whole));
+    const double half = (scaled - size) / 2;
+    const double margin =
+        task.scaling.way == Scaling::Way::kTimm ? std::nearbyint(half) : std::floor(half);
+    cutout.start[axis] = margin * whole[axis] / scaled;
+    cutout.length[axis] = size * whole[axis] / scaled;
+  }
+  return cutout;
+}
+
 // Inception's rule (arXiv 1409.4842): 8% to 100% of the area, with proportions from 3:4 to 4:3.
 Cutout random_cutout(const io::Picture& picture, Sides size, Key key) {
   const std::array whole = sides_of(picture);
@@ -195,12 +214,14 @@ void PictureDataset::prepare(io::Picture picture, std::optional<Key> variation,
   if (picture.channels == 3 && wants_alpha) add_alpha(values);
   picture.channels = wants_alpha ? 4 : 3;
   const Sides size{task_.input[0], task_.input[1]};
-  const Cutout cutout = !variation ? covering_cutout(picture, size, task_.centre_share, {})
+  const Cutout cutout = !variation             ? central_cutout(picture, task_)
                         : augmentation.resizes ? random_cutout(picture, size, variation->with(0))
                                                : covering_cutout(picture, size, task_.centre_share,
                                                                  variation->with(0));
   std::vector<T> scaled(picture.channels * size[0] * size[1]);
-  resize<T>(picture, cutout, size, scaled);
+  task_.scaling.is_published()
+      ? resize_as_pillow<T>(picture, cutout, size, task_.scaling.is_bicubic, scaled)
+      : resize<T>(picture, cutout, size, scaled);
   if (scaled.size() != out.size()) rgb_to_grey(scaled);
   crop_image<T>(scaled, task_.input, augmentation, variation, out, task_.input);
 }

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace lockstep {
 namespace {
-
-constexpr int kWeightBits = 15;
 
 // For each output pixel along one axis, the input pixels that it reads, and their weights.
 class ResizeFilter {
@@ -81,7 +80,58 @@ void resize_channels(const io::Picture& picture, const Cutout& cutout, Sides siz
   }
 }
 
+double bicubic(double distance) {
+  return distance < 1   ? (1.5 * distance - 2.5) * distance * distance + 1
+         : distance < 2 ? -0.5 * (((distance - 5) * distance + 8) * distance - 4)
+                        : 0;
+}
+
+// Scales the middle axis of [lines, inputs, width].
+template <class T>
+std::vector<T> pillow_pass(std::span<const T> values, Index inputs, Index width, double start,
+                           double length, Index outputs, bool is_bicubic) {
+  constexpr double kUnit = 1 << kPillowBits;
+  const Index lines = std::ssize(values) / (inputs * width);
+  const double scale = length / static_cast<double>(outputs);
+  const double stretch = std::max(1.0, scale);
+  const double reach = is_bicubic ? 2 * stretch : stretch;
+  std::vector<T> result(lines * outputs * width);
+  for (Index output = 0; output < outputs; ++output) {
+    const double centre = start + (static_cast<double>(output) + 0.5) * scale;
+    const Range read{std::max<Index>(0, std::llround(centre - reach)),
+                     std::min<Index>(inputs, std::llround(centre + reach))};
+    std::vector<double> weights;
+    for (Index input = read.begin; input < read.end; ++input) {
+      const double distance = std::abs(static_cast<double>(input) + 0.5 - centre) / stretch;
+      weights.push_back(is_bicubic ? bicubic(distance) : std::max(0.0, 1 - distance));
+    }
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (double& weight : weights) weight = std::round(weight / total * kUnit) / kUnit;
+    for (Index line = 0; line < lines; ++line) {
+      for (Index column = 0; column < width; ++column) {
+        const T* value = &values[(line * inputs + read.begin) * width + column];
+        double sum = 0;
+        for (size_t i = 0; i < weights.size(); ++i) sum += weights[i] * value[i * width];
+        result[(line * outputs + output) * width + column] =
+            static_cast<T>(std::is_integral_v<T> ? std::clamp(sum + 0.5, 0.0, 255.0) : sum);
+      }
+    }
+  }
+  return result;
+}
+
 }  // namespace
+
+template <class T>
+void resize_as_pillow(const io::Picture& picture, const Cutout& cutout, Sides size, bool is_bicubic,
+                      std::span<T> out) {
+  const std::vector<T> narrow =
+      pillow_pass<T>(std::get<std::vector<T>>(picture.values), picture.width, picture.channels,
+                     cutout.start[1], cutout.length[1], size[1], is_bicubic);
+  std::ranges::copy(pillow_pass<T>(narrow, picture.height, size[1] * picture.channels,
+                                   cutout.start[0], cutout.length[0], size[0], is_bicubic),
+                    out.begin());
+}
 
 template <class T>
 void resize(const io::Picture& picture, const Cutout& cutout, Sides size, std::span<T> out) {
@@ -91,5 +141,8 @@ void resize(const io::Picture& picture, const Cutout& cutout, Sides size, std::s
 
 template void resize(const io::Picture&, const Cutout&, Sides, std::span<std::uint8_t>);
 template void resize(const io::Picture&, const Cutout&, Sides, Floats);
+template void resize_as_pillow(const io::Picture&, const Cutout&, Sides, bool,
+                               std::span<std::uint8_t>);
+template void resize_as_pillow(const io::Picture&, const Cutout&, Sides, bool, Floats);
 
 }  // namespace lockstep

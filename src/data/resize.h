@@ -17,4 +17,13 @@ struct Cutout {
 template <class T>
 void resize(const io::Picture& picture, const Cutout& cutout, Sides size, std::span<T> out);
 
+// The same with Pillow's own arithmetic, which is slower, and gives the bytes of its `resize`.
+template <class T>
+void resize_as_pillow(const io::Picture& picture, const Cutout& cutout, Sides size, bool is_bicubic,
+                      std::span<T> out);
+
+// The precision of the two functions' weights.
+constexpr int kWeightBits = 15;
+constexpr int kPillowBits = 22;
+
 }  // namespace lockstep

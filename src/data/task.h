@@ -56,6 +56,27 @@ inline constexpr std::array<Named<Transparency>, 4> kTransparencies{
      {"black", Transparency::kBlack},
      {"drop", Transparency::kDrop}}};
 
+// How a picture is brought to a model's size outside training. A published model keeps the way of
+// its library, since a shift of half a pixel can change its answer.
+struct Scaling {
+  enum class Way {
+    kOwn,           // In one step, from a cutout that need not end at whole pixels.
+    kTransformers,  // To whole pixels, and then a crop whose odd margin rounds down.
+    kTimm,          // The same, but that margin rounds to even.
+    kStretched,     // The whole picture, whatever its proportions.
+  };
+  Way way = Way::kOwn;
+  bool is_bicubic = false;
+
+  bool is_published() const { return way != Way::kOwn; }
+};
+
+inline constexpr std::array<Named<Scaling::Way>, 4> kScalings{
+    {{"own", Scaling::Way::kOwn},
+     {"transformers", Scaling::Way::kTransformers},
+     {"timm", Scaling::Way::kTimm},
+     {"stretched", Scaling::Way::kStretched}}};
+
 // What is known of a model from Hugging Face beside its layers. Fine-tuned models inherit it.
 struct Pretrained {
   Index longest_context = 0;  // A model of pictures has no such limit, and none of the rest.
@@ -78,6 +99,7 @@ struct Task {
   bool crops = false;                // Larger images are cut to the input's size.
   std::vector<std::string> classes;  // The names of the folders that its pictures lay in.
   double centre_share = 1;           // Of a picture's shorter side, outside training.
+  Scaling scaling;
   ByteScale byte_scale = ByteScale::kNone;
   double largest_input = 0;     // In size, in its training array, before it is normalised.
   bool channels_first = false;  // In the training file. The model gets them last.
@@ -113,6 +135,13 @@ struct Task {
   bool has_two_classes() const {
     return loss == LossKind::kLogistic && outputs == 1 &&
            (schema ? schema->targets[0].width() == 2 : !classes.empty());
+  }
+  // For a square sample that is cut as its library does: the shorter side before the crop.
+  std::optional<Index> scaled_edge() const {
+    if (scaling.way == Scaling::Way::kOwn || scaling.way == Scaling::Way::kStretched ||
+        input[0] != input[1])
+      return {};
+    return static_cast<Index>(static_cast<double>(input[0]) / centre_share);
   }
   std::vector<std::string> class_names() const;  // Their numbers, where they have no names.
 

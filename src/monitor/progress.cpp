@@ -13,6 +13,7 @@
 namespace lockstep {
 namespace {
 
+constexpr size_t kColumns = 80;
 constexpr double kBarSeconds = 0.1;
 constexpr double kMostLogSilence = 30;
 constexpr double kLeastEpochGap = 1;  // Tiny epochs would flood the log.
@@ -44,7 +45,6 @@ std::string format_flop_rate(double rate) {
 
 // Breaks a line between its figures, which two spaces part.
 std::string wrapped(std::string_view line) {
-  constexpr size_t kColumns = 80;
   std::string text;
   for (std::string_view indent; indent.size() + line.size() > kColumns; indent = "  ") {
     size_t end = line.rfind("  ", kColumns - indent.size());
@@ -93,11 +93,12 @@ void Progress::add(const StepReport& report, bool ends_epoch) {
   if (report.valid || report.step == total_steps_ || (ends_epoch && silence > kLeastEpochGap) ||
       (!on_terminal_ && silence > kMostLogSilence)) {
     erase_bar();
-    print_err("{}\n",
-              wrapped(fmt::format("epoch {}  step {}/{}  {}{}  {}", report.epoch, report.step,
-                                  total_steps_, loss_text(report),
-                                  report.valid ? "  | valid " + report.valid->describe() : "",
-                                  rates_text(report))));
+    const std::string scores =
+        fmt::format("epoch {}  step {}/{}  {}{}", report.epoch, report.step, total_steps_,
+                    loss_text(report), report.valid ? "  | valid " + report.valid->describe() : "");
+    const std::string rates = rates_text(report);
+    print_err("{}{}  {}\n", wrapped(scores),
+              scores.size() + 2 + rates.size() > kColumns ? "\n" : "", rates);
     line_printed_ = now();
     loss_ = samples_ = seconds_ = flops_ = 0;
   } else if (on_terminal_ && now() - bar_drawn_ > kBarSeconds) {

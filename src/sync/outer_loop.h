@@ -36,6 +36,9 @@ class OuterLoop {
   // Why a site cannot go on, if that is so. Its state can still be saved.
   std::optional<Error> stall() const { return rounds_ ? rounds_->stall() : std::nullopt; }
   SiteState site_state() const { return rounds_ ? rounds_->site_state() : SiteState(); }
+  void tell_of_divergence(Index step) {
+    if (rounds_) rounds_->tell_of_divergence(ceil_div(step, settings_.every));
+  }
   // If other sites have gone on without this one, it starts afresh from the global weights. Returns
   // the step from which it does, or else the present one.
   Index rejoin(const TrainState& state);

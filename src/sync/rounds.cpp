@@ -79,6 +79,15 @@ void Rounds::catch_up() {
   if (loop_) loop_->catch_up();
 }
 
+void Rounds::tell_of_divergence(Index round) {
+  constexpr double kPatience = 5;
+  if (!run_) return;
+  loop_->cancel();
+  loop_->launch([&] { run_->tell_of_divergence(static_cast<int>(settings_.sites.site), round); });
+  poll(kPatience);
+  loop_->cancel();
+}
+
 bool Rounds::finish() {
   if (!std::exchange(is_under_way_, false)) return !stall_;
   const TraceSpan span(context_.stream, Activity::kWaiting, "round wait");
@@ -132,9 +141,11 @@ Rounds::Outcome Rounds::poll_sites(double waited) {
   const bool must_stop = std::ranges::max(worker_.all_gather(entry_.must_stop() ? 1 : 0)) == 1;
   if (loop_ && outcome == Outcome::kWaiting && must_stop && waited > kGrace) {
     loop_->cancel();
+    const std::string pending = signals_.pending();
     failure_.emplace(
         ExitStatus::kStopped,
-        fmt::format("the job had to stop while it waited for {}.", settings_.sites.store));
+        fmt::format("the job had to stop while {}.",
+                    pending.empty() ? "it waited for " + settings_.sites.store : pending));
     outcome = Outcome::kStalled;
   }
   for (const std::string& text : signals_.take_notes()) entry_.note(text);

@@ -34,6 +34,7 @@ class Rounds {
 
   void start(Index round, bool is_trial);
   void catch_up();
+  void tell_of_divergence(Index round);  // To the other sites, if the store answers soon.
   // Waits for what was started. Returns false if a site has to stop instead.
   bool finish();
   // Why it had to. From then on nothing is started.

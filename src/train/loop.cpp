@@ -166,6 +166,7 @@ void TrainLoop::act_on(const Notices& notices, const StepReport* unlogged) {
       continue;
     }
     if (log_ && unlogged != nullptr) log_->add(*unlogged, trainer_.measured_bytes_per_step());
+    trainer_.outer_loop().tell_of_divergence(state_.step);
     throw SharedError(ExitStatus::kFailed,
                       fmt::format("training diverged: {}, and every step since was skipped. Lower "
                                   "--lr, or use --clip-norm or --warmup.",

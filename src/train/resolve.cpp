@@ -54,7 +54,9 @@ void offer_last_start(const Job& job, cli::Flags& flags, const TrainSettings& se
     }
     last = recalled.local;
     if (flags.given("train")) {  // A smaller default would delete checkpoints.
-      last = {{"keep", last["keep"]}, {"part-size", last["part-size"]}};
+      last = {{"keep", last["keep"]},
+              {"part-size", last["part-size"]},
+              {"store", exists(settings.output.folder / "latest.h5") ? last["store"] : ""}};
     } else if (!flags.given("from") && !flags.has_config()) {
       last.merge(recalled.pending);
     }

@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <hwy/targets.h>
 
 #include <cmath>
 #include <filesystem>
@@ -161,6 +162,19 @@ TEST(OuterLoop, HasTheSameBitsOnAnyRanksAndThreadsAndBetweenSites) {
       EXPECT_TRUE(in_a_job(rule, workers, 1) == expected);
       EXPECT_TRUE(between_sites(rule) == expected);
     }
+  }
+}
+
+TEST(OuterLoop, HasTheSameBitsWithEverySetOfVectorInstructions) {
+  for (const Codec codec :
+       {Codec::kFp16, Codec::kBf16, Codec::kFourBit, Codec::kTwoBit, Codec::kOneBit}) {
+    const Rule rule{3, codec, 0, 1, 0.5};
+    const std::vector<float> expected = in_a_job(rule, 1, 1);
+    for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+      hwy::SetSupportedTargetsForTest(target);
+      EXPECT_TRUE(in_a_job(rule, 1, 1) == expected) << hwy::TargetName(target);
+    }
+    hwy::SetSupportedTargetsForTest(0);
   }
 }
 

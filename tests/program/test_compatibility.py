@@ -81,3 +81,11 @@ def test_a_new_run_does_not_inherit_an_old_reading(tmp_path, name, finding):
     project, expected = old_readings(tmp_path, name)
     result = project.call("train", *expected["train"], "--init", f"{name}/latest.h5", "--dry-run")
     assert finding in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("codec", ["2bit", "sparse"])
+def test_a_store_replays_to_the_same_bits_on_any_machine(tmp_path, codec):
+    with tarfile.open(ROOT / "tests/checkpoints/store-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    result = Project(tmp_path).call("replay", codec, "--out", "model.h5")
+    assert (tmp_path / f"{codec}.digest").read_text() in result.stdout, result.stderr

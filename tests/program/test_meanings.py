@@ -263,3 +263,12 @@ def test_an_array_in_other_units_is_refused(plain):
     model = plain.train(**arrays(plain, x, np.arange(20) % 2)).folder / "best.h5"
     np.save(plain.folder / "later.npy", 255 * x)
     assert "Scale them alike" in plain.call("predict", model, "--data", "later.npy").stderr
+
+
+def test_an_array_whose_digits_fp32_would_lose_is_refused(project):
+    x = np.random.default_rng(0).normal(size=(503, 5))
+    project.defaults |= {"train": "x.npy", "valid": None, "valid_labels": None, "normalize": True}
+    np.save(project.folder / "x.npy", x + [0, 0, 1.7e9, 0, 0])
+    assert "of column 2" in project.attempt().error()
+    np.save(project.folder / "x.npy", x * [1, 1, 1e6, 0, 1e-20] + [300, 0, 1.7e9, 7, 0])
+    project.train()

@@ -92,6 +92,8 @@ def test_sites_that_never_run_at_once_stop_with_75_and_still_get_there(project):
     assert first.status == 75 and first.summary["status"] == "stopped"
     assert "round 1 in store still waits for site 1" in first.summary["waiting"]
     assert "replayed 0 rounds" in replay(project)
+    project.call("report", "site-0", "--out", "report.html")
+    assert "still waits for site 1" in (project.folder / "report.html").read_text()
     statuses = [attempt(project, turn % 2, site_wait="0.1s").status for turn in range(1, 7)]
     assert statuses == [75] * 4 + [0] * 2
     again = Run(project.call("train", "--out", "site-0"), first.folder)  # It recalls its store.
@@ -256,6 +258,8 @@ def test_a_site_that_differs_is_refused_by_name(project):
     ):
         assert cause in attempt(project, 1, **settings).error()
     assert "site 0 of store is in use" in attempt(project, 0, out="twin").error()
+    assert "there is no folder" in attempt(project, 0, store="elsewhere", site_wait=0.1).error(75)
+    (project.folder / "elsewhere").mkdir()
     assert "that is not in elsewhere" in attempt(project, 0, store="elsewhere").error()
     assert (
         "cannot go on as site 1" in attempt(project, 1, out="site-0", allow_change="site").error()
@@ -271,6 +275,7 @@ def test_flags_that_cannot_work_are_refused(project):
     assert "--store needs --sites" in attempt(project, 0, sites=None).error()
     assert "needs --store" in attempt(project, 0, store=None).error()
     assert "more than the 2 sites" in attempt(project, 0, min_sites=3).error()
+    assert "s3://BUCKET" in attempt(project, 0, store="s3:/runs/a").error()
     assert "--patience" in attempt(project, 0, patience=2).error()
     assert "leaves site 1 no samples" in attempt(project, 0, batch=1).error()
     assert "Add --sync-every" in project.attempt(codec="sparse", sync_every=None).error()
@@ -324,10 +329,29 @@ def test_a_signal_ends_a_wait_and_a_diverged_site_puts_nothing(project):
     process = begin(project, 0, site_wait="1h")
     wait_until((project.folder / "store/rounds/1/site-0").exists)
     process.send_signal(signal.SIGUSR1)
-    assert project.end(process, "site-0", 30).status == 75
+    stopped = project.end(process, "site-0", 30)
+    assert stopped.status == 75 and "waits for site 1" in stopped.summary["waiting"]
     wild = attempt(project, 0, store="other", out="wild", lr=1e15, sync_every=1, sync_delay=0)
     assert "the weights of site 0 are not finite" in wild.error(1)
-    assert not (project.folder / "other/rounds").exists()
+    assert not list(project.folder.glob("other/rounds/*/site-*"))
+
+
+def test_a_site_does_not_wait_for_ever_for_what_will_not_come(project):
+    project.defaults |= {"checkpoint_every": 5, "keep": 9}
+    digest = together(project)[0].digest
+    assert "is finished" in attempt(project, 0, out="again").error()
+    (project.folder / "store/rounds/2/site-0").unlink()
+    message = attempt(project, 1, site_wait=0.1, **{"from": "site-1/checkpoint-5.h5"}).error(1)
+    assert "rounds/2/site-0 is missing, although that site has gone on" in message
+    processes = [begin(project, 0, **{"from": "site-0/checkpoint-10.h5"}), begin(project, 1)]
+    assert finish(project, processes)[0].digest == digest
+
+    settings = {"store": "other", "optimizer": "sgd", "model": "flatten dense(9) dense(outputs)"}
+    settings |= {"lr": 30, "sites": "1,400", "batch": 401, "sync_every": 20, "site_wait": 0.1}
+    assert "training diverged" in attempt(project, 0, out="wild", **settings).error(1)
+    assert "site 0, whose training has diverged" in attempt(project, 1, out="b", **settings).error(
+        1
+    )
 
 
 def test_a_replay_needs_the_first_weights_and_overwrites_only_its_own(project):

@@ -143,6 +143,16 @@ def test_a_table_of_numbers_gives_its_class_names_and_safetensors_tells_of_them(
     assert [json.loads(card["classes"])[i] for i in best] == predictions(project, run, "t.csv")[1]
 
 
+def test_a_date_as_text_fails_and_is_not_taken_for_its_year(project):
+    lines = [f"2024-06-{day:02},{'ab'[day % 2]},{day % 3}" for day in range(1, 29)]
+    (project.folder / "t.csv").write_text("\n".join(["when,place,kind", *lines]))
+    run = project.train(train="t.csv", target="kind", model="dense(outputs)")
+    cells = [[str(1717200000 + 86400 * (day - 1)), "ab"[day % 2]] for day in range(1, 29)]
+    check(project, run, "t.csv", np.array(cells))
+    with pytest.raises(Exception, match="a date must be given in seconds"):
+        session_of(project, run).run(None, {"input": np.array([["2024-06-01", "a"]])})
+
+
 @pytest.mark.parametrize("size", [(12, 10), (31, 57), (40, 13), (5, 7)])
 def test_pictures_of_any_size_are_scaled_as_predict_does(project, size):
     pictures = np.random.default_rng(0).integers(0, 256, (6, *size, 3), np.uint8)

@@ -7,16 +7,19 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import lockstep
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from launch import PROGRAM, ROOT, long, wait_until
 from lockstep.torch import LocalSteps
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -186,7 +189,7 @@ def test_a_resume_from_any_step_gives_the_same_bits(tmp_path):
 
     whole = at_sites(2, work)
     assert_equal(whole, at_sites(2, lambda k: train(k, store=tmp_path / "b", site=k, **options)))
-    assert saved[3][2]["position"]["round"] == 0
+    assert saved[3][2]["outcome"]["round"] == 0
     for states in saved:
         model = Network()
         optimizer = sgd(model)
@@ -197,6 +200,38 @@ def test_a_resume_from_any_step_gives_the_same_bits(tmp_path):
             take_step(model, optimizer, batch(0, local.step + 1))
         local.finish()
         assert_equal(weights_of(model), whole)
+
+
+def test_a_site_resumes_from_a_distributed_checkpoint_inside_a_round(tmp_path):
+    def work(rank):
+        def build():
+            model = Network(nn.LayerNorm)
+            return fully_shard(model), sgd(model)
+
+        def save(model, optimizer, local):
+            if local.step == 4:
+                state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+                dcp.save(state | {"local": local}, checkpoint_id=tmp_path / "saved")
+
+        site = {"store": tmp_path / "store", "sites": 1, "site": 0}
+        whole = train(rank, model=build()[0], visit=save, **site)
+        model, optimizer = build()
+        local = LocalSteps(model, optimizer, 4, **site)
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True)) | {"local": local}
+        dcp.load(state, checkpoint_id=tmp_path / "saved")
+        set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+        while local.step < STEPS:
+            take_step(model, optimizer, batch(rank, local.step + 1))
+        local.finish()
+        assert_equal(weights_of(model), whole)
+
+        other = LocalSteps(model := Network(), sgd(model))
+        states = [other.state_dict()]
+        dist.broadcast_object_list(states)
+        with pytest.raises(ValueError, match="worker=0") if rank else nullcontext():
+            other.load_state_dict(states[0])
+
+    on_ranks(2, work)
 
 
 def test_the_shared_weights_are_the_same_everywhere_and_looking_changes_no_bit(tmp_path):
@@ -288,6 +323,11 @@ def test_what_would_drift_apart_in_silence_is_refused():
     model.body[0].requires_grad_(False)
     with pytest.raises(lockstep.LockstepError, match="body.0.weight was frozen"):
         train(0, model=model, visit=lambda *_: model.requires_grad_())
+    with pytest.raises(lockstep.LockstepError, match="table.weight was added or replaced"):
+        train(
+            0, model=model, visit=lambda *_: model.load_state_dict(weights_of(model), False, True)
+        )
+    model = Network()
     model.register_buffer("codes", torch.zeros(300, 300))
     with pytest.raises(lockstep.LockstepError, match="the buffer codes changes"):
         train(0, model=model, visit=lambda *_: model.codes.add_(1))
@@ -391,6 +431,8 @@ def test_a_process_that_is_killed_and_started_again_ends_with_the_same_weights(t
         assert victim.wait() != 0
         # A start from scratch is refused if any update in the store is not what it computes.
         again, undisturbed = start(0, tmp_path), result(other)
-        assert result(again) == undisturbed == result(start(0, tmp_path / "anew"))
+        assert result(again) == undisturbed
+        anew, finished = start(0, tmp_path / "anew"), start(1, tmp_path)
+        assert result(anew) == result(finished) == undisturbed
     finally:
         other.kill()

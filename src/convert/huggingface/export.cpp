@@ -75,7 +75,8 @@ Architecture architecture_of(const io::Checkpoint& checkpoint, const SavedModel&
   if (const std::optional<nlohmann::json> config = original_config(saved))
     return architecture_in(*config);
   try {
-    if (!task.vocabulary) refuse("it is no language model.");
+    if (!task.vocabulary)
+      refuse("it is no language model. --format onnx takes those of pictures, arrays and tables.");
     const Model model = saved.model();
     // Its way through a config leaves only what the family can say.
     Architecture own = architecture_in(config_of(Architecture::guess(

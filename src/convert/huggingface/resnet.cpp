@@ -73,6 +73,9 @@ void read_timm(const Config& config, ResNetOptions& own) {
   Task& task = own.task;
   task.input = {side_in(images.at("input_size").at(1)), side_in(images["input_size"].at(2))};
   task.centre_share = images.value("crop_pct", 0.875);
+  const std::string filter = images.value("interpolation", "bicubic");
+  if (filter != "bilinear") require(images, "interpolation", "bicubic");
+  task.scaling = {Scaling::Way::kTimm, filter == "bicubic"};
   task.normalization = {images.at("mean"), images.at("std")};
   if (io::member(config, "label_names").is_array()) {
     for (const Config& name : config["label_names"])
@@ -89,8 +92,11 @@ void read_preprocessor(const Config& images, Task& task) {
       side_in(size.is_object() ? size.at(has_sides ? "height" : "shortest_edge") : size);
   task.input = {edge, has_sides ? side_in(size["width"]) : edge};
   const Config& share = io::member(images, "crop_pct");
-  if (!has_sides && edge < kSmallestUncropped && images.value("do_resize", true))
-    task.centre_share = share.is_null() ? 0.875 : share.get<double>();
+  const bool crops = !has_sides && edge < kSmallestUncropped && images.value("do_resize", true);
+  if (crops) task.centre_share = share.is_null() ? 0.875 : share.get<double>();
+  const bool is_bilinear = io::member(images, "resample") == 2;  // These are Pillow's numbers.
+  if (!is_bilinear) require(images, "resample", 3);
+  task.scaling = {crops ? Scaling::Way::kTransformers : Scaling::Way::kStretched, !is_bilinear};
   if (images.value("do_center_crop", Config()) == true && images.contains("crop_size"))
     refuse("it has a crop_size, and Lockstep takes only size and crop_pct.");
   if (!images.value("do_rescale", true)) task.byte_scale = ByteScale::kUndivided;
@@ -125,6 +131,7 @@ ResNetOptions options_in(const io::Path& folder, const Config& config, const Job
          "the folder has no preprocessor_config.json, so pictures are prepared as for ImageNet.");
     own.task.input = {224, 224};
     own.task.centre_share = 0.875;
+    own.task.scaling = {Scaling::Way::kTransformers, true};
     own.task.normalization = {{0.485F, 0.456F, 0.406F}, {0.229F, 0.224F, 0.225F}};
     return own;
   }

@@ -44,6 +44,9 @@ class GraphBuilder {
     return op("Transpose", {value}, {{"perm", axes}});
   }
   Value reshape(const Value& value, Shape of_sample);
+  Value length_of(const Value& value, Index axis) {
+    return op("Gather", {op("Shape", {value}), scalar(static_cast<double>(axis), kInt64)});
+  }
   Value slice(const Value& value, Index axis, Range range) {
     return op("Slice", {value, ints({range.begin}), ints({range.end}), ints({axis})});
   }

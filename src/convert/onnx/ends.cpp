@@ -33,9 +33,22 @@ Value standardized(GraphBuilder& graph, const Value& numbers, std::span<const Co
     means.push_back(column.mean);
     deviations.push_back(column.deviation);
   }
-  const Value centred = graph.op("Sub", {graph.cast(numbers, kDouble), graph.doubles(means)});
+  const Value read = graph.cast(numbers, kDouble);
+  const Value centred = graph.op("Sub", {read, graph.doubles(means)});
   const Value scaled = graph.cast(graph.op("Div", {centred, graph.doubles(deviations)}), kFloat);
-  return graph.op("Where", {graph.op("IsNaN", {scaled}), graph.scalar(0), scaled});
+  const Value filled = graph.op("Where", {graph.op("IsNaN", {scaled}), graph.scalar(0), scaled});
+  // A runtime reads the text 2024-06-01 as 2024, and must not predict from so many seconds.
+  std::vector<double> least;
+  for (const Column& column : columns)
+    least.push_back(column.format.is_date && std::abs(column.mean) > 1e7 ? 1e4 : 0);
+  if (std::ranges::max(least) == 0) return filled;
+  const Value is_year = graph.op("Less", {graph.op("Abs", {read}), graph.doubles(least)});
+  const Value lookup =
+      graph.cast(is_year, kInt64);  // Index 1 is out of range, which fails the run.
+  graph.scope = "a date must be given in seconds";
+  const Value zeros = graph.op("Gather", {graph.floats(std::array{0.0F}, {1}), lookup});
+  graph.scope = "input";
+  return graph.op("Add", {filled, zeros});
 }
 
 Value table_input(GraphBuilder& graph, std::span<const Column> columns) {
@@ -56,63 +69,12 @@ Value table_input(GraphBuilder& graph, std::span<const Column> columns) {
       parts.push_back(graph.cast(hot, kFloat));
       continue;
     }
-    const Value is_empty = graph.op("Equal", {place_in(graph, own, {""}), graph.scalar(0, kInt64)});
+    const Value mark = place_in(graph, own, {"", "NA", "N/A", "n/a", "null", "NULL", "None", "?"});
+    const Value is_empty = graph.op("Greater", {mark, graph.scalar(-1, kInt64)});
     parts.push_back(
         standardized(graph, graph.op("Where", {is_empty, graph.text("NaN"), own}), {first, last}));
   }
   return graph.op("Concat", parts, {{"axis", Index{1}}});
-}
-
-Value length_of(GraphBuilder& graph, const Value& images, Index axis) {
-  return graph.op("Gather",
-                  {graph.op("Shape", {images}), graph.scalar(static_cast<double>(axis), kInt64)});
-}
-
-// The weights of src/data/resize.cpp for one axis, as a matrix [inputs, outputs].
-Value resize_weights(GraphBuilder& graph, const Value& inputs, Index outputs, const Value& scale) {
-  const auto number = [&](double value) { return graph.scalar(value, kDouble); };
-  const auto op = [&](const char* kind, const Value& one, const Value& other) {
-    return graph.op(kind, {one, other});
-  };
-  std::vector<double> offsets(outputs);
-  std::iota(offsets.begin(), offsets.end(), 0.5 - 0.5 * static_cast<double>(outputs));
-  const Value centres =
-      op("Add", op("Mul", graph.doubles(offsets), scale), op("Mul", inputs, number(0.5)));
-  const Value pixels =
-      op("Unsqueeze", graph.op("Range", {number(0.5), inputs, number(1)}), graph.ints({1}));
-  const Value distances =
-      op("Div", graph.op("Abs", {op("Sub", pixels, centres)}), op("Max", scale, number(1)));
-  const Value triangle = op("Max", op("Sub", number(1), distances), number(0));
-  const Value total = op("ReduceSum", triangle, graph.ints({0}));
-  const auto rounded_sum = [&](Index is_exclusive) {
-    const Value sum =
-        graph.op("CumSum", {triangle, graph.scalar(0, kInt64)}, {{"exclusive", is_exclusive}});
-    return graph.op("Round", {op("Mul", op("Div", sum, total), number(32768))});
-  };
-  return graph.cast(op("Div", op("Sub", rounded_sum(0), rounded_sum(1)), number(32768)), kFloat);
-}
-
-// Pictures of any size are scaled and cut as `predict` does it. All sums are exact in fp32.
-Value picture_input(GraphBuilder& graph, const Task& task) {
-  const Index channels = task.input.size() > 2 ? task.input[2] : 1;
-  const Value pictures = graph.input("input", onnx::TensorProto::UINT8, {0, 0, channels});
-  std::array<Value, 2> lengths;
-  std::vector<Value> ratios;
-  for (const Index axis : {0, 1}) {
-    lengths[axis] = graph.cast(length_of(graph, pictures, axis + 1), kDouble);
-    const Value wanted = graph.scalar(static_cast<double>(task.input[axis]), kDouble);
-    ratios.push_back(graph.op("Div", {lengths[axis], wanted}));
-  }
-  const Value scale =
-      graph.op("Mul", {graph.op("Min", ratios), graph.scalar(task.centre_share, kDouble)});
-  Value values = graph.cast(pictures, kFloat);
-  for (const Index axis : {0, 1}) {  // The axis that is scaled comes last.
-    const Value turned = graph.transpose(values, axis == 0 ? Shape{0, 3, 2, 1} : Shape{0, 1, 3, 2});
-    const Value sums =
-        graph.op("MatMul", {turned, resize_weights(graph, lengths[axis], task.input[axis], scale)});
-    values = graph.op("Floor", {graph.op("Add", {sums, graph.scalar(0.5)})});
-  }
-  return graph.reshape(graph.transpose(values, {0, 2, 3, 1}), task.input);
 }
 
 Value array_input(GraphBuilder& graph, const Task& task) {
@@ -127,7 +89,7 @@ Value array_input(GraphBuilder& graph, const Task& task) {
   for (const Index axis : {1, 2}) {
     const Value size = graph.ints({task.input[axis - 1]});
     const Value start =
-        graph.op("Div", {graph.op("Sub", {length_of(graph, values, axis), size}), graph.ints({2})});
+        graph.op("Div", {graph.op("Sub", {graph.length_of(values, axis), size}), graph.ints({2})});
     values = graph.op("Slice", {values, start, graph.op("Add", {start, size}), graph.ints({axis})});
   }
   return graph.reshape(values, task.input);
@@ -152,7 +114,7 @@ void add_regression(GraphBuilder& graph, const Task& task, const Value& outputs)
 Value add_input(GraphBuilder& graph, const Task& task) {
   if (task.schema) return table_input(graph, task.schema->features);
   if (task.ids > 0) return graph.input("input", kInt64, task.input);
-  Value values = task.classes.empty() ? array_input(graph, task) : picture_input(graph, task);
+  Value values = task.classes.empty() ? array_input(graph, task) : add_picture_input(graph, task);
   if (task.byte_scale == ByteScale::kDivided) values = graph.op("Div", {values, graph.scalar(255)});
   const Normalization& own = task.normalization;
   if (own.mean.empty()) return values;

@@ -19,9 +19,42 @@ bool moves_channels(const DataRequest& request, const ArraySettings& own, const 
 }
 
 // The shape and the scale in which the model gets its samples.
+// Samples are read in fp32, in which times since 1970 that lie a minute apart are the same.
+void check_fits_fp32(const io::Array& array) {
+  constexpr double kLeastSpread = 1e-5;  // About a hundred steps of fp32.
+  if (array.type().bytes < 4 ||
+      (array.type().bytes == 4 && array.type().kind == io::ElementType::Kind::kFloat))
+    return;
+  const Index samples = array.layout().shape.front();
+  const Index looked_at =
+      std::min({samples, Index{1024}, ceil_div(Index{1} << 22, array.sample_size())});
+  std::vector<double> values(array.sample_size());
+  std::vector<double> least(array.axes() == 2 ? values.size() : 1, INFINITY);
+  std::vector<double> most(least.size(), -INFINITY);
+  for (Index i = 0; i < looked_at; ++i) {
+    array.read(piece_of({0, samples}, i, looked_at).begin, values);
+    for (size_t at = 0; at < values.size(); ++at) {
+      least[at % least.size()] = std::min(least[at % least.size()], values[at]);
+      most[at % most.size()] = std::max(most[at % most.size()], values[at]);
+    }
+  }
+  for (size_t column = 0; column < least.size(); ++column) {
+    const double size = std::abs(most[column]);
+    const double spread = most[column] - least[column];
+    // A smaller spread than the first bound is the rounding of a constant.
+    if (spread > 1e-12 * size && spread < kLeastSpread * size)
+      refuse(
+          "{}: the values{} lie from {} to {}, and differ only in digits that fp32 lacks. Subtract "
+          "their mean, or give them as a table, which keeps such digits.",
+          array.name(), least.size() > 1 ? fmt::format(" of column {}", column) : "", least[column],
+          most[column]);
+  }
+}
+
 Task prepare_images(const DataRequest& request, const ArraySettings& own, ArrayDataset& train) {
   const std::optional<InheritedTask>& inherited = request.inherited;
   const ImageSettings& images = own.images;
+  if (request.resumed == nullptr) check_fits_fp32(train.inputs());
   Task task = train.least_task();
   task.channels_first =
       moves_channels(request, own, task.input) &&

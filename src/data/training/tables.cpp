@@ -30,8 +30,10 @@ Schema schema_for(const io::CsvFile& file, const DataRequest& request, const Tab
 
 // That column is no feature of a new model, since validation would meet only values that training
 // has not.
-std::vector<std::string> read_groups(io::CsvFile& file, const DataRequest& request,
+std::vector<std::string> read_groups(const DataRequest& request, const TableSettings& own,
                                      Schema& schema) {
+  io::CsvFile file = open_table(request.files.train.inputs, own,
+                                request.inherited ? request.inherited->task.schema.get() : nullptr);
   const Index column = indices_of(file, {request.files.valid_by}, "valid-by").front();
   const std::string& name = file.dialect().names[column];
   if (std::ranges::count(schema.targets, name, &Column::name) > 0)
@@ -60,7 +62,7 @@ Model read_data(const DataRequest& request, const TableSettings& own, TrainData&
       open_table(files.train.inputs, own, inherited ? inherited->task.schema.get() : nullptr);
   Schema schema = schema_for(file, request, own);
   const std::vector<std::string> groups =
-      files.valid_by.empty() ? std::vector<std::string>() : read_groups(file, request, schema);
+      files.valid_by.empty() ? std::vector<std::string>() : read_groups(request, own, schema);
   TableDataset train(file, std::move(schema), own, request.loss);
   if (!files.valid_by.empty()) train.group_by(files.valid_by, groups);
   data.digests = {{"train", train.digest()}};

@@ -85,6 +85,7 @@ History read_history(const io::Path& folder) {
     if (!run.sites.empty()) run.steps = std::max(run.steps, count_in(summary.at("steps"), 0));
     if (summary.at("steps") != run.steps) return;
     run.status = summary.at("status");
+    run.waiting = summary.value("waiting", "");
     const Json test = summary.value("test", Json::object());
     for (const auto& [name, score] : test.items()) {
       if (score.is_number() && name != "samples") run.test[name] = score;

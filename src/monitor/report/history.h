@@ -39,6 +39,7 @@ struct History {
 
   std::string name;
   std::string status;
+  std::string waiting;  // Why a site has stopped.
   Index steps = 0;
   double seconds = 0;
   double bytes_sent = 0;  // Counts only what rank 0 sent.

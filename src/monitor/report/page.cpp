@@ -71,8 +71,9 @@ std::string overview(const Runs& runs) {
     const bool is_validated = losses != run.validation.end();
     const double in_fp32 = run.bytes_sent + run.bytes_saved;
     rows.push_back(
-        {swatch(rows.size(), run.name), escaped(run.status), with_commas(run.steps),
-         format_duration(run.seconds),
+        {swatch(rows.size(), run.name),
+         escaped(run.waiting.empty() ? run.status : run.status + ": " + run.waiting),
+         with_commas(run.steps), format_duration(run.seconds),
          is_validated ? validation_at(run, losses->second.back().step) : "",
          is_validated
              ? validation_at(run, std::ranges::min(losses->second, {}, &Sample::value).step)
