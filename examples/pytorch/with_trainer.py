@@ -7,7 +7,6 @@ import lockstep
 import torch
 import transformers
 
-
 transformers.set_seed(0)
 config = transformers.GPT2Config(vocab_size=100, n_positions=16, n_embd=64, n_layer=2, n_head=2)
 texts = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (64, 16))]

@@ -160,5 +160,5 @@ def hook(stage: Stage) -> None:
 
 
 def sites(stage: Stage) -> None:
-    run_with_package(stage, "two_sites.py")
+    run_with_package(stage, "local_sites.py")
     stage.findings.append("two sites of lockstep.torch learn, and end with the same weights")

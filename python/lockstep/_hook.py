@@ -145,7 +145,7 @@ def _end_backward(state: State) -> None:
 def _register_fsdp(model: torch.nn.Module, state: State, group: dist.ProcessGroup) -> None:
     for name, parameter in model.named_parameters():
         if not isinstance(parameter, DTensor):
-            raise ValueError(f"{name} is not sharded. Apply fully_shard to the whole model too.")
+            raise TypeError(f"{name} is not sharded. Apply fully_shard to the whole model too.")
         if parameter.device_mesh.ndim > 1:
             raise ValueError(
                 "on a mesh of two dimensions FSDP2 reduces across replicas itself. Give fully_shard "

@@ -297,7 +297,12 @@ class LocalSteps:
             self._write_shared()
             at.step, at.steps_in_round = max(at.step, at.round * self._every), 0
         else:
-            self._weights.change(lambda first, values: outer and outer.merge(first, values))
+
+            def merge(first: int, values: torch.Tensor) -> None:
+                if outer is not None:
+                    outer.merge(first, values)
+
+            self._weights.change(merge)
         at.merges_at = 0
 
     def _poll(self) -> None:

@@ -1,4 +1,4 @@
-"""Takes the measurements, and puts each between its marks in docs/performance.md."""
+"""Takes the measurements, and prints them. Those with marks in docs/performance.md go there."""
 
 import re
 import statistics
@@ -16,6 +16,7 @@ import measure
 import partition
 import pictures
 import pretrained
+import sites
 import users_files
 from matplotlib import pyplot
 
@@ -29,21 +30,8 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def draw(times: dict[str, dict[str, float]]) -> None:
-    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lockstep"}
-    figure, panels = pyplot.subplots(1, len(times), figsize=(9, 2.6), sharey=True, layout="tight")
-    for panel, (link, each) in zip(panels, times.items(), strict=True):
-        colours = ["#1f6fb2" if name.startswith("Lockstep") else "#a0a0a0" for name in each]
-        panel.bar_label(panel.barh(list(each), list(each.values()), color=colours), fmt=" %.0f")
-        panel.set(title=link, xlabel="ms a step", xlim=(0, 1.2 * max(each.values())))
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.savefig(PAGE.with_name("steps.svg"), metadata={"Date": None, "Creator": None})
-
-
 def steps() -> str:
     times = {link: measure.step_times(rate) for link, rate in LINKS.items()}
-    draw(times)
     rows = [[name, *(f"{each[name]:.1f}" for each in times.values())] for name in times["One host"]]
 
     def lead(each: dict[str, float], peers: str) -> str:
@@ -293,44 +281,32 @@ def generation() -> str:
 
 
 def local_quality() -> str:
-    small = [f"`gpt.ini`, seed {seed}" for seed in (1, 2, 3)]
-    header = ["Validation loss", *small, "Times fewer bytes", "Wide", "Times fewer bytes"]
-    return table(header, distance.quality_rows())
+    return table(["", "Loss of three seeds", "Times fewer bytes"], distance.quality_rows())
 
 
 def distant_steps() -> str:
-    return table(["Mean step, ms", "One host", "Two distant hosts", "Change"], distance.step_rows())
+    return table(["Mean step, ms", "Alone", "Far apart"], [distance.step_row(), *sites.step_rows()])
 
 
-def muon_cost() -> str:
-    return table(
-        ["", "AdamW's share of a step", "Muon's share of a step", "Muon's steps to AdamW's loss"],
-        distance.muon_rows(),
-    )
-
-
-def distant_race() -> str:
-    curves = distance.race()
-    goal = 1.4
+def draw_race(results: dict[str, list[measure.Json]]) -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lockstep"}
     figure, panel = pyplot.subplots(figsize=(8, 3.2), layout="tight")
-    for (name, curve), colour in zip(
-        curves.items(), ["#1f6fb2", "#d55e00", "#808080"], strict=True
-    ):
-        panel.plot(*zip(*curve, strict=True), ".-", color=colour, label=name)
-    panel.axhline(goal, color="#808080", linewidth=0.6, linestyle="--")
-    panel.set(xlabel="seconds", ylabel="validation loss", xlim=0, ylim=(1.15, 2.2))
-    panel.set_title("A small GPT on two CPU hosts, at 100 Mbit/s with a round trip of 80 ms")
+    colours = ["#808080", "#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#cc79a7"]
+    for (name, runs), colour in zip(results.items(), colours, strict=False):
+        curve = runs[0]["curve"][1:]
+        panel.plot(*zip(*curve, strict=True), ".-", color=colour, label=name.replace("`", ""))
+    panel.set(xlabel="seconds", ylabel="held-out loss", xlim=0)
+    panel.set_title("A Llama of 1.4 million parameters on two CPU hosts, at 10 Mbit/s and 80 ms")
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(frameon=False)
     figure.savefig(PAGE.with_name("distance.svg"), metadata={"Date": None, "Creator": None})
-    seconds = {name: distance.seconds_to(curve, goal) for name, curve in curves.items()}
-    ours = next(iter(seconds.values()))
-    rows = [
-        [name, f"{own:.0f}", f"{own / ours:.2f}", f"{curves[name][-1][1]:.3f}"]
-        for name, own in seconds.items()
-    ]
-    return table(["", f"Seconds to a loss of {goal}", "Times as long", "Loss at the end"], rows)
+
+
+def race_table(name: str, results: dict[str, list[measure.Json]]) -> str:
+    if name == "llama":
+        draw_race(results)
+    header = ["", "Step, ms", f"Seconds to {sites.RACES[name][1]}", "Last loss", "MB sent"]
+    return table(header, sites.race_rows(name, results))
 
 
 def publish(part: str, text: str) -> None:
@@ -352,10 +328,10 @@ PARTS: dict[str, Callable[[], str]] = {
     "tokenizing": tokenizing,
     "tuning": tuning,
     "generation": generation,
-    "distant-race": distant_race,
+    "llama-race": lambda: race_table("llama", sites.race("llama")),
+    "resnet-race": lambda: race_table("resnet", sites.race("resnet")),
     "distant-steps": distant_steps,
     "local-quality": local_quality,
-    "muon": muon_cost,
     "race": race,
     "allreduce": allreduce,
     "bytes": link_bytes,

@@ -1,5 +1,6 @@
 """Sites that are far from their store, for the trainer and for PyTorch beside torchft."""
 
+import itertools
 import json
 import os
 import statistics
@@ -15,6 +16,12 @@ import distance
 from measure import PROGRAM, ROOT, TESTNET, Hosts, Json, hosts, output_of
 
 TESTSTORE = str(ROOT / "tests/cluster/teststore")
+WIDER = (
+    "embedding(192) positions repeat(3){residual{layernorm attention(3)} residual{layernorm "
+    "dense(896) gelu(approx=true) dense(192)}} layernorm dense(outputs, bias=false, tied=true)"
+)
+
+Curve = list[tuple[float, float]]  # Seconds, and the held-out loss.
 
 
 @contextmanager
@@ -70,12 +77,15 @@ def mean_step_of_two(far: Hosts, flags: list[str], has_store: bool) -> float:
 
 def step_rows(turns: int = 3) -> Iterator[list[str]]:
     with far_from_a_store("100mbit") as far:
-        for name, flags in (("`gpt.ini`", []), ("Wide", ["--model", distance.WIDER])):
+        for name, flags in (
+            ("Sites, `gpt.ini`", []),
+            ("Sites, 1.6 million parameters", ["--model", WIDER]),
+        ):
             times = [
                 [mean_step_of_two(far, flags, way) for way in (False, True)] for _ in range(turns)
             ]
             alone, site = (statistics.median(each) for each in zip(*times, strict=True))
-            yield [name, f"{alone:.1f}", f"{site:.1f}", f"{site / alone - 1:+.0%}"]
+            yield [name, f"{alone:.1f}", f"{site:.1f}"]
 
 
 def peer_run(far: Hosts, *words: object) -> Json:
@@ -83,22 +93,38 @@ def peer_run(far: Hosts, *words: object) -> Json:
     return json.loads(far.run(sys.executable, script, *map(str, words)).splitlines()[-1])
 
 
-# For each model: its steps, the loss to reach, and each contender's way, H, delay and codec.
-RACES: dict[str, tuple[int, float, dict[str, tuple[str, int, int, str]]]] = {}
+# For each model: its steps, the loss to reach, and each contender's way, H, delay, codec and seeds.
+RACES: dict[str, tuple[int, float, dict[str, tuple[str, int, int, str, int]]]] = {}
 
 
-def race_rows(name: str, seeds: int = 3) -> Iterator[list[str]]:
-    steps, goal, contenders = RACES[name]
+def seconds_to(curve: Curve, loss: float) -> float:
+    """Between the scores around it."""
+    for (before, higher), (after, lower) in itertools.pairwise(curve):
+        if lower <= loss:
+            return before + (after - before) * (higher - loss) / (higher - lower)
+    return float("inf")
+
+
+def race(name: str) -> dict[str, list[Json]]:
+    """Each contender's runs, by seed."""
+    steps, _, contenders = RACES[name]
     with far_from_a_store("10mbit") as far:
-        for title, (way, every, delay, codec) in contenders.items():
-            runs = [
+        return {
+            title: [
                 peer_run(far, name, way, every, delay, seed + 1, steps, codec)
                 for seed in range(seeds)
             ]
-            yield [
-                title,
-                f"{statistics.mean(run['step_ms'] for run in runs):.0f}",
-                ", ".join(f"{distance.seconds_to(run['curve'], goal):.0f}" for run in runs),
-                ", ".join(f"{run['curve'][-1][1]:.3f}" for run in runs),
-                f"{runs[0]['bytes'] / 1e6:.1f}",
-            ]
+            for title, (way, every, delay, codec, seeds) in contenders.items()
+        }
+
+
+def race_rows(name: str, results: dict[str, list[Json]]) -> Iterator[list[str]]:
+    for title, runs in results.items():
+        seconds = [seconds_to(run["curve"], RACES[name][1]) for run in runs]
+        yield [
+            title,
+            f"{statistics.mean(run['step_ms'] for run in runs):.0f}",
+            ", ".join(f"{own:.0f}" if own < float("inf") else "never" for own in seconds),
+            ", ".join(f"{run['curve'][-1][1]:.3f}" for run in runs),
+            f"{runs[0]['bytes'] / 1e6:.1f}",
+        ]

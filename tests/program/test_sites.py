@@ -346,12 +346,16 @@ def test_a_site_does_not_wait_for_ever_for_what_will_not_come(project):
     processes = [begin(project, 0, **{"from": "site-0/checkpoint-10.h5"}), begin(project, 1)]
     assert finish(project, processes)[0].digest == digest
 
-    settings = {"store": "other", "optimizer": "sgd", "model": "flatten dense(9) dense(outputs)"}
-    settings |= {"lr": 30, "sites": "1,400", "batch": 401, "sync_every": 20, "site_wait": 0.1}
-    assert "training diverged" in attempt(project, 0, out="wild", **settings).error(1)
-    assert "site 0, whose training has diverged" in attempt(project, 1, out="b", **settings).error(
-        1
-    )
+
+def test_a_site_hears_that_another_has_diverged(project):
+    project.defaults |= {"optimizer": "sgd", "model": "flatten dense(9) dense(outputs)"}
+    project.defaults |= {"sync_every": 20, "site_wait": 0.1}
+    assert "training diverged" in attempt(project, 0, store="wild", lr=30).error(1)
+    # At that rate site 1 would diverge too, so it finds the notice in the store of a sound run.
+    assert attempt(project, 1).status == 75
+    (notice,) = project.folder.glob("wild/rounds/1/diverged-0")
+    shutil.copy(notice, project.folder / "store/rounds/1")
+    assert "site 0, whose training has diverged" in attempt(project, 1).error(1)
 
 
 def test_a_replay_needs_the_first_weights_and_overwrites_only_its_own(project):

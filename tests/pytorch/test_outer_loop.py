@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import pairwise
 
 import lockstep
 import pytest
@@ -247,9 +248,7 @@ def test_the_shared_weights_are_the_same_everywhere_and_looking_changes_no_bit(t
     plain = at_sites(2, lambda site: train(site, store=tmp_path / "b", sites=2, site=site))
     assert_equal(at_sites(2, work), plain)
     assert_equal(seen[0], seen[1])
-    moves = [
-        not torch.equal(a["head.weight"], b["head.weight"]) for a, b in zip(seen[0], seen[0][1:])
-    ]
+    moves = [not torch.equal(a["head.weight"], b["head.weight"]) for a, b in pairwise(seen[0])]
     assert [step for step, moved in enumerate(moves, 2) if moved] == [4, 8, 12]
 
 

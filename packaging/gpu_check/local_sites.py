@@ -1,4 +1,4 @@
-"""Two sites of lockstep.torch.LocalSteps on one device. Usage: two_sites.py DEVICE"""
+"""Two sites of lockstep.torch.LocalSteps on one device. Usage: local_sites.py DEVICE"""
 
 import copy
 import sys
