@@ -54,7 +54,7 @@ class LocalSteps:
         *,
         delay: int | None = None,
         outer_lr: float | None = None,
-        outer_momentum: float = 0.5,
+        outer_momentum: float = 0,
         sparse_share: float = _SPARSE_SHARE,
         min_sites: int | None = None,
         wait: float = 1800,

@@ -47,7 +47,7 @@ void LocalStepSettings::resolve() {
   sparse_share =
       is_sparse ? std::optional(sparse_share.value_or(outer::kDefaultSparseShare)) : std::nullopt;
   outer_rate = outer_rate.value_or(outer::default_outer_rate(is_sparse));
-  outer_momentum = outer_momentum.value_or(0.5);
+  outer_momentum = outer_momentum.value_or(0);
   if (delay >= every) refuse("--sync-delay {} must be less than --sync-every {}.", delay, every);
 }
 

@@ -219,7 +219,7 @@ void add_exchange_flags(cli::Flags& flags, ExchangeSettings& exchange) {
             "The rate of the Nesterov step that the global weights take along an average. Default: "
             "1, or 1.4 under sparse.");
   flags.add("outer-momentum", cli::number(local.outer_momentum, cli::kBelowOne), "",
-            "Its momentum. Default: 0.5.");
+            "Its momentum. Default: 0.5 under Muon, else 0.");
   flags.add("sparse-share", cli::number(local.sparse_share, {.high = 1, .takes_low = false}), "",
             "The share of an update's values that --codec sparse sends. Default: 0.0625.");
   add_site_flags(flags, local.sites);

@@ -294,6 +294,10 @@ void complete(cli::Flags& flags, TrainSettings& settings, Notes& notes) {
     refuse("--sparse-share needs --codec sparse.");
   optimizer_after(settings.exchange.codec,
                   settings.optimizer);  // It may refuse, before data is read.
+  // Outer momentum multiplies the inner rate. Muon gains by it, whereas AdamW at its best rate
+  // loses.
+  if (settings.optimizer.is_muon() && !settings.exchange.local.outer_momentum)
+    settings.exchange.local.outer_momentum = 0.5;
   settings.exchange.local.resolve();
   for (const char* flag : {"sync-delay", "outer-lr", "outer-momentum"}) {
     if (flags.given(flag) && !settings.exchange.local.are_taken())

@@ -160,6 +160,14 @@ RunDefinition read_settings_and_data(const Job& job, TrainFlags& flags, Starting
   return get_and_share_errors(job, [&] { return define_run(start, given, hardware, notes); });
 }
 
+void announce(Job& job, const Hardware& hardware, const std::string& overview, const Notes& notes) {
+  say(job, fmt::format("lockstep {}: {} on {}", version(), count_of(job.size(), "rank"),
+                       count_of(job.topology().nodes(), "node")));
+  print_ranks(job, hardware);
+  say(job, overview);
+  for (const std::string& text : notes) note(job, text);
+}
+
 }  // namespace
 
 ExitStatus train(Job& job, TrainFlags& flags) {
@@ -233,12 +241,7 @@ ExitStatus train(Job& job, TrainFlags& flags) {
     start.initial.reset();
     start.checkpoint = {};  // An open file would keep its space once it is deleted.
 
-    say(job, fmt::format("lockstep {}: {} on {}", version(), count_of(job.size(), "rank"),
-                         count_of(job.topology().nodes(), "node")));
-    print_ranks(job, hardware);
-    say(job, overview);
-    for (const std::string& text : notes) note(job, text);
-
+    announce(job, hardware, overview, notes);
     const ExitStatus status = loop->run(stop, start.saved.has_value());
     if (trace) report_trace(job, *trace, settings.output.trace);
     return status;

@@ -24,7 +24,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 FIRST_HOST = "10.77.0.1"
-BATCHES = {"llama": 16, "resnet": 32}
+BATCHES = {"llama": 8, "resnet": 32}
 LONG_WAIT = datetime.timedelta(minutes=10)
 
 
@@ -72,7 +72,7 @@ def start_torchft(
         init_sync=False,
     )
     stack.callback(lambda: (dist.barrier(), manager.shutdown(wait=False), store))
-    outer = torch.optim.SGD(model.parameters(), 1, 0.5, nesterov=True)
+    outer = torch.optim.SGD(model.parameters(), 1)
     options = {"pin_memory": False, "use_bucketization": True, "fragment_sync_delay": delay}
     stack.enter_context(DiLoCo(manager, [model], optimizer, outer, every, **options))
 
@@ -125,7 +125,7 @@ def main() -> None:
     stack.close()
     if rank == 0:
         batch = hook.draw(
-            name, "t10k", 1000 if name == "resnet" else 200, torch.Generator().manual_seed(0)
+            name, "t10k", 500 if name == "resnet" else 100, torch.Generator().manual_seed(0)
         )
         curve = []
         for seconds, weights in snapshots:

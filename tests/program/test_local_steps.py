@@ -185,6 +185,14 @@ def test_a_sparse_update_is_a_fiftieth_of_the_weights(project):
     assert run.summary["valid"]["accuracy"] > 0.9
 
 
+@pytest.mark.parametrize(("optimizer", "momentum"), [("muon", 0.5), ("adamw", 0), ("sgd", 0)])
+def test_only_muon_gets_outer_momentum_by_default(project, optimizer, momentum):
+    project.defaults |= {"optimizer": optimizer, "shards": 2}
+    digest = project.train(out="default").digest
+    assert digest == project.train(out="same", outer_momentum=momentum).digest
+    assert digest != project.train(out="other", outer_momentum=0.25).digest
+
+
 def test_what_cannot_work_is_refused(project):
     assert "a vote gives signs" in project.attempt(codec="vote", optimizer="signum").error()
     assert "less than --sync-every" in project.attempt(sync_delay=6).error()

@@ -269,9 +269,10 @@ def test_a_gpu_with_the_printed_memory_is_enough_and_one_with_less_is_not(text, 
 def test_local_steps_take_no_memory_of_a_gpu(text, ranks, settings):
     text.program = SIMULATED
     text.defaults |= {"device": "cuda", "precision": "bf16", "codec": "2bit"} | settings
-    # The ranks of a worker sum their gradients in this way.
-    plain = figures(text, ranks, codec="fp32", allreduce="direct")["memory"]
-    for local in ({"sync_every": 5}, {"store": "store", "sites": 1, "site": 0}):
+    # Each is compared with a plain run that sums its gradients as a worker's ranks do.
+    site = {"store": "store", "sites": 1, "site": 0}
+    for local, sums in (({"sync_every": 5}, {"allreduce": "direct"}), (site, {})):
+        plain = figures(text, ranks, codec="fp32", **sums)["memory"]
         memory = figures(text, ranks, **local)["memory"]
         assert memory["device"] == plain["device"]
         assert memory["host"]["local_steps"] > 0

@@ -36,7 +36,7 @@ Value standardized(GraphBuilder& graph, const Value& numbers, std::span<const Co
   const Value read = graph.cast(numbers, kDouble);
   const Value centred = graph.op("Sub", {read, graph.doubles(means)});
   const Value scaled = graph.cast(graph.op("Div", {centred, graph.doubles(deviations)}), kFloat);
-  const Value filled = graph.op("Where", {graph.op("IsNaN", {scaled}), graph.scalar(0), scaled});
+  Value filled = graph.op("Where", {graph.op("IsNaN", {scaled}), graph.scalar(0), scaled});
   // A runtime reads the text 2024-06-01 as 2024, and must not predict from so many seconds.
   std::vector<double> least;
   for (const Column& column : columns)
