@@ -1,25 +1,23 @@
-"""Local steps in one job: the loss at equal tokens, and the time on a distant link."""
+"""Local steps in one job: the loss at equal tokens."""
 
 import json
-import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import HAS_BF16, PROGRAM, ROOT, Hosts, Json, hosts, output_of
+from measure import HAS_BF16, PROGRAM, ROOT, Hosts, Json, output_of
 
 LOCAL = ["--optimizer", "muon", "--momentum", "0.9", "--codec", "2bit"]
 METHODS = {
     "AdamW, every step, `fp32`": ["--codec", "fp32"],
     "Muon, every step, `fp32`": ["--optimizer", "muon", "--codec", "fp32"],
     "Muon, H = 20, `2bit`": [*LOCAL, "--sync-every", "20"],
-    "Muon, H = 50, `2bit`": [*LOCAL, "--sync-every", "50"],
+    "Muon, H = 40, `2bit`": [*LOCAL, "--sync-every", "40", "--sync-delay", "20"],
     "Muon, H = 20, `sparse`": [*LOCAL, "--sync-every", "20", "--codec", "sparse"],
 }
 # The best of several rates on gpt.ini.
 RATES = dict(zip(METHODS, [0.003, 0.006, 0.004, 0.004, 0.004], strict=True))
-ROUND_TRIP_MS = 80
 
 
 def flags_of(method: str) -> list[str]:
@@ -55,18 +53,3 @@ def quality_rows() -> Iterator[list[str]]:
     for method, each in losses.items():
         fewer = next(iter(sent.values())) / sent[method]
         yield [method, ", ".join(f"{loss.result():.3f}" for loss in each), f"{fewer:.0f}"]
-
-
-def mean_step(run: Json) -> float:
-    return statistics.mean(line["step_ms"] for line in run["metrics"][len(run["metrics"]) // 4 :])
-
-
-def step_row(turns: int = 3) -> list[str]:
-    """Two workers on one host, and on two that are far apart."""
-    flags = flags_of("Muon, H = 20, `2bit`")
-    with hosts("100mbit", round_trip_ms=ROUND_TRIP_MS) as far:
-        times = [
-            [mean_step(brief(on, flags, 200)) for on in (Hosts(None), far)] for _ in range(turns)
-        ]
-    near_ms, far_ms = (statistics.median(each) for each in zip(*times, strict=True))
-    return ["Workers of one job, `gpt.ini`", f"{near_ms:.1f}", f"{far_ms:.1f}"]

@@ -285,7 +285,8 @@ def local_quality() -> str:
 
 
 def distant_steps() -> str:
-    return table(["Mean step, ms", "Alone", "Far apart"], [distance.step_row(), *sites.step_rows()])
+    alone, site = sites.step_times()
+    return f"A mean step takes {site:.1f} ms at a site, and {alone:.1f} ms alone."
 
 
 def draw_race(results: dict[str, list[measure.Json]]) -> None:
@@ -305,7 +306,14 @@ def draw_race(results: dict[str, list[measure.Json]]) -> None:
 def race_table(name: str, results: dict[str, list[measure.Json]]) -> str:
     if name == "llama":
         draw_race(results)
-    header = ["", "Step, ms", f"Seconds to {sites.RACES[name][1]}", "Last loss", "MB sent"]
+    header = [
+        "",
+        "Step, ms",
+        f"Seconds to {sites.RACES[name][1]}",
+        "In all",
+        "Last loss",
+        "MB sent",
+    ]
     return table(header, sites.race_rows(name, results))
 
 

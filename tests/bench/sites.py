@@ -12,14 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import distance
 from measure import PROGRAM, ROOT, TESTNET, Hosts, Json, hosts, output_of
 
+ROUND_TRIP_MS = 80
 TESTSTORE = str(ROOT / "tests/cluster/teststore")
-WIDER = (
-    "embedding(192) positions repeat(3){residual{layernorm attention(3)} residual{layernorm "
-    "dense(896) gelu(approx=true) dense(192)}} layernorm dense(outputs, bias=false, tied=true)"
-)
 
 Curve = list[tuple[float, float]]  # Seconds, and the held-out loss.
 
@@ -27,14 +23,14 @@ Curve = list[tuple[float, float]]  # Seconds, and the held-out loss.
 @contextmanager
 def far_from_a_store(rate: str) -> Iterator[Hosts]:
     """Two hosts, and an S3 server on a third. It needs SeaweedFS on the PATH."""
-    with tempfile.TemporaryDirectory() as state, hosts(rate, 3, distance.ROUND_TRIP_MS):
+    with tempfile.TemporaryDirectory() as state, hosts(rate, 3, ROUND_TRIP_MS):
         output_of(TESTNET, "exec", "2", TESTSTORE, "up", state, "10.77.0.3")
         variables = Path(state, "env").read_text().split()[1::2]
         paths = [f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}:{Path(PROGRAM).parent / 'python'}"]
         yield Hosts(rate, 2, ("env", "no_proxy=*", *paths, *variables))
 
 
-def mean_step_of_two(far: Hosts, flags: list[str], has_store: bool) -> float:
+def mean_step_of_two(far: Hosts, has_store: bool) -> float:
     """Without a store, each trains alone on its share of the batch."""
     store = f"s3://runs/{uuid.uuid4()}"
 
@@ -65,7 +61,6 @@ def mean_step_of_two(far: Hosts, flags: list[str], has_store: bool) -> float:
                     "--valid-size",
                     "256",
                 ],
-                *flags,
                 *own,
             )
             lines = Path(out, "metrics.jsonl").read_text().splitlines()[70:]
@@ -75,17 +70,11 @@ def mean_step_of_two(far: Hosts, flags: list[str], has_store: bool) -> float:
         return max(pool.map(train, range(2)))
 
 
-def step_rows(turns: int = 3) -> Iterator[list[str]]:
+def step_times(turns: int = 2) -> list[float]:
+    """Alone, and as a site."""
     with far_from_a_store("100mbit") as far:
-        for name, flags in (
-            ("Sites, `gpt.ini`", []),
-            ("Sites, 1.6 million parameters", ["--model", WIDER]),
-        ):
-            times = [
-                [mean_step_of_two(far, flags, way) for way in (False, True)] for _ in range(turns)
-            ]
-            alone, site = (statistics.median(each) for each in zip(*times, strict=True))
-            yield [name, f"{alone:.1f}", f"{site:.1f}"]
+        times = [[mean_step_of_two(far, way) for way in (False, True)] for _ in range(turns)]
+    return [statistics.median(each) for each in zip(*times, strict=True)]
 
 
 def peer_run(far: Hosts, *words: object) -> Json:
@@ -94,13 +83,33 @@ def peer_run(far: Hosts, *words: object) -> Json:
 
 
 # For each model: its steps, the loss to reach, and each contender's way, H, delay, codec and seeds.
-RACES: dict[str, tuple[int, float, dict[str, tuple[str, int, int, str, int]]]] = {}
+RACES = {
+    "llama": (
+        240,
+        2.0,
+        {
+            "One worker alone": ("alone", 1, 0, "fp32", 2),
+            "torchft, H = 60": ("torchft", 60, 0, "fp32", 1),
+            "torchft, H = 120": ("torchft", 120, 0, "fp32", 3),
+            "Lockstep, H = 60": ("store", 60, 30, "2bit", 3),
+        },
+    ),
+    "resnet": (
+        160,
+        0.75,
+        {
+            "One worker alone": ("alone", 1, 0, "fp32", 1),
+            "torchft, H = 80": ("torchft", 80, 0, "fp32", 1),
+            "Lockstep, H = 80": ("store", 80, 40, "2bit", 1),
+        },
+    ),
+}
 
 
 def seconds_to(curve: Curve, loss: float) -> float:
-    """Between the scores around it."""
-    for (before, higher), (after, lower) in itertools.pairwise(curve):
-        if lower <= loss:
+    """From when the loss stays that low, interpolated between two scores."""
+    for (after, lower), (before, higher) in itertools.pairwise(reversed(curve)):
+        if lower <= loss < higher and curve[-1][1] <= loss:
             return before + (after - before) * (higher - loss) / (higher - lower)
     return float("inf")
 
@@ -125,6 +134,7 @@ def race_rows(name: str, results: dict[str, list[Json]]) -> Iterator[list[str]]:
             title,
             f"{statistics.mean(run['step_ms'] for run in runs):.0f}",
             ", ".join(f"{own:.0f}" if own < float("inf") else "never" for own in seconds),
+            ", ".join(f"{run['curve'][-1][0]:.0f}" for run in runs),
             ", ".join(f"{run['curve'][-1][1]:.3f}" for run in runs),
             f"{runs[0]['bytes'] / 1e6:.1f}",
         ]
