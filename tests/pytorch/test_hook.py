@@ -201,7 +201,7 @@ def test_all_reduce_is_an_unbiased_sum():
 
 def test_mistakes_are_named():
     def work(rank):
-        with pytest.raises(TypeError, match="needs a DistributedDataParallel, not a Net"):
+        with pytest.raises(TypeError, match="DistributedDataParallel or fully_shard, not a Net"):
             lockstep.torch.register(Net())
         with pytest.raises(ValueError, match="no codec '3bit'"):
             wrapped("3bit")
