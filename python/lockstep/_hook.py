@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lockstep._exchange import Exchange, Part
 from lockstep._library import codec_number, library
+from lockstep._weights import embedding_ids, is_fsdp, local_part
 
 _COMPRESSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FP32 = codec_number("fp32")
@@ -37,8 +38,7 @@ class State:
         self._model = weakref.ref(model)
         self._exchanges: dict[torch.device, Exchange] = {}
         asked = codec_number(codec)
-        tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-        embeddings = {id(module.weight) for module in model.modules() if isinstance(module, tables)}
+        embeddings = embedding_ids(model)
         dense = {
             id(weight)
             for module in model.modules()
@@ -156,16 +156,11 @@ def _register_fsdp(model: torch.nn.Module, state: State, group: dist.ProcessGrou
             raise ValueError("the group must join replicas, and not the ranks that share one")
     # As under DDP, all replicas start from the first one's weights.
     for tensor in (*model.parameters(), *model.buffers()):
-        own = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-        dist.broadcast(own, dist.get_global_rank(group, 0), group)
+        dist.broadcast(local_part(tensor), dist.get_global_rank(group, 0), group)
     for module in model.modules():
-        fsdp_group = module._get_fsdp_state()._fsdp_param_group if _is_fsdp(module) else None
+        fsdp_group = module._get_fsdp_state()._fsdp_param_group if is_fsdp(module) else None
         if fsdp_group is not None:
             module.set_all_reduce_hook(partial(_fsdp_hook, state, fsdp_group))
-
-
-def _is_fsdp(module: torch.nn.Module) -> bool:
-    return hasattr(module, "_get_fsdp_state")
 
 
 def register(
@@ -189,7 +184,7 @@ def register(
         group = model.process_group
     elif not dist.is_initialized() or dist.get_world_size() == 1:
         return State(model, None, codec, seed)
-    elif not any(map(_is_fsdp, model.modules())):
+    elif not any(map(is_fsdp, model.modules())):
         raise TypeError(
             f"register needs a DistributedDataParallel or fully_shard, not a {type(model).__name__}"
         )

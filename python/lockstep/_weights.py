@@ -37,10 +37,20 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, list[int] | None]:
     return model, sorted(divided.union(ranks or ())) or None
 
 
+def is_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def embedding_ids(model: nn.Module) -> set[int]:
+    """The `id` of each weight that is looked up."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    return {id(module.weight) for module in model.modules() if isinstance(module, tables)}
+
+
 def reshard(model: nn.Module) -> None:
     """After a forward pass FSDP2 may keep whole copies, which would hide a change of the shards."""
     for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
+        if is_fsdp(module):
             module.reshard()
 
 
@@ -55,13 +65,13 @@ def _block_of(tensor: torch.Tensor) -> Block:
     return tuple((start, start + size) for start, size in zip(starts, shape, strict=True))
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def _checksum(tensor: torch.Tensor) -> int:
     """The sum of the values' bits in fp32, which does not depend on how ranks divide them."""
-    pieces = _local(tensor).reshape(-1).split(_PIECE)
+    pieces = local_part(tensor).reshape(-1).split(_PIECE)
     return sum(int(piece.cpu().float().view(torch.int32).sum()) for piece in pieces)
 
 
@@ -99,8 +109,7 @@ class Weights:
         self._describe_frozen()
 
     def _add_parameters(self) -> None:
-        tables = (nn.Embedding, nn.EmbeddingBag)
-        embeddings = {id(one.weight) for one in self.model.modules() if isinstance(one, tables)}
+        embeddings = embedding_ids(self.model)
         names: dict[int, str] = {}
         for path, parameter in self.model.named_parameters(remove_duplicate=False):
             name = _WRAPPERS.sub("", path)
@@ -129,7 +138,7 @@ class Weights:
                 if name in asked or (
                     buffer.numel() <= _LARGEST_STATISTIC
                     and buffer.dtype != torch.float64
-                    and bool((_local(buffer).float().abs() < 1e9).all())
+                    and bool((local_part(buffer).float().abs() < 1e9).all())
                 ):
                     self.entries.append(Entry(name, buffer.shape, _library.STATISTICS, get))
                 else:
@@ -190,7 +199,7 @@ class Weights:
 
     def local_tensors(self) -> list[torch.Tensor]:
         reshard(self.model)
-        return [_local(entry.get()) for entry in self.entries]
+        return [local_part(entry.get()) for entry in self.entries]
 
     def _views(self, flat: torch.Tensor | None) -> Iterator[tuple[Entry, torch.Tensor | None]]:
         reshard(self.model)
@@ -199,7 +208,7 @@ class Weights:
             yield entry, None if flat is None else flat[entry.first : end].view(entry.shape)
 
     def _gather(self, entry: Entry, whole: torch.Tensor | None) -> None:
-        own = _local(entry.get())
+        own = local_part(entry.get())
         for rank, block in enumerate(entry.blocks):
             if entry.blocks.index(block) < rank or any(start == end for start, end in block):
                 continue
@@ -210,7 +219,7 @@ class Weights:
                 self.ranks.send(_empty(own.shape).copy_(own), 0)
 
     def _scatter(self, entry: Entry, whole: torch.Tensor | None) -> None:
-        own = _local(entry.get())
+        own = local_part(entry.get())
         if whole is None:
             if own.numel() > 0:
                 own.copy_(self.ranks.receive(_empty(own.shape), 0))
