@@ -47,14 +47,16 @@ class LaunchWatch {
     const bool has_said_so = message_ != Ending::Message::kNone;
     failed_for_ += has_failed || has_said_so ? 1 : 0;
     if (failed_for_ > (has_failed && has_said_so ? 3 : 10)) return "the run has failed";
-    // mpirun can deadlock as it ends. Each rank, and each remote host, is a child of its own.
+    // mpirun can deadlock as it ends. Each rank, and each remote host, is a child of its own. Ranks
+    // that came and went between two looks cannot be told from a slow start, which gets more time.
+    const std::string lease = launch_.out.empty() ? "" : version_of(launch_.out / ".lease");
     const Process::Children children = launcher.children();
     had_children_ |= children.live + children.dead > 0;
-    childless_for_ = had_children_ && children.live == 0 && !is_srun_ ? childless_for_ + 1 : 0;
-    if (childless_for_ > 10) return "its ranks are gone";
+    childless_for_ = children.live == 0 && lease == lease_ && !is_srun_ ? childless_for_ + 1 : 0;
+    if (had_children_ && childless_for_ > 10) return "its ranks are gone";
+    if (!launch_.out.empty() && childless_for_ > launch_.timeout + 10) return "it has no ranks";
     // Rank 0 watches the other ranks, and touches its lease while it lives. But so long as its host
     // answers, a lease that stands still means only a slow disk or a suspended rank.
-    const std::string lease = launch_.out.empty() ? "" : version_of(launch_.out / ".lease");
     still_for_ = lease == std::exchange(lease_, lease) ? still_for_ + 1 : 0;
     if (launch_.out.empty() || still_for_ < launch_.heartbeat_timeout + 10) return nullptr;
     still_for_ = 0;

@@ -13,8 +13,9 @@ bool was_signalled();
 struct Launch {
   Words command;
   std::string first_host;
-  io::Path out;  // May be empty.
-  double heartbeat_timeout = 30;
+  io::Path out;                   // May be empty.
+  double heartbeat_timeout = 30;  // These two are the flags of the run.
+  double timeout = 300;
 };
 
 struct Ending {

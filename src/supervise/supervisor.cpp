@@ -67,6 +67,7 @@ class Supervisor {
     }
     command_.insert(command_.end(), {"--out", out_});
     heartbeat_timeout_ = settings.hardware.heartbeat_timeout;
+    timeout_ = settings.hardware.timeout;
     // A run cannot have more ranks than --shards, which a resumed one may leave to its checkpoint.
     const std::optional<SavedRun> saved =
         run_in(exists(settings.from) ? settings.from : out_ / kLatest);
@@ -127,7 +128,7 @@ class Supervisor {
       if (deputies) deputies->write("\n");
     });
     return run_launcher(cluster_, {command_for(cluster_, hosts, most_ranks_, policy_, command_),
-                                   hosts.front(), out_, heartbeat_timeout_});
+                                   hosts.front(), out_, heartbeat_timeout_, timeout_});
   }
 
   // The summary of a launch that has failed, even if rank 0 could not write it. Otherwise null.
@@ -189,6 +190,7 @@ class Supervisor {
   io::Path out_;
   Index most_ranks_ = kAnyRanks;
   double heartbeat_timeout_ = 0;
+  double timeout_ = 0;
   int restarts_ = 0;
 };
 

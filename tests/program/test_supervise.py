@@ -54,7 +54,7 @@ def test_a_failure_that_would_repeat_is_marked_so_and_not_restarted(project):
 
 def test_restarts_without_progress_are_bounded(project):
     project.environment["LOCKSTEP_MAX_RESTARTS"] = "2"
-    process = supervised(project, checkpoint_every=10**7, valid_every=10**7, **ENDLESS)
+    process = supervised(project, checkpoint_every=10**7, valid_every=10**7, timeout=10, **ENDLESS)
     deadline = time.monotonic() + 120  # An mpirun that hangs must not hang the suite.
     while process.poll() is None and time.monotonic() < deadline:
         for pid in processes_in(project.folder):
@@ -128,11 +128,20 @@ def test_an_mpirun_that_loses_a_node_and_exits_with_0_is_started_again(project):
     assert run.status == 1 and run.log.count("lost communication") == 2 and "Giving up" in run.log
 
 
-def test_an_mpirun_that_hangs_without_its_ranks_is_ended(project):
-    stand_in(project, "mpirun", "true & exec sleep 1000")  # The child stays a zombie.
+@pytest.mark.parametrize(
+    ("script", "timeout", "cause"),
+    [
+        # The child outlives the shell, which would reap it, and stays a zombie.
+        ("sleep 3 & exec sleep 1000", "1h", "its ranks are gone"),
+        ("exec sleep 1000", "1s", "it has no ranks"),
+    ],
+)
+def test_an_mpirun_that_hangs_without_its_ranks_is_ended(project, script, timeout, cause):
+    stand_in(project, "mpirun", script)
     project.environment["LOCKSTEP_MAX_RESTARTS"] = "0"
-    run = project.end(batch_script(project, "--out", "run", launcher="mpirun"), timeout=60)
-    assert run.status == 1 and "its ranks are gone" in run.log
+    words = ["--out", "run", "--timeout", timeout]
+    run = project.end(batch_script(project, *words, launcher="mpirun"), timeout=120)
+    assert run.status == 1 and cause in run.log
 
 
 @pytest.mark.parametrize(("timeout", "seconds"), [(1, 14), pytest.param(30, 100, marks=long)])
