@@ -75,7 +75,8 @@ void DataFlags::add_to(cli::Flags& flags, Index& valid_every) {
             "Hold out about this share of the training samples for validation, chosen by their "
             "contents.");
   flags.add("valid-size", cli::whole(data.valid_size, 1), "",
-            "Validate on at most N samples. Alone, it holds out N training samples.");
+            "Validate on at most N samples, or tokens of a running text. Alone, it holds out so "
+            "many of the training data.");
   flags.add("valid-by", cli::once(cli::text(data.valid_by, "COLUMN")), "",
             "Keep the rows that share this column's value, such as a patient's, on one side of "
             "the split. --valid-split is then a share of such groups.");
