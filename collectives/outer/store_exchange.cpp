@@ -104,7 +104,7 @@ void StoreExchange::fetch(int site) {
       return run_.store().get(name, most);
     })};
   } catch (const Unusable& fault) {
-    const bool may_grow = fault.may_grow() && !is_s3(run_.store().place());
+    const bool may_grow = run_.may_be_arriving(fault);
     if (!may_grow) run_.check_agrees_with(site);
     slot.fault = fmt::format("{} {}", address.name(), fault.what());
     slot.fault_since = may_grow ? 0 : slot.fault_since > 0 ? slot.fault_since : now();

@@ -19,8 +19,7 @@ std::string divergence_name(int site, Index round) {
 void StoredRun::check_not_lasting(const std::string& name, const Unusable& fault, double since,
                                   const std::string& advice) const {
   constexpr double kLongestRewrite = 3;
-  const bool may_grow = fault.may_grow() && !is_s3(store_.place());
-  if (may_grow || now() - since < kLongestRewrite) return;
+  if (may_be_arriving(fault) || now() - since < kLongestRewrite) return;
   throw RoundError(ExitStatus::kFailed, fmt::format("{} {}, and was not applied. {}",
                                                     store_.path_of(name), fault.what(), advice));
 }

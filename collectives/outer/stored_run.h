@@ -44,6 +44,10 @@ class StoredRun {
   void tell_of_divergence(int site, Index round);
   bool has_diverged(int site, Index round);
 
+  // Whether a copy in progress may be to blame. S3 shows only whole objects.
+  bool may_be_arriving(const Unusable& fault) const {
+    return fault.may_grow() && !is_s3(store_.place());
+  }
   // Throws for an object once it is clear that a copy in progress is not to blame. It was first
   // found so at the time `since`.
   void check_not_lasting(const std::string& name, const Unusable& fault, double since,

@@ -48,7 +48,8 @@ class OuterLoop {
                  const std::vector<StateDict>& of_optimizers);
   std::vector<WorkerState> worker_states();
 
-  Index max_request_delay() const { return reports_ ? settings_.every + settings_.delay : 0; }
+  bool divides_job() const { return settings_.divides_job(); }
+  Index max_request_delay() const { return divides_job() ? settings_.every + settings_.delay : 0; }
   Index bytes_sent() const { return started_rounds_ * bytes_per_round_; }
   Index bytes_per_round() const { return bytes_per_round_; }
   Index fp32_bytes_per_round() const { return fp32_bytes_per_round_; }

@@ -169,7 +169,7 @@ std::optional<Batch> Trainer::fetch(const Selection& selection) {
   try {
     job_.while_busy([&] { batch = replica_.loader.fetch(selection); });
   } catch (const Error& error) {
-    if (error.status() != ExitStatus::kBadInput || outer_loop_.max_request_delay() > 0) throw;
+    if (error.status() != ExitStatus::kBadInput || outer_loop_.divides_job()) throw;
     read_error_ = error;
   }
   return batch;
@@ -334,8 +334,7 @@ std::string Trainer::describe_exchange() const {
   const std::string outer = outer_loop_.describe(bytes_per_step());
   const Worker& first = workers_.front();
   if (outer.empty()) return first.reducer.describe();
-  const bool is_site_of_ranks =
-      outer_loop_.max_request_delay() == 0 && first.ranks.plan.exchanges();
+  const bool is_site_of_ranks = !outer_loop_.divides_job() && first.ranks.plan.exchanges();
   return is_site_of_ranks ? first.reducer.describe() + "\n" + outer : outer;
 }
 
