@@ -3,6 +3,7 @@
 #include "collectives/capi/self_check.h"
 #include "collectives/capi/status.h"
 #include "collectives/communicator.h"
+#include "collectives/outer/stored_run.h"
 #include "collectives/tensor_codec.h"
 #include "ops/codec_device.h"
 
@@ -62,6 +63,7 @@ lockstep_status status_of(const std::function<void()>& work) {
     return LOCKSTEP_OK;
   } catch (const std::exception& error) {
     last_api_error = error.what();
+    if (dynamic_cast<const outer::NumberInUse*>(&error) != nullptr) return LOCKSTEP_IN_USE;
     const auto* own = dynamic_cast<const Error*>(&error);
     const ExitStatus status = own != nullptr ? own->status() : ExitStatus::kFailed;
     return status == ExitStatus::kBadInput  ? LOCKSTEP_INVALID

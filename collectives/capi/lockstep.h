@@ -20,7 +20,8 @@ typedef enum {
   LOCKSTEP_OK = 0,
   LOCKSTEP_FAILED = 1,  /* The exchange or the device failed. Destroy the communicator. */
   LOCKSTEP_INVALID = 2, /* An argument is wrong, and nothing was done. */
-  LOCKSTEP_ABSENT = 3   /* A site or a store has not answered in time. Trying again may succeed. */
+  LOCKSTEP_ABSENT = 3,  /* A site or a store has not answered in time. Trying again may succeed. */
+  LOCKSTEP_IN_USE = 4   /* The store has another job's update under this site's number. */
 } lockstep_status;
 
 /* Why this thread's last call that failed did so. */

@@ -8,7 +8,7 @@ CODECS = ("fp32", "fp16", "bf16", "4bit", "2bit", "1bit")  # In the order of loc
 HOST = -1
 WEIGHT, EMBEDDING, TABLE, STATISTICS = range(4)  # lockstep_role
 ARRAYS = ("shared", "momentum", "sent", "remainder")  # In the order of lockstep_array.
-_ABSENT = 3
+_ABSENT, _IN_USE = 3, 4
 
 AllToAll = ctypes.CFUNCTYPE(
     c_int, c_void_p, c_void_p, POINTER(c_size_t), c_void_p, POINTER(c_size_t), c_void_p
@@ -111,6 +111,11 @@ library.lockstep_outer_merge.argtypes = (c_void_p, c_size_t, c_void_p, c_size_t)
 def check(status: int) -> None:
     if status != 0:
         message = library.lockstep_last_error().decode(errors="replace")
+        if status == _IN_USE:
+            message += (
+                " Each run needs a store of its own, and each job a site. To start a site of this"
+                " run again from scratch, give take_over=True."
+            )
         raise (AbsentError if status == _ABSENT else LockstepError)(message)
 
 

@@ -72,7 +72,9 @@ class LocalSteps:
         self._site = site
         self._take_over = take_over
         self._at = _Position()
-        self._has_joined = self._shows_shared = self._is_finished = False
+        self._has_joined = self._shows_shared = self._is_finished = self._is_just_loaded = False
+        # Of the first rank's own weights: when the run began, and when the loaded state was saved.
+        self._checksums = {"first": 0, "saved": 0}
 
         model, together = unwrap(model)
         if together is None:
@@ -197,6 +199,7 @@ class LocalSteps:
             outcome = self._outcome()
             known = {name: state["position"][name] for name in outcome}
             state |= self._outer.arrays() | {"outcome": outcome if self._has_joined else known}
+            state["checksums"] = self._checksums | {"saved": self._weights.checksum()}
         return state
 
     def _identity(self) -> dict[str, str]:
@@ -221,13 +224,27 @@ class LocalSteps:
                         "what the worker's first rank has saved."
                     )
                 array.copy_(state[name])
+            self._checksums = dict(state["checksums"])
             return {**state["position"], **state["outcome"]}
 
         self._at = _Position(**self._on_first_rank(load))
         self._has_joined = False
         if self._at.run:
             self._join()
+            self._is_just_loaded = True
             self._keep_up()
+
+    def _check_model_was_loaded(self) -> None:
+        def check() -> None:
+            if self._checksums["saved"] != self._checksums["first"] == self._weights.checksum():
+                raise LockstepError(
+                    f"LocalSteps resumes after step {self.step}, but the model has its first "
+                    "weights. Load the model's own state too, before that of LocalSteps."
+                )
+
+        if self._is_just_loaded:
+            self._on_first_rank(check)
+            self._is_just_loaded = False
 
     def _before_step(self, *_: Any) -> None:
         self._check_not_shown()
@@ -236,6 +253,7 @@ class LocalSteps:
                 "the run has ended, and cannot be made longer. Take its weights with finish(), and "
                 "begin another run from them, with a new store."
             )
+        self._check_model_was_loaded()
         self._join()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -266,6 +284,7 @@ class LocalSteps:
         self._weights.check_unchanged()
         if not at.run:  # The first forward pass has already changed batchnorm's statistics.
             self._weights.read(self._array("shared"), with_statistics=False)
+            self._checksums["first"] = self._weights.checksum()
         if self._outer is not None:
             self._outer.join(at.run, at.round, self._take_over or bool(at.run))
         self._poll()
@@ -273,6 +292,7 @@ class LocalSteps:
 
     def _send(self, merges_at: int, is_last: bool) -> None:
         at = self._at
+        self._check_model_was_loaded()
         self._weights.check_unchanged()
         self._weights.read(self._array("sent"))
         at.sent_steps, at.steps_in_round = at.steps_in_round, 0
@@ -297,6 +317,7 @@ class LocalSteps:
             self._write_shared()
             at.step, at.steps_in_round = max(at.step, at.round * self._every), 0
         else:
+            self._check_model_was_loaded()
 
             def merge(first: int, values: torch.Tensor) -> None:
                 if outer is not None:
@@ -329,7 +350,7 @@ class LocalSteps:
             try:
                 result = work()
             except LockstepError as caught:
-                error = isinstance(caught, AbsentError), _with_advice(str(caught))
+                error = isinstance(caught, AbsentError), str(caught)
         result, error = self._ranks.broadcast((result, error))
         if error is not None:
             raise (AbsentError if error[0] else LockstepError)(error[1])
@@ -392,9 +413,3 @@ def _innermost(optimizer: Any) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"LocalSteps needs an optimizer, not a {type(optimizer).__name__}")
     return optimizer
-
-
-def _with_advice(message: str) -> str:
-    if "is not what this site has computed" not in message:
-        return message
-    return f"{message} Choose another store, or if this is that run again, give take_over=True."

@@ -178,6 +178,10 @@ class Weights:
                     f"LocalSteps buffers=[{name!r}]."
                 )
 
+    def checksum(self) -> int:
+        """Of this rank's part of the trained weights. A rank may call it alone."""
+        return sum(_checksum(one.get()) for one in self.entries if one.role != _library.STATISTICS)
+
     def read(self, flat: torch.Tensor | None, with_statistics: bool = True) -> None:
         for entry, whole in self._views(flat):
             if with_statistics or entry.role != _library.STATISTICS:

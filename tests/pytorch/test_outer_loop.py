@@ -203,6 +203,19 @@ def test_a_resume_from_any_step_gives_the_same_bits(tmp_path):
         assert_equal(weights_of(model), whole)
 
 
+@pytest.mark.parametrize("steps_left", [0, 1])
+@pytest.mark.parametrize("step", [2, 4, 7])
+def test_a_resume_that_forgets_the_model_is_refused(step, steps_left):
+    saved = []
+    train(0, step, visit=lambda *parts: saved.append(copy.deepcopy(parts[2].state_dict())))
+    model = Network()
+    optimizer = sgd(model)
+    local = LocalSteps(model, optimizer, 4)
+    local.load_state_dict(saved[-1])
+    with pytest.raises(lockstep.LockstepError, match="the model has its first weights"):
+        take_step(model, optimizer, batch(0, 0)) if steps_left else local.finish()
+
+
 def test_a_site_resumes_from_a_distributed_checkpoint_inside_a_round(tmp_path):
     def work(rank):
         def build():
@@ -305,7 +318,7 @@ def test_what_differs_is_refused_by_name(tmp_path):
         ({"model": Network(nn.LayerNorm)}, "body.1.running_mean is trained only there"),
         ({"every": 5}, "every is 4 there and 5 here"),
         ({"codec": "1bit"}, "the codec is 2bit there and 1bit here"),
-        ({"site": 0}, "an earlier run has used the store"),
+        ({"site": 0}, "an earlier run has used the store.* give take_over=True"),
     ):
         with pytest.raises(lockstep.LockstepError, match=cause):
             train(1, **site | {"site": 1} | options)
