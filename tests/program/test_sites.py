@@ -220,13 +220,13 @@ def test_folders_that_are_copied_slowly_and_in_any_order_serve_as_one_store(proj
 
 def test_the_others_go_on_without_a_site_which_catches_up_when_it_returns(project):
     project.defaults |= {"steps": 90, "batch": 60, "codec": "sparse", "valid_every": 1000}
-    settings = {"sites": 3, "min_sites": 2, "site_wait": "3s"}
+    settings = {"sites": 3, "min_sites": 2}
     together(project, 3, stop_after=14, **settings)
-    together(project, 2, stop_after=40, **settings)
+    together(project, 2, stop_after=40, site_wait="6s", **settings)
     late = attempt(project, 2, stop_after=36, **settings)
     assert late.status == 0 and "left behind at step 14, and has caught up with step 36" in late.log
     assert (project.folder / "store/rounds/7/returns-2").exists()
-    runs = together(project, 3, **settings | {"site_wait": "60s"})
+    runs = together(project, 3, **settings)
     assert runs[0].digest in replay(project)
     for run in runs:
         absent = run.summary["sites"][2]
@@ -349,13 +349,13 @@ def test_a_site_does_not_wait_for_ever_for_what_will_not_come(project):
 
 def test_a_site_hears_that_another_has_diverged(project):
     project.defaults |= {"optimizer": "sgd", "model": "flatten dense(9) dense(outputs)"}
-    project.defaults |= {"sync_every": 20, "site_wait": 0.1}
+    project.defaults["sync_every"] = 20
     assert "training diverged" in attempt(project, 0, store="wild", lr=30).error(1)
     # At that rate site 1 would diverge too, so it finds the notice in the store of a sound run.
-    assert attempt(project, 1).status == 75
+    assert attempt(project, 1, site_wait=0.1).status == 75
     (notice,) = project.folder.glob("wild/rounds/1/diverged-0")
     shutil.copy(notice, project.folder / "store/rounds/1")
-    assert "site 0, whose training has diverged" in attempt(project, 1).error(1)
+    assert "site 0, whose training has diverged" in attempt(project, 1, site_wait=0.1).error(1)
 
 
 def test_a_replay_needs_the_first_weights_and_overwrites_only_its_own(project):

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import pairwise
@@ -185,7 +184,8 @@ def test_a_resume_from_any_step_gives_the_same_bits(tmp_path):
         saved.append(copy.deepcopy([part.state_dict() for part in parts]))
 
     def work(site):
-        time.sleep(site)  # The first states are saved while their round is open.
+        # The first states are saved while their round is open.
+        wait_until(lambda: site == 0 or len(saved) > 3)
         return train(site, store=tmp_path, site=site, visit=None if site else save, **options)
 
     whole = at_sites(2, work)
