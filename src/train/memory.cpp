@@ -264,9 +264,13 @@ bool can_partition(const Job& job, const Hardware& hardware, const RunDefinition
     throw SharedError(
         ExitStatus::kBadInput,
         "--partition node with --optimizer muon needs the same model of processor on all ranks.");
-  return rounds_alike && plan_partition(defined.model, *hardware.device, defined.run.plan,
-                                        settings.exchange.local, settings.optimizer, 0)
-                             .is_on();
+  // A plan grows with the model, and none helps where a rank has not a byte for each weight.
+  const bool may_fit = static_cast<double>(defined.model.parameters().count()) <=
+                       MemoryBudget(job, *hardware.device).device_supply({});
+  return rounds_alike && may_fit &&
+         plan_partition(defined.model, *hardware.device, defined.run.plan, settings.exchange.local,
+                        settings.optimizer, 0)
+             .is_on();
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import subprocess
 import h5py
 import numpy as np
 import pytest
-from launch import MULTIPLIES_BF16, Run
+from launch import MULTIPLIES_BF16, Run, launcher
 from simulated import SIMULATED, needs_simulator
 
 MIB = 1 << 20
@@ -328,3 +328,10 @@ def test_recomputing_changes_no_bit_on_gpus(text):
     kept, recomputed = (text.train(2, recompute=way) for way in ("none", "all"))
     assert "2 of 2 blocks" in recomputed.log and "fallback" not in recomputed.log
     assert recomputed.digest == kept.digest
+
+
+def test_ranks_refuse_a_model_far_too_large_without_planning_its_partition(project):
+    words = project.train_words(out="run", model="flatten dense(900000) dense(900000) dense(5)")
+    job = project.start("/usr/bin/time", "-f", "%M", *launcher(2), project.program, *words)
+    printed = project.wait(job).stderr
+    assert "does not fit in memory" in printed and 1024 * int(printed.split()[-1]) < 500 * MIB
