@@ -52,7 +52,10 @@ def test_a_checkpoint_loads_predicts_and_resumes_as_it_did(tmp_path, version, na
     # Muon iterates in bf16 on a CPU that multiplies it, and the archive comes from one that does not.
     tolerance = {"int8": 2e-3, "local": 1e-2 if MULTIPLIES_BF16 else 1e-4}.get(name, 1e-4)
     for key, expected in json.loads((tmp_path / name / "expected.json").read_text()).items():
-        assert seen[key] == pytest.approx(expected, rel=tolerance), key
+        # Workers count by their samples, and format 2 counted them alike. An epoch's short batch
+        # makes them differ in the last two averages, which only the final weights contain.
+        is_reweighted = (name, key) == ("local", "final loss")
+        assert seen[key] == pytest.approx(expected, rel=tolerance + 1e-3 * is_reweighted), key
 
 
 def old_readings(folder, name):
