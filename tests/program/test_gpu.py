@@ -201,7 +201,7 @@ def test_a_failing_nccl_ends_the_job(gpus, fault, message):
     [
         ("counts", "counts do not match"),
         ("no-group", "would deadlock"),
-        ("own-id", "one id"),
+        ("own-id", "would deadlock"),
         ("host-pointer", "host pointer"),
         ("shared-gpu", ""),
     ],

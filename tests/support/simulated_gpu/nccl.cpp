@@ -61,6 +61,43 @@ std::vector<int> await(std::vector<MPI_Request>& requests) {
   return counts;
 }
 
+// What a unique id holds: the world rank that made it, and the tag under which it is found.
+struct Meeting {
+  int host = 0;
+  int tag = 0;
+};
+
+// As in NCCL, only the members take part. A node with one rank makes no communicator of its own.
+MPI_Comm meet(Meeting meeting, int rank, int size) {
+  const auto [host, tag] = meeting;
+  int own = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &own);
+  std::vector<int> members(size, host);
+  if (own == host) {
+    for (int i = 1; i < size; ++i) {
+      std::array<int, 2> theirs{};
+      std::vector<MPI_Request> request(1);
+      MPI_Irecv(theirs.data(), 2, MPI_INT, MPI_ANY_SOURCE, tag, MPI_COMM_WORLD, request.data());
+      await(request);
+      members.at(theirs[0]) = theirs[1];
+    }
+    for (const int member : members) {
+      if (member != host) MPI_Send(members.data(), size, MPI_INT, member, tag, MPI_COMM_WORLD);
+    }
+  } else {
+    const std::array both{rank, own};
+    MPI_Send(both.data(), 2, MPI_INT, host, tag, MPI_COMM_WORLD);
+    MPI_Recv(members.data(), size, MPI_INT, host, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  }
+  std::array<MPI_Group, 2> groups{};
+  MPI_Comm_group(MPI_COMM_WORLD, groups.data());
+  MPI_Group_incl(groups[0], size, members.data(), &groups[1]);
+  MPI_Comm ranks = MPI_COMM_NULL;
+  MPI_Comm_create_group(MPI_COMM_WORLD, groups[1], 0, &ranks);
+  for (MPI_Group& one : groups) MPI_Group_free(&one);
+  return ranks;
+}
+
 // MPI may reach into another process's memory at any time, so it gets copies.
 void exchange(const std::vector<Transfer>& transfers) {
   std::vector<std::vector<char>> copies;
@@ -154,18 +191,21 @@ void sum(ncclComm_t communicator, const void* input, void* output, size_t count,
 }  // namespace
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  std::snprintf(id->internal, sizeof(id->internal), "%d", getpid());
+  static int made = 0;
+  Meeting meeting{.tag = 20000 + made++};
+  MPI_Comm_rank(MPI_COMM_WORLD, &meeting.host);
+  std::memcpy(id->internal, &meeting, sizeof meeting);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int size, ncclUniqueId id, int rank) {
   static long communicators = 0;
   auto* made = *communicator = new ncclComm{.number = ++communicators};
-  MPI_Comm_split(MPI_COMM_WORLD, static_cast<int>(std::strtol(id.internal, nullptr, 10)), rank,
-                 &made->ranks);
+  Meeting meeting;
+  std::memcpy(&meeting, id.internal, sizeof meeting);
+  made->ranks = meet(meeting, rank, size);
+  made->size = size;
   MPI_Comm_set_errhandler(made->ranks, MPI_ERRORS_RETURN);
-  MPI_Comm_size(made->ranks, &made->size);
-  require(made->size == size, "NCCL's ranks do not share one id");
   const char* host = std::getenv("NCCL_HOSTID");
   const std::string own =
       fmt::format("{}{:<48.48}", identity_of_current_gpu(), host != nullptr ? host : "");
