@@ -75,6 +75,7 @@ Scores evaluate(const Job& job, Replica& replica, const Dataset& data, Index blo
                    std::span(errors).subspan(number / job.size() * 2 * targets, 2 * targets));
     }
   };
+  replica.model.parameters().wait_for_weights(nullptr);  // Also on a rank that has no block.
   std::vector<LossTotals> mine;
   run_and_share_errors(job, [&] {
     for (Index number = job.rank(); number < blocks; number += job.size()) score_block(number);

@@ -197,9 +197,8 @@ void Model::run_layer(const Instruction& instruction, const Pass& pass) {
     if (pass.probe) probe_gradients(node, context);
     return;
   }
-  for (const Parameter* parameter : node.layer->parameters()) {
-    if (parameters_.wait_for_weights) parameters_.wait_for_weights(parameter);
-  }
+  for (const Parameter* parameter : node.layer->parameters())
+    parameters_.wait_for_weights(parameter);
   const TraceSpan span(pass.stream, Activity::kCompute, node.name,
                        context.recomputes ? " recompute" : " forward");
   if (pass.watch_input) pass.watch_input(node.name, context.input);

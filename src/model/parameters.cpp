@@ -250,7 +250,7 @@ StateTensor Parameters::entry_for(const Parameter& parameter, const std::string&
 }
 
 StateDict Parameters::state_dict() const {
-  if (wait_for_weights) wait_for_weights(nullptr);
+  wait_for_weights(nullptr);
   StateDict state;
   for (const Parameter* parameter : parameters_) {
     const Tensor own = parameter->values.flat();

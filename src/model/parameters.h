@@ -157,8 +157,9 @@ class Parameters {
                         const PackedRanges& packed) const;
   StateDict state_dict() const;  // The weights, under model/.
 
-  // If set, it returns once the stream may read this parameter, or with null all of them.
-  std::function<void(const Parameter*)> wait_for_weights;
+  // It returns once the stream may read this parameter, or with null all of them. A gather may need
+  // every rank's help, so each waits for all weights before it blocks on the other ranks.
+  std::function<void(const Parameter*)> wait_for_weights = [](const Parameter*) {};
 
  private:
   void place_frozen(ops::Workspace& memory, DType working_type, bool copies);

@@ -12,7 +12,9 @@ class WeightGather {
  public:
   // All ranks of the context construct it together.
   explicit WeightGather(const SyncContext& context, bool overlaps);
-  ~WeightGather() { parameters_.wait_for_weights = {}; }
+  ~WeightGather() {
+    parameters_.wait_for_weights = [](const Parameter*) {};
+  }
   WeightGather(const WeightGather&) = delete;
   WeightGather& operator=(const WeightGather&) = delete;
 

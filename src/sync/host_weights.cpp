@@ -40,7 +40,7 @@ void HostWeights::write(ConstFloats all) {
 
 void HostWeights::walk(bool reads, bool writes, const Visit& visit) {
   Parameters& parameters = context_.parameters;
-  if (parameters.wait_for_weights) parameters.wait_for_weights(nullptr);
+  parameters.wait_for_weights(nullptr);
   for (Index first = 0; const StateTensor& tensor : tensors_) {
     for_each_piece(tensor.range.size(), piece_.size(), [&](Range piece) {
       const Floats values = piece_.first(piece.size());

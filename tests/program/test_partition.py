@@ -105,7 +105,7 @@ def test_random_setups_keep_their_bits(project, seed):
 
 
 @needs_simulator
-@pytest.mark.parametrize("seed", range(300, 324 if LONG else 303))
+@pytest.mark.parametrize("seed", range(300, 340) if LONG else (300, 301, 320))
 def test_random_setups_keep_their_bits_on_gpus(project, seed):
     ranks, _, flags = random_setup(seed)
     ranks = ranks if len(ranks) <= 4 else "aa"
@@ -115,10 +115,28 @@ def test_random_setups_keep_their_bits_on_gpus(project, seed):
         "precision": ["bf16", "fp16", "bf16", "fp32"][seed % 4],
         "shards": None,
     }
+    if seed % 2:  # A gather is then under way when a validation begins.
+        flags |= {"transport": "mpi", "valid_split": 0.2, "valid_every": 1}
     project.program = SIMULATED
     whole = project.train(ranks, partition="none", **flags)
     project.train(ranks, partition="node", stop_after=2, out="run", **flags)
     assert project.train(ranks, partition="node", out="run", **flags).digest == whole.digest, flags
+
+
+@needs_simulator
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_rank_with_nothing_to_score_or_to_train_still_hands_its_weights_on(project, kind):
+    """Over MPI, a gather moves only while every rank attends to it."""
+    np.save(project.folder / "ids.npy", np.arange(6 * 4 + 1))
+    np.savez(project.folder / "d", x=np.eye(4, 72, dtype="f4"), y=np.arange(4))
+    flags = {"valid": "d.npz:x", "valid_labels": "d.npz:y"}
+    if kind == "text":
+        flags = {"train": "ids.npy", "train_labels": None, "valid": "ids.npy", "context": 6}
+    project.defaults |= flags | {"model": MODELS[kind][0].replace("batchnorm", ""), "batch": 3}
+    project.defaults |= {"device": "cuda", "transport": "mpi", "steps": 4, "valid_every": 2}
+    project.program = SIMULATED
+    parted, whole = (project.train(3, partition=way) for way in ("node", "none"))
+    assert parted.digest == whole.digest
 
 
 def test_each_rank_writes_parts_and_a_damaged_one_is_named(project):
