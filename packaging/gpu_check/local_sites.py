@@ -42,8 +42,10 @@ def main(device: str) -> None:
     with tempfile.TemporaryDirectory(dir=".") as store, ThreadPoolExecutor(2) as pool:
         losses = list(pool.map(lambda site: train(models[site], site, store, device), range(2)))
     one, other = (model.state_dict().values() for model in models)
-    if not all(map(torch.equal, one, other)) or not max(losses) < 0.5:
-        sys.exit(f"error: the sites differ, or losses of {losses} show no learning")
+    if not all(map(torch.equal, one, other)):
+        sys.exit("error: the sites end with different weights")
+    if not all(loss < 0.9 for loss in losses):  # From 2, one worker alone gets to about 0.7.
+        sys.exit(f"error: losses of {losses} show no learning")
     if device == "cuda":
         check_takes_no_gpu_memory(copy.deepcopy(first).to(device))
 

@@ -39,6 +39,11 @@ def test_the_peer_takes_steps(name):
     assert json.loads(printed)["step_ms"] > 0
 
 
+def test_the_check_of_two_sites_holds_on_the_cpu(tmp_path):
+    script = ROOT / "packaging/gpu_check/local_sites.py"
+    subprocess.run([sys.executable, "-B", script, "cpu"], cwd=tmp_path, check=True)
+
+
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     return unpacked(PROGRAM, tmp_path_factory.mktemp("real"))
