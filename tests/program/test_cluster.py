@@ -224,10 +224,8 @@ def test_without_its_first_node_or_with_too_few_a_job_is_requeued(project, lost,
         wait_for_restart(project.folder / "run", 3)
         time.sleep(3)  # The deputies have to see the first node alive once.
         harm("kill", lost)
-        wait_until(lambda: slurm.states() == {"PENDING"}, 600)
-        time.sleep(3)
-        slurm.run("scontrol", "update", f"job={slurm.job}", "StartTime=now")
-        wait_for_restart(project.folder / "run", 2)
+        wait_for_restart(project.folder / "run", 2, 720)  # Slurm first gives the lost node up.
+        assert "Restarts=1 " in slurm.run("scontrol", "show", "job", slurm.job)
         slurm.run("scancel", slurm.job)
         assert slurm.outcome()[0] == "CANCELLED"
     assert_undisturbed(project)
