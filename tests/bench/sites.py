@@ -88,19 +88,22 @@ RACES = {
         240,
         2.0,
         {
-            "One worker alone": ("alone", 1, 0, "fp32", 2),
+            "One worker alone": ("alone", 1, 0, "fp32", 3),
+            "DDP PowerSGD": ("powersgd", 1, 0, "fp32", 1),
             "torchft, H = 60": ("torchft", 60, 0, "fp32", 1),
             "torchft, H = 120": ("torchft", 120, 0, "fp32", 3),
             "Lockstep, H = 60": ("store", 60, 30, "2bit", 3),
+            "Lockstep, H = 120": ("store", 120, 30, "2bit", 3),
         },
     ),
     "resnet": (
         160,
         0.75,
         {
-            "One worker alone": ("alone", 1, 0, "fp32", 1),
-            "torchft, H = 80": ("torchft", 80, 0, "fp32", 1),
-            "Lockstep, H = 80": ("store", 80, 40, "2bit", 1),
+            "One worker alone": ("alone", 1, 0, "fp32", 3),
+            "DDP PowerSGD": ("powersgd", 1, 0, "fp32", 1),
+            "torchft, H = 80": ("torchft", 80, 0, "fp32", 3),
+            "Lockstep, H = 80": ("store", 80, 40, "2bit", 3),
         },
     ),
 }
@@ -117,14 +120,13 @@ def seconds_to(curve: Curve, loss: float) -> float:
 def race(name: str) -> dict[str, list[Json]]:
     """Each contender's runs, by seed."""
     steps, _, contenders = RACES[name]
+    runs: dict[str, list[Json]] = {title: [] for title in contenders}
     with far_from_a_store("10mbit") as far:
-        return {
-            title: [
-                peer_run(far, name, way, every, delay, seed + 1, steps, codec)
-                for seed in range(seeds)
-            ]
-            for title, (way, every, delay, codec, seeds) in contenders.items()
-        }
+        for seed, title in itertools.product((1, 2, 3), contenders):
+            way, every, delay, codec, seeds = contenders[title]
+            if seed <= seeds:
+                runs[title].append(peer_run(far, name, way, every, delay, seed, steps, codec))
+    return runs
 
 
 def race_rows(name: str, results: dict[str, list[Json]]) -> Iterator[list[str]]:

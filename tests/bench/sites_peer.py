@@ -1,6 +1,6 @@
 """One of two workers that train a PyTorch model over a slow link. Worker 0 prints a line of JSON.
 
-Usage: sites_peer.py llama|resnet alone|group|store|torchft|powersgd EVERY DELAY SEED STEPS [CODEC]
+Usage: sites_peer.py llama|resnet alone|store|torchft|powersgd EVERY DELAY SEED STEPS [CODEC]
 """
 
 import copy
@@ -78,13 +78,13 @@ def start_torchft(
 
 
 def start_lockstep(
-    model: nn.Module, optimizer: torch.optim.Optimizer, way: str, **options: int | str
+    model: nn.Module, optimizer: torch.optim.Optimizer, every: int, delay: int, codec: str
 ) -> Callable[[], None]:
-    if way == "store":
-        names = [f"s3://runs/{uuid.uuid4()}"]
-        dist.broadcast_object_list(names)
-        options |= {"store": names[0], "sites": 2, "site": dist.get_rank()}
-    return lockstep.torch.LocalSteps(model, optimizer, **options).finish  # type: ignore[arg-type]
+    names = [f"s3://runs/{uuid.uuid4()}"]
+    dist.broadcast_object_list(names)
+    return lockstep.torch.LocalSteps(
+        model, optimizer, every, codec, store=names[0], sites=2, site=dist.get_rank(), delay=delay
+    ).finish
 
 
 def main() -> None:
@@ -101,8 +101,8 @@ def main() -> None:
         model = DistributedDataParallel(network, bucket_cap_mb=1000, init_sync=False)
         state = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    elif way != "alone":
-        finish = start_lockstep(model, optimizer, way, every=every, delay=delay, codec=sys.argv[7])
+    elif way == "store":
+        finish = start_lockstep(model, optimizer, every, delay, sys.argv[7])
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
     )
